@@ -1,0 +1,85 @@
+"""A training engine for language models: Datums in, and three pure verbs."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from jengine.datum import Datum, Layout
+from jengine.errors import CheckpointError, ConfigError, DatumError, JengineError, LifecycleError
+
+if TYPE_CHECKING:
+    from jengine import losses
+    from jengine.batching.batch import Batch
+    from jengine.engine.engine import Engine
+    from jengine.engine.results import ForwardBackwardResult, ForwardResult, OptimStepResult
+    from jengine.engine.state import TrainState
+    from jengine.info import BatchForwardInfo, DataBatchInfo
+    from jengine.io.checkpoint import load_checkpoint, save_checkpoint
+    from jengine.io.export import export_model
+    from jengine.io.load import load_model
+    from jengine.losses import ModelOutput, cross_entropy
+    from jengine.optim.skip import SkipReason
+    from jengine.parallel.mesh import make_mesh
+    from jengine.recipes.step_info import TrainStepInfo
+    from jengine.recipes.train import train
+    from jengine.statistics import Statistic
+
+# Imported on first use, so that the command line starts at once and data workers never load JAX.
+_HOMES = {
+    "batching.batch": ("Batch",),
+    "engine.engine": ("Engine",),
+    "engine.results": ("ForwardBackwardResult", "ForwardResult", "OptimStepResult"),
+    "engine.state": ("TrainState",),
+    "info": ("BatchForwardInfo", "DataBatchInfo"),
+    "io.checkpoint": ("load_checkpoint", "save_checkpoint"),
+    "io.export": ("export_model",),
+    "io.load": ("load_model",),
+    "losses": ("ModelOutput", "cross_entropy"),
+    "optim.skip": ("SkipReason",),
+    "parallel.mesh": ("make_mesh",),
+    "recipes.step_info": ("TrainStepInfo",),
+    "recipes.train": ("train",),
+    "statistics": ("Statistic",),
+}
+
+__all__ = [
+    "Batch",
+    "BatchForwardInfo",
+    "CheckpointError",
+    "ConfigError",
+    "DataBatchInfo",
+    "Datum",
+    "DatumError",
+    "Engine",
+    "ForwardBackwardResult",
+    "ForwardResult",
+    "JengineError",
+    "Layout",
+    "LifecycleError",
+    "ModelOutput",
+    "OptimStepResult",
+    "SkipReason",
+    "Statistic",
+    "TrainState",
+    "TrainStepInfo",
+    "cross_entropy",
+    "export_model",
+    "load_checkpoint",
+    "load_model",
+    "losses",
+    "make_mesh",
+    "save_checkpoint",
+    "train",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "losses":
+        return importlib.import_module("jengine.losses")
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"jengine.{module}"), name)
+    raise AttributeError(f"module 'jengine' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

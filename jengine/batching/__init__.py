@@ -1,0 +1,1 @@
+"""Datums to a Batch and back."""

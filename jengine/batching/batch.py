@@ -1,0 +1,69 @@
+"""Datums as fixed-shape arrays, and the way back to one result a Datum."""
+
+import dataclasses
+from typing import Any, Protocol
+
+import jax
+import numpy as np
+
+from jengine.errors import LifecycleError
+from jengine.statistics import is_statistic
+
+_REDUCERS = {"sum": np.add, "max": np.maximum, "min": np.minimum}
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Tokens:
+    """What a model sees of one micro-batch. Each array is [tokens], but for `segments` (see `Attention`)."""
+
+    input_ids: jax.Array
+    positions: jax.Array
+    datum: jax.Array  # The index of the token's Datum in the call; -1 for padding.
+    weights: jax.Array
+    segments: jax.Array
+
+
+class HasTokenOutputs(Protocol):
+    @property
+    def token_outputs(self) -> dict[str, Any] | None: ...
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    """The Datums of one call. `tokens` and `token_inputs` lead with [capacity, data shards]."""
+
+    tokens: Tokens
+    token_inputs: dict[str, jax.Array]
+    replicated_inputs: dict[str, jax.Array]
+    microbatches: jax.Array  # How much of the capacity is in use.
+    fingerprint: jax.Array
+
+    def restore(self, result: HasTokenOutputs) -> list[dict[str, np.ndarray]]:
+        """One dict of outputs for each Datum of this batch, in the caller's order and without padding."""
+        return restore(self.tokens.datum, result.token_outputs)
+
+
+def restore(datum: jax.Array, token_outputs: dict[str, Any] | None) -> list[dict[str, np.ndarray]]:
+    if token_outputs is None:
+        return []
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((datum, token_outputs))):
+        raise LifecycleError("outputs cannot be read inside jit: return the result, then call batch.restore(result)")
+    if datum.ndim != 3 or any(leaf.shape[:3] != datum.shape for leaf in jax.tree.leaves(token_outputs)):
+        raise LifecycleError("restore takes the result of one call on this batch; index stacked results first")
+    owners, token_outputs = jax.device_get((datum, token_outputs))
+    real = np.nonzero(owners >= 0)
+    order = np.argsort(owners[real], kind="stable")
+    places = tuple(axis[order] for axis in real)
+    lengths = np.bincount(owners[real])
+    starts = np.cumsum(lengths) - lengths
+
+    def split(output: Any) -> list[np.ndarray]:
+        if not is_statistic(output):
+            return np.split(output[places], starts[1:])
+        values = output.value[places]
+        return list(_REDUCERS[output.reduction].reduceat(values, starts, dtype=values.dtype))
+
+    columns = {name: split(output) for name, output in token_outputs.items()}
+    return [{name: column[index] for name, column in columns.items()} for index in range(len(lengths))]

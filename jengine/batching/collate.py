@@ -1,0 +1,84 @@
+"""Write checked Datums into the arrays of a Batch, on the host."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jengine.batching.batch import Batch, Tokens
+from jengine.batching.samples import Sample, fingerprint
+from jengine.batching.shapes import Arrangement, Planner, Shape
+from jengine.datum import Layout
+from jengine.errors import DatumError
+
+_PADDING = -1
+
+
+def collate(samples: Sequence[Sample], planner: Planner, like: Batch | None = None) -> Batch:
+    """A Batch of NumPy arrays."""
+    lengths = [len(sample.input_ids) for sample in samples]
+    arrangement = planner.arrange(lengths, None if like is None else shape_of(like, planner.shards))
+    shape, first = arrangement.shape, samples[0]
+    lead = (shape.capacity, planner.shards)
+
+    def filled(value: Any, dtype: Any, features: tuple[int, ...] = ()) -> Any:
+        size = (*lead, shape.tokens, *features)
+        return np.full(size, value, dtype) if value else np.zeros(size, dtype)
+
+    input_ids, positions, datum = filled(0, np.int32), filled(0, np.int32), filled(_PADDING, np.int32)
+    segments: Any = np.zeros((*lead, shape.rows * shape.slots), np.int32)
+    inputs = {
+        name: filled(first.pads[name], field.dtype, field.features)
+        for name, field in first.fields.items()
+        if field.layout is not Layout.REPLICATED
+    }
+    counting = np.arange(max(lengths))
+    for number, members in enumerate(arrangement.bins):
+        cell, start = divmod(number, planner.shards), 0
+        for slot, (size, index) in enumerate(_segments(members, lengths, arrangement)):
+            segments[(*cell, slot)] = size
+            if index != _PADDING:
+                place = (*cell, slice(start, start + lengths[index]))
+                input_ids[place], positions[place] = samples[index].input_ids, counting[: lengths[index]]
+                datum[place] = index
+                for name, array in inputs.items():
+                    array[place] = samples[index].values[name]
+            start += size
+
+    tokens = Tokens(input_ids, positions, datum, inputs.pop("weights"), segments.reshape(*lead, shape.rows, -1))
+    replicated: Any = {name: value.copy() for name, value in first.values.items() if name not in (*inputs, "weights")}
+    scalars: Any = np.int32(len(arrangement.bins) // planner.shards), fingerprint(samples)
+    batch = Batch(tokens, inputs, replicated, *scalars)
+    if like is not None and _signature(batch) != _signature(like):
+        raise DatumError(f"loss_fn_inputs: expected {_signature(like)}, as in `like`, got {_signature(batch)}")
+    return batch
+
+
+def shape_of(batch: Any, shards: int) -> Shape:
+    """The shape of a Batch, which must be a single one made for this many data shards."""
+    if not isinstance(batch, Batch):
+        raise DatumError(f"expected a Batch from engine.collate, got {type(batch).__name__}")
+    size = batch.tokens.input_ids.shape
+    if len(size) != 3 or size[1] != shards:
+        raise DatumError(
+            f"expected one Batch of shape [capacity, {shards} data shards, tokens], got {list(size)}; "
+            "collate with this engine, and pass stacked batches one at a time"
+        )
+    return Shape(size[0], size[2], *batch.tokens.segments.shape[2:])
+
+
+def _segments(members: list[int], lengths: list[int], arrangement: Arrangement) -> list[tuple[int, int]]:
+    """(size, Datum) pairs, longest first, that cover a micro-batch. cuDNN leaves uncovered tokens undefined."""
+    shape = arrangement.shape
+    segments = [(arrangement.padded_length or lengths[index], index) for index in members]
+    row = arrangement.padded_length or shape.tokens // shape.rows
+    if shape.slots == shape.tokens:
+        row = 1  # With a slot for every token, padding needs no attention among itself.
+    whole, rest = divmod(shape.tokens - sum(size for size, _ in segments), row)
+    segments += [(row, _PADDING)] * whole + [(rest, _PADDING)] * (rest > 0)
+    return sorted(segments, key=lambda segment: -segment[0])
+
+
+def _signature(batch: Batch) -> dict[str, str]:
+    per_token = {name: f"{x.dtype}{list(x.shape[3:])} a token" for name, x in batch.token_inputs.items()}
+    return per_token | {name: f"{x.dtype}{list(x.shape)}" for name, x in batch.replicated_inputs.items()}

@@ -1,0 +1,198 @@
+"""Check Datums and bring them into one form."""
+
+import dataclasses
+import numbers
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jengine.datum import Datum, Layout
+from jengine.errors import DatumError, suggest
+
+
+@dataclasses.dataclass(frozen=True)
+class Field:
+    """What a loss input must have in common across the Datums of a call."""
+
+    layout: Layout
+    dtype: np.dtype
+    features: tuple[int, ...]
+    pad: str  # The value's repr, so that NaN equals itself.
+
+    def __str__(self) -> str:
+        return f"{self.layout.name} {self.dtype} with feature shape {self.features} and pad value {self.pad}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Sample:
+    """A checked Datum, in the types that the device uses."""
+
+    input_ids: np.ndarray
+    values: dict[str, np.ndarray]
+    fields: dict[str, Field]
+    pads: dict[str, np.ndarray]
+
+
+def check_datums(datums: Any, vocab_size: int) -> list[Sample]:
+    if not isinstance(datums, Sequence) or isinstance(datums, str | bytes):
+        raise DatumError(f"expected a list of Datums, got {type(datums).__name__}")
+    if not datums:
+        raise DatumError("expected at least one Datum, got an empty list")
+    samples: list[Sample] = []
+    for index, datum in enumerate(datums):
+        try:
+            samples.append(_check(datum, vocab_size))
+            _check_agreement(samples[-1], samples[0])
+        except DatumError as error:
+            raise DatumError(f"Datum {index}: {error}") from None
+    return samples
+
+
+def fingerprint(samples: Sequence[Sample]) -> np.uint32:
+    """A checksum of the Datums' contents and order."""
+    checksum = zlib.crc32(np.array([len(sample.input_ids) for sample in samples]).tobytes())
+    for sample in samples:
+        for array in (sample.input_ids, *sample.values.values()):
+            checksum = zlib.crc32(array.tobytes(), checksum)
+    return np.uint32(checksum)
+
+
+def _check(datum: Any, vocab_size: int) -> Sample:
+    if not isinstance(datum, Datum):
+        raise DatumError(f"expected a jengine.Datum, got {type(datum).__name__}")
+    input_ids = _check_model_inputs(_mapping("model_inputs", datum.model_inputs), vocab_size)
+    inputs = _mapping("loss_fn_inputs", datum.loss_fn_inputs)
+    layouts = _declarations("loss_fn_input_layouts", datum.loss_fn_input_layouts, inputs)
+    pads = _declarations("loss_fn_input_pad_values", datum.loss_fn_input_pad_values, inputs)
+    if "weights" not in inputs:
+        raise DatumError("loss_fn_inputs: 'weights' is missing; expected one number a token")
+    sample = Sample(input_ids, {}, {}, {})
+    for name in sorted(inputs):
+        value = _array(name, inputs[name])
+        layout, value = _resolve_layout(name, value, layouts.get(name), len(input_ids))
+        if name == "weights":
+            value = _check_weights(value)
+        pad = _pad_value(name, pads.get(name), layout, value.dtype)
+        features = value.shape[1:] if layout is Layout.PER_TOKEN else value.shape
+        sample.values[name], sample.pads[name] = value, pad
+        sample.fields[name] = Field(layout, value.dtype, features, repr(pad.item()))
+    if "target_tokens" in inputs:
+        _check_targets(sample.values["target_tokens"], sample.values["weights"], vocab_size)
+    return sample
+
+
+def _mapping(name: str, value: Any) -> Mapping[str, Any]:
+    if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+        raise DatumError(f"{name}: expected a dict with string keys, got {value!r:.80}")
+    return value
+
+
+def _declarations(name: str, declared: Any, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
+    for key in _mapping(name, {} if declared is None else declared):
+        if key not in inputs:
+            raise DatumError(f"{name}: {key!r} is not in loss_fn_inputs; {suggest(key, inputs)}")
+    return declared or {}
+
+
+def _array(name: str, value: Any) -> np.ndarray:
+    kinds = (jnp.bool_, jnp.integer, jnp.floating)
+    if not isinstance(value, np.ndarray | np.generic) or not any(jnp.issubdtype(value.dtype, kind) for kind in kinds):
+        raise DatumError(f"{name}: expected a rectangular array of real numbers, got {value!r:.80}")
+    dtype = np.dtype({"f": np.float32, "i": np.int32, "u": np.uint32}[value.dtype.kind] if value.itemsize > 4 else value.dtype)
+    with np.errstate(over="ignore"):
+        narrow = np.asarray(value, dtype)
+    if dtype != value.dtype:
+        lost = np.isfinite(value) & ~np.isfinite(narrow) if dtype.kind == "f" else narrow != value
+        _refuse(name, np.atleast_1d(value), np.atleast_1d(lost), f"a value that fits {dtype}")
+    return narrow
+
+
+def _refuse(name: str, values: np.ndarray, bad: np.ndarray, expected: str) -> None:
+    if bad.any():
+        place = tuple(np.argwhere(bad)[0])
+        raise DatumError(f"{name} at position {place[0]}: expected {expected}, got {values[place]}")
+
+
+def _check_model_inputs(inputs: Mapping[str, Any], vocab_size: int) -> np.ndarray:
+    if "input_ids" not in inputs:
+        raise DatumError("model_inputs: 'input_ids' is missing")
+    for name in inputs.keys() - {"input_ids", "attention_mask"}:
+        raise DatumError(f"model_inputs: this model takes only 'input_ids', got {name!r}")
+    ids = _array("input_ids", inputs["input_ids"])
+    if ids.ndim != 1 or not ids.size:
+        raise DatumError(f"input_ids: expected a flat sequence of at least one id, got shape {ids.shape}")
+    if ids.dtype.kind not in "iu":
+        raise DatumError(f"input_ids: expected integers, got {ids.dtype}")
+    _refuse("input_ids", ids, (ids < 0) | (ids >= vocab_size), f"an id from 0 to {vocab_size - 1} (the vocabulary)")
+    if "attention_mask" in inputs:
+        mask = np.atleast_1d(_array("attention_mask", inputs["attention_mask"]))
+        _refuse("attention_mask", mask, mask != 1, "1 (pass samples without padding)")
+    return ids.astype(np.int32, copy=False)
+
+
+def _resolve_layout(name: str, value: np.ndarray, declared: Any, length: int) -> tuple[Layout, np.ndarray]:
+    if declared is not None and not isinstance(declared, Layout):
+        raise DatumError(f"{name}: expected a jengine.Layout as its layout, got {declared!r}")
+    if name in ("weights", "target_tokens"):
+        if declared not in (None, Layout.PER_TOKEN):
+            raise DatumError(f"{name}: expected the layout PER_TOKEN, got {declared.name}")
+        declared = Layout.PER_TOKEN
+    per_token = value.shape[:1] == (length,)
+    if declared is Layout.PER_TOKEN and not per_token:
+        raise DatumError(f"{name}: expected length {length}, like input_ids, got shape {value.shape}")
+    if declared is None and not per_token and value.size != 1:
+        raise DatumError(
+            f"{name}: expected length {length}, like input_ids, or one value, got shape {value.shape}; "
+            "declare any other layout in loss_fn_input_layouts"
+        )
+    layout = declared or (Layout.PER_TOKEN if per_token else Layout.PER_DATUM)
+    if layout is Layout.PER_DATUM and value.size == 1:
+        value = value.reshape(())
+    if name == "target_tokens" and value.dtype.kind in "iu":
+        value = _array(name, value.astype(np.int64)) if value.dtype != np.int32 else value
+    return layout, value
+
+
+def _check_weights(weights: np.ndarray) -> np.ndarray:
+    if weights.ndim != 1:
+        raise DatumError(f"weights: expected one number a token, got shape {weights.shape}")
+    weights = weights.astype(np.float32, copy=False)
+    _refuse("weights", weights, ~np.isfinite(weights) | (weights < 0), "a finite weight that is not negative")
+    return weights
+
+
+def _check_targets(targets: np.ndarray, weights: np.ndarray, vocab_size: int) -> None:
+    if targets.dtype != np.int32:
+        raise DatumError(f"target_tokens: expected integers, got {targets.dtype}")
+    _refuse("target_tokens", targets, targets >= vocab_size, f"an id from 0 to {vocab_size - 1} (the vocabulary)")
+    weighted = (weights > 0).reshape(-1, *[1] * (targets.ndim - 1))
+    _refuse("target_tokens", targets, (targets < 0) & weighted, "a weight of 0 on a negative target")
+
+
+def _pad_value(name: str, declared: Any, layout: Layout, dtype: np.dtype) -> np.ndarray:
+    if declared is None:
+        return np.zeros((), dtype)
+    if layout is not Layout.PER_TOKEN:
+        raise DatumError(f"{name}: only a per-token input takes a pad value, and this one is {layout.name}")
+    if name == "weights" and declared != 0:
+        raise DatumError(f"weights: expected the pad value 0, got {declared!r}")
+    if isinstance(declared, numbers.Real | np.bool_):
+        with np.errstate(all="ignore"):
+            pad = np.asarray(declared).astype(dtype)
+        if jax.dtypes.issubdtype(dtype, jnp.floating) or pad.item() == declared:
+            return pad
+    raise DatumError(f"{name}: expected a pad value that fits {dtype}, got {declared!r}")
+
+
+def _check_agreement(sample: Sample, first: Sample) -> None:
+    if sample.fields.keys() != first.fields.keys():
+        raise DatumError(f"loss_fn_inputs: expected {list(first.fields)}, like Datum 0, got {list(sample.fields)}")
+    for name, field in sample.fields.items():
+        if field != first.fields[name]:
+            raise DatumError(f"{name}: expected {first.fields[name]}, like Datum 0, got {field}")
+        if field.layout is Layout.REPLICATED and sample.values[name].tobytes() != first.values[name].tobytes():
+            raise DatumError(f"{name}: expected the same replicated value as in Datum 0")

@@ -1,0 +1,113 @@
+"""Choose the shape of a batch from a short ladder, so that few programs are compiled."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from jengine.batching.packing import Bins, pack
+from jengine.errors import DatumError
+
+# Packed rows shorter than this would only add shapes to compile.
+_SHORTEST_PACKED_ROW = 1024
+
+
+@dataclasses.dataclass(frozen=True)
+class Shape:
+    """A batch holds up to `capacity` micro-batches of `tokens` tokens, with a [rows, slots] table of segments."""
+
+    capacity: int
+    tokens: int
+    rows: int
+    slots: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Arrangement:
+    shape: Shape
+    bins: Bins  # For each micro-batch of each shard, its Datums.
+    padded_length: int | None  # The length that every Datum is padded to; None when they are packed.
+
+
+@dataclasses.dataclass(frozen=True)
+class Planner:
+    """Shapes depend on the call's lengths alone, never on earlier calls, so that a result can be reproduced."""
+
+    shards: int
+    packing: bool
+    budget: int | None
+    default_tokens: int
+    slot_counts: tuple[int, ...] | None
+
+    def arrange(self, lengths: Sequence[int], like: Shape | None = None) -> Arrangement:
+        if like is not None:
+            return self._fit(lengths, like)
+        tokens = self._tokens(lengths)
+        if self.slot_counts is None:
+            return self._arrange(lengths, tokens, rows=1, slots=tokens)
+        padded = self._arrange(lengths, tokens, _rows(tokens, max(lengths)), slots=1)
+        if not self.packing:
+            return padded
+        rows = _rows(tokens, max(*lengths, _SHORTEST_PACKED_ROW))
+        packed = [self._arrange(lengths, tokens, rows, slots) for slots in self.slot_counts if slots > 1]
+        # Fewer slots are faster, and `min` keeps the first of equals.
+        options = [padded, *packed] if padded.shape.rows == rows else packed
+        return min(options, key=lambda option: len(option.bins))
+
+    def check_lengths(self, lengths: Sequence[int]) -> None:
+        if self.budget is not None:
+            _refuse_longer(lengths, self.budget, "microbatch_tokens")
+
+    def check_shape(self, shape: Shape) -> None:
+        if self.slot_counts is not None and shape.slots not in self.slot_counts:
+            raise DatumError("this Batch was collated for another attention kernel; collate with this engine")
+
+    def _tokens(self, lengths: Sequence[int]) -> int:
+        self.check_lengths(lengths)
+        longest = max(lengths)
+        tokens = self.budget or max(self.default_tokens, 1 << (longest - 1).bit_length())
+        # A small call takes a quarter of the size, where two micro-batches of that can hold it.
+        need = max(longest, sum(lengths) / (2 * self.shards), self.default_tokens // 4, 256)
+        while tokens % 4 == 0 and tokens // 4 >= need:
+            tokens //= 4
+        return tokens
+
+    def _arrange(self, lengths: Sequence[int], tokens: int, rows: int, slots: int) -> Arrangement:
+        if self.packing and slots > 1:
+            # Padding takes up to one segment a row.
+            padded_length, most = None, rows * (slots - 1) if self.slot_counts else tokens
+        else:
+            most = rows if self.slot_counts else _rows(tokens, max(lengths))
+            padded_length = tokens // most
+        bins = pack(lengths, tokens=tokens, most=most, shards=self.shards)
+        # Unused capacity costs no compute, only a transfer.
+        capacity = max(16, 4096 // tokens)
+        while capacity * self.shards < len(bins):
+            capacity *= 4
+        return Arrangement(Shape(capacity, tokens, rows, slots), bins, padded_length)
+
+    def _fit(self, lengths: Sequence[int], like: Shape) -> Arrangement:
+        self.check_shape(like)
+        _refuse_longer(lengths, like.tokens // like.rows, "the batch given as `like`")
+        arrangement = self._arrange(lengths, like.tokens, like.rows, like.slots)
+        needed = len(arrangement.bins) // self.shards
+        if needed > like.capacity:
+            raise DatumError(
+                f"these Datums need {needed} micro-batches, and the batch given as `like` holds {like.capacity}; "
+                "collate the largest batch first"
+            )
+        return dataclasses.replace(arrangement, shape=like)
+
+
+def _rows(tokens: int, longest: int) -> int:
+    """The most equal rows of at least `longest` tokens, as a power of two."""
+    rows = 1
+    while tokens % (2 * rows) == 0 and tokens // (2 * rows) >= longest:
+        rows *= 2
+    return rows
+
+
+def _refuse_longer(lengths: Sequence[int], limit: int, source: str) -> None:
+    for index, length in enumerate(lengths):
+        if length > limit:
+            raise DatumError(
+                f"Datum {index}: input_ids: expected at most {limit} tokens, the limit of {source}, got {length}"
+            )

@@ -1,0 +1,1 @@
+"""The jengine command."""

@@ -1,0 +1,1 @@
+"""Files to chats to Datums."""

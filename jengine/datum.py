@@ -1,0 +1,79 @@
+"""One training sample."""
+
+import dataclasses
+import enum
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import numpy as np
+
+from jengine.errors import DatumError, require_choice
+
+Weighting = Literal["token", "sample", "sqrt"]
+_WEIGHTING_EXPONENTS = {"token": 0.0, "sample": 1.0, "sqrt": 0.5}
+
+
+class Layout(enum.Enum):
+    """How a loss input relates to the tokens of its Datum."""
+
+    PER_TOKEN = "per_token"
+    PER_DATUM = "per_datum"
+    REPLICATED = "replicated"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Datum:
+    """A sample: what the model sees, and what only the loss sees.
+
+    Its contents are checked when it reaches the engine, where an error can say which Datum is at fault.
+    """
+
+    model_inputs: Mapping[str, Any]
+    loss_fn_inputs: Mapping[str, Any]
+    loss_fn_input_layouts: Mapping[str, Layout] | None = None
+    loss_fn_input_pad_values: Mapping[str, bool | int | float] | None = None
+
+    def __post_init__(self) -> None:
+        for field in ("model_inputs", "loss_fn_inputs"):
+            if isinstance(values := getattr(self, field), Mapping):
+                object.__setattr__(self, field, {name: _try_array(value) for name, value in values.items()})
+
+    @classmethod
+    def from_tokens(cls, tokens: Any, weights: Any = None) -> "Datum":
+        """A next-token sample. `weights` has an entry for each token, or for each target (one fewer)."""
+        tokens = _try_array(tokens)
+        if not _is_vector(tokens) or len(tokens) < 2:
+            raise DatumError(f"tokens: expected a flat sequence of at least 2 ids, got {_describe(tokens)}")
+        count = len(tokens) - 1
+        weights = np.ones(count, np.float32) if weights is None else _try_array(weights)
+        if not _is_vector(weights) or len(weights) not in (count, count + 1):
+            raise DatumError(
+                f"weights: expected {count + 1} values (one a token) or {count} (one a target), "
+                f"got {_describe(weights)}"
+            )
+        return cls({"input_ids": tokens[:-1]}, {"target_tokens": tokens[1:], "weights": weights[-count:]})
+
+    def weighted(self, by: Weighting) -> "Datum":
+        """Divide the weights by 1 ("token"), n ("sample") or √n ("sqrt"), for n targets of non-zero weight."""
+        require_choice("weighting", by, _WEIGHTING_EXPONENTS)
+        weights = self.loss_fn_inputs.get("weights")
+        if not _is_vector(weights):
+            raise DatumError(f"weights: expected one number a token, got {_describe(weights)}")
+        divisor = max(np.count_nonzero(weights), 1) ** _WEIGHTING_EXPONENTS[by]
+        scaled = (np.asarray(weights) / divisor).astype(np.float32)
+        return dataclasses.replace(self, loss_fn_inputs={**self.loss_fn_inputs, "weights": scaled})
+
+
+def _try_array(value: Any) -> Any:
+    try:
+        return np.asarray(value)
+    except (TypeError, ValueError):
+        return value
+
+
+def _is_vector(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype.kind not in "OSU"
+
+
+def _describe(value: Any) -> str:
+    return f"{value.dtype} of shape {value.shape}" if isinstance(value, np.ndarray) else type(value).__name__

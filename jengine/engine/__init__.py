@@ -1,0 +1,1 @@
+"""The engine, its state and the step that it compiles."""

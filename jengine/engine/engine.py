@@ -1,0 +1,217 @@
+"""The engine: three pure verbs over a TrainState."""
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+from jax.sharding import Mesh, NamedSharding
+
+from jengine.batching.batch import Batch
+from jengine.batching.collate import collate, shape_of
+from jengine.batching.samples import check_datums, fingerprint
+from jengine.batching.shapes import Planner
+from jengine.datum import Datum
+from jengine.engine import lifecycle, platform
+from jengine.engine.head import Head
+from jengine.engine.lifecycle import MAX_PLANNED_CALLS, Ledger
+from jengine.engine.loss_call import as_pytree
+from jengine.engine.programs import Programs
+from jengine.engine.results import ForwardBackwardResult, ForwardResult, OptimStepResult
+from jengine.engine.stage import POLICIES, Recompute, Stage
+from jengine.engine.state import TrainState, check_usable
+from jengine.engine.step import BATCH_PARTITIONS, Step
+from jengine.engine.weights import initial_weights
+from jengine.errors import ConfigError, DatumError, LifecycleError, require_choice, require_positive
+from jengine.kernels.attention import choose_attention
+from jengine.losses import LossFn, cross_entropy
+from jengine.model import Model
+from jengine.optim.chain import Chain
+from jengine.optim.hyperparameters import check_overrides
+from jengine.parallel.layout import WeightLayout
+from jengine.parallel.mesh import batch_shards, check_mesh, make_mesh
+
+logger = logging.getLogger(__name__)
+
+
+class Engine:
+    """Configuration and compiled functions. It holds no training state, and every verb also works under jit.
+
+    `microbatch_tokens` bounds one micro-batch of one data shard; unset, it grows to hold the longest Datum.
+    With `donate`, a verb reuses the memory of the state passed in, and only the returned state may be used again.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        optimizer: optax.GradientTransformation | None = None,
+        *,
+        mesh: Mesh | None = None,
+        max_grad_norm: float | None = 1.0,
+        skip_grad_norm: float | None = None,
+        microbatch_tokens: int | None = None,
+        packing: bool = True,
+        donate: bool = True,
+        recompute: Recompute = "selective",
+    ) -> None:
+        mesh = make_mesh() if mesh is None else mesh
+        check_mesh(mesh)
+        _check_settings(model, optimizer, max_grad_norm, skip_grad_norm, microbatch_tokens, recompute)
+        architecture, sizes = model.architecture, platform.default_sizes(mesh)
+        layout = WeightLayout(architecture, mesh, model.dtype)
+        attention = choose_attention(mesh.devices.flat[0], model.dtype, architecture.attention_width, packing=packing)
+        stage, head = Stage(layout, architecture.embed, recompute), Head(layout, architecture.head, sizes.head_chunk)
+        step = Step(model, layout, attention, stage, head)
+        chain = None if optimizer is None else Chain(optimizer, architecture, max_grad_norm, skip_grad_norm)
+
+        self._model, self._mesh, self._options = model, mesh, platform.compiler_options(mesh)
+        self._planner = Planner(
+            batch_shards(mesh), packing, microbatch_tokens, sizes.microbatch_tokens, attention.slot_counts
+        )
+        self._batch_shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), BATCH_PARTITIONS)
+        totals = step.abstract_totals(self._collate_on_host([Datum.from_tokens([0, 0])]))
+        self._programs = Programs(step, chain, totals, self._options, donate)
+        _log_choices(model, layout, attention.name, recompute)
+
+    @property
+    def model(self) -> Model:
+        return self._model
+
+    @property
+    def mesh(self) -> Mesh:
+        return self._mesh
+
+    @property
+    def compiler_options(self) -> dict[str, Any]:
+        """The XLA options of eager calls. Pass them to a `jax.jit` of your own."""
+        return dict(self._options)
+
+    def init(self, key: jax.Array | int | None = None) -> TrainState:
+        """The first state. `key` matters only for random weights."""
+        params = initial_weights(self._model, self._programs.layout, key)
+        opt_state, compute, window = self._programs.start(params)
+        # On the device, as a user's jit returns them, so that its second call compiles nothing.
+        step, ledger = jax.device_put((np.int32(0), Ledger.empty()), self._programs.shardings.step)
+        return TrainState(step, params, opt_state, compute, window, ledger)
+
+    def collate(self, datums: Sequence[Datum], like: Batch | None = None) -> Batch:
+        """Check, pack and place Datums. `like` reuses another batch's shapes, so that the two can be stacked."""
+        return jax.device_put(self._collate_on_host(datums, like), self._batch_shardings)
+
+    def forward(
+        self, state: TrainState, data: Sequence[Datum] | Batch, loss_fn: LossFn = cross_entropy, *, outputs: bool = True
+    ) -> ForwardResult:
+        """Score the data, and change nothing."""
+        self._check(state)
+        return self._programs.forward(state.compute, self._batch(data)[0], as_pytree(loss_fn), outputs=bool(outputs))
+
+    def forward_backward(
+        self, state: TrainState, data: Sequence[Datum] | Batch, loss_fn: LossFn = cross_entropy, *, outputs: bool = True
+    ) -> tuple[TrainState, ForwardBackwardResult]:
+        """Add the data's gradient to the open window. `outputs=False` lets the head skip tokens of weight 0."""
+        self._check(state)
+        batch, mark = self._batch(data)
+        ledger = lifecycle.record_call(state.ledger, mark)
+        window, result = self._programs.forward_backward(
+            state.compute, state.window, batch, as_pytree(loss_fn), outputs=bool(outputs)
+        )
+        return dataclasses.replace(state, window=window, ledger=ledger), result
+
+    def optim_step(self, state: TrainState, **hyperparameters: Any) -> tuple[TrainState, OptimStepResult]:
+        """Update the weights from the window and clear it. Keywords override injected hyperparameters, once."""
+        self._check(state)
+        expected = self._programs.abstract_state.opt_state
+        if expected is None:
+            raise LifecycleError("optim_step: this Engine was built without an optimizer")
+        if jax.tree.structure(state.opt_state) != jax.tree.structure(expected):
+            raise LifecycleError("optim_step: this state belongs to an engine with another optimizer")
+        overrides = check_overrides(expected, hyperparameters)
+        fault = lifecycle.step_fault(state.ledger)
+        parts, result = self._programs.optim_step(
+            state.step, state.params, state.opt_state, state.compute, state.window, fault, overrides
+        )
+        return TrainState(*parts, ledger=Ledger.empty()), result  # type: ignore[misc]
+
+    def begin_accumulation(self, state: TrainState, windows: Sequence[Sequence[Datum]]) -> TrainState:
+        """Declare the Datums of each call of the next step. This only adds checks."""
+        self._check(state)
+        if not isinstance(windows, Sequence) or not 0 < len(windows) <= MAX_PLANNED_CALLS:
+            found = len(windows) if isinstance(windows, Sequence) else type(windows).__name__
+            raise LifecycleError(f"begin_accumulation: expected a list of 1 to {MAX_PLANNED_CALLS} calls, got {found}")
+        marks = []
+        for number, datums in enumerate(windows):
+            try:
+                samples = check_datums(datums, self._model.architecture.vocab_size)
+                self._planner.check_lengths([len(sample.input_ids) for sample in samples])
+            except DatumError as error:
+                raise DatumError(f"begin_accumulation: call {number}: {error}") from None
+            marks.append(fingerprint(samples))
+        return dataclasses.replace(state, ledger=lifecycle.record_plan(state.ledger, marks))
+
+    def discard_gradients(self, state: TrainState) -> TrainState:
+        """Drop the open window, with its statistics and plan."""
+        self._check(state)
+        return dataclasses.replace(state, window=self._programs.clear(state.window), ledger=Ledger.empty())
+
+    def weights(self, state: TrainState) -> dict[str, np.ndarray]:
+        """Float32 copies, under the checkpoint's tensor names."""
+        self._check(state)
+        return {name: to_host(x) for name, x in state.params.items()}
+
+    def gradients(self, state: TrainState) -> dict[str, np.ndarray]:
+        """The open window's gradient: normalised, unclipped, and of trainable tensors only."""
+        self._check(state)
+        return {name: to_host(x) for name, x in self._programs.gradients(state.window).items()}
+
+    def _check(self, state: TrainState) -> None:
+        check_usable(state, self._programs.abstract_state)
+
+    def _collate_on_host(self, datums: Sequence[Datum], like: Batch | None = None) -> Batch:
+        return collate(check_datums(datums, self._model.architecture.vocab_size), self._planner, like)
+
+    def _batch(self, data: Sequence[Datum] | Batch) -> tuple[Batch, Any]:
+        """The batch on the mesh, and its fingerprint, from the host where possible."""
+        if isinstance(data, Batch):
+            self._planner.check_shape(shape_of(data, self._planner.shards))
+            return data, data.fingerprint
+        on_host = self._collate_on_host(data)
+        return jax.device_put(on_host, self._batch_shardings), on_host.fingerprint
+
+
+def to_host(x: jax.Array) -> np.ndarray:
+    """A copy, read through a throwaway handle, because an array keeps its host copy for as long as it lives."""
+    shards = [shard.data for shard in x.addressable_shards]
+    return np.array(jax.make_array_from_single_device_arrays(x.shape, x.sharding, shards))
+
+
+def _check_settings(
+    model: Any, optimizer: Any, max_grad_norm: Any, skip_grad_norm: Any, microbatch_tokens: Any, recompute: Any
+) -> None:
+    if not isinstance(model, Model):
+        raise ConfigError(f"model: expected the result of jengine.load_model, got {model!r}")
+    if optimizer is not None and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise ConfigError(f"optimizer: expected an Optax transformation such as optax.adamw(1e-5), got {optimizer!r}")
+    for setting, limit in (("max_grad_norm", max_grad_norm), ("skip_grad_norm", skip_grad_norm)):
+        if limit is not None:
+            require_positive(setting, limit)
+    if microbatch_tokens is not None:
+        require_positive("microbatch_tokens", microbatch_tokens, integer=True)
+    require_choice("recompute", recompute, POLICIES)
+
+
+def _log_choices(model: Model, layout: WeightLayout, attention: str, recompute: str) -> None:
+    mesh = layout.mesh
+    logger.info(
+        "%s on %d x %s (data=%d, replica=%d): %s, %s attention, %s recomputation",
+        *(model.name, mesh.size, mesh.devices.flat[0].device_kind, mesh.shape["data"], mesh.shape["replica"]),
+        *(model.dtype, attention, recompute),
+    )
+    if mesh.shape["data"] > 1 and (share := layout.unsplit_share()) > 0.1:
+        logger.warning(
+            "data=%d divides no axis of %.0f%% of the weights, so every device holds those whole; "
+            "move a factor to replica to save memory",
+            *(mesh.shape["data"], 100 * share),
+        )

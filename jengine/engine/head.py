@@ -1,0 +1,108 @@
+"""The head and the loss, a chunk of tokens at a time.
+
+A chunk's gradient is taken while its logits exist, so they are never kept or made twice.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jengine.batching.batch import Tokens
+from jengine.engine.loss_call import ChunkOutputs, call_loss
+from jengine.losses import LossFn, ModelOutput
+from jengine.model import Part, Tensors
+from jengine.parallel import fsdp
+from jengine.parallel.layout import WeightLayout
+from jengine.statistics import Statistic, fold, neutral
+
+
+class Scores(NamedTuple):
+    loss_sum: jax.Array
+    statistics: dict[str, Statistic]
+    token_outputs: dict[str, Any]
+    d_hidden: jax.Array | None
+    d_weights: Tensors
+
+
+@dataclasses.dataclass(frozen=True)
+class Head:
+    layout: WeightLayout
+    part: Part
+    chunk: int
+
+    def score(
+        self,
+        weights: Tensors,
+        hidden: jax.Array,
+        tokens: Tokens,
+        token_inputs: Tensors,
+        replicated_inputs: Tensors,
+        loss_fn: LossFn,
+        *,
+        outputs: bool,
+        backward: bool,
+    ) -> Scores:
+        """Score the real tokens, or without `outputs` only the weighted ones. Gradients are local shards."""
+        placements = {name: self.layout.placements[name] for name in self.part.names.values()}
+        whole = {name: fsdp.gather(weights[name], at.axis) for name, at in placements.items()}
+        trainable = [name for name, at in placements.items() if at.spec.trainable]
+        count = len(hidden)
+        size = min(self.chunk, count)
+        wanted = tokens.datum >= 0 if outputs else tokens.weights > 0
+        # Wanted tokens come first. The filler lies out of range: it reads as a token of weight 0 and is never written.
+        order = jnp.nonzero(wanted, size=count + -count % size, fill_value=count)[0]
+
+        @jax.jit
+        def score_chunk(index: jax.Array) -> Scores:
+            inputs = {name: x.at[index].get(mode="clip") for name, x in token_inputs.items()} | replicated_inputs
+            inputs["weights"] = tokens.weights.at[index].get(mode="fill", fill_value=0)
+            # Widened here and not outside the loop, where the float32 copy would really be made.
+            wide = {name: x.astype(jnp.float32) for name, x in whole.items()}
+
+            def loss(rows: jax.Array, trained: Tensors) -> tuple[jax.Array, ChunkOutputs]:
+                return call_loss(loss_fn, self._output(wide | trained, rows, inputs), inputs)
+
+            primals = hidden.at[index].get(mode="clip"), {name: wide[name] for name in trainable}
+            if backward:
+                (total, extras), gradients = jax.value_and_grad(loss, argnums=(0, 1), has_aux=True)(*primals)
+            else:
+                (total, extras), gradients = loss(*primals), (None, {})
+            return Scores(total, extras.per_call, extras.per_token if outputs else {}, *gradients)
+
+        def add_chunk(number: jax.Array, total: Scores) -> Scores:
+            index = lax.dynamic_slice_in_dim(order, number * size, size)
+            new = score_chunk(index)
+            summed = fold(_folded(total), _folded(new))
+            written = jax.tree.map(lambda x, rows: x.at[index].set(rows, mode="drop"), _per_token(total), _per_token(new))
+            return Scores(summed[0], summed[1], *written, summed[2])
+
+        shapes = jax.eval_shape(score_chunk, order[:size])
+        summed = neutral(_folded(shapes))
+        empty = jax.tree.map(lambda x: jnp.zeros((count, *x.shape[1:]), x.dtype), _per_token(shapes))
+        # Shards run different numbers of chunks, so the loop must hold no collective.
+        chunks = (wanted.sum() + size - 1) // size
+        total = lax.fori_loop(0, chunks, add_chunk, Scores(summed[0], summed[1], *empty, summed[2]))
+        shards = {name: fsdp.scatter(gradient, placements[name].axis) for name, gradient in total.d_weights.items()}
+        return total._replace(d_weights=shards)
+
+    def _output(self, weights: Tensors, rows: jax.Array, inputs: Tensors) -> ModelOutput:
+        head = self.part.blueprint.bind({path: weights[name] for path, name in self.part.names.items()})
+        hidden = head(rows)
+        weighted = (inputs["weights"] > 0)[:, None]
+
+        def guard(x: jax.Array) -> jax.Array:
+            # A loss may be NaN or infinite on a token of weight 0, and 0 times that would poison the gradient.
+            return jnp.where(weighted, x, lax.stop_gradient(x))
+
+        return ModelOutput(guard(hidden), guard(head.logits(hidden).astype(jnp.float32)), inputs.get("target_tokens"))
+
+
+def _folded(scores: Scores) -> tuple[Any, Any, Any]:
+    return scores.loss_sum, scores.statistics, scores.d_weights
+
+
+def _per_token(scores: Scores) -> tuple[Any, Any]:
+    return scores.token_outputs, scores.d_hidden

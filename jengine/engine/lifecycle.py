@@ -1,0 +1,86 @@
+"""The order of calls within a window: misuse raises when called eagerly, and marks the window under a user's jit."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.extend.core
+import jax.numpy as jnp
+import numpy as np
+
+from jengine.errors import LifecycleError
+from jengine.optim.skip import SkipReason
+
+MAX_PLANNED_CALLS = 1024
+
+_MESSAGES = {
+    SkipReason.NO_CALLS: "optim_step: no forward_backward came before it",
+    SkipReason.PLAN_MISMATCH: (
+        "forward_backward: the Datums differ from call {calls} of the plan (counted from 0); "
+        "pass the planned Datums, unchanged and in order, or call discard_gradients"
+    ),
+    SkipReason.PLAN_EXCEEDED: "forward_backward: the plan's {planned} call(s) are all done; call optim_step",
+    SkipReason.PLAN_UNFINISHED: (
+        "optim_step: only {calls} of the plan's {planned} call(s) are done; finish them or call discard_gradients"
+    ),
+    SkipReason.WINDOW_OPEN: (
+        "begin_accumulation: a window is open, with {calls} call(s) done and {planned} planned; "
+        "call optim_step or discard_gradients first"
+    ),
+}
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Ledger:
+    """Eager calls keep these leaves in NumPy, so that checking them never waits for the device."""
+
+    calls: Any
+    planned: Any  # 0 when there is no plan.
+    fault: Any  # The SkipReason of the window's first misuse.
+    fingerprints: Any
+
+    @classmethod
+    def empty(cls) -> "Ledger":
+        return cls(*(np.zeros((), np.int32) for _ in range(3)), np.zeros(MAX_PLANNED_CALLS, np.uint32))
+
+
+def tracing() -> bool:
+    """Whether the caller is inside jit, scan or another JAX transformation."""
+    current = jax.extend.core.get_opaque_trace_state()
+    with jax.core.eval_context():
+        return current != jax.extend.core.get_opaque_trace_state()
+
+
+def record_plan(ledger: Ledger, fingerprints: Sequence[np.uint32]) -> Ledger:
+    ledger = _check(ledger, SkipReason.WINDOW_OPEN, lambda now: (now.calls > 0) | (now.planned > 0))
+    padded = np.pad(np.array(fingerprints, np.uint32), (0, MAX_PLANNED_CALLS - len(fingerprints)))
+    return dataclasses.replace(ledger, planned=np.array(len(fingerprints), np.int32), fingerprints=padded)
+
+
+def record_call(ledger: Ledger, fingerprint: Any) -> Ledger:
+    def differs(now: Ledger) -> Any:
+        if tracing():
+            return (now.planned > 0) & (jnp.take(now.fingerprints, now.calls, mode="clip") != fingerprint)
+        return now.planned > 0 and now.fingerprints[now.calls] != np.asarray(fingerprint)
+
+    ledger = _check(ledger, SkipReason.PLAN_EXCEEDED, lambda now: (now.planned > 0) & (now.calls >= now.planned))
+    ledger = _check(ledger, SkipReason.PLAN_MISMATCH, differs)
+    return dataclasses.replace(ledger, calls=ledger.calls + np.int32(1))
+
+
+def step_fault(ledger: Ledger) -> Any:
+    """The reason, if any, for which the lifecycle skips this step."""
+    ledger = _check(ledger, SkipReason.PLAN_UNFINISHED, lambda now: now.calls < now.planned)
+    return _check(ledger, SkipReason.NO_CALLS, lambda now: now.calls == 0).fault
+
+
+def _check(ledger: Ledger, reason: SkipReason, misused: Callable[[Ledger], Any]) -> Ledger:
+    if tracing():
+        fault = jnp.where((ledger.fault == 0) & misused(ledger), np.int32(reason), ledger.fault)
+        return dataclasses.replace(ledger, fault=fault)
+    ledger = jax.tree.map(np.asarray, ledger)
+    if misused(ledger):
+        raise LifecycleError(_MESSAGES[reason].format(calls=ledger.calls, planned=ledger.planned))
+    return ledger

@@ -1,0 +1,30 @@
+"""Defaults and XLA options for the kind of device."""
+
+import os
+from typing import Any, NamedTuple
+
+from jax.sharding import Mesh
+
+
+class Sizes(NamedTuple):
+    microbatch_tokens: int
+    head_chunk: int
+
+
+def default_sizes(mesh: Mesh) -> Sizes:
+    return Sizes(8192, 4096) if mesh.devices.flat[0].platform == "gpu" else Sizes(256, 128)
+
+
+def compiler_options(mesh: Mesh) -> dict[str, Any]:
+    """Options for the engine's programs, less any that the user set in XLA_FLAGS."""
+    platform, options = mesh.devices.flat[0].platform, {}
+    if platform == "gpu":
+        # cuBLAS measured faster than Triton here, and it can add a weight's gradient to the window in place.
+        options["xla_gpu_enable_triton_gemm"] = False
+        if mesh.size > 1:
+            options["xla_gpu_enable_latency_hiding_scheduler"] = True
+    elif platform == "cpu" and mesh.size > 1:
+        # Before JAX 0.12 this scheduler lets collectives race, which aborts the process.
+        options["xla_cpu_enable_concurrency_optimized_scheduler"] = False
+    flags = {flag.lstrip("-").partition("=")[0] for flag in os.environ.get("XLA_FLAGS", "").split()}
+    return {name: value for name, value in options.items() if not flags & {name, f"no{name}"}}

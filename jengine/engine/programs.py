@@ -1,0 +1,147 @@
+"""The device programs behind the engine's verbs, and the shapes and shardings of the state that they carry."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from jengine.batching.batch import Batch
+from jengine.engine.lifecycle import Ledger, tracing
+from jengine.engine.results import ForwardBackwardResult, ForwardResult, OptimStepResult
+from jengine.engine.state import Totals, TrainState, Window
+from jengine.engine.step import Call, Step
+from jengine.info import BatchInfo
+from jengine.losses import LossFn
+from jengine.model import Tensors
+from jengine.optim.chain import Chain
+from jengine.optim.normalize import divide
+from jengine.statistics import fold, neutral, ratio
+
+
+class Programs:
+    """Each program takes only the parts of the state that it needs, and donates only those that it replaces."""
+
+    def __init__(self, step: Step, chain: Chain | None, totals: Totals, options: Mapping[str, Any], donate: bool) -> None:
+        self._step, self._chain, self._totals, self.layout = step, chain, totals, step.layout
+        self._replicated = NamedSharding(self.layout.mesh, P())
+        self.abstract_state = self._abstract_state()
+        self.shardings = to = jax.tree.map(lambda x: x.sharding, self.abstract_state)
+        compile_ = functools.partial(_program, options=options)
+        donated = (lambda *positions: positions) if donate else (lambda *_: ())
+
+        self.start = compile_(self._start, out_shardings=(to.opt_state, to.compute, to.window))
+        self.resume = compile_(self._resume, out_shardings=(to.compute, to.window))
+        self.forward = compile_(self._forward, static_argnames="outputs")
+        self.forward_backward = compile_(
+            self._forward_backward, static_argnames="outputs", donate_argnums=donated(1), out_shardings=(to.window, None)
+        )
+        # The old compute copy and window are only overwritten, and jit drops an unread argument instead of reusing it.
+        reuse = {"keep_unused": True}
+        self.optim_step = compile_(
+            self._optim_step,
+            donate_argnums=donated(0, 1, 2, 3, 4),
+            out_shardings=((to.step, to.params, to.opt_state, to.compute, to.window), self._replicated),
+            **reuse,
+        )
+        self.clear = compile_(lambda _: self._empty_window(), donate_argnums=donated(0), out_shardings=to.window, **reuse)
+        of_gradients = {name: to.params[name] for name, spec in self.layout.tensors.items() if spec.trainable}
+        self.gradient_sums = compile_(self.layout.to_logical, out_shardings=of_gradients)
+        self.gradients = compile_(self._gradients, out_shardings=of_gradients)
+
+    def _abstract_state(self) -> TrainState:
+        def place(tree: Any, sharding_of: Callable[[Any], NamedSharding]) -> Any:
+            return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding_of(x)), tree)
+
+        def in_compute_view(view: Tensors) -> Tensors:
+            shardings = {key: NamedSharding(self.layout.mesh, spec) for key, spec in self.layout.partitions().items()}
+            return {key: place(x, lambda _, key=key: shardings[key]) for key, x in view.items()}  # type: ignore[misc]
+
+        params = self.layout.abstract_masters()
+        opt_state, compute, window = jax.eval_shape(self._start, params)
+        params, opt_state = place((params, opt_state), lambda x: self.layout.logical_sharding(x.shape))
+        step, totals, ledger = place((jnp.int32(0), window.totals, Ledger.empty()), lambda _: self._replicated)
+        window = Window(in_compute_view(window.gradients), totals)
+        return TrainState(step, params, opt_state, in_compute_view(compute), window, ledger)
+
+    def _start(self, params: Tensors) -> tuple[Any, Tensors, Window]:
+        opt_state = None if self._chain is None else self._chain.init(params)
+        return opt_state, self.layout.compute_copy(params), self._empty_window()
+
+    def _resume(self, params: Tensors, window: Window | None) -> tuple[Tensors, Window]:
+        """The compute views of restored weights, and of a restored window whose gradients are in the logical view."""
+        window = self._empty_window() if window is None else Window(self.layout.to_compute(window.gradients), window.totals)
+        return self.layout.compute_copy(params), window
+
+    def _empty_window(self) -> Window:
+        zeros = {name: jnp.zeros(spec.shape, jnp.float32) for name, spec in self.layout.tensors.items() if spec.trainable}
+        return Window(self.layout.to_compute(zeros), neutral(self._totals))
+
+    def _forward(self, compute: Tensors, batch: Batch, loss_fn: LossFn, *, outputs: bool) -> ForwardResult:
+        return self._result(ForwardResult, self._step(compute, {}, batch, loss_fn, outputs=outputs), batch, outputs)
+
+    def _forward_backward(
+        self, compute: Tensors, window: Window, batch: Batch, loss_fn: LossFn, *, outputs: bool
+    ) -> tuple[Window, ForwardResult]:
+        call = self._step(compute, window.gradients, batch, loss_fn, outputs=outputs)
+        window = Window(call.gradients, fold(window.totals, call.totals))
+        return window, self._result(ForwardBackwardResult, call, batch, outputs)
+
+    def _optim_step(
+        self,
+        step: jax.Array,
+        params: Tensors,
+        opt_state: Any,
+        compute: Tensors,
+        window: Window,
+        fault: jax.Array,
+        overrides: Mapping[str, jax.Array],
+    ) -> tuple[tuple[Any, ...], OptimStepResult]:
+        assert self._chain is not None
+        totals = window.totals
+        loss = ratio(totals.loss_sum, totals.weight_sum)
+        update = self._chain.update(
+            params,
+            opt_state,
+            self.layout.to_logical(window.gradients),
+            loss=loss,
+            weight_sum=totals.weight_sum,
+            statistics=totals.statistics,
+            fault=fault,
+            overrides=overrides,
+        )
+        skipped = update.skip_reason != 0
+        result = OptimStepResult(
+            loss, totals.weight_sum, update.grad_norm, update.learning_rate, skipped, update.skip_reason, self._info(totals)
+        )
+        compute = self.layout.compute_copy(update.params)
+        return (step + ~skipped, update.params, update.opt_state, compute, self._empty_window()), result
+
+    def _gradients(self, window: Window) -> Tensors:
+        return divide(self.layout.to_logical(window.gradients), window.totals.weight_sum)
+
+    def _result(self, kind: type[ForwardResult], call: Call, batch: Batch, outputs: bool) -> ForwardResult:
+        totals = call.totals
+        return kind(
+            loss=ratio(totals.loss_sum, totals.weight_sum),
+            loss_sum=totals.loss_sum,
+            weight_sum=totals.weight_sum,
+            info=self._info(totals),
+            statistics={name: statistic.value for name, statistic in call.loss_statistics.items()},
+            token_outputs=call.token_outputs if outputs else None,
+            token_datums=batch.tokens.datum if outputs else None,
+        )
+
+    def _info(self, totals: Totals) -> BatchInfo:
+        auxiliary = {name: ratio(value, totals.weight_sum) for name, value in totals.auxiliary_sums.items()}
+        return BatchInfo(totals.data, self._step.model.post_batch_info(totals.statistics), auxiliary)
+
+
+def _program(function: Callable[..., Any], *, options: Mapping[str, Any], **settings: Any) -> Callable[..., Any]:
+    """A jitted function that takes the engine's XLA options only at the top level, since a nested jit cannot."""
+    eager = jax.jit(function, compiler_options=dict(options), **settings)
+    nested = jax.jit(function, **settings | {"donate_argnums": ()})
+    return lambda *args, **kwargs: (nested if tracing() else eager)(*args, **kwargs)

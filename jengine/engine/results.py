@@ -1,0 +1,51 @@
+"""What the three verbs return. Each is a pytree, and nothing waits for the device until a value is read."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+
+from jengine.batching.batch import restore
+from jengine.info import BatchInfo
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class ForwardResult:
+    """One call. `loss` is `loss_sum / weight_sum`, or 0 at weight 0; auxiliary losses are in `info`."""
+
+    loss: jax.Array
+    loss_sum: jax.Array
+    weight_sum: jax.Array
+    info: BatchInfo
+    statistics: dict[str, jax.Array]  # The loss function's statistics of the whole call.
+    # Per-token outputs in the batch's layout, and each token's Datum; None with outputs=False.
+    token_outputs: dict[str, Any] | None = dataclasses.field(repr=False)
+    token_datums: Any = dataclasses.field(repr=False)
+
+    @functools.cached_property
+    def outputs(self) -> list[dict[str, np.ndarray]]:
+        """One dict for each Datum, in the caller's order and without padding. Empty with outputs=False."""
+        return restore(self.token_datums, self.token_outputs)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class ForwardBackwardResult(ForwardResult):
+    """As ForwardResult: it describes this call, not the window."""
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class OptimStepResult:
+    """The window that the step closed."""
+
+    loss: jax.Array
+    weight_sum: jax.Array
+    grad_norm: jax.Array  # Before clipping.
+    learning_rate: jax.Array | None  # None unless the optimizer exposes it through optax.inject_hyperparams.
+    skipped: jax.Array
+    skip_reason: jax.Array  # A SkipReason.
+    info: BatchInfo

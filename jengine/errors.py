@@ -1,0 +1,45 @@
+"""The errors that a user's mistake can cause."""
+
+import difflib
+import math
+import numbers
+from collections.abc import Iterable
+
+
+class JengineError(Exception):
+    """A call was rejected before it changed anything."""
+
+
+class DatumError(JengineError):
+    """A Datum, or a line of a data file, cannot be trained on."""
+
+
+class ConfigError(JengineError):
+    """A setting, model, mesh or loss function cannot be used."""
+
+
+class LifecycleError(JengineError):
+    """The engine's verbs were called in an order that makes no sense."""
+
+
+class CheckpointError(JengineError):
+    """A checkpoint or an export cannot be written or read."""
+
+
+def suggest(name: object, choices: Iterable[str]) -> str:
+    """The end of a message about an unknown name: the closest choice, or all of them."""
+    choices = sorted(choices)
+    close = difflib.get_close_matches(str(name), choices, n=1)
+    return f"did you mean {close[0]!r}?" if close else f"choose from: {', '.join(choices)}"
+
+
+def require_choice(setting: str, value: object, choices: Iterable[str]) -> None:
+    choices = list(choices)
+    if value not in choices:
+        raise ConfigError(f"{setting}: {value!r} is not supported; {suggest(value, choices)}")
+
+
+def require_positive(setting: str, value: object, *, integer: bool = False) -> None:
+    kind = numbers.Integral if integer else numbers.Real
+    if isinstance(value, bool) or not isinstance(value, kind) or not 0 < float(value) < math.inf:
+        raise ConfigError(f"{setting}: expected a positive {'integer' if integer else 'number'}, got {value!r}")

@@ -1,0 +1,66 @@
+"""Read config.json, apply overrides, and bring RoPE's two spellings into one."""
+
+from collections.abc import Mapping
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from jengine.errors import ConfigError, suggest
+from jengine.io.hub import read_json
+from jengine.model import Family
+
+_ROPE_KEYS = ("rope_theta", "rope_scaling", "rope_parameters")
+
+
+def read_config(folder: Path, overrides: Mapping[str, Any]) -> tuple[dict[str, Any], Family]:
+    """The config with `rope_theta` and `rope_scaling`, the spelling that every version of transformers reads."""
+    stored = read_json(folder / "config.json")
+    family = _family(overrides.get("model_type", stored.get("model_type")))
+    known = {*stored, *family.defaults, *_ROPE_KEYS}
+    for key in overrides.keys() - known:
+        raise ConfigError(f"the model's config has no key {key!r}; {suggest(key, known)}")
+    config = {key: value for key, value in (stored | dict(overrides)).items() if key not in _ROPE_KEYS}
+    config |= _rope(stored) | _rope(overrides)
+    if config.get("quantization_config"):
+        raise ConfigError("quantization_config: quantised checkpoints are not supported; use the unquantised model")
+    if "num_hidden_layers" in overrides and "layer_types" not in overrides and config.get("layer_types") is not None:
+        # transformers refuses a list of another length. Only a list of one kind can be resized safely.
+        if isinstance(depth := config["num_hidden_layers"], int) and len(set(config["layer_types"])) == 1:
+            config["layer_types"] = config["layer_types"][:1] * depth
+    return config, family
+
+
+def _family(model_type: Any) -> Family:
+    entries = {entry.name: entry for entry in metadata.entry_points(group="jengine.models")}
+    if not entries:
+        raise ConfigError("no model family is registered; install jengine with pip, which registers them")
+    if not isinstance(model_type, str) or model_type not in entries:
+        raise ConfigError(f"model_type: {model_type!r} is not supported; choose from: {', '.join(sorted(entries))}")
+    return entries[model_type].load()
+
+
+def _rope(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Whichever of theta and scaling this config sets, so that an override of one keeps the other."""
+    thetas, scalings = {"rope_theta": config.get("rope_theta")}, {}
+    for key in ("rope_scaling", "rope_parameters"):
+        if config.get(key) is None:
+            continue
+        if not isinstance(config[key], Mapping):
+            raise ConfigError(f"{key}: expected a dict, got {config[key]!r}")
+        scaling = dict(config[key])
+        thetas[f"{key}.rope_theta"] = scaling.pop("rope_theta", None)
+        kind = _agreed({f"{key}.{name}": scaling.pop(name, None) for name in ("rope_type", "type")})
+        if kind is not None or scaling:
+            scalings[key] = {"rope_type": kind or "default", **scaling}
+    rope = {} if (theta := _agreed(thetas)) is None else {"rope_theta": theta}
+    if scalings or "rope_scaling" in config:
+        rope["rope_scaling"] = None if (found := _agreed(scalings)) == {"rope_type": "default"} else found
+    return rope
+
+
+def _agreed(values: Mapping[str, Any]) -> Any:
+    given = {key: value for key, value in values.items() if value is not None}
+    first = next(iter(given.values()), None)
+    if any(value != first for value in given.values()):
+        raise ConfigError("conflicting values: " + " and ".join(f"{key}={value!r}" for key, value in given.items()))
+    return first

@@ -1,0 +1,88 @@
+"""Read a folder of safetensors, a slice at a time."""
+
+from pathlib import Path
+
+import numpy as np
+import safetensors
+
+from jengine.errors import ConfigError
+from jengine.io.hub import read_json
+from jengine.model import Architecture
+
+_FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
+# Old checkpoints store RoPE's frequencies, which follow from the config.
+_DERIVED = "rotary_emb.inv_freq"
+_ROWS_COMPARED_AT_ONCE = 4096
+
+
+class SafetensorsSource:
+    """Checks at once, from the files' headers, that the checkpoint holds exactly the architecture's tensors."""
+
+    def __init__(self, folder: Path, architecture: Architecture) -> None:
+        self._folder = folder
+        self._files: dict[str, Path] = {}
+        self._headers: dict[str, tuple[tuple[int, ...], str]] = {}
+        for file in _weight_files(folder):
+            with _open(file) as content:
+                for name in content.keys():  # noqa: SIM118
+                    if name in self._files:
+                        raise ConfigError(f"{folder}: tensor {name!r} is in both {self._files[name].name} and {file.name}")
+                    header = content.get_slice(name)
+                    self._files[name], self._headers[name] = file, (tuple(header.get_shape()), header.get_dtype())
+        self._check(architecture)
+
+    def read(self, name: str, index: tuple[slice, ...]) -> np.ndarray:
+        with _open(self._files[name]) as content:
+            return np.ascontiguousarray(content.get_slice(name)[index], np.float32)
+
+    def _check(self, architecture: Architecture) -> None:
+        expected = architecture.tensors
+        unused = {name for name in self._files if not name.endswith(_DERIVED)} - {*expected, *architecture.aliases}
+        problems = [_listing("lacks", expected.keys() - self._files.keys()), _listing("has the unused", unused)]
+        if any(problems):
+            raise ConfigError(f"{self._folder}: the checkpoint {' and '.join(filter(None, problems))}")
+        copies = {alias: name for alias, name in architecture.aliases.items() if alias in self._files}
+        for name in (*expected, *copies):
+            (shape, dtype), wanted = self._headers[name], expected[copies.get(name, name)].shape
+            if shape != wanted or dtype not in _FLOAT_TYPES:
+                raise ConfigError(
+                    f"{self._folder}: tensor {name!r}: expected floats of shape {wanted}, got {dtype} of shape {shape}"
+                )
+        for alias, name in copies.items():
+            if not self._equal(alias, name):
+                raise ConfigError(
+                    f"{self._folder}: the config ties {alias!r} to {name!r}, but the checkpoint's two tensors differ; "
+                    "load with tie_word_embeddings=False"
+                )
+
+    def _equal(self, first: str, second: str) -> bool:
+        rows, step = self._headers[first][0][0], _ROWS_COMPARED_AT_ONCE
+        pieces = [(slice(start, min(start + step, rows)),) for start in range(0, rows, step)]
+        return all(np.array_equal(self.read(first, piece), self.read(second, piece)) for piece in pieces)
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    if single.exists():
+        return [single]
+    if not index.exists():
+        raise ConfigError(
+            f"{folder}: found no {single.name} or {index.name}; only safetensors are read, "
+            "and pretrained=False gives random weights"
+        )
+    names = read_json(index).get("weight_map")
+    if not isinstance(names, dict) or not all(isinstance(name, str) and Path(name).name == name for name in names.values()):
+        raise ConfigError(f"{index}: expected a 'weight_map' from tensors to files in the same folder")
+    return [folder / name for name in sorted(set(names.values()))]
+
+
+def _open(file: Path) -> safetensors.safe_open:
+    try:
+        return safetensors.safe_open(file, framework="numpy")
+    except (OSError, safetensors.SafetensorError) as error:
+        raise ConfigError(f"{file}: cannot be read as safetensors: {error}") from None
+
+
+def _listing(verb: str, names: set[str]) -> str:
+    shown = ", ".join(map(repr, sorted(names)[:12]))
+    return f"{verb} tensor(s) {shown}{f' and {len(names) - 12} more' if len(names) > 12 else ''}" if names else ""

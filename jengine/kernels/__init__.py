@@ -1,0 +1,1 @@
+"""The operations that decide speed, each with a portable form."""

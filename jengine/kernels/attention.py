@@ -1,0 +1,60 @@
+"""The attention interface, and the choice of kernel for a device."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jengine.kernels import blockwise, cudnn
+
+logger = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Attention:
+    """A causal attention kernel over a flat run of packed segments.
+
+    `apply(q, k, v, segments, scale)` takes [tokens, heads, width] arrays. `segments` is [rows, slots]: the lengths of
+    consecutive segments, longest first and 0 where unused, that cover every token, padding included. None is longer
+    than tokens / rows. `slot_counts` are the sizes of the last axis that the kernel takes, or None when its cost does
+    not depend on the table's shape.
+    """
+
+    name: str
+    apply: Callable[[jax.Array, jax.Array, jax.Array, jax.Array, float], jax.Array]
+    slot_counts: tuple[int, ...] | None = None
+
+
+BLOCKWISE_CPU = Attention("blockwise", functools.partial(blockwise.attention, block=64))
+BLOCKWISE_GPU = Attention("blockwise", functools.partial(blockwise.attention, block=1024))
+# cuDNN's time and workspace grow with the slots: 8 GiB at 32 slots and 16,384 tokens.
+CUDNN = Attention("cuDNN", cudnn.attention, slot_counts=(1, 2, 8, 32))
+
+
+def choose_attention(device: Any, dtype: jnp.dtype, head_width: int, *, packing: bool) -> Attention:
+    if device.platform != "gpu":
+        return BLOCKWISE_CPU
+    if obstacle := _cudnn_obstacle(device, dtype, head_width, packing):
+        logger.warning("attention runs on the slow blockwise kernel, because %s", obstacle)
+        return BLOCKWISE_GPU
+    return CUDNN
+
+
+def _cudnn_obstacle(device: Any, dtype: jnp.dtype, head_width: int, packing: bool) -> str | None:
+    major = str(getattr(device, "compute_capability", "")).partition(".")[0]
+    if not major.isdigit() or int(major) < 8:
+        return f"cuDNN attention needs an NVIDIA GPU from Ampere on, not {device.device_kind}"
+    if dtype != jnp.bfloat16:
+        return f"cuDNN attention needs bfloat16, not {dtype}"
+    if head_width % 8 or head_width > 128:
+        return f"cuDNN attention needs a head size of 8 to 128 in steps of 8, not {head_width}"
+    if packing and int(major) < 9:
+        return "packed cuDNN attention needs a GPU from Hopper on; packing=False runs on cuDNN"
+    if packing and jax.__version_info__ < (0, 11, 2):
+        # JAX 0.10.2 scales the key offsets by the number of query heads, which is silently wrong for grouped heads.
+        return f"packed cuDNN attention needs JAX 0.11.2 or later, not {jax.__version__}"
+    return None

@@ -1,0 +1,113 @@
+"""Packed causal attention in plain JAX, a block at a time: for CPUs, float32, and GPUs that cuDNN does not serve."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.ad_checkpoint import checkpoint_name
+
+from jengine.kernels.matmul import EXPENSIVE, einsum
+
+# Finite, so that a query which sees nothing in a block gives no NaN.
+_MASKED = -1e30
+
+
+def attention(q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array, scale: float, *, block: int) -> jax.Array:
+    """See `Attention.apply`. Visits only the blocks in which some query sees some key."""
+    tokens, heads, _ = q.shape
+    block = min(block, tokens)
+    extra = -tokens % block
+    lengths = segments.reshape(-1)
+    starts = jnp.cumsum(lengths) - lengths
+    first_key = lax.cummax(jnp.zeros(tokens, jnp.int32).at[starts].set(starts, mode="drop"))
+    first_key = jnp.concatenate([first_key, jnp.arange(tokens, tokens + extra)])
+    q, k, v = (jnp.pad(x, ((0, extra), (0, 0), (0, 0))) for x in (q, k, v))
+    grouped = q.reshape(tokens + extra, k.shape[1], heads // k.shape[1], -1)
+    return _attention(scale, block, grouped, k, v, first_key)[:tokens].reshape(tokens, heads, -1)
+
+
+# Axes below: q and k tokens, n key heads, g query heads of one key head, d features.
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _attention(scale: float, block: int, q: jax.Array, k: jax.Array, v: jax.Array, first_key: jax.Array) -> jax.Array:
+    return _forward(scale, block, q, k, v, first_key)[0]
+
+
+def _forward(
+    scale: float, block: int, q: jax.Array, k: jax.Array, v: jax.Array, first_key: jax.Array
+) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+    def visit(rows: "_Block", columns: "_Block", carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        out, log_sum = carry
+        scores = _scores(scale, q, k, first_key, rows, columns)
+        before = rows.read(log_sum)
+        after = jnp.logaddexp(before, jax.nn.logsumexp(scores, axis=-1))
+        added = einsum("qngk,knd->qngd", jnp.exp(scores - after[..., None]).astype(v.dtype), columns.read(v), out.dtype)
+        kept = rows.read(out) * jnp.exp(before - after)[..., None]
+        return rows.write(out, kept + added), rows.write(log_sum, after)
+
+    empty = jnp.zeros((*q.shape[:-1], v.shape[-1]), jnp.float32), jnp.full(q.shape[:-1], _MASKED, jnp.float32)
+    out, log_sum = _over_visible_blocks(block, first_key, visit, empty)
+    out, log_sum = checkpoint_name(out.astype(q.dtype), EXPENSIVE), checkpoint_name(log_sum, EXPENSIVE)
+    return out, (q, k, v, first_key, out, log_sum)
+
+
+def _backward(scale: float, block: int, saved: tuple[jax.Array, ...], d_out: jax.Array) -> tuple[Any, ...]:
+    q, k, v, first_key, out, log_sum = saved
+    expected = jnp.sum(out.astype(jnp.float32) * d_out, axis=-1)
+
+    def visit(rows: "_Block", columns: "_Block", carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        dq, dk, dv = carry
+        p = jnp.exp(_scores(scale, q, k, first_key, rows, columns) - rows.read(log_sum)[..., None])
+        dp = einsum("qngd,knd->qngk", rows.read(d_out), columns.read(v), jnp.float32)
+        ds = (p * (dp - rows.read(expected)[..., None]) * scale).astype(q.dtype)
+        return (
+            rows.add(dq, einsum("qngk,knd->qngd", ds, columns.read(k), jnp.float32)),
+            columns.add(dk, einsum("qngk,qngd->knd", ds, rows.read(q), jnp.float32)),
+            columns.add(dv, einsum("qngk,qngd->knd", p.astype(v.dtype), rows.read(d_out), jnp.float32)),
+        )
+
+    gradients = _over_visible_blocks(block, first_key, visit, tuple(jnp.zeros(x.shape, jnp.float32) for x in (q, k, v)))
+    return *(gradient.astype(q.dtype) for gradient in gradients), None
+
+
+_attention.defvjp(_forward, _backward)
+
+
+class _Block:
+    """A run of tokens that starts at a traced position."""
+
+    def __init__(self, start: jax.Array, size: int) -> None:
+        self.start, self.size = start, size
+        self.tokens = start + jnp.arange(size)
+
+    def read(self, x: jax.Array) -> jax.Array:
+        return lax.dynamic_slice_in_dim(x, self.start, self.size)
+
+    def write(self, x: jax.Array, value: jax.Array) -> jax.Array:
+        return lax.dynamic_update_slice_in_dim(x, value, self.start, 0)
+
+    def add(self, x: jax.Array, value: jax.Array) -> jax.Array:
+        return self.write(x, self.read(x) + value)
+
+
+def _scores(scale: float, q: jax.Array, k: jax.Array, first_key: jax.Array, rows: _Block, columns: _Block) -> jax.Array:
+    keys = columns.tokens[None, :]
+    visible = (rows.read(first_key)[:, None] <= keys) & (keys <= rows.tokens[:, None])
+    scores = einsum("qngd,knd->qngk", rows.read(q), columns.read(k), jnp.float32) * scale
+    return jnp.where(visible[:, None, None, :], scores, _MASKED)
+
+
+def _over_visible_blocks(
+    block: int, first_key: jax.Array, visit: Callable[..., tuple[jax.Array, ...]], carry: tuple[jax.Array, ...]
+) -> tuple[jax.Array, ...]:
+    """One loop over pairs of blocks, each query block from its diagonal backwards; nested loops compile slower."""
+
+    def body(state: tuple[Any, ...]) -> tuple[Any, ...]:
+        row, column, carry = state
+        carry = visit(_Block(row, block), _Block(column, block), carry)
+        finished = column <= first_key[row]
+        return jnp.where(finished, row + block, row), jnp.where(finished, row + block, column - block), carry
+
+    return lax.while_loop(lambda state: state[0] < len(first_key), body, (0, 0, carry))[2]

@@ -1,0 +1,41 @@
+"""Matrix products in the compute type whose weight gradients are float32."""
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+
+# Results under this name are what selective recomputation keeps.
+EXPENSIVE = "expensive"
+
+
+def einsum(equation: str, a: jax.Array, b: jax.Array, dtype: jax.typing.DTypeLike | None = None) -> jax.Array:
+    # GPUs round float32 operands to TF32 unless told otherwise.
+    precision = jax.lax.Precision.HIGHEST if a.dtype == jnp.float32 else None
+    return jnp.einsum(equation, a, b, precision=precision, preferred_element_type=dtype)
+
+
+def linear(x: jax.Array, weight: jax.Array) -> jax.Array:
+    """[tokens, in] times a float32 [out, in] weight, in the type of `x`.
+
+    The engine widens its compute copy of a weight to float32 only so that the gradient has that type. XLA cancels
+    the two casts, and can add the gradient to the window inside the matrix product.
+    """
+    return checkpoint_name(_linear(x, weight), EXPENSIVE)
+
+
+@jax.custom_vjp
+def _linear(x: jax.Array, weight: jax.Array) -> jax.Array:
+    return _forward(x, weight)[0]
+
+
+def _forward(x: jax.Array, weight: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+    weight = weight.astype(x.dtype)
+    return einsum("ti,oi->to", x, weight), (x, weight)
+
+
+def _backward(saved: tuple[jax.Array, jax.Array], dy: jax.Array) -> tuple[jax.Array, jax.Array]:
+    x, weight = saved
+    return einsum("to,oi->ti", dy, weight), einsum("to,ti->oi", dy, x, jnp.float32)
+
+
+_linear.defvjp(_forward, _backward)

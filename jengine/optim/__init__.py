@@ -1,0 +1,1 @@
+"""The Optax chain behind optim_step."""

@@ -1,0 +1,75 @@
+"""One optimizer step. It runs under plain jit, where a norm spans every shard."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jengine.model import Architecture, Tensors
+from jengine.optim import hyperparameters
+from jengine.optim.clip import clip_by_known_norm
+from jengine.optim.normalize import divide, divide_by_weight_sum
+from jengine.optim.skip import keep_if, skip_reason
+from jengine.optim.trainable import on_trainable
+from jengine.statistics import Statistic
+
+
+class Update(NamedTuple):
+    params: Tensors
+    opt_state: Any
+    grad_norm: jax.Array
+    learning_rate: jax.Array | None
+    skip_reason: jax.Array
+
+
+class Chain:
+    def __init__(
+        self,
+        optimizer: optax.GradientTransformation,
+        architecture: Architecture,
+        max_grad_norm: float | None,
+        skip_grad_norm: float | None,
+    ) -> None:
+        trainable = [name for name, spec in architecture.tensors.items() if spec.trainable]
+        self._skip_grad_norm = skip_grad_norm
+        # Named links keep their place in a checkpoint when others come or go.
+        self._chain = optax.named_chain(
+            ("normalize", divide_by_weight_sum()),
+            ("clip", clip_by_known_norm(max_grad_norm)),
+            ("optimizer", on_trainable(optimizer, trainable)),
+            *architecture.links.items(),
+        )
+
+    def init(self, params: Tensors) -> Any:
+        # Strongly typed copies: the state keeps its types from step to step, and shares no buffer with the weights.
+        return jax.tree.map(lambda x: jnp.array(x, jnp.asarray(x).dtype, copy=True), self._chain.init(params))
+
+    def update(
+        self,
+        params: Tensors,
+        opt_state: Any,
+        gradients: Tensors,
+        *,
+        loss: jax.Array,
+        weight_sum: jax.Array,
+        statistics: dict[str, Statistic],
+        fault: jax.Array,
+        overrides: Mapping[str, jax.Array],
+    ) -> Update:
+        grad_norm = optax.tree.norm(divide(gradients, weight_sum))
+        updates, new_state = self._chain.update(
+            gradients,
+            hyperparameters.override(opt_state, overrides),
+            params,
+            value=loss,
+            weight_sum=weight_sum,
+            grad_norm=grad_norm,
+            statistics=statistics,
+        )
+        learning_rate = hyperparameters.learning_rate(new_state)
+        new = optax.apply_updates(params, updates), hyperparameters.undo_override(new_state, opt_state, overrides)
+        reason = skip_reason(fault, grad_norm, weight_sum, self._skip_grad_norm)
+        params, opt_state = keep_if(reason != 0, (params, opt_state), new)
+        return Update(params, opt_state, grad_norm, learning_rate, reason)

@@ -1,0 +1,1 @@
+"""The mesh, where weights lie on it, and every collective."""

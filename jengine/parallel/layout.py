@@ -1,0 +1,107 @@
+"""The two views of the weights.
+
+The logical view has one tensor for each checkpoint name, in its own shape, on every mesh. Optax and checkpoints see
+only that. The compute view is what the step reads: the embedding and head under their names, and the layers as slots,
+each tensor with a leading axis over the pipeline's stages.
+"""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from jengine.model import Architecture, Blueprint, Part, Tensors, TensorSpec
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """A tensor of the compute view."""
+
+    spec: TensorSpec
+    members: tuple[str | None, ...]  # The logical tensor on each stage; None where the stage has no layer to put here.
+    staged: bool
+    axis: int | None  # The axis of the logical shape that `data` splits.
+
+    @property
+    def partition(self) -> P:
+        split = [] if self.axis is None else [*[None] * self.axis, "data"]
+        return P("pipeline", *split) if self.staged else P(*split)
+
+
+def split_axis(shape: tuple[int, ...], shards: int) -> int | None:
+    """The first axis that divides evenly. Vectors stay whole: gathering one costs more than it saves."""
+    if shards == 1 or len(shape) < 2:
+        return None
+    return next((axis for axis, size in enumerate(shape) if size % shards == 0), None)
+
+
+class WeightLayout:
+    def __init__(self, architecture: Architecture, mesh: Mesh, dtype: jnp.dtype) -> None:
+        self.mesh, self.dtype, self.tensors = mesh, dtype, architecture.tensors
+        self.placements: dict[str, Placement] = {}
+        self.slots: list[Part] = []  # Parts whose names are keys of the compute view.
+        for part in (architecture.embed, architecture.head):
+            for name in part.names.values():
+                self._place(name, self.tensors[name], (name,), staged=False)
+        stages = np.array_split(np.arange(len(architecture.layers)), mesh.shape["pipeline"])
+        for slot in range(len(stages[0])):
+            layers = [architecture.layers[stage[slot]] if slot < len(stage) else None for stage in stages]
+            self._add_slot(architecture.layers[stages[0][slot]].blueprint, layers)
+
+    def _add_slot(self, blueprint: Blueprint, layers: list[Part | None]) -> None:
+        slot = Part.under(f"slots.{len(self.slots)}", blueprint)
+        self.slots.append(slot)
+        for path, spec in blueprint.tensors:
+            members = tuple(None if layer is None else layer.names[path] for layer in layers)
+            self._place(slot.names[path], spec, members, staged=True)
+
+    def _place(self, key: str, spec: TensorSpec, members: tuple[str | None, ...], *, staged: bool) -> None:
+        self.placements[key] = Placement(spec, members, staged, split_axis(spec.shape, self.mesh.shape["data"]))
+
+    def logical_sharding(self, shape: tuple[int, ...]) -> NamedSharding:
+        """Where a master weight lies. It depends on the shape alone, so it places any optimizer's state too."""
+        for axes in (("data", "pipeline"), ("data",), ("pipeline",)):
+            axes = tuple(axis for axis in axes if self.mesh.shape[axis] > 1)
+            axis = split_axis(shape, math.prod(self.mesh.shape[axis] for axis in axes))
+            if axis is not None:
+                return NamedSharding(self.mesh, P(*[None] * axis, axes))
+        return NamedSharding(self.mesh, P())
+
+    def abstract_masters(self) -> dict[str, Any]:
+        return {name: jax.ShapeDtypeStruct(spec.shape, jnp.float32) for name, spec in self.tensors.items()}
+
+    def partitions(self) -> dict[str, P]:
+        return {key: at.partition for key, at in self.placements.items()}
+
+    def unsplit_share(self) -> float:
+        """The share of the weights that `data` cannot split, and so every device holds whole."""
+        sizes = [(math.prod(at.spec.shape), at.axis) for at in self.placements.values()]
+        return sum(size for size, axis in sizes if axis is None) / sum(size for size, _ in sizes)
+
+    def compute_copy(self, masters: Tensors) -> Tensors:
+        cast = {name: x.astype(self.dtype) if self.tensors[name].trainable else x for name, x in masters.items()}
+        return self.to_compute(cast)
+
+    def to_compute(self, logical: Mapping[str, jax.Array]) -> Tensors:
+        view = {}
+        for key, at in self.placements.items():
+            if at.members[0] in logical:
+                first = logical[at.members[0]]
+                members = [jnp.zeros_like(first) if name is None else logical[name] for name in at.members]
+                # A copy, so that the two views never share a buffer that one of them donates.
+                view[key] = jnp.stack(members) if at.staged else jnp.copy(first)
+        return view
+
+    def to_logical(self, view: Tensors) -> Tensors:
+        return {
+            name: x[stage] if self.placements[key].staged else x
+            for key, x in view.items()
+            for stage, name in enumerate(self.placements[key].members)
+            if name is not None
+        }

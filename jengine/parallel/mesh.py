@@ -1,0 +1,65 @@
+"""The device mesh and the meaning of its axes."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from jengine.errors import ConfigError, require_positive
+
+# Slowest links first: neighbouring devices share a node, and the last axes talk the most.
+AXES = ("replica", "pipeline", "data", "expert", "context")
+# Each point on these axes trains on its own Datums.
+BATCH_AXES = ("replica", "data", "expert")
+
+
+def make_mesh(
+    *,
+    data: int = -1,
+    replica: int = 1,
+    pipeline: int = 1,
+    context: int = 1,
+    expert: int = 1,
+    devices: Sequence[Any] | None = None,
+) -> Mesh:
+    """A mesh whose sizes multiply to the number of devices. One size may be -1, to take what is left."""
+    devices = jax.devices() if devices is None else list(np.ravel(np.array(devices, dtype=object)))
+    sizes = {"replica": replica, "pipeline": pipeline, "data": data, "expert": expert, "context": context}
+    free = [axis for axis, size in sizes.items() if size == -1]
+    if len(free) > 1:
+        raise ConfigError(f"mesh: only one axis may be -1 (data is by default), got {' and '.join(free)}")
+    fixed = {axis: size for axis, size in sizes.items() if axis not in free}
+    for axis, size in fixed.items():
+        require_positive(f"mesh.{axis}", size, integer=True)
+    if not devices or len(set(devices)) != len(devices):
+        raise ConfigError("mesh: expected a list of distinct devices")
+    product = math.prod(fixed.values())
+    if len(devices) % product or (not free and product != len(devices)):
+        given = " x ".join(f"{axis}={size}" for axis, size in sizes.items() if size != 1) or "every size 1"
+        divisors = [size for size in range(1, len(devices) + 1) if len(devices) % size == 0]
+        raise ConfigError(
+            f"mesh: {given} does not fit {len(devices)} device(s); the sizes must multiply to {len(devices)}, "
+            f"so choose them from {divisors}"
+        )
+    return Mesh(np.array(devices).reshape([sizes[axis] for axis in AXES]), AXES)
+
+
+def check_mesh(mesh: Any) -> None:
+    """Refuse a mesh on which the step would not match one device."""
+    if not isinstance(mesh, Mesh) or mesh.axis_names != AXES or mesh.explicit_axes:
+        raise ConfigError(f"mesh: expected a mesh from jengine.make_mesh, got {mesh!r}")
+    for axis in ("pipeline", "context", "expert"):
+        if mesh.shape[axis] > 1:
+            raise ConfigError(
+                f"mesh.{axis}: {axis} parallelism is not supported yet, so expected 1, got {mesh.shape[axis]}; "
+                "use the data and replica axes"
+            )
+    if jax.process_count() > 1:
+        raise ConfigError("several processes are not supported yet; run one process that sees every GPU")
+
+
+def batch_shards(mesh: Mesh) -> int:
+    return math.prod(mesh.shape[axis] for axis in BATCH_AXES)

@@ -1,0 +1,42 @@
+"""The benchmark's workloads: a model's shape and the samples of one optimizer step."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jengine.datum import Datum
+
+QWEN3_1_7B = {
+    "model_type": "qwen3",
+    "vocab_size": 151936,
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "rope_theta": 1e6,
+    "tie_word_embeddings": True,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    config: dict[str, Any]
+    microbatch_tokens: int
+    lengths: Callable[[np.random.Generator], np.ndarray]
+    unweighted_share: float = 0.0
+
+    def datums(self, lengths: np.ndarray, vocab_size: int, rng: np.random.Generator) -> list[Datum]:
+        return [
+            Datum.from_tokens(rng.integers(vocab_size, size=n + 1), np.arange(n) >= int(n * self.unweighted_share))
+            for n in lengths
+        ]
+
+
+WORKLOADS = {
+    "dense": Workload(QWEN3_1_7B, 16384, lambda _: np.full(16, 4096)),
+    "chat": Workload(QWEN3_1_7B, 8192, lambda rng: np.clip(rng.lognormal(6.3, 1, 80), 16, 4096).astype(int), 0.5),
+}

@@ -1,0 +1,1 @@
+"""Model families. Each registers under the jengine.models entry-point group."""

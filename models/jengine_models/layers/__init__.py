@@ -1,0 +1,1 @@
+"""Layers that families share. Attribute names follow Hugging Face's tensor names."""

@@ -1,0 +1,82 @@
+"""The sizes of a decoder, read from a Hugging Face config."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from jengine.errors import ConfigError, require_positive
+
+# A value of these keys that differs from the one here would change the maths in a way that no layer implements.
+_FIXED: dict[str, Any] = {
+    "hidden_act": "silu",
+    "attention_dropout": 0,
+    "use_sliding_window": False,
+    "partial_rotary_factor": 1,
+    "rope_interleaved": False,
+    "is_causal": True,
+}
+# Defaults that every decoder family has in transformers.
+DECODER_DEFAULTS: dict[str, Any] = _FIXED | {
+    "hidden_size": 4096,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "head_dim": None,
+    "rms_norm_eps": 1e-6,
+    "initializer_range": 0.02,
+    "tie_word_embeddings": False,
+    "rope_theta": 10000.0,
+    "rope_scaling": None,
+    "layer_types": None,
+}
+_COUNTS = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+
+
+@dataclasses.dataclass(frozen=True)
+class DecoderConfig:
+    vocab_size: int
+    width: int
+    mlp_width: int
+    depth: int
+    heads: int
+    kv_heads: int
+    head_width: int
+    eps: float
+    std: float
+    tied: bool
+
+    @classmethod
+    def read(cls, config: Mapping[str, Any]) -> "DecoderConfig":
+        _refuse_unsupported(config)
+        for key in (*_COUNTS, "max_position_embeddings", "num_key_value_heads", "head_dim"):
+            if config[key] is not None or key in _COUNTS:
+                require_positive(key, config[key], integer=True)
+        for key in ("rms_norm_eps", "initializer_range"):
+            require_positive(key, config[key])
+        vocab_size, width, mlp_width, depth, heads = (config[key] for key in _COUNTS)
+        kv_heads, head_width = config["num_key_value_heads"] or heads, config["head_dim"] or width // heads
+        if heads % kv_heads:
+            raise ConfigError(f"num_key_value_heads: expected a divisor of num_attention_heads={heads}, got {kv_heads}")
+        if head_width % 2 or not head_width:
+            raise ConfigError(f"head_dim: RoPE needs an even head size, got {head_width}")
+        eps, std, tied = config["rms_norm_eps"], config["initializer_range"], flag(config, "tie_word_embeddings")
+        return cls(vocab_size, width, mlp_width, depth, heads, kv_heads, head_width, eps, std, tied)
+
+    def flops_per_token(self, keys: float) -> float:
+        projections = 2 * self.width * (self.heads + self.kv_heads) * self.head_width
+        attention = 2 * keys * self.heads * self.head_width
+        return 6 * (self.depth * (projections + attention + 3 * self.width * self.mlp_width) + self.width * self.vocab_size)
+
+
+def flag(config: Mapping[str, Any], key: str) -> bool:
+    if not isinstance(config[key], bool):
+        raise ConfigError(f"{key}: expected true or false, got {config[key]!r}")
+    return config[key]
+
+
+def _refuse_unsupported(config: Mapping[str, Any]) -> None:
+    for key, only in _FIXED.items():
+        if config[key] not in (only, None):
+            raise ConfigError(f"{key}: only {only!r} is supported, got {config[key]!r}")
+    for kind in config["layer_types"] or ():
+        if kind != "full_attention":
+            raise ConfigError(f"layer_types: only 'full_attention' is supported, got {kind!r}")

@@ -1,0 +1,99 @@
+"""Rotary position embeddings: default, linear, llama3 and YaRN."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jengine.batching.batch import Tokens
+from jengine.errors import ConfigError, require_choice, require_positive, suggest
+
+Rotation = tuple[jax.Array, jax.Array]
+_ORIGINAL = "original_max_position_embeddings"
+# For each type, the keys that it needs and the keys that it may have.
+_KEYS = {
+    "default": ((), ()),
+    "linear": (("factor",), ()),
+    "llama3": (("factor", "low_freq_factor", "high_freq_factor"), (_ORIGINAL,)),
+    "yarn": (("factor",), (_ORIGINAL, "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate")),
+}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Rope:
+    frequencies: np.ndarray
+    amplitude: float = 1.0
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any], head_width: int) -> "Rope":
+        theta = config["rope_theta"]
+        require_positive("rope_theta", theta)
+        kind, scaling = _check_scaling(config["rope_scaling"] or {"rope_type": "default"})
+        original = scaling.get(_ORIGINAL, config["max_position_embeddings"])
+        base = float(theta) ** -(np.arange(0, head_width, 2) / head_width)
+        if kind == "default":
+            return cls(base)
+        if kind == "linear":
+            return cls(base / scaling["factor"])
+        if kind == "llama3":
+            turns = original * base / (2 * math.pi)
+            kept = np.interp(turns, [scaling["low_freq_factor"], scaling["high_freq_factor"]], [0, 1])
+            return cls(base * (kept + (1 - kept) / scaling["factor"]))
+        kept = _yarn_kept(scaling, theta, original, head_width)
+        return cls(base * (kept + (1 - kept) / scaling["factor"]), _yarn_amplitude(scaling))
+
+    def __call__(self, tokens: Tokens) -> Rotation:
+        """Cosines and sines, [tokens, 1, width / 2]. Float32, as bfloat16 cannot tell positions 256 and 257 apart."""
+        angles = tokens.positions.astype(jnp.float32)[:, None, None] * self.frequencies.astype(np.float32)[None, None]
+        return self.amplitude * jnp.cos(angles), self.amplitude * jnp.sin(angles)
+
+
+def rotate(x: jax.Array, rotation: Rotation) -> jax.Array:
+    cos, sin = rotation
+    first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
+
+
+def _check_scaling(given: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
+    scaling = {key: value for key, value in given.items() if value is not None}
+    kind = scaling.pop("rope_type")
+    require_choice("rope_type", kind, _KEYS)
+    required, optional = _KEYS[kind]
+    if scaling.pop("partial_rotary_factor", 1) != 1:
+        raise ConfigError(f"partial_rotary_factor: only 1 is supported, got {given['partial_rotary_factor']!r}")
+    for key in scaling.keys() - {*required, *optional}:
+        raise ConfigError(f"{kind} RoPE takes no {key!r}; {suggest(key, ['rope_type', *required, *optional])}")
+    for key in {*required, *scaling} - {"truncate"}:
+        if key in required or scaling[key] != 0:
+            require_positive(f"{kind} RoPE: {key}", scaling.get(key))
+    if kind == "llama3" and scaling["low_freq_factor"] >= scaling["high_freq_factor"]:
+        raise ConfigError("llama3 RoPE: expected low_freq_factor below high_freq_factor")
+    return kind, scaling
+
+
+def _yarn_kept(scaling: Mapping[str, Any], theta: float, original: int, width: int) -> np.ndarray:
+    """For each frequency, how much of it is left unscaled: all of a fast one, none of a slow one."""
+
+    def index_with(turns: float) -> float:
+        return width * math.log(original / (2 * math.pi * turns)) / (2 * math.log(theta))
+
+    low, high = index_with(scaling.get("beta_fast") or 32), index_with(scaling.get("beta_slow") or 1)
+    if scaling.get("truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, width - 1)
+    return 1 - np.clip((np.arange(width // 2) - low) / (high - low or 0.001), 0, 1)
+
+
+def _yarn_amplitude(scaling: Mapping[str, Any]) -> float:
+    def gain(strength: float) -> float:
+        return 1 + 0.1 * strength * math.log(max(scaling["factor"], 1))
+
+    if "attention_factor" in scaling:
+        return scaling["attention_factor"]
+    if scaling.get("mscale") and scaling.get("mscale_all_dim"):
+        return gain(scaling["mscale"]) / gain(scaling["mscale_all_dim"])
+    return gain(1)

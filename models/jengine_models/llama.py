@@ -1,0 +1,31 @@
+"""Llama 2 and 3, SmolLM2, and other checkpoints of model type llama."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from jengine.model import Architecture, Family
+from jengine_models.layers.attention import SelfAttention
+from jengine_models.layers.basic import GatedMLP
+from jengine_models.layers.config import DECODER_DEFAULTS, DecoderConfig, flag
+from jengine_models.layers.decoder import DecoderLayer, decoder
+from jengine_models.layers.rope import Rope
+
+DEFAULTS = DECODER_DEFAULTS | {
+    "vocab_size": 32000,
+    "intermediate_size": 11008,
+    "num_key_value_heads": None,
+    "max_position_embeddings": 2048,
+    "attention_bias": False,
+    "mlp_bias": False,
+}
+
+
+def build(config: Mapping[str, Any]) -> Architecture:
+    sizes = DecoderConfig.read(config)
+    bias = flag(config, "attention_bias")
+    attention = SelfAttention(sizes, qkv_bias=bias, out_bias=bias)
+    mlp = GatedMLP(sizes.width, sizes.mlp_width, bias=flag(config, "mlp_bias"), std=sizes.std)
+    return decoder(sizes, DecoderLayer(sizes, attention, mlp), Rope.from_config(config, sizes.head_width))
+
+
+FAMILY = Family(DEFAULTS, build)
