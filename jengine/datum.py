@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, Literal, TypeGuard
 
 import numpy as np
 
@@ -59,8 +59,8 @@ class Datum:
         weights = self.loss_fn_inputs.get("weights")
         if not _is_vector(weights):
             raise DatumError(f"weights: expected one number a token, got {_describe(weights)}")
-        divisor = max(np.count_nonzero(weights), 1) ** _WEIGHTING_EXPONENTS[by]
-        scaled = (np.asarray(weights) / divisor).astype(np.float32)
+        divisor = max(int(np.count_nonzero(weights)), 1) ** _WEIGHTING_EXPONENTS[by]
+        scaled = (weights / divisor).astype(np.float32)
         return dataclasses.replace(self, loss_fn_inputs={**self.loss_fn_inputs, "weights": scaled})
 
 
@@ -71,7 +71,7 @@ def _try_array(value: Any) -> Any:
         return value
 
 
-def _is_vector(value: Any) -> bool:
+def _is_vector(value: Any) -> TypeGuard[np.ndarray]:
     return isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype.kind not in "OSU"
 
 

@@ -31,12 +31,12 @@ class TensorSpec(NamedTuple):
 
 def parameter(*shape: int, mean: float = 0.0, std: float = 0.0) -> nnx.Param:
     """Declare a trainable tensor. A module holds only its shape until the engine binds a value."""
-    return nnx.Param(jax.ShapeDtypeStruct(shape, jnp.float32), start=(mean, std))
+    return nnx.Param(jax.ShapeDtypeStruct(shape, jnp.float32), start_mean=mean, start_std=std)
 
 
 def buffer(*shape: int, value: float = 0.0) -> nnx.Variable:
     """Declare a tensor that stays in float32 and that only the model's own Optax links change."""
-    return nnx.Variable(jax.ShapeDtypeStruct(shape, jnp.float32), start=(value, 0.0))
+    return nnx.Variable(jax.ShapeDtypeStruct(shape, jnp.float32), start_mean=value, start_std=0.0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +51,10 @@ class Blueprint:
     def of(cls, module: nnx.Module) -> "Blueprint":
         graph, state = nnx.split(module)
         tensors = tuple(
-            (".".join(map(str, path)), TensorSpec(x.get_value().shape, *x.start, isinstance(x, nnx.Param)))
+            (
+                ".".join(map(str, path)),
+                TensorSpec(x.get_value().shape, x.start_mean, x.start_std, isinstance(x, nnx.Param)),
+            )
             for path, x in nnx.to_flat_state(state)
         )
         return cls(graph, jax.tree.structure(state), tensors)

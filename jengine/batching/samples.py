@@ -102,7 +102,9 @@ def _array(name: str, value: Any) -> np.ndarray:
     kinds = (jnp.bool_, jnp.integer, jnp.floating)
     if not isinstance(value, np.ndarray | np.generic) or not any(jnp.issubdtype(value.dtype, kind) for kind in kinds):
         raise DatumError(f"{name}: expected a rectangular array of real numbers, got {value!r:.80}")
-    dtype = np.dtype({"f": np.float32, "i": np.int32, "u": np.uint32}[value.dtype.kind] if value.itemsize > 4 else value.dtype)
+    dtype = np.dtype(
+        {"f": np.float32, "i": np.int32, "u": np.uint32}[value.dtype.kind] if value.itemsize > 4 else value.dtype
+    )
     with np.errstate(over="ignore"):
         narrow = np.asarray(value, dtype)
     if dtype != value.dtype:

@@ -126,7 +126,7 @@ class Engine:
         expected = self._programs.abstract_state.opt_state
         if expected is None:
             raise LifecycleError("optim_step: this Engine was built without an optimizer")
-        if jax.tree.structure(state.opt_state) != jax.tree.structure(expected):
+        if jax.tree.structure(state.opt_state) != jax.tree.structure(expected):  # type: ignore[operator]
             raise LifecycleError("optim_step: this state belongs to an engine with another optimizer")
         overrides = check_overrides(expected, hyperparameters)
         fault = lifecycle.step_fault(state.ledger)

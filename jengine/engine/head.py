@@ -19,12 +19,18 @@ from jengine.parallel.layout import WeightLayout
 from jengine.statistics import Statistic, fold, neutral
 
 
-class Scores(NamedTuple):
+class Summed(NamedTuple):
     loss_sum: jax.Array
     statistics: dict[str, Statistic]
-    token_outputs: dict[str, Any]
-    d_hidden: jax.Array | None
     d_weights: Tensors
+
+
+class PerToken(NamedTuple):
+    outputs: dict[str, Any]
+    d_hidden: jax.Array | None
+
+
+Scores = tuple[Summed, PerToken]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,26 +73,25 @@ class Head:
 
             primals = hidden.at[index].get(mode="clip"), {name: wide[name] for name in trainable}
             if backward:
-                (total, extras), gradients = jax.value_and_grad(loss, argnums=(0, 1), has_aux=True)(*primals)
+                (total, extras), (d_hidden, d_weights) = jax.value_and_grad(loss, argnums=(0, 1), has_aux=True)(
+                    *primals
+                )
             else:
-                (total, extras), gradients = loss(*primals), (None, {})
-            return Scores(total, extras.per_call, extras.per_token if outputs else {}, *gradients)
+                (total, extras), (d_hidden, d_weights) = loss(*primals), (None, {})
+            return Summed(total, extras.per_call, d_weights), PerToken(extras.per_token if outputs else {}, d_hidden)
 
         def add_chunk(number: jax.Array, total: Scores) -> Scores:
             index = lax.dynamic_slice_in_dim(order, number * size, size)
-            new = score_chunk(index)
-            summed = fold(_folded(total), _folded(new))
-            written = jax.tree.map(lambda x, rows: x.at[index].set(rows, mode="drop"), _per_token(total), _per_token(new))
-            return Scores(summed[0], summed[1], *written, summed[2])
+            summed, per_token = score_chunk(index)
+            written = jax.tree.map(lambda x, rows: x.at[index].set(rows, mode="drop"), total[1], per_token)
+            return fold(total[0], summed), written
 
-        shapes = jax.eval_shape(score_chunk, order[:size])
-        summed = neutral(_folded(shapes))
-        empty = jax.tree.map(lambda x: jnp.zeros((count, *x.shape[1:]), x.dtype), _per_token(shapes))
+        summed, per_token = jax.eval_shape(score_chunk, order[:size])
+        empty = jax.tree.map(lambda x: jnp.zeros((count, *x.shape[1:]), x.dtype), per_token)
         # Shards run different numbers of chunks, so the loop must hold no collective.
-        chunks = (wanted.sum() + size - 1) // size
-        total = lax.fori_loop(0, chunks, add_chunk, Scores(summed[0], summed[1], *empty, summed[2]))
-        shards = {name: fsdp.scatter(gradient, placements[name].axis) for name, gradient in total.d_weights.items()}
-        return total._replace(d_weights=shards)
+        summed, per_token = lax.fori_loop(0, (wanted.sum() + size - 1) // size, add_chunk, (neutral(summed), empty))
+        shards = {name: fsdp.scatter(gradient, placements[name].axis) for name, gradient in summed.d_weights.items()}
+        return summed._replace(d_weights=shards), per_token
 
     def _output(self, weights: Tensors, rows: jax.Array, inputs: Tensors) -> ModelOutput:
         head = self.part.blueprint.bind({path: weights[name] for path, name in self.part.names.items()})
@@ -98,11 +103,3 @@ class Head:
             return jnp.where(weighted, x, lax.stop_gradient(x))
 
         return ModelOutput(guard(hidden), guard(head.logits(hidden).astype(jnp.float32)), inputs.get("target_tokens"))
-
-
-def _folded(scores: Scores) -> tuple[Any, Any, Any]:
-    return scores.loss_sum, scores.statistics, scores.d_weights
-
-
-def _per_token(scores: Scores) -> tuple[Any, Any]:
-    return scores.token_outputs, scores.d_hidden

@@ -43,7 +43,7 @@ class Ledger:
 
     @classmethod
     def empty(cls) -> "Ledger":
-        return cls(*(np.zeros((), np.int32) for _ in range(3)), np.zeros(MAX_PLANNED_CALLS, np.uint32))
+        return cls(np.int32(0), np.int32(0), np.int32(0), np.zeros(MAX_PLANNED_CALLS, np.uint32))
 
 
 def tracing() -> bool:

@@ -17,10 +17,13 @@ def default_sizes(mesh: Mesh) -> Sizes:
 
 def compiler_options(mesh: Mesh) -> dict[str, Any]:
     """Options for the engine's programs, less any that the user set in XLA_FLAGS."""
-    platform, options = mesh.devices.flat[0].platform, {}
+    platform = mesh.devices.flat[0].platform
+    options: dict[str, Any] = {}
     if platform == "gpu":
         # cuBLAS measured faster than Triton here, and it can add a weight's gradient to the window in place.
         options["xla_gpu_enable_triton_gemm"] = False
+        # Merging the key and value projections costs more in slices and concatenations than it saves.
+        options["xla_gpu_dot_merger_threshold_mb"] = 0
         if mesh.size > 1:
             options["xla_gpu_enable_latency_hiding_scheduler"] = True
     elif platform == "cpu" and mesh.size > 1:

@@ -25,7 +25,9 @@ from jengine.statistics import fold, neutral, ratio
 class Programs:
     """Each program takes only the parts of the state that it needs, and donates only those that it replaces."""
 
-    def __init__(self, step: Step, chain: Chain | None, totals: Totals, options: Mapping[str, Any], donate: bool) -> None:
+    def __init__(
+        self, step: Step, chain: Chain | None, totals: Totals, options: Mapping[str, Any], donate: bool
+    ) -> None:
         self._step, self._chain, self._totals, self.layout = step, chain, totals, step.layout
         self._replicated = NamedSharding(self.layout.mesh, P())
         self.abstract_state = self._abstract_state()
@@ -37,17 +39,21 @@ class Programs:
         self.resume = compile_(self._resume, out_shardings=(to.compute, to.window))
         self.forward = compile_(self._forward, static_argnames="outputs")
         self.forward_backward = compile_(
-            self._forward_backward, static_argnames="outputs", donate_argnums=donated(1), out_shardings=(to.window, None)
+            self._forward_backward,
+            static_argnames="outputs",
+            donate_argnums=donated(1),
+            out_shardings=(to.window, None),
         )
         # The old compute copy and window are only overwritten, and jit drops an unread argument instead of reusing it.
-        reuse = {"keep_unused": True}
         self.optim_step = compile_(
             self._optim_step,
             donate_argnums=donated(0, 1, 2, 3, 4),
             out_shardings=((to.step, to.params, to.opt_state, to.compute, to.window), self._replicated),
-            **reuse,
+            keep_unused=True,
         )
-        self.clear = compile_(lambda _: self._empty_window(), donate_argnums=donated(0), out_shardings=to.window, **reuse)
+        self.clear = compile_(
+            lambda _: self._empty_window(), donate_argnums=donated(0), out_shardings=to.window, keep_unused=True
+        )
         of_gradients = {name: to.params[name] for name, spec in self.layout.tensors.items() if spec.trainable}
         self.gradient_sums = compile_(self.layout.to_logical, out_shardings=of_gradients)
         self.gradients = compile_(self._gradients, out_shardings=of_gradients)
@@ -73,11 +79,15 @@ class Programs:
 
     def _resume(self, params: Tensors, window: Window | None) -> tuple[Tensors, Window]:
         """The compute views of restored weights, and of a restored window whose gradients are in the logical view."""
-        window = self._empty_window() if window is None else Window(self.layout.to_compute(window.gradients), window.totals)
+        window = (
+            self._empty_window() if window is None else Window(self.layout.to_compute(window.gradients), window.totals)
+        )
         return self.layout.compute_copy(params), window
 
     def _empty_window(self) -> Window:
-        zeros = {name: jnp.zeros(spec.shape, jnp.float32) for name, spec in self.layout.tensors.items() if spec.trainable}
+        zeros = {
+            name: jnp.zeros(spec.shape, jnp.float32) for name, spec in self.layout.tensors.items() if spec.trainable
+        }
         return Window(self.layout.to_compute(zeros), neutral(self._totals))
 
     def _forward(self, compute: Tensors, batch: Batch, loss_fn: LossFn, *, outputs: bool) -> ForwardResult:
@@ -115,7 +125,13 @@ class Programs:
         )
         skipped = update.skip_reason != 0
         result = OptimStepResult(
-            loss, totals.weight_sum, update.grad_norm, update.learning_rate, skipped, update.skip_reason, self._info(totals)
+            loss,
+            totals.weight_sum,
+            update.grad_norm,
+            update.learning_rate,
+            skipped,
+            update.skip_reason,
+            self._info(totals),
         )
         compute = self.layout.compute_copy(update.params)
         return (step + ~skipped, update.params, update.opt_state, compute, self._empty_window()), result
@@ -143,5 +159,6 @@ class Programs:
 def _program(function: Callable[..., Any], *, options: Mapping[str, Any], **settings: Any) -> Callable[..., Any]:
     """A jitted function that takes the engine's XLA options only at the top level, since a nested jit cannot."""
     eager = jax.jit(function, compiler_options=dict(options), **settings)
-    nested = jax.jit(function, **settings | {"donate_argnums": ()})
+    settings.pop("donate_argnums", None)
+    nested = jax.jit(function, **settings)
     return lambda *args, **kwargs: (nested if tracing() else eager)(*args, **kwargs)

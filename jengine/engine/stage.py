@@ -48,7 +48,9 @@ class Stage:
         for slot in self._layout.slots:
             outputs.append(self._call(slot, weights, sinks, hidden, context))
             hidden = outputs[-1].hidden
-        losses = {name: sum(terms) for name, terms in _by_name([output.losses for output in outputs]).items()}
+        losses = {
+            name: jnp.stack(terms).sum() for name, terms in _by_name([output.losses for output in outputs]).items()
+        }
         statistics = {
             name: map_statistics(lambda _, *values: jnp.stack(values), *of_layers)
             for name, of_layers in _by_name([output.statistics for output in outputs]).items()

@@ -118,18 +118,18 @@ class Step:
     ) -> tuple[Tensors, Sums, dict[str, Any]]:
         context = Context(tokens, self.model.architecture.positional(tokens), self.model.dtype, self.attention)
 
-        def run_stage(sinks: Tensors) -> tuple[tuple[jax.Array, Tensors], dict[str, Statistic]]:
+        def run_stage(sinks: Tensors) -> tuple[Any, Any]:
             output = self.stage.layers(weights, sinks, self.stage.embed(weights, sinks, context), context)
-            return (output.hidden, output.losses), output.statistics
+            return (output.hidden, output.losses), output
 
         if gradients:
-            (hidden, auxiliary), pull_back, statistics = jax.vjp(run_stage, gradients, has_aux=True)
-            scores = score(weights, hidden, backward=True)
-            (added,) = pull_back((scores.d_hidden, jax.tree.map(jnp.ones_like, auxiliary)))
-            for terms in (scores.d_weights, added):
+            _, pull_back, output = jax.vjp(run_stage, gradients, has_aux=True)
+            summed, per_token = score(weights, output.hidden, backward=True)
+            (added,) = pull_back((per_token.d_hidden, jax.tree.map(jnp.ones_like, output.losses)))
+            for terms in (summed.d_weights, added):
                 gradients = gradients | {key: gradients[key] + term for key, term in terms.items()}
         else:
-            (hidden, auxiliary), statistics = run_stage({})
-            scores = score(weights, hidden, backward=False)
-        sums = Sums(scores.loss_sum, tokens.weights.sum(), auxiliary, statistics, scores.statistics)
-        return gradients, sums, scores.token_outputs
+            _, output = run_stage({})
+            summed, per_token = score(weights, output.hidden, backward=False)
+        sums = Sums(summed.loss_sum, tokens.weights.sum(), output.losses, output.statistics, summed.statistics)
+        return gradients, sums, per_token.outputs

@@ -33,7 +33,12 @@ def locate(name_or_folder: Any, patterns: Sequence[str] = ("config.json", *COMPA
     name, path = str(name_or_folder), Path(name_or_folder).expanduser()
     if os.path.isdir(path):
         return path.resolve()
-    if not isinstance(name_or_folder, str) or name.startswith((".", "/", "~")) or name.count("/") > 1 or os.path.exists(path):
+    if (
+        not isinstance(name_or_folder, str)
+        or name.startswith((".", "/", "~"))
+        or name.count("/") > 1
+        or os.path.exists(path)
+    ):
         raise ConfigError(f"model {name!r}: no such folder")
     try:
         return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(patterns)))

@@ -23,10 +23,9 @@ def read_config(folder: Path, overrides: Mapping[str, Any]) -> tuple[dict[str, A
     config |= _rope(stored) | _rope(overrides)
     if config.get("quantization_config"):
         raise ConfigError("quantization_config: quantised checkpoints are not supported; use the unquantised model")
-    if "num_hidden_layers" in overrides and "layer_types" not in overrides and config.get("layer_types") is not None:
-        # transformers refuses a list of another length. Only a list of one kind can be resized safely.
-        if isinstance(depth := config["num_hidden_layers"], int) and len(set(config["layer_types"])) == 1:
-            config["layer_types"] = config["layer_types"][:1] * depth
+    kinds, depth = config.get("layer_types"), overrides.get("num_hidden_layers")
+    if isinstance(kinds, list) and isinstance(depth, int) and all(kind == kinds[0] for kind in kinds):
+        config["layer_types"] = kinds[:1] * depth  # transformers refuses a list of another length.
     return config, family
 
 

@@ -26,7 +26,9 @@ class SafetensorsSource:
             with _open(file) as content:
                 for name in content.keys():  # noqa: SIM118
                     if name in self._files:
-                        raise ConfigError(f"{folder}: tensor {name!r} is in both {self._files[name].name} and {file.name}")
+                        raise ConfigError(
+                            f"{folder}: tensor {name!r} is in both {self._files[name].name} and {file.name}"
+                        )
                     header = content.get_slice(name)
                     self._files[name], self._headers[name] = file, (tuple(header.get_shape()), header.get_dtype())
         self._check(architecture)
@@ -71,7 +73,9 @@ def _weight_files(folder: Path) -> list[Path]:
             "and pretrained=False gives random weights"
         )
     names = read_json(index).get("weight_map")
-    if not isinstance(names, dict) or not all(isinstance(name, str) and Path(name).name == name for name in names.values()):
+    if not isinstance(names, dict) or not all(
+        isinstance(name, str) and Path(name).name == name for name in names.values()
+    ):
         raise ConfigError(f"{index}: expected a 'weight_map' from tensors to files in the same folder")
     return [folder / name for name in sorted(set(names.values()))]
 

@@ -32,7 +32,7 @@ class Attention:
 BLOCKWISE_CPU = Attention("blockwise", functools.partial(blockwise.attention, block=64))
 BLOCKWISE_GPU = Attention("blockwise", functools.partial(blockwise.attention, block=1024))
 # cuDNN's time and workspace grow with the slots: 8 GiB at 32 slots and 16,384 tokens.
-CUDNN = Attention("cuDNN", cudnn.attention, slot_counts=(1, 2, 8, 32))
+CUDNN = Attention("cuDNN", cudnn.attention, slot_counts=(1, 4, 16, 32))
 
 
 def choose_attention(device: Any, dtype: jnp.dtype, head_width: int, *, packing: bool) -> Attention:

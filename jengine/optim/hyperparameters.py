@@ -42,7 +42,9 @@ def undo_override(opt_state: Any, before: Any, overrides: Mapping[str, jax.Array
         if not _is_injected(node):
             return node
         values = node.hyperparams | {name: value for name, value in old.hyperparams.items() if name in overrides}
-        return node._replace(hyperparams=values, inner_state=undo_override(node.inner_state, old.inner_state, overrides))
+        return node._replace(
+            hyperparams=values, inner_state=undo_override(node.inner_state, old.inner_state, overrides)
+        )
 
     return jax.tree.map(change, opt_state, before, is_leaf=_is_injected)
 

@@ -9,7 +9,9 @@ import optax
 from jengine.model import Tensors
 
 
-def on_trainable(optimizer: optax.GradientTransformation, names: Collection[str]) -> optax.GradientTransformationExtraArgs:
+def on_trainable(
+    optimizer: optax.GradientTransformation, names: Collection[str]
+) -> optax.GradientTransformationExtraArgs:
     """Other tensors get no moments and no weight decay, and leave with an update of zero."""
     optimizer = optax.with_extra_args_support(optimizer)
 

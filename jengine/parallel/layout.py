@@ -66,8 +66,8 @@ class WeightLayout:
 
     def logical_sharding(self, shape: tuple[int, ...]) -> NamedSharding:
         """Where a master weight lies. It depends on the shape alone, so it places any optimizer's state too."""
-        for axes in (("data", "pipeline"), ("data",), ("pipeline",)):
-            axes = tuple(axis for axis in axes if self.mesh.shape[axis] > 1)
+        for choice in (("data", "pipeline"), ("data",), ("pipeline",)):
+            axes = tuple(axis for axis in choice if self.mesh.shape[axis] > 1)
             axis = split_axis(shape, math.prod(self.mesh.shape[axis] for axis in axes))
             if axis is not None:
                 return NamedSharding(self.mesh, P(*[None] * axis, axes))
@@ -91,8 +91,7 @@ class WeightLayout:
     def to_compute(self, logical: Mapping[str, jax.Array]) -> Tensors:
         view = {}
         for key, at in self.placements.items():
-            if at.members[0] in logical:
-                first = logical[at.members[0]]
+            if (first := logical.get(str(at.members[0]))) is not None:
                 members = [jnp.zeros_like(first) if name is None else logical[name] for name in at.members]
                 # A copy, so that the two views never share a buffer that one of them donates.
                 view[key] = jnp.stack(members) if at.staged else jnp.copy(first)

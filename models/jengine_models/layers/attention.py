@@ -22,7 +22,9 @@ class SelfAttention(nnx.Module):
 
     @jax.named_scope("attention")
     def __call__(self, x: jax.Array, context: Context) -> jax.Array:
-        q, k, v = (project(x).reshape(len(x), -1, self.head_width) for project in (self.q_proj, self.k_proj, self.v_proj))
+        q, k, v = (
+            project(x).reshape(len(x), -1, self.head_width) for project in (self.q_proj, self.k_proj, self.v_proj)
+        )
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
         q, k = rotate(q, context.positional), rotate(k, context.positional)

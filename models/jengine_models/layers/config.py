@@ -64,7 +64,9 @@ class DecoderConfig:
     def flops_per_token(self, keys: float) -> float:
         projections = 2 * self.width * (self.heads + self.kv_heads) * self.head_width
         attention = 2 * keys * self.heads * self.head_width
-        return 6 * (self.depth * (projections + attention + 3 * self.width * self.mlp_width) + self.width * self.vocab_size)
+        return 6 * (
+            self.depth * (projections + attention + 3 * self.width * self.mlp_width) + self.width * self.vocab_size
+        )
 
 
 def flag(config: Mapping[str, Any], key: str) -> bool:

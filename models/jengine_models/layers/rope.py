@@ -19,7 +19,10 @@ _KEYS = {
     "default": ((), ()),
     "linear": (("factor",), ()),
     "llama3": (("factor", "low_freq_factor", "high_freq_factor"), (_ORIGINAL,)),
-    "yarn": (("factor",), (_ORIGINAL, "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate")),
+    "yarn": (
+        ("factor",),
+        (_ORIGINAL, "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
+    ),
 }
 
 
@@ -47,15 +50,17 @@ class Rope:
         return cls(base * (kept + (1 - kept) / scaling["factor"]), _yarn_amplitude(scaling))
 
     def __call__(self, tokens: Tokens) -> Rotation:
-        """Cosines and sines, [tokens, 1, width / 2]. Float32, as bfloat16 cannot tell positions 256 and 257 apart."""
-        angles = tokens.positions.astype(jnp.float32)[:, None, None] * self.frequencies.astype(np.float32)[None, None]
+        """Cosines and signed sines, [tokens, 1, 2, width / 2], in float32: bfloat16 cannot tell 256 from 257."""
+        signed = np.stack([-self.frequencies, self.frequencies]).astype(np.float32)
+        angles = tokens.positions.astype(jnp.float32)[:, None, None, None] * signed[None, None]
         return self.amplitude * jnp.cos(angles), self.amplitude * jnp.sin(angles)
 
 
 def rotate(x: jax.Array, rotation: Rotation) -> jax.Array:
+    """Rotate feature i with feature i + width / 2. A flip fuses with its neighbours, where a concatenation does not."""
     cos, sin = rotation
-    first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
+    halves = x.astype(jnp.float32).reshape(*x.shape[:2], 2, -1)
+    return (halves * cos + jnp.flip(halves, axis=2) * sin).reshape(x.shape).astype(x.dtype)
 
 
 def _check_scaling(given: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:

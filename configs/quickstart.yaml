@@ -1,0 +1,13 @@
+# Teaches a small model to log shop orders as JSON. Run it from the repository's root; it needs no GPU.
+model:
+  name: HuggingFaceTB/SmolLM2-135M-Instruct
+data:
+  train: examples/quickstart/train.jsonl
+  eval: examples/quickstart/eval.jsonl
+train:
+  steps: 30
+  batch_size: 8
+  eval_every: 10
+optimizer:
+  learning_rate: 1e-4
+output_dir: runs/quickstart

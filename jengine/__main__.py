@@ -1,0 +1,3 @@
+from jengine.cli.main import main
+
+raise SystemExit(main())

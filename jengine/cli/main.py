@@ -1,0 +1,122 @@
+"""Parse the command line. Each command imports what it needs, so that --help answers at once."""
+
+import argparse
+import io
+import json
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from jengine.cli.terminal import LogHandler, plain
+from jengine.errors import JengineError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    args, extra = parser.parse_known_args(argv)
+    # argparse stops collecting positional arguments at the first option.
+    if extra and ("settings" not in args or any(word.startswith("-") for word in extra)):
+        parser.error(f"unrecognized arguments: {plain(' '.join(extra))}")
+    if extra:
+        args.settings += extra
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    logger, handler = logging.getLogger("jengine"), LogHandler()
+    level, propagate = logger.level, logger.propagate
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    try:
+        args.run(args)
+        sys.stdout.flush()
+    except JengineError as error:
+        print(f"jengine: error: {plain(str(error))}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("jengine: interrupted", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # As under `| head`. Python would flush, and fail, once more at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        logger.propagate = propagate
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="jengine", description="Fine-tune language models with JAX.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    train = commands.add_parser("train", help="fine-tune a model", usage="jengine train [CONFIG.yaml] [key=value ...]")
+    train.add_argument(
+        "settings", nargs="*", help="a YAML file, then overrides such as model.name=NAME data.train=FILE"
+    )
+    train.set_defaults(run=_train)
+
+    inspect = commands.add_parser("inspect", help="show what a data file would train on")
+    inspect.add_argument("file", type=Path, help="a JSONL file of `messages` or `text` rows")
+    inspect.add_argument("--model", required=True, help="a Hub name or a folder; its weights are not loaded")
+    inspect.add_argument("--json", action="store_true", help="print a JSON line for each Datum")
+    inspect.add_argument("--max-length", type=int, help="as data.max_length")
+    inspect.add_argument("--chat-template", type=Path, help="as data.chat_template")
+    inspect.add_argument("--limit", type=int, help="samples to show (default: 5, or all with --json)")
+    inspect.set_defaults(run=_inspect)
+
+    bench = commands.add_parser("bench", help="time a workload on random weights, and print JSON")
+    bench.add_argument("workload", help="dense or chat")
+    bench.add_argument("settings", nargs="*", help="overrides of the model's config, such as num_hidden_layers=2")
+    bench.add_argument("--steps", type=int, default=6, help="optimizer steps, of which the first two are not counted")
+    bench.add_argument("--microbatch-tokens", type=int)
+    bench.add_argument("--recompute", default="selective", help="none, selective (default) or full")
+    bench.add_argument("--max-length", type=int, help="shorten the samples, for a trial run")
+    bench.set_defaults(run=_bench)
+    return parser
+
+
+def _train(args: argparse.Namespace) -> None:
+    from jengine.recipes.load_config import load_config
+
+    words = args.settings
+    has_file = words and ("=" not in words[0] or os.path.isfile(words[0]))
+    config = load_config(words[0], words[1:]) if has_file else load_config({}, words)
+
+    from jengine.recipes.train import train
+
+    train(config)
+
+
+def _inspect(args: argparse.Namespace) -> None:
+    from jengine.cli.inspect import inspect
+    from jengine.data.dataset import DEFAULT_MAX_LENGTH
+
+    max_length = DEFAULT_MAX_LENGTH if args.max_length is None else args.max_length
+    inspect(
+        args.file,
+        args.model,
+        as_json=args.json,
+        max_length=max_length,
+        limit=args.limit,
+        chat_template=args.chat_template,
+    )
+
+
+def _bench(args: argparse.Namespace) -> None:
+    # JAX takes 75% of a GPU by default, which is less than the peers use.
+    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.92")
+    from jengine.recipes.bench import bench
+    from jengine.recipes.settings import merge, parse_assignments
+
+    figures = bench(
+        args.workload,
+        steps=args.steps,
+        microbatch_tokens=args.microbatch_tokens,
+        recompute=args.recompute,
+        max_length=args.max_length,
+        overrides=merge(parse_assignments(args.settings)),
+    )
+    print(json.dumps(figures))

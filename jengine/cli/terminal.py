@@ -1,0 +1,22 @@
+"""Write users' text to a terminal as text."""
+
+import logging
+import re
+import sys
+
+from tqdm import tqdm
+
+# Control characters but for tab and newline, and the marks that reorder text.
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def plain(text: str) -> str:
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+class LogHandler(logging.Handler):
+    """Writes to standard error, above the progress bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        level = "warning: " if record.levelno >= logging.WARNING else ""
+        tqdm.write(plain(level + record.getMessage()), file=sys.stderr)

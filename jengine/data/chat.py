@@ -1,0 +1,101 @@
+"""Turn a row into tokens, and find those that the assistant wrote."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jengine.data.messages import check_messages
+from jengine.errors import ConfigError, DatumError
+from jengine.io.tokenizer import end_of_turn
+
+Messages = list[dict[str, Any]]
+_STAND_IN = {"role": "assistant", "content": "\ue000jengine\ue000"}
+
+
+class Rendered(NamedTuple):
+    tokens: np.ndarray
+    trained: np.ndarray
+    dropped_reasoning: bool = False
+
+
+class Renderer:
+    """A chat is rendered whole, as a server would render it, because a template may depend on the history."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+        self.end_of_turn = end_of_turn(tokenizer)
+        self._closer = None if self.end_of_turn is None else tokenizer.convert_ids_to_tokens(self.end_of_turn)
+
+    def __call__(self, row: dict[str, Any]) -> Rendered:
+        if row.get("messages") is not None:
+            return self._chat(check_messages(row["messages"]), row.get("tools") or None)
+        if row.get("text") is None:
+            raise DatumError(f"expected the key 'messages' or 'text', got {list(row)!r:.200}")
+        if not isinstance(row["text"], str):
+            raise DatumError(f"text: expected a string, got {row['text']!r:.80}")
+        ids, end = self._encode(row["text"], add_special_tokens=True)["input_ids"], self.tokenizer.eos_token_id
+        if end is not None and ids[-1:] != [end]:
+            ids.append(end)
+        return Rendered(np.array(ids, np.int32), np.full(len(ids), bool(row["text"].strip())))
+
+    def _chat(self, messages: Messages, tools: Any) -> Rendered:
+        if not self.tokenizer.chat_template:
+            raise ConfigError("the model has no chat template; give one as data.chat_template, or use 'text' rows")
+        text = self._render(messages, tools)
+        encoded = self._encode(text, add_special_tokens=False, return_offsets_mapping=True)
+        starts, ends = np.array(encoded["offset_mapping"]).reshape(-1, 2).T
+        trained, dropped_reasoning = np.zeros(len(starts), bool), False
+        for index, message in enumerate(messages):
+            if message["role"] != "assistant" or not message.get("weight", 1):
+                continue
+            start = self._start(messages, tools, index, text)
+            end = self._end(messages, tools, index, text, start)
+            trained |= (ends > start) & (starts < end)
+            for call in message.get("tool_calls") or ():
+                if str(call.get("function", call).get("name", "")) not in text[start:end]:
+                    raise DatumError(f"messages[{index}].tool_calls: the chat template does not render tool calls")
+            dropped_reasoning |= str(message.get("reasoning_content", "")).strip() not in text[start:end]
+        return Rendered(np.array(encoded["input_ids"], np.int32), trained, dropped_reasoning)
+
+    def _start(self, messages: Messages, tools: Any, index: int, text: str) -> int:
+        """Where an assistant turn begins: after the prompt that a server would send, or failing that its header."""
+        if index:
+            prompt = self._render(messages[:index], tools, prompt=True)
+            if text.startswith(prompt) and prompt != self._render(messages[:index], tools):
+                return len(prompt)
+        replaced = self._render([*messages[:index], _STAND_IN, *messages[index + 1 :]], tools)
+        before, found, _ = replaced.partition(_STAND_IN["content"])
+        if not found:
+            raise DatumError(f"messages[{index}]: the chat template leaves this assistant turn out")
+        return next((at for at, (a, b) in enumerate(zip(before, text, strict=False)) if a != b), len(before))
+
+    def _end(self, messages: Messages, tools: Any, index: int, text: str, start: int) -> int:
+        """Where an assistant turn ends: after its closing token, and before the whitespace that follows."""
+        as_last = self._render(messages[: index + 1], tools)
+        if text.startswith(as_last):
+            if self._closer is None:
+                return len(as_last)
+            at = as_last.rfind(self._closer, start)
+            return len(as_last.rstrip()) if at < 0 else at + len(self._closer)
+        # The template rewrites a turn once others follow it, so only the closing token can tell.
+        end = start
+        for _ in range(1 + messages[index]["content"].count(self._closer) if self._closer else 1):
+            if self._closer is None or (at := text.find(self._closer, end)) < 0:
+                raise DatumError(f"messages[{index}]: cannot tell where the chat template ends this assistant turn")
+            end = at + len(self._closer)
+        return end
+
+    def _render(self, messages: Messages, tools: Any, *, prompt: bool = False) -> str:
+        try:
+            return self.tokenizer.apply_chat_template(
+                messages, tools=tools, tokenize=False, add_generation_prompt=prompt
+            )
+        except Exception as error:  # A template is a program, and may refuse a chat in any way.
+            raise DatumError(f"the chat template refuses these messages: {error}") from None
+
+    def _encode(self, text: str, **settings: bool) -> Any:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise DatumError(f"the text holds half of a surrogate pair, {text[error.start]!r}") from None
+        return self.tokenizer(text, verbose=False, **settings)

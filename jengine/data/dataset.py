@@ -1,0 +1,59 @@
+"""A data file as a list of Datums."""
+
+import logging
+from pathlib import Path
+
+from jengine.data.chat import Renderer
+from jengine.data.rows import read_rows
+from jengine.datum import Datum, Weighting
+from jengine.errors import DatumError
+
+logger = logging.getLogger(__name__)
+DEFAULT_MAX_LENGTH = 2048
+_LINES_NAMED = 10
+
+
+def load_datums(
+    path: Path, renderer: Renderer, *, max_length: int, weighting: Weighting = "token", vocab_size: int | None = None
+) -> dict[int, Datum]:
+    """Datums by line number, cut to `max_length` tokens. A sample with no target is reported and dropped."""
+    datums: dict[int, Datum] = {}
+    cut, emptied, untrained, unreasoned, lost = [], [], [], [], 0
+    for line, row in read_rows(path):
+        try:
+            tokens, trained, dropped_reasoning = renderer(row)
+            if vocab_size is not None and (highest := tokens.max(initial=0)) >= vocab_size:
+                raise DatumError(f"the tokenizer gives id {highest}, outside the model's vocabulary of {vocab_size}")
+        except DatumError as error:
+            raise DatumError(f"{path}, line {line}: {error}") from None
+        if dropped_reasoning:
+            unreasoned.append(line)
+        if not trained[1:].any():
+            untrained.append(line)
+        elif not trained[1:max_length].any():
+            emptied.append(line)
+        else:
+            datums[line] = Datum.from_tokens(tokens[:max_length], trained[:max_length]).weighted(weighting)
+            if trained[max_length:].any():
+                cut.append(line)
+                lost += int(trained[max_length:].sum())
+    problems = [
+        f"{path}, {_lines(lines)}: {problem}"
+        for lines, problem in (
+            (untrained, "skipped, with no assistant turn or text to train on"),
+            (emptied, f"skipped, with no target within max_length={max_length}"),
+            (unreasoned, "the chat template drops some reasoning_content, which is therefore not trained on"),
+            (cut, f"cut to max_length={max_length}, which loses {lost} target token(s)"),
+        )
+        if lines
+    ]
+    if not datums:
+        raise DatumError("; ".join([f"{path}: no usable row", *problems]))
+    for problem in problems:
+        logger.warning("%s", problem)
+    return datums
+
+
+def _lines(lines: list[int]) -> str:
+    more = f" and {len(lines) - _LINES_NAMED} more" if len(lines) > _LINES_NAMED else ""
+    return f"line{'s' * (len(lines) > 1)} {', '.join(map(str, lines[:_LINES_NAMED]))}{more}"

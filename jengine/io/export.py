@@ -1,0 +1,103 @@
+"""Write a Hugging Face folder."""
+
+import math
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import safetensors
+from safetensors.numpy import save_file
+
+from jengine.engine.engine import Engine, to_host
+from jengine.engine.state import TrainState
+from jengine.errors import CheckpointError
+from jengine.io.folders import staging, write_json
+from jengine.io.hub import COMPANION_FILES, WEIGHT_FILES, read_json
+from jengine.io.load import float_type
+from jengine.io.tokenizer import end_of_turn, has_tokenizer, load_tokenizer
+from jengine.model import Model
+
+# One file is in host memory at a time.
+FILE_BYTES = 2 * 2**30
+
+
+def export_model(
+    folder: str | os.PathLike[str], engine: Engine, state: TrainState, *, dtype: Any = None, tokenizer: Any = None
+) -> None:
+    """Write the weights, config, tokenizer, chat template and stop tokens, for transformers and vLLM.
+
+    `dtype` defaults to the compute type. `tokenizer` replaces the model's own, as when you gave it a chat template.
+    """
+    engine._check(state)
+    model, folder = engine.model, Path(folder).expanduser().resolve()
+    dtype = model.dtype if dtype is None else float_type(dtype, ("float32", "bfloat16", "float16"))
+    check_export_folder(folder, model)
+    with staging(folder) as scratch:
+        _write_weights(scratch, model, state, dtype)
+        write_json(scratch / "config.json", {**model.config, "dtype": dtype.name, "torch_dtype": dtype.name})
+        _write_companions(scratch, model, tokenizer)
+        written = {file.relative_to(scratch) for file in scratch.rglob("*") if file.is_file()}
+        for file in written:
+            (folder / file).parent.mkdir(exist_ok=True)
+            (scratch / file).replace(folder / file)
+    # An earlier export's weights or template would be read in place of the new ones.
+    for pattern in (*WEIGHT_FILES, "chat_template.jinja"):
+        for file in folder.glob(pattern):
+            if file.relative_to(folder) not in written:
+                file.unlink()
+
+
+def check_export_folder(folder: Path, model: Model) -> None:
+    if model.source is not None and folder.resolve() == model.folder.resolve():
+        raise CheckpointError(f"{folder} holds the weights that the model was loaded from; export to another folder")
+
+
+def _write_weights(folder: Path, model: Model, state: TrainState, dtype: jnp.dtype) -> None:
+    types = {
+        name: dtype if spec.trainable else jnp.dtype("float32") for name, spec in model.architecture.tensors.items()
+    }
+    sizes = {name: math.prod(state.params[name].shape) * types[name].itemsize for name in types}
+    groups: list[list[str]] = [[]]
+    for name, size in sizes.items():
+        if groups[-1] and size + sum(sizes[member] for member in groups[-1]) > FILE_BYTES:
+            groups.append([])
+        groups[-1].append(name)
+    weight_map: dict[str, str] = {}
+    for number, names in enumerate(groups, 1):
+        file = "model.safetensors" if len(groups) == 1 else f"model-{number:05}-of-{len(groups):05}.safetensors"
+        weight_map |= dict.fromkeys(names, file)
+        try:
+            save_file(
+                {name: to_host(state.params[name]).astype(types[name], copy=False) for name in names},
+                folder / file,
+                metadata={"format": "pt"},
+            )
+        except safetensors.SafetensorError as error:
+            raise OSError(str(error)) from None
+    if len(groups) > 1:
+        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
+        write_json(folder / "model.safetensors.index.json", index)
+
+
+def _write_companions(folder: Path, model: Model, tokenizer: Any) -> None:
+    generation_file = model.folder / "generation_config.json"
+    if tokenizer is not None:
+        tokenizer.save_pretrained(folder)
+    else:
+        for file in (file for pattern in COMPANION_FILES for file in model.folder.glob(pattern)):
+            target = folder / file.relative_to(model.folder)
+            target.parent.mkdir(exist_ok=True)
+            shutil.copyfile(file, target)
+        tokenizer = load_tokenizer(model.folder) if has_tokenizer(model.folder) else None
+    from_config = {key: model.config.get(key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
+    generation = read_json(generation_file) if generation_file.exists() else from_config
+    # Without the token that closes a turn among its stop tokens, a tuned model runs on for ever.
+    if tokenizer is not None and (stop := end_of_turn(tokenizer)) is not None:
+        stops = generation.get("eos_token_id", from_config["eos_token_id"])
+        stops = [] if stops is None else stops if isinstance(stops, list) else [stops]
+        if stop not in stops:
+            generation["eos_token_id"] = [*stops, stop]
+            generation.pop("_from_model_config", None)  # It would let config.json override the list.
+    write_json(folder / generation_file.name, {key: value for key, value in generation.items() if value is not None})

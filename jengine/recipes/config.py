@@ -1,0 +1,95 @@
+"""The settings of a training run."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import pydantic
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from jengine.data.dataset import DEFAULT_MAX_LENGTH
+from jengine.datum import Weighting
+
+
+def _not_a_flag(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("expected a number")
+    return value
+
+
+def _not_empty(value: Any) -> Any:
+    if value == "":
+        raise ValueError("expected a path")
+    return value
+
+
+Integer = Annotated[int, BeforeValidator(_not_a_flag)]
+Number = Annotated[float, BeforeValidator(_not_a_flag), Field(ge=0, allow_inf_nan=False)]
+Count = Annotated[Integer, Field(gt=0)]
+Positive = Annotated[Number, Field(gt=0)]
+Beta = Annotated[Number, Field(lt=1)]
+Location = Annotated[Path, BeforeValidator(_not_empty), AfterValidator(Path.expanduser)]
+
+
+class Section(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(extra="forbid", frozen=True)
+
+
+class ModelConfig(Section):
+    name: Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)]
+    dtype: Literal["float32", "bfloat16"] | None = None
+    pretrained: bool = True
+    overrides: dict[str, Any] = Field(default_factory=dict)
+
+
+class DataConfig(Section):
+    train: Location
+    eval: Location | None = None
+    max_length: Annotated[Integer, Field(ge=2)] = DEFAULT_MAX_LENGTH
+    weighting: Weighting = "token"
+    chat_template: Location | None = None
+
+
+class TrainConfig(Section):
+    steps: Count | None = None
+    epochs: Positive | None = None
+    batch_size: Count = 8
+    seed: Annotated[Integer, Field(ge=0, lt=2**31)] = 0
+    eval_every: Count | None = None
+    microbatch_tokens: Count | None = None
+    packing: bool = True
+    recompute: Literal["none", "selective", "full"] = "selective"
+
+
+class OptimizerConfig(Section):
+    learning_rate: Number = 2e-5
+    warmup_steps: Annotated[Integer, Field(ge=0)] | None = None
+    decay: Literal["cosine", "linear", "constant"] = "cosine"
+    final_ratio: Annotated[Number, Field(le=1)] = 0.1
+    weight_decay: Number = 0.0
+    beta1: Beta = 0.9
+    beta2: Beta = 0.95
+    eps: Positive = 1e-8
+    max_grad_norm: Positive | None = 1.0
+    skip_grad_norm: Positive | None = None
+
+
+class MeshConfig(Section):
+    data: Integer = -1
+    replica: Integer = 1
+    pipeline: Integer = 1
+    context: Integer = 1
+    expert: Integer = 1
+
+
+class CheckpointConfig(Section):
+    every: Count | None = None
+
+
+class Config(Section):
+    model: ModelConfig
+    data: DataConfig
+    train: TrainConfig = TrainConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    mesh: MeshConfig = MeshConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    output_dir: Location = Path("runs/default")

@@ -1,0 +1,93 @@
+"""The files of a run: its record, metrics and checkpoints."""
+
+import hashlib
+import json
+import logging
+import math
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from jengine.batching.samples import check_datums, fingerprint
+from jengine.datum import Datum
+from jengine.errors import CheckpointError, ConfigError
+from jengine.io.checkpoint import MANIFEST
+from jengine.io.folders import staging, write_json
+from jengine.io.hub import read_json
+from jengine.model import Model
+from jengine.recipes.config import Config
+from jengine.recipes.step_info import TrainStepInfo
+
+logger = logging.getLogger(__name__)
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path, self.model, self._metrics = path, path / "model", path / "metrics.jsonl"
+
+    def checkpoint(self, step: int) -> Path:
+        return self.path / "checkpoints" / f"step-{step}"
+
+    def open(self, config: Config, model: Model, datums: Sequence[Datum], steps: int) -> int:
+        """Start the run or take it up again. Returns the step of the newest finished checkpoint, or 0."""
+        found = (re.fullmatch(r"step-(\d+)", file.parent.name) for file in self.path.glob(f"checkpoints/*/{MANIFEST}"))
+        done = max((int(match[1]) for match in found if match), default=0)
+        record = {"identity": _identity(config, model, datums), "config": config.model_dump(mode="json")}
+        if done:
+            self._check_same_run(record, done, steps)
+        with staging(self.path) as scratch:
+            write_json(scratch / "run.json", record)
+            # Steps after the checkpoint are run again, and each is listed once.
+            lines = self._metrics.read_bytes().splitlines(keepends=True) if self._metrics.exists() else []
+            (scratch / self._metrics.name).write_bytes(b"".join(lines[:done]))
+            for name in ("run.json", self._metrics.name):
+                (scratch / name).replace(self.path / name)
+        return done
+
+    def log(self, info: TrainStepInfo) -> None:
+        try:
+            with self._metrics.open("a", encoding="utf-8") as file:
+                file.write(json.dumps({name: _finite(value) for name, value in info.as_dict().items()}) + "\n")
+        except OSError as error:
+            raise CheckpointError(f"cannot write to {self._metrics}: {error.strerror}") from None
+
+    def _check_same_run(self, record: dict[str, Any], done: int, steps: int) -> None:
+        before = read_json(self.path / "run.json")
+        if changes := _changes(before.get("identity", {}), record["identity"]):
+            raise ConfigError(f"output_dir {self.path} holds a different run ({changes}); choose another output_dir")
+        if done > steps:
+            raise ConfigError(f"output_dir {self.path} holds a run of {done} steps, past the {steps} asked for")
+        if changes := _changes(before.get("config", {}), record["config"]):
+            logger.warning("resuming with changed settings: %s", changes)
+
+
+def _identity(config: Config, model: Model, datums: Sequence[Datum]) -> dict[str, Any]:
+    """What decides the model and the samples of each step. A resumed run must agree on all of it."""
+    checksum = fingerprint(check_datums(datums, model.architecture.vocab_size))
+    return {
+        "model.name": model.name,
+        "model.pretrained": config.model.pretrained,
+        "the model's config": hashlib.sha256(json.dumps(model.config, sort_keys=True).encode()).hexdigest()[:12],
+        "the tokens and weights of data.train": f"{len(datums)} samples with checksum {checksum:08x}",
+        "train.batch_size": config.train.batch_size,
+        "train.seed": config.train.seed,
+    }
+
+
+def _changes(before: dict[str, Any], now: dict[str, Any], prefix: str = "") -> str:
+    changes = [
+        _changes(before[key], value, f"{prefix}{key}.")
+        if isinstance(value, dict) and isinstance(before.get(key), dict)
+        else f"{prefix}{key} was {before.get(key)!r} and is now {value!r}"
+        for key, value in now.items()
+        if before.get(key) != value
+    ]
+    return "; ".join(filter(None, changes))
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN."""
+    if isinstance(value, list):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

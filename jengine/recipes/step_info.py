@@ -1,0 +1,64 @@
+"""What a hook is told about a training step."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+
+from jengine.engine.results import OptimStepResult
+from jengine.info import BatchForwardInfo, BatchInfo, DataBatchInfo
+from jengine.optim.skip import SkipReason
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class TrainStepInfo:
+    """One optimizer step, on the host. Every name of `as_dict` also reads as a key or an attribute."""
+
+    step: int  # Counted from 1.
+    loss: float
+    auxiliary_losses: dict[str, float]
+    total_loss: float
+    grad_norm: float
+    learning_rate: float
+    skipped: bool
+    skip_reason: SkipReason
+    tokens_per_second: float
+    data_info: DataBatchInfo
+    forward_info: BatchForwardInfo
+    eval_loss: float | None = None  # After this step.
+    initial_eval_loss: float | None = None  # Before step 1, and given with it.
+
+    @classmethod
+    def of(cls, step: int, result: OptimStepResult, seconds: float) -> "TrainStepInfo":
+        result = jax.device_get(result)
+        auxiliary = {name: float(value) for name, value in result.info.auxiliary_losses.items()}
+        return cls(
+            step=step,
+            loss=float(result.loss),
+            auxiliary_losses=auxiliary,
+            total_loss=float(result.loss) + sum(auxiliary.values()),
+            grad_norm=float(result.grad_norm),
+            learning_rate=float(result.learning_rate),  # type: ignore[arg-type]
+            skipped=bool(result.skipped),
+            skip_reason=SkipReason(int(result.skip_reason)),
+            tokens_per_second=int(result.info.data.step_consumed_tokens) / seconds,
+            data_info=result.info.data,
+            forward_info=result.info.forward,
+        )
+
+    def as_dict(self) -> dict[str, Any]:
+        """Every figure under its own name, as plain Python values."""
+        nested = ("auxiliary_losses", "data_info", "forward_info")
+        own = {name: value for name, value in vars(self).items() if name not in nested and value is not None}
+        infos = BatchInfo(self.data_info, self.forward_info, {})
+        return own | self.auxiliary_losses | {name: np.asarray(value).tolist() for name, value in infos.items()}
+
+    def __getitem__(self, name: str) -> Any:
+        return vars(self)[name] if name in vars(self) else self.as_dict()[name]
+
+    def __getattr__(self, name: str) -> Any:
+        if "data_info" not in vars(self) or name not in self.as_dict():
+            raise AttributeError(name)
+        return self.as_dict()[name]

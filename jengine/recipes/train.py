@@ -1,0 +1,184 @@
+"""The training loop, the same for every model."""
+
+import dataclasses
+import logging
+import math
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import jax
+import numpy as np
+from tqdm import tqdm
+
+from jengine.batching.batch import Batch
+from jengine.data.chat import Renderer
+from jengine.data.dataset import load_datums
+from jengine.data.order import batch_indices, steps_per_epoch
+from jengine.datum import Datum
+from jengine.engine.engine import Engine
+from jengine.engine.state import TrainState
+from jengine.errors import ConfigError, DatumError
+from jengine.io.checkpoint import load_checkpoint, save_checkpoint
+from jengine.io.export import check_export_folder, export_model
+from jengine.io.load import load_model
+from jengine.io.tokenizer import load_tokenizer
+from jengine.model import Model
+from jengine.parallel.mesh import check_mesh, make_mesh
+from jengine.recipes.config import Config
+from jengine.recipes.load_config import ConfigLike, load_config
+from jengine.recipes.optimizer import adamw
+from jengine.recipes.run_folder import RunFolder
+from jengine.recipes.step_info import TrainStepInfo
+
+logger = logging.getLogger(__name__)
+Hook = Callable[[TrainStepInfo], object]
+_EVAL_CALL_SAMPLES = 256
+
+
+def train(config: ConfigLike, hooks: Iterable[Hook] = ()) -> None:
+    """Fine-tune as `config` (a YAML file or a dict) says, and call each hook after every step.
+
+    A run whose `output_dir` holds a checkpoint goes on from there.
+    """
+    config, hooks = load_config(config), _check_hooks(hooks)
+    mesh = make_mesh(**config.mesh.model_dump())
+    check_mesh(mesh)
+    model = _load_model(config)
+    renderer = Renderer(load_tokenizer(model.folder, config.data.chat_template))
+    datums = _read(config.data.train, config, model, renderer)
+    held_out = [] if config.data.eval is None else _read(config.data.eval, config, model, renderer)
+    steps = _count_steps(config, len(datums))
+    engine = Engine(
+        model,
+        adamw(config.optimizer, steps),
+        mesh=mesh,
+        max_grad_norm=config.optimizer.max_grad_norm,
+        skip_grad_norm=config.optimizer.skip_grad_norm,
+        microbatch_tokens=config.train.microbatch_tokens,
+        packing=config.train.packing,
+        recompute=config.train.recompute,
+    )
+    folder = RunFolder(config.output_dir)
+    check_export_folder(folder.model, model)
+    done = folder.open(config, model, datums, steps)
+    logger.info(
+        "training on %d samples for %d steps%s", len(datums), steps, f", resuming after step {done}" * bool(done)
+    )
+    state = load_checkpoint(folder.checkpoint(done), engine) if done else engine.init(config.train.seed)
+    _warn_of_untrained_end_token(model, renderer)
+    state = _Loop(config, engine, datums, held_out, folder, hooks).run(state, done, steps)
+    export_model(folder.model, engine, state, tokenizer=renderer.tokenizer if config.data.chat_template else None)
+    logger.info("exported the model to %s", folder.model)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Loop:
+    config: Config
+    engine: Engine
+    datums: list[Datum]
+    held_out: list[Datum]
+    folder: RunFolder
+    hooks: list[Hook]
+
+    def run(self, state: TrainState, done: int, steps: int) -> TrainState:
+        initial = None if done else self._evaluate(state, 0)
+        batch = self._batch(done + 1)
+        with tqdm(total=steps, initial=done, unit="step", disable=None) as bar:
+            for step in range(done + 1, steps + 1):
+                start = time.perf_counter()
+                state, _ = self.engine.forward_backward(state, batch, outputs=False)
+                state, result = self.engine.optim_step(state)
+                batch = self._batch(step + 1)  # While the device works.
+                info = TrainStepInfo.of(step, jax.block_until_ready(result), time.perf_counter() - start)
+                _report(info, steps, bar)
+                loss = self._evaluate(state, step) if _due(step, self.config.train.eval_every, steps) else None
+                info = dataclasses.replace(info, eval_loss=loss, initial_eval_loss=initial if step == 1 else None)
+                self.folder.log(info)
+                if _due(step, self.config.checkpoint.every, steps):
+                    save_checkpoint(self.folder.checkpoint(step), self.engine, state)
+                for hook in self.hooks:
+                    hook(info)
+        return state
+
+    def _batch(self, step: int) -> Batch:
+        indices = batch_indices(step, len(self.datums), self.config.train.batch_size, self.config.train.seed)
+        return self.engine.collate([self.datums[index] for index in indices])
+
+    def _evaluate(self, state: TrainState, step: int) -> float | None:
+        if not self.held_out:
+            return None
+        results = [
+            self.engine.forward(state, self.held_out[start : start + _EVAL_CALL_SAMPLES], outputs=False)
+            for start in range(0, len(self.held_out), _EVAL_CALL_SAMPLES)
+        ]
+        loss = sum(float(result.loss_sum) for result in results) / sum(float(result.weight_sum) for result in results)
+        logger.info("held-out loss after %d steps: %.4f", step, loss)
+        return loss
+
+
+def _due(step: int, every: int | None, steps: int) -> bool:
+    return step == steps or (every is not None and step % every == 0)
+
+
+def _report(info: TrainStepInfo, steps: int, bar: tqdm) -> None:
+    figures = f"loss {info.loss:.4f}, grad norm {info.grad_norm:.3f}, {info.tokens_per_second:,.0f} tokens/s"
+    bar.set_postfix_str(figures, refresh=False)
+    bar.update()
+    if bar.disable:  # No terminal.
+        logger.info("step %d/%d: %s", info.step, steps, figures)
+    if info.skipped:
+        logger.warning("step %d was skipped: %s", info.step, info.skip_reason.name)
+
+
+def _check_hooks(hooks: Iterable[Hook]) -> list[Hook]:
+    if not isinstance(hooks, Iterable) or not all(map(callable, listed := list(hooks))):
+        raise ConfigError(f"hooks: expected a list of functions, got {hooks!r}")
+    return listed
+
+
+def _load_model(config: Config) -> Model:
+    for path in filter(None, (config.data.train, config.data.eval)):
+        if not path.is_file():  # Said before a long download.
+            raise ConfigError(f"{path}: no such file")
+    section = config.model
+    for key in section.overrides.keys() & {"dtype", "pretrained", "name_or_folder"}:
+        raise ConfigError(f"model.overrides: {key!r} is not a key of the model's config")
+    return load_model(section.name, dtype=section.dtype, pretrained=section.pretrained, **section.overrides)
+
+
+def _read(path: Path, config: Config, model: Model, renderer: Renderer) -> list[Datum]:
+    data, budget = config.data, config.train.microbatch_tokens
+    datums = load_datums(
+        path, renderer, max_length=data.max_length, weighting=data.weighting, vocab_size=model.architecture.vocab_size
+    )
+    for line, datum in datums.items():
+        if budget is not None and (length := len(datum.model_inputs["input_ids"])) > budget:
+            raise DatumError(
+                f"{path}, line {line}: expected at most train.microbatch_tokens={budget} tokens, got {length}; "
+                "raise it, or lower data.max_length"
+            )
+    return list(datums.values())
+
+
+def _count_steps(config: Config, samples: int) -> int:
+    """One epoch by default; with both `steps` and `epochs`, whichever ends first."""
+    steps, epochs = config.train.steps, config.train.epochs
+    if steps is not None and epochs is None:
+        return steps
+    by_epochs = math.ceil(round((epochs or 1) * steps_per_epoch(samples, config.train.batch_size), 6))
+    return max(1, min(by_epochs, steps or by_epochs))
+
+
+def _warn_of_untrained_end_token(model: Model, renderer: Renderer) -> None:
+    """Base models often ship a zero embedding for their chat tokens, and then rarely learn to stop."""
+    token, vocab_size = renderer.end_of_turn, model.architecture.vocab_size
+    if model.source is None or token is None or token >= vocab_size:
+        return
+    table = model.architecture.embed.names["weight"]
+    usual = np.median(np.linalg.norm(model.source.read(table, (slice(0, min(1024, vocab_size)),)), axis=-1))
+    if np.linalg.norm(model.source.read(table, (slice(token, token + 1),))) < 0.01 * usual:
+        name = renderer.tokenizer.convert_ids_to_tokens(token)
+        logger.warning(
+            "the embedding of the end-of-turn token %r is untrained, so the model may not learn to stop", name
+        )
