@@ -36,6 +36,7 @@ class Batch:
 
     tokens: Tokens
     token_inputs: dict[str, jax.Array]
+    pad_values: dict[str, jax.Array]
     replicated_inputs: dict[str, jax.Array]
     microbatches: jax.Array  # How much of the capacity is in use.
     fingerprint: jax.Array

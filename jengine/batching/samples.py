@@ -1,12 +1,12 @@
 """Check Datums and bring them into one form."""
 
+import contextlib
 import dataclasses
 import numbers
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -42,14 +42,27 @@ def check_datums(datums: Any, vocab_size: int) -> list[Sample]:
         raise DatumError(f"expected a list of Datums, got {type(datums).__name__}")
     if not datums:
         raise DatumError("expected at least one Datum, got an empty list")
-    samples: list[Sample] = []
+    samples = []
     for index, datum in enumerate(datums):
-        try:
-            samples.append(_check(datum, vocab_size))
-            _check_agreement(samples[-1], samples[0])
-        except DatumError as error:
-            raise DatumError(f"Datum {index}: {error}") from None
+        with _blaming(index):
+            samples.append(_check(datum, vocab_size, {}))
+    anchor = next((index for index, sample in enumerate(samples) if len(sample.input_ids) > 1), 0)
+    layouts = {name: field.layout for name, field in samples[anchor].fields.items() if field.layout is Layout.PER_DATUM}
+    for index, sample in enumerate(samples):
+        with _blaming(index):
+            # One value fits either layout of a one-token Datum, so a longer Datum decides.
+            if len(sample.input_ids) == 1:
+                samples[index] = _check(datums[index], vocab_size, layouts)
+            _check_agreement(samples[index], samples[anchor], f"Datum {anchor}")
     return samples
+
+
+@contextlib.contextmanager
+def _blaming(index: int) -> Iterator[None]:
+    try:
+        yield
+    except DatumError as error:
+        raise DatumError(f"Datum {index}: {error}") from None
 
 
 def fingerprint(samples: Sequence[Sample]) -> np.uint32:
@@ -61,7 +74,7 @@ def fingerprint(samples: Sequence[Sample]) -> np.uint32:
     return np.uint32(checksum)
 
 
-def _check(datum: Any, vocab_size: int) -> Sample:
+def _check(datum: Any, vocab_size: int, assumed: Mapping[str, Layout]) -> Sample:
     if not isinstance(datum, Datum):
         raise DatumError(f"expected a jengine.Datum, got {type(datum).__name__}")
     input_ids = _check_model_inputs(_mapping("model_inputs", datum.model_inputs), vocab_size)
@@ -73,7 +86,7 @@ def _check(datum: Any, vocab_size: int) -> Sample:
     sample = Sample(input_ids, {}, {}, {})
     for name in sorted(inputs):
         value = _array(name, inputs[name])
-        layout, value = _resolve_layout(name, value, layouts.get(name), len(input_ids))
+        layout, value = _resolve_layout(name, value, layouts.get(name, assumed.get(name)), len(input_ids))
         if name == "weights":
             value = _check_weights(value)
         pad = _pad_value(name, pads.get(name), layout, value.dtype)
@@ -185,16 +198,16 @@ def _pad_value(name: str, declared: Any, layout: Layout, dtype: np.dtype) -> np.
     if isinstance(declared, numbers.Real | np.bool_):
         with np.errstate(all="ignore"):
             pad = np.asarray(declared).astype(dtype)
-        if jax.dtypes.issubdtype(dtype, jnp.floating) or pad.item() == declared:
+        if jnp.issubdtype(dtype, jnp.floating) or pad.item() == declared:
             return pad
     raise DatumError(f"{name}: expected a pad value that fits {dtype}, got {declared!r}")
 
 
-def _check_agreement(sample: Sample, first: Sample) -> None:
+def _check_agreement(sample: Sample, first: Sample, other: str) -> None:
     if sample.fields.keys() != first.fields.keys():
-        raise DatumError(f"loss_fn_inputs: expected {list(first.fields)}, like Datum 0, got {list(sample.fields)}")
+        raise DatumError(f"loss_fn_inputs: expected {list(first.fields)}, like {other}, got {list(sample.fields)}")
     for name, field in sample.fields.items():
         if field != first.fields[name]:
-            raise DatumError(f"{name}: expected {first.fields[name]}, like Datum 0, got {field}")
+            raise DatumError(f"{name}: expected {first.fields[name]}, like {other}, got {field}")
         if field.layout is Layout.REPLICATED and sample.values[name].tobytes() != first.values[name].tobytes():
-            raise DatumError(f"{name}: expected the same replicated value as in Datum 0")
+            raise DatumError(f"{name}: expected the same replicated value as in {other}")

@@ -78,12 +78,18 @@ class Renderer:
             at = as_last.rfind(self._closer, start)
             return len(as_last.rstrip()) if at < 0 else at + len(self._closer)
         # The template rewrites a turn once others follow it, so only the closing token can tell.
-        end = start
-        for _ in range(1 + messages[index]["content"].count(self._closer) if self._closer else 1):
-            if self._closer is None or (at := text.find(self._closer, end)) < 0:
+        closer, end = self._closer_of(as_last, messages[:index], tools), start
+        for _ in range(1 + messages[index]["content"].count(closer) if closer else 1):
+            if closer is None or (at := text.find(closer, end)) < 0:
                 raise DatumError(f"messages[{index}]: cannot tell where the chat template ends this assistant turn")
-            end = at + len(self._closer)
+            end = at + len(closer)
         return end
+
+    def _closer_of(self, as_last: str, history: Messages, tools: Any) -> str | None:
+        """The token that closes the last turn of `as_last`. A tool call may have one of its own."""
+        if as_last.endswith(self._render([*history, _STAND_IN], tools).partition(_STAND_IN["content"])[2]):
+            return self._closer
+        return next(filter(as_last.rstrip().endswith, self.tokenizer.get_added_vocab()), None)
 
     def _render(self, messages: Messages, tools: Any, *, prompt: bool = False) -> str:
         try:

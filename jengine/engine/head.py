@@ -19,6 +19,20 @@ from jengine.parallel.layout import WeightLayout
 from jengine.statistics import Statistic, fold, neutral
 
 
+class LossInputs(NamedTuple):
+    per_token: Tensors
+    pad_values: Tensors
+    replicated: Tensors
+
+    def take(self, index: jax.Array) -> Tensors:
+        """The inputs of some tokens, with pad values where the index is out of range."""
+
+        def rows(x: jax.Array, pad: jax.Array) -> jax.Array:
+            return jnp.where(jnp.expand_dims(index < len(x), range(1, x.ndim)), x.at[index].get(mode="clip"), pad)
+
+        return jax.tree.map(rows, self.per_token, self.pad_values) | self.replicated
+
+
 class Summed(NamedTuple):
     loss_sum: jax.Array
     statistics: dict[str, Statistic]
@@ -44,8 +58,7 @@ class Head:
         weights: Tensors,
         hidden: jax.Array,
         tokens: Tokens,
-        token_inputs: Tensors,
-        replicated_inputs: Tensors,
+        inputs: LossInputs,
         loss_fn: LossFn,
         *,
         outputs: bool,
@@ -58,18 +71,17 @@ class Head:
         count = len(hidden)
         size = min(self.chunk, count)
         wanted = tokens.datum >= 0 if outputs else tokens.weights > 0
-        # Wanted tokens come first. The filler lies out of range: it reads as a token of weight 0 and is never written.
+        # Wanted tokens come first. The filler lies out of range: it reads as padding and is never written.
         order = jnp.nonzero(wanted, size=count + -count % size, fill_value=count)[0]
 
         @jax.jit
         def score_chunk(index: jax.Array) -> Scores:
-            inputs = {name: x.at[index].get(mode="clip") for name, x in token_inputs.items()} | replicated_inputs
-            inputs["weights"] = tokens.weights.at[index].get(mode="fill", fill_value=0)
+            chunk = inputs.take(index) | {"weights": tokens.weights.at[index].get(mode="fill", fill_value=0)}
             # Widened here and not outside the loop, where the float32 copy would really be made.
             wide = {name: x.astype(jnp.float32) for name, x in whole.items()}
 
             def loss(rows: jax.Array, trained: Tensors) -> tuple[jax.Array, ChunkOutputs]:
-                return call_loss(loss_fn, self._output(wide | trained, rows, inputs), inputs)
+                return call_loss(loss_fn, self._output(wide | trained, rows, chunk), chunk)
 
             primals = hidden.at[index].get(mode="clip"), {name: wide[name] for name in trainable}
             if backward:

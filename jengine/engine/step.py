@@ -10,7 +10,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 from jengine.batching.batch import Batch, Tokens
-from jengine.engine.head import Head
+from jengine.engine.head import Head, LossInputs
 from jengine.engine.stage import Stage
 from jengine.engine.state import Totals
 from jengine.kernels.attention import Attention
@@ -23,7 +23,7 @@ from jengine.parallel.reduce import fold_over_shards
 from jengine.statistics import Statistic, fold, neutral
 
 _BY_SHARD = P(None, BATCH_AXES)
-BATCH_PARTITIONS = Batch(_BY_SHARD, _BY_SHARD, P(), P(), P())  # type: ignore[arg-type]
+BATCH_PARTITIONS = Batch(_BY_SHARD, _BY_SHARD, P(), P(), P(), P())  # type: ignore[arg-type]
 
 
 class Sums(NamedTuple):
@@ -84,15 +84,8 @@ class Step:
         @jax.jit  # So that learning its shapes and running it share one trace.
         def microbatch(number: jax.Array, gradients: Tensors) -> tuple[Tensors, Sums, dict[str, Any]]:
             tokens, token_inputs = jax.tree.map(lambda x: x[number, 0], (batch.tokens, batch.token_inputs))
-            score = functools.partial(
-                self.head.score,
-                tokens=tokens,
-                token_inputs=token_inputs,
-                replicated_inputs=batch.replicated_inputs,
-                loss_fn=loss_fn,
-                outputs=outputs,
-            )
-            return self._microbatch(weights, gradients, tokens, score)
+            inputs = LossInputs(token_inputs, batch.pad_values, batch.replicated_inputs)
+            return self._microbatch(weights, gradients, tokens, inputs, loss_fn, outputs)
 
         def add_microbatch(number: jax.Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
             gradients, sums, token_outputs = microbatch(number, carry[0])
@@ -114,9 +107,10 @@ class Step:
         return {key: x[0] if self.layout.placements[key].staged else x for key, x in view.items()}
 
     def _microbatch(
-        self, weights: Tensors, gradients: Tensors, tokens: Tokens, score: Any
+        self, weights: Tensors, gradients: Tensors, tokens: Tokens, inputs: LossInputs, loss_fn: LossFn, outputs: bool
     ) -> tuple[Tensors, Sums, dict[str, Any]]:
         context = Context(tokens, self.model.architecture.positional(tokens), self.model.dtype, self.attention)
+        score = functools.partial(self.head.score, tokens=tokens, inputs=inputs, loss_fn=loss_fn, outputs=outputs)
 
         def run_stage(sinks: Tensors) -> tuple[Any, Any]:
             output = self.stage.layers(weights, sinks, self.stage.embed(weights, sinks, context), context)

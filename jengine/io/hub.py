@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+from tqdm.auto import tqdm
 
 from jengine.errors import ConfigError
 
@@ -26,6 +27,15 @@ COMPANION_FILES = (
 WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "model-*.safetensors")
 
 
+class _Progress(tqdm):
+    """Shown only on a terminal, and only for a download that takes a while."""
+
+    def __init__(self, *args: Any, **settings: Any) -> None:
+        settings.pop("name", None)
+        settings.update(disable=None, delay=2, leave=False)
+        super().__init__(*args, **settings)
+
+
 def locate(name_or_folder: Any, patterns: Sequence[str] = ("config.json", *COMPANION_FILES)) -> Path:
     """A local folder that holds the model's files that match `patterns`."""
     if not isinstance(name_or_folder, str | os.PathLike) or not str(name_or_folder):
@@ -41,7 +51,7 @@ def locate(name_or_folder: Any, patterns: Sequence[str] = ("config.json", *COMPA
     ):
         raise ConfigError(f"model {name!r}: no such folder")
     try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(patterns)))
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(patterns), tqdm_class=_Progress))
     except Exception as error:  # The client raises the errors of whichever HTTP library its version uses.
         raise ConfigError(f"model {name!r} is not a folder and cannot be downloaded: {_cause(error)}") from None
 

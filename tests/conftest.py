@@ -1,0 +1,49 @@
+import jax
+import pytest
+
+pytest.register_assert_rewrite("support")
+
+
+def pytest_configure(config):
+    jax.config.update("jax_numpy_rank_promotion", "raise")
+    jax.config.update("jax_num_cpu_devices", 8)
+    if config.option.markexpr != "gpu":
+        jax.config.update("jax_platforms", "cpu")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
+        pytest.skip("needs a GPU, and `pytest -m gpu`")
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    """A config and a chat tokenizer, without weights."""
+    from support import TINY, write_config, write_tokenizer
+
+    folder = write_config(tmp_path_factory.mktemp("tiny"), TINY)
+    write_tokenizer(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def model(tiny_folder):
+    import jengine
+
+    return jengine.load_model(tiny_folder, pretrained=False, dtype="float32")
+
+
+@pytest.fixture(scope="session")
+def engine(model):
+    """One device and SGD at 0.1 without clipping, so that an update can be worked out by hand."""
+    import optax
+
+    from support import make_engine
+
+    optimizer = optax.inject_hyperparams(optax.sgd)(0.1)
+    return make_engine(model, optimizer, max_grad_norm=None, donate=False, microbatch_tokens=160)
+
+
+@pytest.fixture(scope="session")
+def state(engine):
+    return engine.init()

@@ -1,0 +1,136 @@
+"""Small models, data and comparisons that the tests share."""
+
+import contextlib
+import json
+import math
+
+import jax
+import jax.extend.core
+import numpy as np
+
+import jengine
+
+VOCAB = 263
+# The vocabulary and the MLP's width divide by no mesh size.
+TINY = {
+    "model_type": "qwen3",
+    "vocab_size": VOCAB,
+    "hidden_size": 32,
+    "intermediate_size": 45,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "tie_word_embeddings": True,
+    "initializer_range": 0.2,
+}
+CHATML = (
+    "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+
+
+def write_config(folder, config):
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def write_tokenizer(folder, template=CHATML, eos="<|end|>"):
+    """One token a byte. As in SmolLM2, the pad token is the end token."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({byte: index for index, byte in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<|start|>", "<|end|>", "<|eos|>", "<|call|>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": eos, "pad_token": eos}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings | {"chat_template": template}))
+    return folder
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def chat(*contents):
+    roles = ("user", "assistant")
+    return {"messages": [{"role": roles[turn % 2], "content": text} for turn, text in enumerate(contents)]}
+
+
+def make_mesh(**sizes):
+    return jengine.make_mesh(**sizes, devices=jax.devices()[: math.prod(sizes.values())])
+
+
+def make_engine(model, optimizer=None, mesh=None, **settings):
+    return jengine.Engine(model, optimizer, mesh=make_mesh(**mesh or {}), **settings)
+
+
+def random_datums(seed, lengths, vocab=VOCAB):
+    """Fractional weights, a third of them 0."""
+    rng = np.random.default_rng(seed)
+    return [
+        jengine.Datum.from_tokens(rng.integers(vocab, size=n + 1), 2 * rng.random(n) * (np.arange(n) % 3 != 1))
+        for n in lengths
+    ]
+
+
+def datum(weights, layouts=None, pads=None, **inputs):
+    """A Datum whose tokens do not matter."""
+    ids = np.arange(len(weights))
+    return jengine.Datum({"input_ids": ids}, {"weights": weights, "target_tokens": ids + 1, **inputs}, layouts, pads)
+
+
+def one_at_a_time(engine, state, datums, loss_fn=jengine.cross_entropy):
+    """Gradients, loss and outputs from a separate window for each Datum, combined here in float64."""
+    sums, loss_sum, weight_sum, outputs = {}, 0.0, 0.0, []
+    for one in datums:
+        weight = float(np.sum(one.loss_fn_inputs["weights"], dtype=np.float64))
+        after, result = engine.forward_backward(state, [one], loss_fn)
+        for name, gradient in engine.gradients(after).items():
+            sums[name] = sums.get(name, 0.0) + weight * gradient.astype(np.float64)
+        loss_sum, weight_sum = loss_sum + weight * float(result.loss), weight_sum + weight
+        outputs += result.outputs
+    return {name: total / weight_sum for name, total in sums.items()}, loss_sum / weight_sum, outputs
+
+
+def assert_matches(actual, expected, tolerance=1e-5):
+    """Each tensor within `tolerance` of its largest entry, or of 1% of the largest entry of any tensor."""
+    assert actual.keys() == expected.keys()
+    floor = 0.01 * max(np.abs(x).max() for x in expected.values())
+    assert floor > 0
+    for name, x in expected.items():
+        assert actual[name].shape == x.shape, name
+        error = np.abs(actual[name] - x).max() / max(np.abs(x).max(), floor)
+        assert error <= tolerance, name
+
+
+def logprobs_by_datum(outputs):
+    return {index: output["logprobs"] for index, output in enumerate(outputs)}
+
+
+@contextlib.contextmanager
+def compilations():
+    """A list that gains the name of each program that XLA compiles."""
+    names = []
+
+    def listener(event, duration, **details):
+        if event == "/jax/core/compile/backend_compile_duration":
+            names.append(details.get("fun_name"))
+
+    jax.monitoring.register_event_duration_secs_listener(listener)
+    try:
+        yield names
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listener)
+
+
+def equations(jaxpr):
+    """Every equation of a jaxpr, however deeply nested."""
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jax.extend.core.jaxprs_in_params(equation.params):
+            yield from equations(inner)

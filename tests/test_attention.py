@@ -1,0 +1,166 @@
+"""Attention kernels against attention written out in full. The `gpu` tests run the same checks on real cuDNN."""
+
+import types
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jengine
+from jengine.batching.collate import collate
+from jengine.batching.samples import check_datums
+from jengine.batching.shapes import Planner
+from jengine.kernels import attention, cudnn
+from jengine.kernels.attention import BLOCKWISE_CPU, BLOCKWISE_GPU, CUDNN, choose_attention
+from jengine.kernels.logprobs import target_logprobs
+from jengine.kernels.matmul import linear
+from support import VOCAB, assert_matches, logprobs_by_datum, random_datums
+
+# The last has Datums that lie across the rows of cuDNN's table, and all but the first have padding.
+LENGTHS = [[512] * 4, [700, 1000], [1], [900, 700, 300, 65, 7, 1], [37] * 50, [600, 600, 600]]
+on_cpu_and_gpu = pytest.mark.parametrize("_", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+
+
+def dense_attention(q, k, v, visible, scale):
+    q, k, v = (jnp.repeat(x.astype(jnp.float32), q.shape[1] // x.shape[1], axis=1) for x in (q, k, v))
+    scores = jnp.einsum("qhd,khd->hqk", q, k, precision="highest") * scale
+    return jnp.einsum("hqk,khd->qhd", jax.nn.softmax(jnp.where(visible[None], scores, -1e30)), v, precision="highest")
+
+
+def values_and_gradients(function, arguments, cotangent):
+    def run(*arguments):
+        out, pull_back = jax.vjp(function, *arguments)
+        return out, *pull_back(cotangent.astype(out.dtype))
+
+    return {index: np.asarray(x, np.float32) for index, x in enumerate(jax.jit(run)(*arguments))}
+
+
+def check_kernel(kernel, lengths, dtype, tolerance):
+    batch = collate(check_datums(random_datums(0, lengths), VOCAB), Planner(1, True, 2048, 8192, kernel.slot_counts))
+    owner, segments = batch.tokens.datum[0, 0], batch.tokens.segments[0, 0]
+    rng, real = np.random.default_rng(0), (owner >= 0)[:, None, None]
+    q, k, v, cotangent = (jnp.asarray(rng.normal(size=(2048, heads, 64)), dtype) for heads in (4, 2, 2, 4))
+    visible = np.tril(owner[:, None] == owner[None, :])
+    # Multiplying keeps any NaN that a kernel leaves in the padding.
+    found = values_and_gradients(lambda *qkv: kernel.apply(*qkv, segments, 0.125) * real, (q, k, v), cotangent)
+    expected = values_and_gradients(lambda *qkv: dense_attention(*qkv, visible, 0.125) * real, (q, k, v), cotangent)
+    assert_matches(found, expected, tolerance)
+
+
+@pytest.fixture
+def cudnn_stand_in(monkeypatch):
+    """cuDNN's documented behaviour, behind JAX's own conversion of the lengths and offsets."""
+    fused = cudnn.fused
+
+    def stand_in(q, k, v, *, scale, mask_type, q_seqlen=None, kv_seqlen=None, q_offsets=None, kv_offsets=None):
+        rows, length, heads, width = q.shape
+        if mask_type == fused.MaskType.CAUSAL:
+            starts, sizes = jnp.arange(rows) * length, jnp.full(rows, length)
+        else:
+            sizes, _, offsets, _ = fused._fix_seqlen_offsets(q_seqlen, kv_seqlen, q_offsets, kv_offsets, q, k)
+            sizes = jnp.minimum(sizes.reshape(-1), length)
+            starts = offsets.reshape(-1)[: len(sizes)] // (heads * width)
+        token = jnp.arange(rows * length)[:, None]
+        inside = (starts[None] <= token) & (token < (starts + sizes)[None])
+        segment = inside.argmax(-1)
+        flat = (x.reshape(rows * length, -1, width) for x in (q, k, v))
+        out = dense_attention(*flat, jnp.tril(segment[:, None] == segment[None, :]), scale)
+        return jnp.where(inside.any(-1)[:, None, None], out, jnp.nan).reshape(q.shape).astype(q.dtype)
+
+    monkeypatch.setattr(fused, "dot_product_attention", stand_in)
+
+
+@pytest.mark.parametrize("lengths", LENGTHS[2:5], ids=len)
+def test_blockwise_attention_matches_the_reference(lengths):
+    check_kernel(BLOCKWISE_CPU, lengths, jnp.float32, 1e-5)
+
+
+@pytest.mark.parametrize("lengths", LENGTHS, ids=len)
+def test_the_offsets_given_to_cudnn_describe_the_datums(cudnn_stand_in, lengths):
+    check_kernel(CUDNN, lengths, jnp.float32, 1e-5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("lengths", LENGTHS, ids=len)
+def test_gpu_attention_kernels_match_the_reference(lengths):
+    check_kernel(CUDNN, lengths, jnp.bfloat16, 2e-2)
+    check_kernel(BLOCKWISE_GPU, lengths, jnp.float32, 1e-5)
+
+
+@on_cpu_and_gpu
+def test_linear_gives_a_float32_weight_gradient_that_was_never_rounded(_):
+    rng = np.random.default_rng(0)
+    x, weight, cotangent = (
+        jnp.asarray(rng.normal(size=size), jnp.bfloat16) for size in ((512, 64), (96, 64), (512, 96))
+    )
+    found = values_and_gradients(linear, (x, weight.astype(jnp.float32)), cotangent)
+    x, weight, cotangent = (np.asarray(array, np.float64) for array in (x, weight, cotangent))
+    assert_matches(found, {0: x @ weight.T, 1: cotangent @ weight, 2: cotangent.T @ x}, 2**-7)
+    assert_matches({2: found[2]}, {2: cotangent.T @ x})
+
+
+@on_cpu_and_gpu
+def test_target_logprobs_match_optax(_):
+    rng = np.random.default_rng(0)
+    logits, targets = jnp.asarray(rng.normal(size=(64, 999)) * 5, jnp.float32), rng.integers(999, size=64)
+    cotangent = jnp.asarray(rng.normal(size=64))
+    expected = values_and_gradients(
+        lambda x: -optax.softmax_cross_entropy_with_integer_labels(x, targets), (logits,), cotangent
+    )
+    assert_matches(values_and_gradients(lambda x: target_logprobs(x, targets), (logits,), cotangent), expected)
+
+
+def run_engine(folder, dtype, device, **settings):
+    model = jengine.load_model(folder, pretrained=False, dtype=dtype, head_dim=64, initializer_range=0.05)
+    engine = jengine.Engine(model, mesh=jengine.make_mesh(devices=[device]), microbatch_tokens=2048, **settings)
+    state, result = engine.forward_backward(engine.init(), random_datums(0, [600, 600, 600, 900, 300, 65, 7, 1]))
+    return engine.gradients(state), logprobs_by_datum(result.outputs)
+
+
+@pytest.mark.parametrize("packing", [True, False])
+def test_a_step_laid_out_for_cudnn_matches_the_portable_one(tiny_folder, cudnn_stand_in, monkeypatch, packing):
+    expected = run_engine(tiny_folder, "float32", jax.devices()[0])
+    monkeypatch.setattr("jengine.engine.engine.choose_attention", lambda *_, **__: CUDNN)
+    for found, reference in zip(
+        run_engine(tiny_folder, "float32", jax.devices()[0], packing=packing), expected, strict=True
+    ):
+        assert_matches(found, reference)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("dtype", "settings", "tolerance"),
+    [
+        ("float32", {}, 1e-4),
+        ("bfloat16", {}, 0.1),
+        ("bfloat16", {"packing": False, "recompute": "none"}, 0.1),
+        ("bfloat16", {"recompute": "full"}, 0.1),
+    ],
+)
+def test_a_step_on_the_gpu_matches_float32_on_the_cpu(tiny_folder, dtype, settings, tolerance):
+    expected = run_engine(tiny_folder, "float32", jax.devices("cpu")[0])
+    for found, reference in zip(run_engine(tiny_folder, dtype, jax.devices()[0], **settings), expected, strict=True):
+        assert_matches(found, reference, tolerance)
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({}, None),
+        ({"capability": "8.0", "packing": False}, None),
+        ({"capability": "8.0"}, "packing=False runs on cuDNN"),
+        ({"capability": "7.5", "packing": False}, "from Ampere on"),
+        ({"dtype": "float32"}, "needs bfloat16"),
+        ({"width": 100}, "head size"),
+        ({"version": (0, 10, 2)}, "needs JAX 0.11.2"),
+    ],
+)
+def test_a_gpu_gets_cudnn_or_is_told_why_not(monkeypatch, caplog, change, reason):
+    case = {"capability": "9.0", "packing": True, "dtype": "bfloat16", "width": 128, "version": (0, 11, 2)} | change
+    monkeypatch.setattr(attention.jax, "__version_info__", case["version"])
+    device = types.SimpleNamespace(platform="gpu", compute_capability=case["capability"], device_kind="a card")
+    chosen = choose_attention(device, jnp.dtype(case["dtype"]), case["width"], packing=case["packing"])
+    assert chosen is (BLOCKWISE_GPU if reason else CUDNN)
+    assert reason in caplog.text if reason else not caplog.text

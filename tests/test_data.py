@@ -1,0 +1,193 @@
+"""Files to chats to Datums. The tokenizer has one token a byte, so trained tokens can be read as text."""
+
+import itertools
+import json
+
+import numpy as np
+import pytest
+
+import jengine
+from jengine.data.chat import Renderer
+from jengine.data.dataset import load_datums
+from jengine.data.order import batch_indices
+from jengine.io.hub import locate
+from jengine.io.tokenizer import load_tokenizer
+from support import CHATML, chat, write_rows, write_tokenizer
+
+# Model-written templates, each with a habit that real ones have.
+PROMPT = "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+REASONING = (
+    "{% if tools %}<|start|>tools\n{{ tools | tojson }}<|end|>\n{% endif %}"
+    "{% for m in messages %}<|start|>{{ m.role }}\n"
+    "{% if m.role == 'assistant' and 'user' not in messages[loop.index0:] | map(attribute='role') | list %}"
+    "<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}"
+    "{% for call in m.tool_calls %}[{{ call.function.name }} {{ call.function.arguments | tojson }}]{% endfor %}"
+    "{{ '<|call|>' if m.tool_calls else '<|end|>' }}\n{% endfor %}" + PROMPT
+)
+TEMPLATES = {
+    "chatml": CHATML,
+    "prompt-adds-text": CHATML.replace("assistant\n{% endif", "assistant\n<think>{% endif"),
+    "no-prompt": CHATML.partition("{% if add")[0],
+    "system-moves-to-the-last-user-turn": (
+        "{% for m in messages %}{% if m.role == 'user' %}[INST]"
+        "{{ 'Be brief. ' if loop.revindex <= 2 }}{{ m.content }}[/INST]"
+        "{% else %}{{ m.content }}<|end|>{% endif %}{% endfor %}"
+    ),
+    "ends-with-eos": CHATML.replace("assistant\n{% endif", "assistant\n{% else %}<|eos|>{% endif"),
+}
+
+
+def renderer(folder, template=CHATML):
+    return Renderer(load_tokenizer(write_tokenizer(folder, template)))
+
+
+def trained_text(render, row):
+    tokens, trained, _ = render(row)
+    runs = itertools.groupby(zip(tokens.tolist(), trained, strict=True), key=lambda pair: pair[1])
+    return [render.tokenizer.decode([token for token, _ in run]) for on, run in runs if on]
+
+
+@pytest.fixture(scope="module")
+def render(tiny_folder):
+    return Renderer(load_tokenizer(tiny_folder))
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_only_assistant_turns_and_their_end_token_are_trained(tmp_path, name):
+    render, row = renderer(tmp_path, TEMPLATES[name]), chat("yes", "yes", "é?", " a <|end|> b", "c", "", "d", "ü")
+    assert trained_text(render, row) == ["yes<|end|>", " a <|end|> b<|end|>", "<|end|>", "ü<|end|>"]
+    assert render(row).tokens.tolist() == render.tokenizer.apply_chat_template(row["messages"], return_dict=False)
+
+
+def test_a_template_without_a_special_end_token_trains_its_plain_ending(tmp_path):
+    render = renderer(tmp_path, "{% for m in messages %}{{ m.role }}: {{ m.content }}\n\n{% endfor %}")
+    assert trained_text(render, chat("a", "b", "c", "d")) == ["b\n\n", "d\n\n"]
+
+
+def tool_chat(arguments):
+    calls = [{"type": "function", "function": {"name": name, "arguments": arguments}} for name in "fg"]
+    messages = [
+        {"role": "user", "content": "q", "tool_calls": None},
+        {"role": "assistant", "reasoning_content": "hm", "tool_calls": calls},
+        *[{"role": "tool", "content": "7"}] * 2,
+        {"role": "assistant", "reasoning_content": "so", "content": [{"type": "text", "text": "14"}]},
+    ]
+    return {"messages": messages, "tools": [{"name": "f"}]}
+
+
+@pytest.mark.parametrize("arguments", [{"x": 1}, '{"x": 1}'])
+def test_reasoning_and_tool_calls_are_trained_and_tool_results_are_not(tmp_path, arguments):
+    found = trained_text(renderer(tmp_path, REASONING), tool_chat(arguments))
+    assert found == ['<think>hm</think>[f {"x": 1}][g {"x": 1}]<|call|>', "<think>so</think>14<|end|>"]
+
+
+def test_reasoning_that_the_template_drops_is_reported(tmp_path, caplog):
+    render, row = renderer(tmp_path, REASONING), chat("a", "b", "c", "d")
+    row["messages"][1]["reasoning_content"] = "lost"
+    assert trained_text(render, row) == ["b<|end|>", "<think></think>d<|end|>"]
+    load_datums(write_rows(tmp_path / "rows.jsonl", [chat("a", "b"), row]), render, max_length=99)
+    assert "line 2: the chat template drops some reasoning_content" in caplog.text
+
+
+def test_a_rewritten_turn_that_closes_with_another_token_stops_there(tmp_path):
+    row = tool_chat({})
+    row["messages"] += chat("more", "ok")["messages"]
+    assert trained_text(renderer(tmp_path, REASONING), row) == [
+        "[f {}][g {}]<|call|>",
+        "14<|end|>",
+        "<think></think>ok<|end|>",
+    ]
+
+
+def test_a_message_of_weight_zero_is_context_only(render):
+    row = chat("a", "b", "c", "d")
+    row["messages"][1]["weight"] = 0
+    assert trained_text(render, row) == ["d<|end|>"]
+
+
+def test_text_is_trained_whole_and_ends_once(render):
+    assert trained_text(render, {"text": "ab"}) == trained_text(render, {"text": "ab<|end|>"}) == ["ab<|end|>"]
+
+
+@pytest.mark.slow
+def test_smollm2_trains_both_assistant_end_tokens_though_pad_equals_eos():
+    render = Renderer(load_tokenizer(locate("HuggingFaceTB/SmolLM2-135M-Instruct")))
+    row = chat("Hi", "Hello there.", "And 2+2?", "4")
+    assert trained_text(render, row) == ["Hello there.<|im_end|>", "4<|im_end|>"]
+    tokens, trained, _ = render(row)
+    assert trained[tokens == 2].tolist() == [False, False, True, False, True]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "newline", "role"),
+    [
+        ("utf-8-sig", "\r\n", "User"),
+        ("utf-16", "\r\n\r\n", " USER "),
+        ("utf-32", "\n  \n", "user"),
+        ("utf-8", "\r", "user"),
+    ],
+)
+def test_a_file_as_people_save_it_gives_the_same_datums(tmp_path, render, encoding, newline, role):
+    rows = [chat("é\u2028", "b"), {"text": "ü"}]
+    expected = load_datums(write_rows(tmp_path / "clean.jsonl", rows), render, max_length=99)
+    text = newline.join(json.dumps(row, ensure_ascii=False) for row in rows).replace('"user"', f'"{role}"')
+    (tmp_path / "saved.jsonl").write_bytes(text.encode(encoding))
+    found = load_datums(tmp_path / "saved.jsonl", render, max_length=99)
+    for one, other in zip(found.values(), expected.values(), strict=True):
+        np.testing.assert_equal(vars(one), vars(other))
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (b'{"text": "a"', "one JSON object a line.*column 13"),
+        (b"[1]", "got a list"),
+        (b"[" * 100_000, "one JSON object a line"),
+        (b'{"text": "a", "text": "b"}', "'text' appears twice"),
+        (b'{"text": "\xe9"}', "not valid UTF-8"),
+        (b'{"text": "\\ud800"}', "surrogate"),
+        (b'{"text": 5}', "text: expected a string"),
+        (b'{"question": "a"}', "'messages' or 'text', got.*question"),
+        (b'{"messages": []}', "at least one message"),
+        (b'{"messages": ["a"]}', r"messages\[0\]: expected an object"),
+        (b'{"messages": [{"role": "asistant", "content": "a"}]}', "did you mean 'assistant'"),
+        (b'{"messages": [{"role": "user"}]}', r"messages\[0\].content"),
+        (b'{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "text parts"),
+        (b'{"messages": [{"role": "assistant", "content": "a", "weight": 2}]}', "weight: expected 0 or 1"),
+        (json.dumps(tool_chat("{")).encode(), "expected JSON arguments"),
+        (json.dumps(tool_chat({})).encode(), "does not render tool calls"),
+        (b" " * 2**24 + b"1", "longer than the limit"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_broken_row_is_reported_with_file_line_and_cause(tmp_path, render, line, message):
+    (tmp_path / "rows.jsonl").write_bytes(b'{"text": "fine"}\n\n' + line + b"\n")
+    with pytest.raises(jengine.DatumError, match=f"rows.jsonl, line 3: .*{message}"):
+        load_datums(tmp_path / "rows.jsonl", render, max_length=99)
+
+
+def test_samples_that_lose_targets_are_reported_with_their_lines(tmp_path, render, caplog):
+    path = write_rows(
+        tmp_path / "rows.jsonl", [chat("a", "b"), chat("a" * 40, "b" * 5), chat("a", "b" * 20), chat("a")]
+    )
+    datums = load_datums(path, render, max_length=32)
+    assert {line: int(x.loss_fn_inputs["weights"].sum()) for line, x in datums.items()} == {1: 2, 3: 12}
+    for report in (
+        "line 2: skipped, with no target within max_length=32",
+        "line 3: cut",
+        "loses 9 target",
+        "line 4: skipped",
+    ):
+        assert report in caplog.text
+    with pytest.raises(jengine.DatumError, match="no usable row.*lines 1, 2, 3: skipped"):
+        load_datums(path, render, max_length=5)
+
+
+def test_a_chat_needs_a_template(tmp_path):
+    with pytest.raises(jengine.ConfigError, match="data.chat_template"):
+        renderer(tmp_path, None)(chat("a", "b"))
+
+
+def test_each_epoch_has_every_sample_once_in_a_new_order():
+    epochs = [[i for step in range(start, start + 3) for i in batch_indices(step, 11, 4, seed=0)] for start in (1, 4)]
+    assert sorted(epochs[0]) == sorted(epochs[1]) == list(range(11)) and epochs[0] != epochs[1]

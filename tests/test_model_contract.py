@@ -1,0 +1,87 @@
+"""A model that brings its own statistics, auxiliary loss, buffer, Optax link and batch info needs no engine change."""
+
+import dataclasses
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import jengine
+from jengine import Statistic
+from jengine.model import Blueprint, LayerOutput, Part, buffer, parameter
+from support import chat, datum, make_engine, write_rows
+
+pytestmark = pytest.mark.quick
+
+
+class Counter(nnx.Module):
+    """Adds gain² a weighted token to the loss, and counts tokens."""
+
+    def __init__(self):
+        self.gain, self.seen = parameter(2, mean=3.0), buffer(value=7.0)
+
+    def __call__(self, hidden, context):
+        tokens, real = context.tokens, context.tokens.datum >= 0
+        statistics = {
+            "count": Statistic(real.sum()),
+            "last": Statistic(jnp.where(real, tokens.positions, 0).max(), "max"),
+        }
+        return LayerOutput(hidden, {"penalty": tokens.weights.sum() * self.gain[0] ** 2}, statistics)
+
+
+def count_tokens(updates, state, params, *, statistics, **_):
+    return updates | {f"counter.{n}.seen": 0.001 * statistics["count"].value[n] for n in range(2)}, state
+
+
+def counting(model):
+    counters = [Part.under(f"counter.{n}", Blueprint.of(Counter())) for n in range(2)]
+    architecture = dataclasses.replace(
+        model.architecture,
+        layers=[counters[0], *model.architecture.layers, counters[1]],
+        links={"count": optax.GradientTransformationExtraArgs(lambda _: (), count_tokens)},
+        post_batch_info=jax.tree_util.Partial(
+            lambda found: jengine.BatchForwardInfo(
+                {"counts": found["count"].value, "longest": found["last"].value[0] + 1}
+            )
+        ),
+    )
+    return dataclasses.replace(model, architecture=architecture)
+
+
+@pytest.mark.parametrize(("mesh", "recompute"), [({}, "none"), ({"data": 2, "replica": 2}, "full")])
+def test_statistics_fold_once_and_the_models_link_runs_once_a_step(tiny_folder, mesh, recompute):
+    model = counting(jengine.load_model(tiny_folder, pretrained=False, dtype="bfloat16"))
+    engine = make_engine(model, optax.adamw(0.1, weight_decay=0.5), mesh, microbatch_tokens=10, recompute=recompute)
+    state, first = engine.forward_backward(engine.init(), [datum([1] * n) for n in (2, 10, 3, 9, 8, 7)])
+    engine.forward(state, [datum([1] * 4)])
+    state, second = engine.forward_backward(state, [datum([0, 0.5, 0])])
+    gradients = engine.gradients(state)
+    state, step = engine.optim_step(state)
+
+    assert [x.info["counts"].tolist() for x in (first, second, step)] == [[39, 39], [3, 3], [42, 42]]
+    assert [x.info["longest"] for x in (first, second, step)] == [10, 3, 10]
+    assert [x.info["penalty"] for x in (first, second, step)] == pytest.approx([18, 18, 18])
+    assert step.loss < 10
+    np.testing.assert_allclose(gradients["counter.1.gain"], [6, 0], rtol=1e-6)
+    assert "counter.0.seen" not in gradients
+    assert engine.weights(state)["counter.0.seen"] == pytest.approx(7.042)
+
+    before = engine.weights(state)
+    state, step = engine.optim_step(engine.forward_backward(state, [datum([0, 0])])[0])
+    assert step.skipped
+    chex.assert_trees_all_equal(engine.weights(state), before)
+
+
+def test_the_loop_hands_a_hook_the_models_losses_and_info(model, tmp_path, monkeypatch):
+    monkeypatch.setattr("jengine.recipes.train.load_model", lambda *_, **__: counting(model))
+    rows, infos = write_rows(tmp_path / "rows.jsonl", [chat("a", "b")]), []
+    jengine.train({"model.name": "counting", "data.train": rows, "output_dir": tmp_path / "run"}, [infos.append])
+    (info,) = infos
+    assert isinstance(info, jengine.TrainStepInfo) and isinstance(info.data_info, jengine.DataBatchInfo)
+    assert info.auxiliary_losses == {"penalty": pytest.approx(18)}
+    assert info.total_loss == pytest.approx(info.loss + 18)
+    assert info["counts"] == [info.step_consumed_tokens] * 2 == [22, 22]

@@ -1,0 +1,41 @@
+"""Expected values from transformers on PyTorch, one Datum at a time."""
+
+import torch
+import transformers
+
+from support import TINY
+
+
+def save_random_model(folder, model_type, *, dtype=torch.float32, max_shard_size="1GB", **settings):
+    """Norms and biases are random too, so that leaving one out shows."""
+    torch.manual_seed(0)
+    sizes = {key: value for key, value in TINY.items() if key != "model_type"}
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(model_type, **sizes | settings)
+    )
+    with torch.no_grad():
+        for tensor in model.parameters():
+            if tensor.ndim == 1:
+                tensor += 0.2 * torch.randn_like(tensor)
+    model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
+    return folder
+
+
+def score(folder, datums, *, backward=True):
+    """Log-probabilities by Datum, and the gradient of the weighted mean loss by tensor name."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    weight_sum = sum(float(datum.loss_fn_inputs["weights"].sum()) for datum in datums)
+    logprobs = {}
+    for index, datum in enumerate(datums):
+        ids, targets = (
+            torch.tensor(datum.model_inputs["input_ids"]),
+            torch.tensor(datum.loss_fn_inputs["target_tokens"]),
+        )
+        with torch.set_grad_enabled(backward):
+            picked = -torch.nn.functional.cross_entropy(
+                model(ids[None].long()).logits[0], targets.long(), reduction="none"
+            )
+        if backward:
+            (-(picked * torch.tensor(datum.loss_fn_inputs["weights"])).sum() / weight_sum).backward()
+        logprobs[index] = picked.detach().numpy()
+    return logprobs, {name: tensor.grad.numpy() for name, tensor in model.named_parameters() if backward}
