@@ -210,3 +210,10 @@ def test_a_users_xla_flags_are_not_overridden(model, monkeypatch):
     assert make_engine(model, mesh={"data": 2}).compiler_options == {option: False}
     monkeypatch.setenv("XLA_FLAGS", f"--{option}=true")
     assert make_engine(model, mesh={"data": 2}).compiler_options == {}
+
+
+def test_a_long_loop_that_reads_nothing_does_not_deadlock_a_cpu_mesh(donating):
+    state, batch = donating.init(), donating.collate(A + B)
+    for _ in range(200):
+        state, _ = donating.optim_step(donating.forward_backward(state, batch)[0])
+    assert state.step == 200

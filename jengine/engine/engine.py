@@ -74,6 +74,7 @@ class Engine:
         self._batch_shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), BATCH_PARTITIONS)
         totals = step.abstract_totals(self._collate_on_host([Datum.from_tokens([0, 0])]))
         self._programs = Programs(step, chain, totals, self._options, donate)
+        self._throttle = platform.Throttle(mesh)
         _log_choices(model, layout, attention.name, recompute)
 
     @property
@@ -106,7 +107,9 @@ class Engine:
     ) -> ForwardResult:
         """Score the data, and change nothing."""
         self._check(state)
-        return self._programs.forward(state.compute, self._batch(data)[0], as_pytree(loss_fn), outputs=bool(outputs))
+        result = self._programs.forward(state.compute, self._batch(data)[0], as_pytree(loss_fn), outputs=bool(outputs))
+        self._throttle.after(result.loss)
+        return result
 
     def forward_backward(
         self, state: TrainState, data: Sequence[Datum] | Batch, loss_fn: LossFn = cross_entropy, *, outputs: bool = True
@@ -118,6 +121,7 @@ class Engine:
         window, result = self._programs.forward_backward(
             state.compute, state.window, batch, as_pytree(loss_fn), outputs=bool(outputs)
         )
+        self._throttle.after(result.loss)
         return dataclasses.replace(state, window=window, ledger=ledger), result
 
     def optim_step(self, state: TrainState, **hyperparameters: Any) -> tuple[TrainState, OptimStepResult]:

@@ -1,8 +1,10 @@
-"""Defaults and XLA options for the kind of device."""
+"""Defaults, XLA options and workarounds for the kind of device."""
 
+import collections
 import os
 from typing import Any, NamedTuple
 
+import jax
 from jax.sharding import Mesh
 
 
@@ -31,3 +33,17 @@ def compiler_options(mesh: Mesh) -> dict[str, Any]:
         options["xla_cpu_enable_concurrency_optimized_scheduler"] = False
     flags = {flag.lstrip("-").partition("=")[0] for flag in os.environ.get("XLA_FLAGS", "").split()}
     return {name: value for name, value in options.items() if not flags & {name, f"no{name}"}}
+
+
+class Throttle:
+    """Keeps the host a few calls ahead of a CPU mesh: before JAX 0.12, collectives deadlock behind a long queue."""
+
+    def __init__(self, mesh: Mesh) -> None:
+        self._active = mesh.size > 1 and mesh.devices.flat[0].platform == "cpu"
+        self._pending: collections.deque[jax.Array] = collections.deque()
+
+    def after(self, result: jax.Array) -> None:
+        if self._active and not isinstance(result, jax.core.Tracer):
+            self._pending.append(result)
+            if len(self._pending) > 4 and not (oldest := self._pending.popleft()).is_deleted():
+                oldest.block_until_ready()
