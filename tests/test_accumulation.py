@@ -1,5 +1,7 @@
 """The window's lifecycle, eagerly and under a user's jit and scan."""
 
+import types
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -9,6 +11,7 @@ import pytest
 
 import jengine
 from jengine import LifecycleError, SkipReason
+from jengine.engine import platform
 from support import assert_matches, compilations, datum, logprobs_by_datum, make_engine, random_datums
 
 A, B = random_datums(0, [5, 30]), random_datums(1, [12, 3, 8])
@@ -210,6 +213,13 @@ def test_a_users_xla_flags_are_not_overridden(model, monkeypatch):
     assert make_engine(model, mesh={"data": 2}).compiler_options == {option: False}
     monkeypatch.setenv("XLA_FLAGS", f"--{option}=true")
     assert make_engine(model, mesh={"data": 2}).compiler_options == {}
+
+
+@pytest.mark.quick
+def test_this_version_of_xla_knows_the_gpu_options():
+    cards = types.SimpleNamespace(size=2, devices=np.array([types.SimpleNamespace(platform="gpu")]))
+    options = platform.compiler_options(cards)
+    assert options and jax.jit(lambda x: x + 1, compiler_options=options)(1) == 2
 
 
 def test_a_long_loop_that_reads_nothing_does_not_deadlock_a_cpu_mesh(donating):

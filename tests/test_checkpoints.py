@@ -51,9 +51,9 @@ def test_a_checkpoint_continues_on_another_mesh(model, saved, mesh):
     assert_matches(engine.weights(state), first.weights(expected))
 
 
-def test_an_engine_without_an_optimizer_reads_the_weights(model, saved):
+def test_an_engine_without_an_optimizer_reads_the_weights_in_another_compute_type(tiny_folder, saved):
     folder, first, _ = saved
-    engine = make_engine(model)
+    engine = make_engine(jengine.load_model(tiny_folder, pretrained=False, dtype="bfloat16"))
     found = engine.weights(jengine.load_checkpoint(folder, engine))
     chex.assert_trees_all_equal(found, first.weights(jengine.load_checkpoint(folder, first)))
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from jengine.batching.packing import Bins, pack
 from jengine.errors import DatumError
 
-# Packed rows shorter than this would only add shapes to compile.
-_SHORTEST_PACKED_ROW = 1024
+# Shorter rows would only add shapes to compile.
+_SHORTEST_PACKED_ROW, _SHORTEST_PADDED_ROW = 1024, 128
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Planner:
         tokens = self._tokens(lengths)
         if self.slot_counts is None:
             return self._arrange(lengths, tokens, rows=1, slots=tokens)
-        padded = self._arrange(lengths, tokens, _rows(tokens, max(lengths)), slots=1)
+        padded = self._arrange(lengths, tokens, _rows(tokens, max(*lengths, _SHORTEST_PADDED_ROW)), slots=1)
         if not self.packing:
             return padded
         rows = _rows(tokens, max(*lengths, _SHORTEST_PACKED_ROW))

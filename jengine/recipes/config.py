@@ -1,5 +1,6 @@
 """The settings of a training run."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -16,8 +17,8 @@ def _not_a_flag(value: Any) -> Any:
     return value
 
 
-def _not_empty(value: Any) -> Any:
-    if value == "":
+def _a_path(value: Any) -> Any:
+    if value == "" or not isinstance(value, str | os.PathLike):
         raise ValueError("expected a path")
     return value
 
@@ -27,7 +28,7 @@ Number = Annotated[float, BeforeValidator(_not_a_flag), Field(ge=0, allow_inf_na
 Count = Annotated[Integer, Field(gt=0)]
 Positive = Annotated[Number, Field(gt=0)]
 Beta = Annotated[Number, Field(lt=1)]
-Location = Annotated[Path, BeforeValidator(_not_empty), AfterValidator(Path.expanduser)]
+Location = Annotated[Path, BeforeValidator(_a_path), AfterValidator(Path.expanduser)]
 
 
 class Section(pydantic.BaseModel):

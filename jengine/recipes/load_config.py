@@ -56,5 +56,6 @@ def _explain(problem: Mapping[str, Any]) -> str:
     if problem["type"] == "missing":
         return f"{key} is required"
     if problem["type"] == "model_type":
-        return f"{key}: expected a section with keys such as {next(known for known in KEYS if known.startswith(key))}"
+        example = next(known for known in KEYS if known.startswith(key))
+        return f"{key}: expected a section with keys such as {example}, got {reprlib.repr(value)}"
     return f"{key}: {problem['msg'].removeprefix('Value error, ')}, got {reprlib.repr(value)}"

@@ -173,9 +173,9 @@ def _count_steps(config: Config, samples: int) -> int:
 def _warn_of_untrained_end_token(model: Model, renderer: Renderer) -> None:
     """Base models often ship a zero embedding for their chat tokens, and then rarely learn to stop."""
     token, vocab_size = renderer.end_of_turn, model.architecture.vocab_size
-    if model.source is None or token is None or token >= vocab_size:
+    table = model.architecture.embed.names.get("weight")
+    if model.source is None or table is None or token is None or token >= vocab_size:
         return
-    table = model.architecture.embed.names["weight"]
     usual = np.median(np.linalg.norm(model.source.read(table, (slice(0, min(1024, vocab_size)),)), axis=-1))
     if np.linalg.norm(model.source.read(table, (slice(token, token + 1),))) < 0.01 * usual:
         name = renderer.tokenizer.convert_ids_to_tokens(token)
