@@ -201,6 +201,11 @@ def test_a_jit_may_close_over_the_state_and_the_datums_but_not_read_outputs(dona
         jax.make_jaxpr(lambda: donating.forward(state, A).outputs)()
 
 
+def test_a_batch_restores_only_its_own_result(engine, state):
+    with pytest.raises(LifecycleError, match="another batch"):
+        engine.collate(A).restore(engine.forward(state, B))
+
+
 def test_eager_calls_keep_their_bookkeeping_on_the_host(engine, state):
     state, _ = engine.forward_backward(engine.begin_accumulation(state, [A]), A)
     for now in (state, engine.optim_step(state)[0]):

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -94,6 +95,7 @@ def test_the_mesh_changes_no_loss(settings, finished, tmp_path):
         ({"train.seed": 1}, "holds a different run .train.seed was 0 and is now 1"),
         ({"data.max_length": 30}, "holds a different run .the tokens and weights of data.train"),
         ({"train.steps": 2}, "a run of 9 steps, past the 2"),
+        ({"optimizer.learning_rate": 1}, "a finished run .optimizer.learning_rate was 0.02 and is now 1"),
         ({"train.batchsize": 2}, "did you mean 'train.batch_size'"),
         ({"data.train": "absent.jsonl"}, "absent.jsonl: no such file"),
         ({"mesh.data": 3}, "does not fit 8 device"),
@@ -112,6 +114,12 @@ def test_a_mistake_exits_with_status_2_and_leaves_the_run_alone(settings, finish
     assert main(arguments(settings | {"output_dir": finished} | changes)) == 2
     assert re.match(f"jengine: error: .*{message}", capsys.readouterr().err.splitlines()[-1])
     assert metrics(finished) == before
+
+
+def test_a_model_whose_checkpoints_were_deleted_is_not_overwritten(settings, finished, tmp_path):
+    shutil.copytree(finished / "model", tmp_path / "model")
+    with pytest.raises(jengine.ConfigError, match="holds a model and no checkpoint"):
+        jengine.train(settings | {"output_dir": tmp_path})
 
 
 def test_a_base_model_takes_a_template_and_is_warned_of_an_untrained_end_token(engine, state, tmp_path, caplog):

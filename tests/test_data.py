@@ -86,7 +86,15 @@ def test_reasoning_that_the_template_drops_is_reported(tmp_path, caplog):
     row["messages"][1]["reasoning_content"] = "lost"
     assert trained_text(render, row) == ["b<|end|>", "<think></think>d<|end|>"]
     load_datums(write_rows(tmp_path / "rows.jsonl", [chat("a", "b"), row]), render, max_length=99)
-    assert "line 2: the chat template drops some reasoning_content" in caplog.text
+    assert "line 2: the chat template drops some assistant reasoning_content" in caplog.text
+
+
+def test_whatever_else_the_template_drops_is_reported(tmp_path):
+    template = CHATML.replace("m.content", "m.content.split('</think>')[-1] if m.role != 'developer'")
+    row = chat("a", "<think>why</think>b") | {"tools": [{"name": "f"}]}
+    row["messages"].insert(0, {"role": "developer", "content": "Be brief."})
+    assert renderer(tmp_path, template)(row).dropped == {"tools", "developer content", "assistant content"}
+    assert not renderer(tmp_path, REASONING)(tool_chat({})).dropped
 
 
 def test_a_rewritten_turn_that_closes_with_another_token_stops_there(tmp_path):
@@ -155,7 +163,7 @@ def test_a_file_as_people_save_it_gives_the_same_datums(tmp_path, render, encodi
         (b'{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "text parts"),
         (b'{"messages": [{"role": "assistant", "content": "a", "weight": 2}]}', "weight: expected 0 or 1"),
         (json.dumps(tool_chat("{")).encode(), "expected JSON arguments"),
-        (json.dumps(tool_chat({})).encode(), "does not render tool calls"),
+        (json.dumps(tool_chat({})).replace('"hm"', '"hm", "content": "f g"').encode(), "does not render tool calls"),
         (b" " * 2**24 + b"1", "longer than the limit"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -11,7 +11,7 @@ from jengine.batching.packing import pack
 from jengine.batching.samples import check_datums
 from jengine.batching.shapes import Planner
 from jengine.kernels.attention import CUDNN
-from support import VOCAB, datum, random_datums
+from support import VOCAB, datum, make_engine, random_datums
 
 
 def sample(ids=(1, 2), layouts=None, pads=None, **inputs):
@@ -120,6 +120,17 @@ def test_like_gives_the_same_shapes_or_says_why_not(engine):
         engine.collate(random_datums(0, [100] * 30), like)
     with pytest.raises(jengine.DatumError, match="as in `like`"):
         engine.collate([datum([1], extra=1.0)], like)
+
+
+def test_the_shapes_of_all_datums_together_hold_each_batch(model):
+    engine, long, many = make_engine(model), random_datums(0, [300]), random_datums(0, [200] * 40)
+    like = engine.collate(long + many)
+    assert {engine.collate(datums, like).tokens.datum.shape for datums in (long, many)} == {(64, 1, 512)}
+
+
+def test_numpy_integers_serve_as_a_size_and_a_seed(model):
+    engine = make_engine(model, microbatch_tokens=np.int64(64))
+    assert engine.collate([sample()]).tokens.datum.shape[-1] == 64 and engine.init(np.int64(1)).step == 0
 
 
 def test_shards_get_even_loads():

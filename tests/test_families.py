@@ -18,7 +18,7 @@ LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_fr
 YARN = {"rope_type": "yarn", "factor": 4.0}
 ORIGINAL = {"original_max_position_embeddings": 64, "rope_theta": 500.0}
 CASES = {
-    "llama-tied": ("llama", {"rope_parameters": LLAMA3 | ORIGINAL}),
+    "llama-tied": ("llama", {"rope_parameters": LLAMA3 | ORIGINAL, "pad_token_id": 2}),
     "llama-biased": (
         "llama",
         {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": False, "num_key_value_heads": 4},
@@ -40,7 +40,8 @@ def assert_agrees_with_transformers(folder, datums, **engine_settings):
 def test_logprobs_and_every_gradient_match_transformers(tmp_path, case):
     family, settings = CASES[case]
     folder = save_random_model(tmp_path, family, max_shard_size="20KB", **settings)
-    assert_agrees_with_transformers(folder, random_datums(0, [5, 1, 150, 70, 33]), mesh={"data": 2})
+    with_pad_ids = jengine.Datum.from_tokens([1, 5, 2, 1, 7, 2, 2])
+    assert_agrees_with_transformers(folder, [*random_datums(0, [5, 1, 150, 70, 33]), with_pad_ids], mesh={"data": 2})
 
 
 @pytest.mark.slow
@@ -50,7 +51,7 @@ def test_the_real_smollm2_matches_transformers():
     texts = [
         "The capital of France is Paris, and that of Peru is Lima.",
         "def add(a, b):\n    return a + b\n" * 7,
-        "Hi there",
+        "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\nHello there.<|im_end|>",
     ]
     tokens = [tokenizer.encode(text) for text in texts]
     datums = [jengine.Datum.from_tokens(ids, np.linspace(0, 1, len(ids))) for ids in tokens]

@@ -84,6 +84,8 @@ def test_missing_or_truncated_weight_files_are_named(tmp_path, tensors):
         ({"layer_types": ["sliding_attention"] * 2}, "layer_types.*sliding_attention"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"num_key_value_heads": 3}, "num_key_value_heads.*divisor"),
+        ({"layer_types": 3}, "layer_types.*got 3"),
+        ({"max_position_embeddings": None}, "max_position_embeddings"),
         ({"hidden_size": "32"}, "hidden_size.*integer"),
         ({"tie_word_embeddings": "false"}, "tie_word_embeddings"),
         ({"rope_scaling": {"type": "longrope"}}, "rope_type.*'longrope'"),
@@ -136,6 +138,8 @@ def test_both_rope_spellings_and_overrides_give_the_same_frequencies(tmp_path):
 def test_a_missing_folder_or_broken_config_is_named(tmp_path):
     with pytest.raises(jengine.ConfigError, match="no such folder"):
         jengine.load_model(tmp_path / "absent")
+    with pytest.raises(jengine.ConfigError, match="no such folder"):
+        jengine.load_model("~absent/model")
     (tmp_path / "config.json").write_text("{")
     with pytest.raises(jengine.ConfigError, match="config.json: not valid JSON"):
         jengine.load_model(tmp_path)

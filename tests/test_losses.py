@@ -104,6 +104,13 @@ def test_a_loss_sees_pad_values_on_padding_even_in_a_full_microbatch(engine, sta
     assert engine.forward(state, datums, count_real).loss_sum == 163
 
 
+def test_padding_never_brings_a_per_datum_value_of_its_own(engine, state):
+    def mean(output, inputs):
+        return jnp.sum(inputs["weights"] / inputs["count"])
+
+    assert engine.forward(state, [datum([1] * n, count=float(n)) for n in (2, 4)], mean).loss_sum == 2
+
+
 def test_logprobs_entropy_logits_and_hidden_agree_with_numpy(engine, state):
     def everything(output, inputs):
         return -output.logprobs, {name: getattr(output, name) for name in ("logprobs", "entropy", "logits", "hidden")}
@@ -180,6 +187,11 @@ def test_a_faulty_loss_is_named(engine, state, body, error, message):
 
     with pytest.raises(error, match=message):
         engine.forward_backward(state, [datum([1, 1])], broken)
+
+
+def test_a_pytree_loss_with_a_text_leaf_is_refused(engine, state):
+    with pytest.raises(jengine.ConfigError, match="loss given: expected numbers.*'mean'"):
+        engine.forward(state, [datum([1])], jax.tree_util.Partial(given, kind="mean"))
 
 
 def test_cross_entropy_without_targets_names_the_field(engine, state):

@@ -94,12 +94,39 @@ def test_a_bad_step_changes_nothing_and_the_next_one_takes_its_place(scheduled, 
     assert [first.learning_rate, second.learning_rate] == pytest.approx([0.01, 0.02]) and not second.skipped
 
 
-def test_a_nested_hyperparameter_is_overridden_and_a_scheduled_one_is_refused(scheduled):
+def test_a_nested_hyperparameter_is_overridden(scheduled):
     state = scheduled.init()
     plain, decayed = (take_step(scheduled, state, weight_decay=value)[3] for value in (0.0, 50.0))
     assert_matches({name: decayed[name] - plain[name] for name in plain}, scaled(scheduled.weights(state), 0.01 * 50))
+
+
+@pytest.mark.quick
+def test_an_override_replaces_a_schedule_for_one_step_even_where_it_is_zero(model):
+    optimizer = optax.inject_hyperparams(optax.sgd)(optax.linear_schedule(0.0, 4.0, 4))
+    engine = make_engine(model, optimizer, {"data": 2}, max_grad_norm=None)
+    state = engine.init()
+    for overrides, rate in (({"learning_rate": 0.5}, 0.5), ({}, 1), ({"learning_rate": 3}, 3)):
+        state, step, gradients, fall = take_step(engine, state, **overrides)
+        assert step.learning_rate == rate
+        assert_matches(fall, scaled(gradients, rate), 1e-3)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    "wrap", [lambda x: optax.apply_if_finite(x, 3), lambda x: optax.MultiSteps(x, 2)], ids=range(2)
+)
+def test_a_schedule_out_of_an_overrides_reach_is_refused_and_never_ignored(model, wrap):
+    engine = make_engine(model, wrap(optax.inject_hyperparams(optax.sgd)(optax.linear_schedule(1.0, 2.0, 4))))
+    state, _ = engine.forward_backward(engine.init(), DATUMS)
     with pytest.raises(jengine.ConfigError, match="'learning_rate' follows a schedule"):
-        take_step(scheduled, state, learning_rate=0.1)
+        engine.optim_step(state, learning_rate=0.1)
+    assert not engine.optim_step(state)[1].skipped
+
+
+def test_an_infinite_rate_skips_the_step(model):
+    engine = make_engine(model, optax.sgd(lambda count: 0.1 / jnp.sqrt(count)))
+    _, step, _, fall = take_step(engine, engine.init())
+    assert step.skip_reason == SkipReason.NON_FINITE and norm(fall) == 0
 
 
 def test_bfloat16_training_keeps_small_updates_in_float32_masters(tiny_folder):

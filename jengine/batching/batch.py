@@ -28,6 +28,9 @@ class HasTokenOutputs(Protocol):
     @property
     def token_outputs(self) -> dict[str, Any] | None: ...
 
+    @property
+    def token_datums(self) -> Any: ...
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -36,14 +39,17 @@ class Batch:
 
     tokens: Tokens
     token_inputs: dict[str, jax.Array]
-    pad_values: dict[str, jax.Array]
+    pad_values: dict[str, jax.Array]  # Per-Datum inputs are repeated into `token_inputs`, and have none.
     replicated_inputs: dict[str, jax.Array]
     microbatches: jax.Array  # How much of the capacity is in use.
     fingerprint: jax.Array
 
     def restore(self, result: HasTokenOutputs) -> list[dict[str, np.ndarray]]:
         """One dict of outputs for each Datum of this batch, in the caller's order and without padding."""
-        return restore(self.tokens.datum, result.token_outputs)
+        outputs = restore(result.token_datums, result.token_outputs)
+        if outputs and not np.array_equal(result.token_datums, self.tokens.datum):
+            raise LifecycleError("restore: this result came from another batch")
+        return outputs
 
 
 def restore(datum: jax.Array, token_outputs: dict[str, Any] | None) -> list[dict[str, np.ndarray]]:
@@ -51,8 +57,8 @@ def restore(datum: jax.Array, token_outputs: dict[str, Any] | None) -> list[dict
         return []
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((datum, token_outputs))):
         raise LifecycleError("outputs cannot be read inside jit: return the result, then call batch.restore(result)")
-    if datum.ndim != 3 or any(leaf.shape[:3] != datum.shape for leaf in jax.tree.leaves(token_outputs)):
-        raise LifecycleError("restore takes the result of one call on this batch; index stacked results first")
+    if datum.ndim != 3:
+        raise LifecycleError("restore takes the result of one call; index stacked results first")
     owners, token_outputs = jax.device_get((datum, token_outputs))
     real = np.nonzero(owners >= 0)
     order = np.argsort(owners[real], kind="stable")

@@ -48,7 +48,7 @@ def collate(samples: Sequence[Sample], planner: Planner, like: Batch | None = No
     tokens = Tokens(input_ids, positions, datum, inputs.pop("weights"), segments.reshape(*lead, shape.rows, -1))
     replicated: Any = {name: value.copy() for name, value in first.values.items() if name not in (*inputs, "weights")}
     scalars: Any = np.int32(len(arrangement.bins) // planner.shards), fingerprint(samples)
-    pads: Any = {name: first.pads[name] for name in inputs}
+    pads: Any = {name: first.pads[name] for name in inputs if first.fields[name].layout is Layout.PER_TOKEN}
     batch = Batch(tokens, inputs, pads, replicated, *scalars)
     if like is not None and _signature(batch) != _signature(like):
         raise DatumError(f"loss_fn_inputs: expected {_signature(like)}, as in `like`, got {_signature(batch)}")

@@ -8,6 +8,7 @@ from jengine.errors import DatumError
 
 # Shorter rows would only add shapes to compile.
 _SHORTEST_PACKED_ROW, _SHORTEST_PADDED_ROW = 1024, 128
+_LIKE_ADVICE = "for shapes that hold every batch, collate all their Datums together and pass that"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,13 +87,13 @@ class Planner:
 
     def _fit(self, lengths: Sequence[int], like: Shape) -> Arrangement:
         self.check_shape(like)
-        _refuse_longer(lengths, like.tokens // like.rows, "the batch given as `like`")
+        _refuse_longer(lengths, like.tokens // like.rows, f"the batch given as `like` ({_LIKE_ADVICE})")
         arrangement = self._arrange(lengths, like.tokens, like.rows, like.slots)
         needed = len(arrangement.bins) // self.shards
         if needed > like.capacity:
             raise DatumError(
                 f"these Datums need {needed} micro-batches, and the batch given as `like` holds {like.capacity}; "
-                "collate the largest batch first"
+                f"{_LIKE_ADVICE}"
             )
         return dataclasses.replace(arrangement, shape=like)
 

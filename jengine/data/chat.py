@@ -1,5 +1,6 @@
 """Turn a row into tokens, and find those that the assistant wrote."""
 
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ _STAND_IN = {"role": "assistant", "content": "\ue000jengine\ue000"}
 class Rendered(NamedTuple):
     tokens: np.ndarray
     trained: np.ndarray
-    dropped_reasoning: bool = False
+    dropped: Collection[str] = ()
 
 
 class Renderer:
@@ -44,18 +45,39 @@ class Renderer:
         text = self._render(messages, tools)
         encoded = self._encode(text, add_special_tokens=False, return_offsets_mapping=True)
         starts, ends = np.array(encoded["offset_mapping"]).reshape(-1, 2).T
-        trained, dropped_reasoning = np.zeros(len(starts), bool), False
+        trained = np.zeros(len(starts), bool)
         for index, message in enumerate(messages):
             if message["role"] != "assistant" or not message.get("weight", 1):
                 continue
             start = self._start(messages, tools, index, text)
             end = self._end(messages, tools, index, text, start)
             trained |= (ends > start) & (starts < end)
-            for call in message.get("tool_calls") or ():
-                if str(call.get("function", call).get("name", "")) not in text[start:end]:
-                    raise DatumError(f"messages[{index}].tool_calls: the chat template does not render tool calls")
-            dropped_reasoning |= str(message.get("reasoning_content", "")).strip() not in text[start:end]
-        return Rendered(np.array(encoded["input_ids"], np.int32), trained, dropped_reasoning)
+        return Rendered(np.array(encoded["input_ids"], np.int32), trained, self._dropped(messages, tools, text))
+
+    def _dropped(self, messages: Messages, tools: Any, text: str) -> set[str]:
+        """What the template leaves out. Losing a tool call is an error, as the turn would teach not to make it."""
+        dropped = {"tools"} if tools and self._same_without(text, messages, None) else set()
+        for index, message in enumerate(messages):
+            without = [
+                *messages[:index],
+                {k: v for k, v in message.items() if k != "tool_calls"},
+                *messages[index + 1 :],
+            ]
+            if message.get("tool_calls") and self._same_without(text, without, tools):
+                raise DatumError(f"messages[{index}].tool_calls: the chat template does not render tool calls")
+        squeezed = "".join(text.split())  # Templates may change whitespace, and may quote a tool's result.
+        return dropped | {
+            f"{message['role']} {key}"
+            for message in messages
+            for key in ("content", "reasoning_content")
+            if message["role"] != "tool" and "".join(str(message.get(key, "")).split()) not in squeezed
+        }
+
+    def _same_without(self, text: str, messages: Messages, tools: Any) -> bool:
+        try:
+            return self._render(messages, tools) == text
+        except DatumError:  # The template needs what was taken out, so it reads it.
+            return False
 
     def _start(self, messages: Messages, tools: Any, index: int, text: str) -> int:
         """Where an assistant turn begins: after the prompt that a server would send, or failing that its header."""

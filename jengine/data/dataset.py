@@ -1,5 +1,6 @@
 """A data file as a list of Datums."""
 
+import collections
 import logging
 from pathlib import Path
 
@@ -18,35 +19,28 @@ def load_datums(
 ) -> dict[int, Datum]:
     """Datums by line number, cut to `max_length` tokens. A sample with no target is reported and dropped."""
     datums: dict[int, Datum] = {}
-    cut, emptied, untrained, unreasoned, lost = [], [], [], [], 0
+    notes: dict[str, list[int]] = collections.defaultdict(list)
+    cut, lost = [], 0
     for line, row in read_rows(path):
         try:
-            tokens, trained, dropped_reasoning = renderer(row)
+            tokens, trained, dropped = renderer(row)
             if vocab_size is not None and (highest := tokens.max(initial=0)) >= vocab_size:
                 raise DatumError(f"the tokenizer gives id {highest}, outside the model's vocabulary of {vocab_size}")
         except DatumError as error:
             raise DatumError(f"{path}, line {line}: {error}") from None
-        if dropped_reasoning:
-            unreasoned.append(line)
+        for part in dropped:
+            notes[f"the chat template drops some {part}"].append(line)
         if not trained[1:].any():
-            untrained.append(line)
+            notes["skipped, with no assistant turn or text to train on"].append(line)
         elif not trained[1:max_length].any():
-            emptied.append(line)
+            notes[f"skipped, with no target within max_length={max_length}"].append(line)
         else:
             datums[line] = Datum.from_tokens(tokens[:max_length], trained[:max_length]).weighted(weighting)
             if trained[max_length:].any():
                 cut.append(line)
                 lost += int(trained[max_length:].sum())
-    problems = [
-        f"{path}, {_lines(lines)}: {problem}"
-        for lines, problem in (
-            (untrained, "skipped, with no assistant turn or text to train on"),
-            (emptied, f"skipped, with no target within max_length={max_length}"),
-            (unreasoned, "the chat template drops some reasoning_content, which is therefore not trained on"),
-            (cut, f"cut to max_length={max_length}, which loses {lost} target token(s)"),
-        )
-        if lines
-    ]
+    notes[f"cut to max_length={max_length}, which loses {lost} target token(s)"] = cut
+    problems = [f"{path}, {_lines(lines)}: {note}" for note, lines in notes.items() if lines]
     if not datums:
         raise DatumError("; ".join([f"{path}: no usable row", *problems]))
     for problem in problems:

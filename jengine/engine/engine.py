@@ -60,6 +60,7 @@ class Engine:
         mesh = make_mesh() if mesh is None else mesh
         check_mesh(mesh)
         _check_settings(model, optimizer, max_grad_norm, skip_grad_norm, microbatch_tokens, recompute)
+        budget = None if microbatch_tokens is None else int(microbatch_tokens)
         architecture, sizes = model.architecture, platform.default_sizes(mesh)
         layout = WeightLayout(architecture, mesh, model.dtype)
         attention = choose_attention(mesh.devices.flat[0], model.dtype, architecture.attention_width, packing=packing)
@@ -68,9 +69,7 @@ class Engine:
         chain = None if optimizer is None else Chain(optimizer, architecture, max_grad_norm, skip_grad_norm)
 
         self._model, self._mesh, self._options = model, mesh, platform.compiler_options(mesh)
-        self._planner = Planner(
-            batch_shards(mesh), packing, microbatch_tokens, sizes.microbatch_tokens, attention.slot_counts
-        )
+        self._planner = Planner(batch_shards(mesh), packing, budget, sizes.microbatch_tokens, attention.slot_counts)
         self._batch_shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), BATCH_PARTITIONS)
         totals = step.abstract_totals(self._collate_on_host([Datum.from_tokens([0, 0])]))
         self._programs = Programs(step, chain, totals, self._options, donate)

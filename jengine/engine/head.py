@@ -25,12 +25,14 @@ class LossInputs(NamedTuple):
     replicated: Tensors
 
     def take(self, index: jax.Array) -> Tensors:
-        """The inputs of some tokens, with pad values where the index is out of range."""
+        """The inputs of some tokens. An index out of range is padding, which belongs to the first token's Datum."""
 
-        def rows(x: jax.Array, pad: jax.Array) -> jax.Array:
-            return jnp.where(jnp.expand_dims(index < len(x), range(1, x.ndim)), x.at[index].get(mode="clip"), pad)
+        def rows(name: str, x: jax.Array) -> jax.Array:
+            real = jnp.expand_dims(index < len(x), range(1, x.ndim))
+            taken = x.at[index].get(mode="clip")
+            return jnp.where(real, taken, self.pad_values.get(name, taken[:1]))
 
-        return jax.tree.map(rows, self.per_token, self.pad_values) | self.replicated
+        return {name: rows(name, x) for name, x in self.per_token.items()} | self.replicated
 
 
 class Summed(NamedTuple):

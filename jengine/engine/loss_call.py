@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jengine.errors import ConfigError, DatumError
 from jengine.losses import LossFn, ModelOutput
@@ -24,6 +25,9 @@ def as_pytree(loss_fn: Any) -> LossFn:
         raise ConfigError(f"loss_fn: expected a function of (output, inputs), got {loss_fn!r}")
     if jax.tree_util.all_leaves([loss_fn]):
         return jax.tree_util.Partial(loss_fn)
+    for leaf in jax.tree.leaves(loss_fn):
+        if not isinstance(leaf, jax.Array | np.ndarray | np.generic | int | float):
+            raise ConfigError(f"loss {_name(loss_fn)}: expected numbers as its leaves, got {leaf!r}; make that static")
     return loss_fn
 
 

@@ -1,6 +1,7 @@
 """Fill the master weights, a shard at a time."""
 
 import functools
+import numbers
 import zlib
 from typing import Any
 
@@ -28,8 +29,8 @@ def initial_weights(model: Model, layout: WeightLayout, key: Any) -> Tensors:
 
 
 def _as_key(key: Any) -> jax.Array:
-    if key is None or isinstance(key, int):
-        return jax.random.key(key or 0)
+    if key is None or isinstance(key, numbers.Integral):
+        return jax.random.key(int(key or 0))
     if not isinstance(key, jax.Array):
         raise ConfigError(f"key: expected a JAX random key or an integer seed, got {key!r}")
     return key

@@ -29,7 +29,7 @@ _ARRAYS = re.compile(r"arrays-[0-9a-f]{32}")
 def save_checkpoint(folder: str | os.PathLike[str], engine: Engine, state: TrainState) -> None:
     """Save the weights, the optimizer's state, the step and an open window. Replaces a checkpoint in `folder`."""
     engine._check(state)
-    folder = Path(folder).expanduser().resolve()
+    folder = Path(os.path.expanduser(folder)).resolve()
     items = {"step": state.step, "weights": state.params, "optimizer": state.opt_state}
     if state.ledger.calls or state.ledger.planned:
         gradients = engine._programs.gradient_sums(state.window.gradients)
@@ -55,7 +55,7 @@ def save_checkpoint(folder: str | os.PathLike[str], engine: Engine, state: Train
 
 def load_checkpoint(folder: str | os.PathLike[str], engine: Engine) -> TrainState:
     """The saved state, on this engine's mesh. An engine without an optimizer leaves the optimizer's state unread."""
-    folder = Path(folder).expanduser().resolve()
+    folder = Path(os.path.expanduser(folder)).resolve()
     manifest, programs = _read_manifest(folder), engine._programs
     like = programs.abstract_state
     wanted = {"weights": like.params, "step": like.step, "optimizer": like.opt_state}

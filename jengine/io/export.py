@@ -31,7 +31,7 @@ def export_model(
     `dtype` defaults to the compute type. `tokenizer` replaces the model's own, as when you gave it a chat template.
     """
     engine._check(state)
-    model, folder = engine.model, Path(folder).expanduser().resolve()
+    model, folder = engine.model, Path(os.path.expanduser(folder)).resolve()
     dtype = model.dtype if dtype is None else float_type(dtype, ("float32", "bfloat16", "float16"))
     check_export_folder(folder, model)
     with staging(folder) as scratch:

@@ -40,7 +40,7 @@ def locate(name_or_folder: Any, patterns: Sequence[str] = ("config.json", *COMPA
     """A local folder that holds the model's files that match `patterns`."""
     if not isinstance(name_or_folder, str | os.PathLike) or not str(name_or_folder):
         raise ConfigError(f"model: expected a Hub name or a folder, got {name_or_folder!r}")
-    name, path = str(name_or_folder), Path(name_or_folder).expanduser()
+    name, path = str(name_or_folder), Path(os.path.expanduser(name_or_folder))
     if os.path.isdir(path):
         return path.resolve()
     if (

@@ -47,4 +47,5 @@ def ragged_layout(segments: jax.Array, tokens: int) -> tuple[jax.Array, jax.Arra
     rows = len(segments)
     starts = jnp.cumsum(segments.reshape(-1)).reshape(segments.shape) - segments
     offsets = jnp.where(segments > 0, starts - jnp.arange(rows)[:, None] * (tokens // rows), -1)
-    return jnp.where(segments > 0, segments, -1), jnp.pad(offsets, ((0, 0), (0, 1)), constant_values=-1)
+    offsets = jnp.pad(offsets, ((0, 0), (0, 1)), constant_values=-1)
+    return jnp.where(segments > 0, segments, -1), offsets.astype(jnp.int32)

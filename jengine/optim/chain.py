@@ -11,6 +11,7 @@ from jengine.model import Architecture, Tensors
 from jengine.optim import hyperparameters
 from jengine.optim.clip import clip_by_known_norm
 from jengine.optim.normalize import divide, divide_by_weight_sum
+from jengine.optim.scheduled import with_scheduled_overrides
 from jengine.optim.skip import keep_if, skip_reason
 from jengine.optim.trainable import on_trainable
 from jengine.statistics import Statistic
@@ -59,17 +60,15 @@ class Chain:
         overrides: Mapping[str, jax.Array],
     ) -> Update:
         grad_norm = optax.tree.norm(divide(gradients, weight_sum))
-        updates, new_state = self._chain.update(
-            gradients,
-            hyperparameters.override(opt_state, overrides),
-            params,
-            value=loss,
-            weight_sum=weight_sum,
-            grad_norm=grad_norm,
-            statistics=statistics,
+        known = {"value": loss, "weight_sum": weight_sum, "grad_norm": grad_norm, "statistics": statistics}
+        overridden = hyperparameters.override(opt_state, overrides)
+        updates, new_state = with_scheduled_overrides(
+            lambda: self._chain.update(gradients, overridden, params, **known), overrides
         )
         learning_rate = hyperparameters.learning_rate(new_state)
         new = optax.apply_updates(params, updates), hyperparameters.undo_override(new_state, opt_state, overrides)
-        reason = skip_reason(fault, grad_norm, weight_sum, self._skip_grad_norm)
+        # A rate that is not finite spoils every update, so the smallest shows it without another pass over them all.
+        finite = jnp.isfinite(min((updates[name] for name in gradients), key=jnp.size)).all()
+        reason = skip_reason(fault, grad_norm, weight_sum, finite, self._skip_grad_norm)
         params, opt_state = keep_if(reason != 0, (params, opt_state), new)
         return Update(params, opt_state, grad_norm, learning_rate, reason)

@@ -12,17 +12,11 @@ from jengine.errors import ConfigError, suggest
 
 def check_overrides(opt_state: Any, overrides: Mapping[str, Any]) -> dict[str, Any]:
     """The overrides as float32 scalars, so that a new value or Python type compiles nothing."""
-    injected = _injected(opt_state) if overrides else []
-    exposed = {name for node in injected for name in node.hyperparams}
+    exposed = {name for node in injected(opt_state) for name in node.hyperparams} if overrides else set()
     for name in overrides:
         if name not in exposed:
             hint = suggest(name, exposed) if exposed else "build the optimizer with optax.inject_hyperparams"
             raise ConfigError(f"optim_step: the optimizer exposes no hyperparameter {name!r}; {hint}")
-        if any(name in getattr(node, "hyperparams_states", ()) for node in injected):
-            raise ConfigError(
-                f"optim_step: {name!r} follows a schedule, which Optax would apply instead of the override; "
-                "give inject_hyperparams a number, and pass the scheduled value on each step"
-            )
     return {name: _scalar(name, value) for name, value in overrides.items()}
 
 
@@ -51,7 +45,7 @@ def undo_override(opt_state: Any, before: Any, overrides: Mapping[str, jax.Array
 
 def learning_rate(opt_state: Any) -> jax.Array | None:
     """The rate of the update that gave this state; the first, if there are several."""
-    rates = [node.hyperparams["learning_rate"] for node in _injected(opt_state) if "learning_rate" in node.hyperparams]
+    rates = [node.hyperparams["learning_rate"] for node in injected(opt_state) if "learning_rate" in node.hyperparams]
     return rates[0] if rates else None
 
 
@@ -69,6 +63,7 @@ def _is_injected(node: Any) -> bool:
     return isinstance(node, tuple) and hasattr(node, "hyperparams") and hasattr(node, "inner_state")
 
 
-def _injected(opt_state: Any) -> list[Any]:
+def injected(opt_state: Any) -> list[Any]:
+    """Every state of `inject_hyperparams`, outermost first."""
     outermost = filter(_is_injected, jax.tree.leaves(opt_state, is_leaf=_is_injected))
-    return [found for node in outermost for found in (node, *_injected(node.inner_state))]
+    return [found for node in outermost for found in (node, *injected(node.inner_state))]

@@ -20,12 +20,15 @@ class SkipReason(enum.IntEnum):
     WINDOW_OPEN = 8
 
 
-def skip_reason(fault: jax.Array, grad_norm: jax.Array, weight_sum: jax.Array, limit: float | None) -> jax.Array:
+def skip_reason(
+    fault: jax.Array, grad_norm: jax.Array, weight_sum: jax.Array, finite_update: jax.Array, limit: float | None
+) -> jax.Array:
     cases = [
         (fault != 0, fault),
         (~jnp.isfinite(grad_norm) | ~jnp.isfinite(weight_sum), int(SkipReason.NON_FINITE)),
         (weight_sum <= 0, int(SkipReason.ZERO_WEIGHT)),
         (grad_norm > (jnp.inf if limit is None else limit), int(SkipReason.GRAD_NORM)),
+        (~finite_update, int(SkipReason.NON_FINITE)),
     ]
     return jnp.select([case for case, _ in cases], [jnp.int32(reason) for _, reason in cases], jnp.int32(0))
 

@@ -28,7 +28,7 @@ Number = Annotated[float, BeforeValidator(_not_a_flag), Field(ge=0, allow_inf_na
 Count = Annotated[Integer, Field(gt=0)]
 Positive = Annotated[Number, Field(gt=0)]
 Beta = Annotated[Number, Field(lt=1)]
-Location = Annotated[Path, BeforeValidator(_a_path), AfterValidator(Path.expanduser)]
+Location = Annotated[Path, BeforeValidator(_a_path), AfterValidator(lambda path: Path(os.path.expanduser(path)))]
 
 
 class Section(pydantic.BaseModel):

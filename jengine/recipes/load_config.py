@@ -26,7 +26,7 @@ def load_config(source: ConfigLike, assignments: Iterable[str] = ()) -> Config:
     if isinstance(source, Config):
         source = source.model_dump()
     elif isinstance(source, str | os.PathLike):
-        source = read_yaml(Path(source).expanduser())
+        source = read_yaml(Path(os.path.expanduser(source)))
     elif not isinstance(source, Mapping):
         raise ConfigError(f"config: expected a YAML file or a dict, got {type(source).__name__}")
     settings, overrides = merge(source), merge(parse_assignments(assignments, _TEXT_KEYS))

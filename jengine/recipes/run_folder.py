@@ -36,6 +36,8 @@ class RunFolder:
         record = {"identity": _identity(config, model, datums), "config": config.model_dump(mode="json")}
         if done:
             self._check_same_run(record, done, steps)
+        elif (self.model / "config.json").exists():
+            raise ConfigError(f"output_dir {self.path} holds a model and no checkpoint; choose another output_dir")
         with staging(self.path) as scratch:
             write_json(scratch / "run.json", record)
             # Steps after the checkpoint are run again, and each is listed once.
@@ -58,7 +60,12 @@ class RunFolder:
             raise ConfigError(f"output_dir {self.path} holds a different run ({changes}); choose another output_dir")
         if done > steps:
             raise ConfigError(f"output_dir {self.path} holds a run of {done} steps, past the {steps} asked for")
-        if changes := _changes(before.get("config", {}), record["config"]):
+        settings = before.get("config", {})
+        if done == steps and (
+            changes := _changes(settings.get("optimizer", {}), record["config"]["optimizer"], "optimizer.")
+        ):
+            raise ConfigError(f"output_dir {self.path} holds a finished run ({changes}); choose another output_dir")
+        if changes := _changes(settings, record["config"]):
             logger.warning("resuming with changed settings: %s", changes)
 
 

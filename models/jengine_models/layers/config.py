@@ -27,8 +27,10 @@ DECODER_DEFAULTS: dict[str, Any] = _FIXED | {
     "rope_theta": 10000.0,
     "rope_scaling": None,
     "layer_types": None,
+    "pad_token_id": None,
 }
 _COUNTS = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+_OPTIONAL_COUNTS = ("num_key_value_heads", "head_dim")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,12 +45,13 @@ class DecoderConfig:
     eps: float
     std: float
     tied: bool
+    pad_id: int | None
 
     @classmethod
     def read(cls, config: Mapping[str, Any]) -> "DecoderConfig":
         _refuse_unsupported(config)
-        for key in (*_COUNTS, "max_position_embeddings", "num_key_value_heads", "head_dim"):
-            if config[key] is not None or key in _COUNTS:
+        for key in (*_COUNTS, "max_position_embeddings", *_OPTIONAL_COUNTS):
+            if config[key] is not None or key not in _OPTIONAL_COUNTS:
                 require_positive(key, config[key], integer=True)
         for key in ("rms_norm_eps", "initializer_range"):
             require_positive(key, config[key])
@@ -59,7 +62,7 @@ class DecoderConfig:
         if head_width % 2 or not head_width:
             raise ConfigError(f"head_dim: RoPE needs an even head size, got {head_width}")
         eps, std, tied = config["rms_norm_eps"], config["initializer_range"], flag(config, "tie_word_embeddings")
-        return cls(vocab_size, width, mlp_width, depth, heads, kv_heads, head_width, eps, std, tied)
+        return cls(vocab_size, width, mlp_width, depth, heads, kv_heads, head_width, eps, std, tied, _pad_id(config))
 
     def flops_per_token(self, keys: float) -> float:
         projections = 2 * self.width * (self.heads + self.kv_heads) * self.head_width
@@ -75,10 +78,17 @@ def flag(config: Mapping[str, Any], key: str) -> bool:
     return config[key]
 
 
+def _pad_id(config: Mapping[str, Any]) -> int | None:
+    pad_id = config["pad_token_id"]
+    if not isinstance(pad_id, int | None):
+        raise ConfigError(f"pad_token_id: expected an integer, got {pad_id!r}")
+    return pad_id + config["vocab_size"] if pad_id is not None and pad_id < 0 else pad_id
+
+
 def _refuse_unsupported(config: Mapping[str, Any]) -> None:
     for key, only in _FIXED.items():
         if config[key] not in (only, None):
             raise ConfigError(f"{key}: only {only!r} is supported, got {config[key]!r}")
-    for kind in config["layer_types"] or ():
-        if kind != "full_attention":
-            raise ConfigError(f"layer_types: only 'full_attention' is supported, got {kind!r}")
+    kinds = config["layer_types"] or []
+    if not isinstance(kinds, list | tuple) or any(kind != "full_attention" for kind in kinds):
+        raise ConfigError(f"layer_types: only a list of 'full_attention' is supported, got {kinds!r}")

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from jengine.kernels.matmul import linear
@@ -17,10 +18,15 @@ _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 class Embedding(nnx.Module):
     def __init__(self, config: DecoderConfig) -> None:
         self.weight = parameter(config.vocab_size, config.width, std=config.std)
+        self.pad_id = config.pad_id
 
     def __call__(self, context: Context) -> jax.Array:
+        ids = context.tokens.input_ids
+        rows = self.weight[...][ids]
+        if self.pad_id is not None:  # As in transformers, looking up the pad token gives its row no gradient.
+            rows = jnp.where((ids == self.pad_id)[:, None], jax.lax.stop_gradient(rows), rows)
         # Cast after the lookup, so that the gradients of a repeated token add up in float32.
-        return self.weight[...][context.tokens.input_ids].astype(context.dtype)
+        return rows.astype(context.dtype)
 
 
 class DecoderLayer(nnx.Module):
