@@ -130,6 +130,10 @@ class Architecture:
         parts = (self.embed, *self.layers, self.head)
         return {part.names[path]: spec for part in parts for path, spec in part.blueprint.tensors}
 
+    @property
+    def trainable(self) -> list[str]:
+        return [name for name, spec in self.tensors.items() if spec.trainable]
+
 
 @dataclasses.dataclass(frozen=True)
 class Family:

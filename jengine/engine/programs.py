@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -54,22 +55,25 @@ class Programs:
         self.clear = compile_(
             lambda _: self._empty_window(), donate_argnums=donated(0), out_shardings=to.window, keep_unused=True
         )
-        of_gradients = {name: to.params[name] for name, spec in self.layout.tensors.items() if spec.trainable}
+        of_gradients = {name: to.params[name] for name in self.layout.trainable}
         self.gradient_sums = compile_(self.layout.to_logical, out_shardings=of_gradients)
         self.gradients = compile_(self._gradients, out_shardings=of_gradients)
 
     def _abstract_state(self) -> TrainState:
-        def place(tree: Any, sharding_of: Callable[[Any], NamedSharding]) -> Any:
-            return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding_of(x)), tree)
+        def placed(x: Any, sharding: NamedSharding) -> Any:
+            return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
 
         def in_compute_view(view: Tensors) -> Tensors:
-            shardings = {key: NamedSharding(self.layout.mesh, spec) for key, spec in self.layout.partitions().items()}
-            return {key: place(x, lambda _, key=key: shardings[key]) for key, x in view.items()}  # type: ignore[misc]
+            return {
+                key: placed(x, NamedSharding(layout.mesh, layout.placements[key].partition)) for key, x in view.items()
+            }
 
-        params = self.layout.abstract_masters()
+        layout = self.layout
+        params = layout.abstract_masters()
         opt_state, compute, window = jax.eval_shape(self._start, params)
-        params, opt_state = place((params, opt_state), lambda x: self.layout.logical_sharding(x.shape))
-        step, totals, ledger = place((jnp.int32(0), window.totals, Ledger.empty()), lambda _: self._replicated)
+        params, opt_state = jax.tree.map(lambda x: placed(x, layout.logical_sharding(x.shape)), (params, opt_state))
+        small = np.int32(0), window.totals, Ledger.empty()
+        step, totals, ledger = jax.tree.map(lambda x: placed(x, self._replicated), small)
         window = Window(in_compute_view(window.gradients), totals)
         return TrainState(step, params, opt_state, in_compute_view(compute), window, ledger)
 
@@ -79,15 +83,12 @@ class Programs:
 
     def _resume(self, params: Tensors, window: Window | None) -> tuple[Tensors, Window]:
         """The compute views of restored weights, and of a restored window whose gradients are in the logical view."""
-        window = (
-            self._empty_window() if window is None else Window(self.layout.to_compute(window.gradients), window.totals)
-        )
-        return self.layout.compute_copy(params), window
+        if window is None:
+            return self.layout.compute_copy(params), self._empty_window()
+        return self.layout.compute_copy(params), Window(self.layout.to_compute(window.gradients), window.totals)
 
     def _empty_window(self) -> Window:
-        zeros = {
-            name: jnp.zeros(spec.shape, jnp.float32) for name, spec in self.layout.tensors.items() if spec.trainable
-        }
+        zeros = {name: jnp.zeros(self.layout.tensors[name].shape, jnp.float32) for name in self.layout.trainable}
         return Window(self.layout.to_compute(zeros), neutral(self._totals))
 
     def _forward(self, compute: Tensors, batch: Batch, loss_fn: LossFn, *, outputs: bool) -> ForwardResult:

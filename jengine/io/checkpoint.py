@@ -60,7 +60,7 @@ def load_checkpoint(folder: str | os.PathLike[str], engine: Engine) -> TrainStat
     like = programs.abstract_state
     wanted = {"weights": like.params, "step": like.step, "optimizer": like.opt_state}
     if "window" in manifest["contents"]:
-        trainable = {name: x for name, x in like.params.items() if programs.layout.tensors[name].trainable}
+        trainable = {name: like.params[name] for name in programs.layout.trainable}
         wanted["window"] = {"gradients": trainable, "totals": like.window.totals, "ledger": like.ledger}
     for item, tree in wanted.items():
         if tree is not None:

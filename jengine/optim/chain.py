@@ -33,13 +33,12 @@ class Chain:
         max_grad_norm: float | None,
         skip_grad_norm: float | None,
     ) -> None:
-        trainable = [name for name, spec in architecture.tensors.items() if spec.trainable]
         self._skip_grad_norm = skip_grad_norm
         # Named links keep their place in a checkpoint when others come or go.
         self._chain = optax.named_chain(
             ("normalize", divide_by_weight_sum()),
             ("clip", clip_by_known_norm(max_grad_norm)),
-            ("optimizer", on_trainable(optimizer, trainable)),
+            ("optimizer", on_trainable(optimizer, architecture.trainable)),
             *architecture.links.items(),
         )
 

@@ -43,7 +43,8 @@ def split_axis(shape: tuple[int, ...], shards: int) -> int | None:
 
 class WeightLayout:
     def __init__(self, architecture: Architecture, mesh: Mesh, dtype: jnp.dtype) -> None:
-        self.mesh, self.dtype, self.tensors = mesh, dtype, architecture.tensors
+        self.mesh, self.dtype = mesh, dtype
+        self.tensors, self.trainable = architecture.tensors, architecture.trainable
         self.placements: dict[str, Placement] = {}
         self.slots: list[Part] = []  # Parts whose names are keys of the compute view.
         for part in (architecture.embed, architecture.head):
