@@ -32,9 +32,9 @@ def score(folder, datums, *, backward=True):
             torch.tensor(datum.loss_fn_inputs["target_tokens"]),
         )
         with torch.set_grad_enabled(backward):
-            picked = -torch.nn.functional.cross_entropy(
-                model(ids[None].long()).logits[0], targets.long(), reduction="none"
-            )
+            logits = model(ids[None].long()).logits[0]
+        # PyTorch's float32 softmax over a real vocabulary rounds enough to move gradients by several times 1e-4.
+        picked = -torch.nn.functional.cross_entropy(logits.double(), targets.long(), reduction="none")
         if backward:
             (-(picked * torch.tensor(datum.loss_fn_inputs["weights"])).sum() / weight_sum).backward()
         logprobs[index] = picked.detach().numpy()
