@@ -16,6 +16,7 @@ from jengine.kernels import attention, cudnn
 from jengine.kernels.attention import BLOCKWISE_CPU, BLOCKWISE_GPU, CUDNN, choose_attention
 from jengine.kernels.logprobs import target_logprobs
 from jengine.kernels.matmul import linear
+from jengine.kernels.spans import Spans
 from support import VOCAB, assert_matches, logprobs_by_datum, random_datums
 
 # The last has Datums that lie across the rows of cuDNN's table, and all but the first have padding.
@@ -75,6 +76,23 @@ def cudnn_stand_in(monkeypatch):
 @pytest.mark.parametrize("lengths", LENGTHS[2:5], ids=len)
 def test_blockwise_attention_matches_the_reference(lengths):
     check_kernel(BLOCKWISE_CPU, lengths, jnp.float32, 1e-5)
+
+
+def check_spans(kernel, dtype, tolerance):
+    """Two distant runs of queries against every key, as under context parallelism."""
+    rng, owner = np.random.default_rng(0), np.repeat(np.arange(4), [130, 500, 1, 393])
+    queries = np.r_[100:250, 700:1000]
+    spans = Spans(jnp.asarray(np.searchsorted(owner, owner[queries])), jnp.asarray(queries))
+    sizes = (450, 4), (1024, 2), (1024, 2), (450, 4)
+    q, k, v, cotangent = (jnp.asarray(rng.normal(size=(*size, 64)), dtype) for size in sizes)
+    visible = np.tril(owner[:, None] == owner[None, :])[queries]
+    found = values_and_gradients(lambda *qkv: kernel.over_spans(*qkv, spans, 0.125), (q, k, v), cotangent)
+    expected = values_and_gradients(lambda *qkv: dense_attention(*qkv, visible, 0.125), (q, k, v), cotangent)
+    assert_matches(found, expected, tolerance)
+
+
+def test_blockwise_attention_takes_fewer_queries_than_keys():
+    check_spans(BLOCKWISE_CPU, jnp.float32, 1e-5)
 
 
 @pytest.mark.parametrize("lengths", LENGTHS, ids=len)

@@ -10,29 +10,38 @@ import jax
 import jax.numpy as jnp
 
 from jengine.kernels import blockwise, cudnn
+from jengine.kernels.spans import Spans
 
 logger = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
 class Attention:
-    """A causal attention kernel over a flat run of packed segments.
+    """Attention kernels over [tokens, heads, width] arrays, with fewer key heads allowed.
 
-    `apply(q, k, v, segments, scale)` takes [tokens, heads, width] arrays. `segments` is [rows, slots]: the lengths of
+    `over_spans(q, k, v, spans, scale)` lets each query see a run of keys, and there may be more keys than queries.
+
+    `apply(q, k, v, segments, scale)` is causal within packed segments. `segments` is [rows, slots]: the lengths of
     consecutive segments, longest first and 0 where unused, that cover every token, padding included. None is longer
     than tokens / rows. `slot_counts` are the sizes of the last axis that the kernel takes, or None when its cost does
     not depend on the table's shape.
     """
 
     name: str
-    apply: Callable[[jax.Array, jax.Array, jax.Array, jax.Array, float], jax.Array]
+    over_spans: Callable[[jax.Array, jax.Array, jax.Array, Spans, float], jax.Array]
+    over_segments: Callable[[jax.Array, jax.Array, jax.Array, jax.Array, float], jax.Array] | None = None
     slot_counts: tuple[int, ...] | None = None
+
+    def apply(self, q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array, scale: float) -> jax.Array:
+        if self.over_segments is not None:
+            return self.over_segments(q, k, v, segments, scale)
+        return self.over_spans(q, k, v, Spans.causal(segments, len(q)), scale)
 
 
 BLOCKWISE_CPU = Attention("blockwise", functools.partial(blockwise.attention, block=64))
 BLOCKWISE_GPU = Attention("blockwise", functools.partial(blockwise.attention, block=1024))
 # cuDNN's time and workspace grow with the slots: 8 GiB at 32 slots and 16,384 tokens.
-CUDNN = Attention("cuDNN", cudnn.attention, slot_counts=(1, 4, 16, 32))
+CUDNN = Attention("cuDNN", BLOCKWISE_GPU.over_spans, cudnn.attention, slot_counts=(1, 4, 16, 32))
 
 
 def choose_attention(device: Any, dtype: jnp.dtype, head_width: int, *, packing: bool) -> Attention:

@@ -1,4 +1,4 @@
-"""Packed causal attention in plain JAX, a block at a time: for CPUs, float32, and GPUs that cuDNN does not serve."""
+"""Attention in plain JAX, a block at a time: for CPUs, float32, and GPUs that cuDNN does not serve."""
 
 import functools
 from collections.abc import Callable
@@ -10,37 +10,33 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
 from jengine.kernels.matmul import EXPENSIVE, einsum
+from jengine.kernels.spans import Spans
 
 # Finite, so that a query which sees nothing in a block gives no NaN.
 _MASKED = -1e30
 
 
-def attention(q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array, scale: float, *, block: int) -> jax.Array:
-    """See `Attention.apply`. Visits only the blocks in which some query sees some key."""
+def attention(q: jax.Array, k: jax.Array, v: jax.Array, spans: Spans, scale: float, *, block: int) -> jax.Array:
+    """See `Attention.over_spans`. Visits only the blocks in which some query sees some key."""
     tokens, heads, _ = q.shape
     block = min(block, tokens)
-    extra = -tokens % block
-    lengths = segments.reshape(-1)
-    starts = jnp.cumsum(lengths) - lengths
-    first_key = lax.cummax(jnp.zeros(tokens, jnp.int32).at[starts].set(starts, mode="drop"))
-    first_key = jnp.concatenate([first_key, jnp.arange(tokens, tokens + extra)])
-    q, k, v = (jnp.pad(x, ((0, extra), (0, 0), (0, 0))) for x in (q, k, v))
-    grouped = q.reshape(tokens + extra, k.shape[1], heads // k.shape[1], -1)
-    return _attention(scale, block, grouped, k, v, first_key)[:tokens].reshape(tokens, heads, -1)
+    q, k, v = (jnp.pad(x, ((0, -len(x) % block), (0, 0), (0, 0))) for x in (q, k, v))
+    grouped = q.reshape(len(q), k.shape[1], heads // k.shape[1], -1)
+    return _attention(scale, block, grouped, k, v, spans.padded(len(q) - tokens))[:tokens].reshape(tokens, heads, -1)
 
 
 # Axes below: q and k tokens, n key heads, g query heads of one key head, d features.
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _attention(scale: float, block: int, q: jax.Array, k: jax.Array, v: jax.Array, first_key: jax.Array) -> jax.Array:
-    return _forward(scale, block, q, k, v, first_key)[0]
+def _attention(scale: float, block: int, q: jax.Array, k: jax.Array, v: jax.Array, spans: Spans) -> jax.Array:
+    return _forward(scale, block, q, k, v, spans)[0]
 
 
 def _forward(
-    scale: float, block: int, q: jax.Array, k: jax.Array, v: jax.Array, first_key: jax.Array
-) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+    scale: float, block: int, q: jax.Array, k: jax.Array, v: jax.Array, spans: Spans
+) -> tuple[jax.Array, tuple[Any, ...]]:
     def visit(rows: "_Block", columns: "_Block", carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         out, log_sum = carry
-        scores = _scores(scale, q, k, first_key, rows, columns)
+        scores = _scores(scale, q, k, spans, rows, columns)
         before = rows.read(log_sum)
         after = jnp.logaddexp(before, jax.nn.logsumexp(scores, axis=-1))
         added = einsum("qngk,knd->qngd", jnp.exp(scores - after[..., None]).astype(v.dtype), columns.read(v), out.dtype)
@@ -48,18 +44,18 @@ def _forward(
         return rows.write(out, kept + added), rows.write(log_sum, after)
 
     empty = jnp.zeros((*q.shape[:-1], v.shape[-1]), jnp.float32), jnp.full(q.shape[:-1], _MASKED, jnp.float32)
-    out, log_sum = _over_visible_blocks(block, first_key, visit, empty)
+    out, log_sum = _over_visible_blocks(block, spans, visit, empty)
     out, log_sum = checkpoint_name(out.astype(q.dtype), EXPENSIVE), checkpoint_name(log_sum, EXPENSIVE)
-    return out, (q, k, v, first_key, out, log_sum)
+    return out, (q, k, v, spans, out, log_sum)
 
 
-def _backward(scale: float, block: int, saved: tuple[jax.Array, ...], d_out: jax.Array) -> tuple[Any, ...]:
-    q, k, v, first_key, out, log_sum = saved
+def _backward(scale: float, block: int, saved: tuple[Any, ...], d_out: jax.Array) -> tuple[Any, ...]:
+    q, k, v, spans, out, log_sum = saved
     expected = jnp.sum(out.astype(jnp.float32) * d_out, axis=-1)
 
     def visit(rows: "_Block", columns: "_Block", carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         dq, dk, dv = carry
-        p = jnp.exp(_scores(scale, q, k, first_key, rows, columns) - rows.read(log_sum)[..., None])
+        p = jnp.exp(_scores(scale, q, k, spans, rows, columns) - rows.read(log_sum)[..., None])
         dp = einsum("qngd,knd->qngk", rows.read(d_out), columns.read(v), jnp.float32)
         ds = (p * (dp - rows.read(expected)[..., None]) * scale).astype(q.dtype)
         return (
@@ -68,7 +64,7 @@ def _backward(scale: float, block: int, saved: tuple[jax.Array, ...], d_out: jax
             columns.add(dv, einsum("qngk,qngd->knd", p.astype(v.dtype), rows.read(d_out), jnp.float32)),
         )
 
-    gradients = _over_visible_blocks(block, first_key, visit, tuple(jnp.zeros(x.shape, jnp.float32) for x in (q, k, v)))
+    gradients = _over_visible_blocks(block, spans, visit, tuple(jnp.zeros(x.shape, jnp.float32) for x in (q, k, v)))
     return *(gradient.astype(q.dtype) for gradient in gradients), None
 
 
@@ -92,22 +88,26 @@ class _Block:
         return self.write(x, self.read(x) + value)
 
 
-def _scores(scale: float, q: jax.Array, k: jax.Array, first_key: jax.Array, rows: _Block, columns: _Block) -> jax.Array:
+def _scores(scale: float, q: jax.Array, k: jax.Array, spans: Spans, rows: _Block, columns: _Block) -> jax.Array:
     keys = columns.tokens[None, :]
-    visible = (rows.read(first_key)[:, None] <= keys) & (keys <= rows.tokens[:, None])
+    visible = (rows.read(spans.first)[:, None] <= keys) & (keys <= rows.read(spans.last)[:, None])
     scores = einsum("qngd,knd->qngk", rows.read(q), columns.read(k), jnp.float32) * scale
     return jnp.where(visible[:, None, None, :], scores, _MASKED)
 
 
 def _over_visible_blocks(
-    block: int, first_key: jax.Array, visit: Callable[..., tuple[jax.Array, ...]], carry: tuple[jax.Array, ...]
+    block: int, spans: Spans, visit: Callable[..., tuple[jax.Array, ...]], carry: tuple[jax.Array, ...]
 ) -> tuple[jax.Array, ...]:
-    """One loop over pairs of blocks, each query block from its diagonal backwards; nested loops compile slower."""
+    """One loop over pairs of blocks, each query block from its last key backwards; nested loops compile slower."""
+
+    def last_column(row: jax.Array | int) -> jax.Array:
+        return spans.last.at[row + block - 1].get(mode="clip") // block * block
 
     def body(state: tuple[Any, ...]) -> tuple[Any, ...]:
         row, column, carry = state
         carry = visit(_Block(row, block), _Block(column, block), carry)
-        finished = column <= first_key[row]
-        return jnp.where(finished, row + block, row), jnp.where(finished, row + block, column - block), carry
+        finished = column <= spans.first[row]
+        row = jnp.where(finished, row + block, row)
+        return row, jnp.where(finished, last_column(row), column - block), carry
 
-    return lax.while_loop(lambda state: state[0] < len(first_key), body, (0, 0, carry))[2]
+    return lax.while_loop(lambda state: state[0] < len(spans.first), body, (0, last_column(0), carry))[2]

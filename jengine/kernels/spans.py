@@ -1,0 +1,26 @@
+"""Which keys each query sees."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+
+class Spans(NamedTuple):
+    """Query i sees keys `first[i]` to `last[i]`, at least one. Neither array ever decreases."""
+
+    first: jax.Array
+    last: jax.Array
+
+    @classmethod
+    def causal(cls, segments: jax.Array, tokens: int) -> "Spans":
+        """Each token sees its own segment up to itself. See `Attention` for `segments`."""
+        lengths = segments.reshape(-1)
+        starts = jnp.cumsum(lengths) - lengths
+        first = lax.cummax(jnp.zeros(tokens, jnp.int32).at[starts].set(starts, mode="drop"))
+        return cls(first, jnp.arange(tokens, dtype=jnp.int32))
+
+    def padded(self, extra: int) -> "Spans":
+        """With `extra` more queries, which see one key each."""
+        return Spans(*(jnp.concatenate([x, jnp.full(extra, self.last[-1])]) for x in self))
