@@ -24,3 +24,8 @@ class Spans(NamedTuple):
     def padded(self, extra: int) -> "Spans":
         """With `extra` more queries, which see one key each."""
         return Spans(*(jnp.concatenate([x, jnp.full(extra, self.last[-1])]) for x in self))
+
+    def transposed(self, keys: int) -> "Spans":
+        """The queries that see each key. A key that none sees has `first` above `last`."""
+        ended, begun = (jnp.cumsum(jnp.bincount(x, length=keys)) for x in (self.last + 1, self.first))
+        return Spans(ended, begun - 1)
