@@ -116,6 +116,7 @@ class Architecture:
     positional: Callable[[Tokens], Any]
     vocab_size: int
     attention_width: int
+    attention_heads: tuple[int, int]  # Of queries and of keys.
     flops_per_token: Callable[[float], float]  # Forward and backward, given how many keys a token attends to.
     links: Mapping[str, optax.GradientTransformation] = dataclasses.field(default_factory=dict)
     pre_batch_info: Callable[[Batch], DataBatchInfo] = dataclasses.field(default=jax.tree_util.Partial(token_totals))

@@ -69,6 +69,7 @@ def decoder(config: DecoderConfig, layer: nnx.Module, rope: Rope) -> Architectur
         positional=rope,
         vocab_size=config.vocab_size,
         attention_width=config.head_width,
+        attention_heads=(config.heads, config.kv_heads),
         flops_per_token=config.flops_per_token,
         aliases={_HEAD: _EMBEDDING} if config.tied else {},
     )
