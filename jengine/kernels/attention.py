@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jengine.kernels import blockwise, cudnn
+from jengine.kernels import blockwise, cudnn, hopper
 from jengine.kernels.spans import Spans
 
 logger = logging.getLogger(__name__)
@@ -42,6 +42,13 @@ BLOCKWISE_CPU = Attention("blockwise", functools.partial(blockwise.attention, bl
 BLOCKWISE_GPU = Attention("blockwise", functools.partial(blockwise.attention, block=1024))
 # cuDNN's time and workspace grow with the slots: 8 GiB at 32 slots and 16,384 tokens.
 CUDNN = Attention("cuDNN", BLOCKWISE_GPU.over_spans, cudnn.attention, slot_counts=(1, 4, 16, 32))
+
+
+def _hopper(*arguments: Any) -> jax.Array:
+    return hopper.load("attention").attention(*arguments)
+
+
+HOPPER = Attention("Hopper", _hopper)
 
 
 def choose_attention(device: Any, dtype: jnp.dtype, head_width: int, *, packing: bool) -> Attention:

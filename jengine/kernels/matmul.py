@@ -20,7 +20,8 @@ def linear(x: jax.Array, weight: jax.Array) -> jax.Array:
     The engine widens its compute copy of a weight to float32 only so that the gradient has that type. XLA cancels
     the two casts, and can add the gradient to the window inside the matrix product.
     """
-    return checkpoint_name(_linear(x, weight), EXPENSIVE)
+    # Named, so that without recomputation `x` is kept, and not the float32 values that it was cast from.
+    return checkpoint_name(_linear(checkpoint_name(x, "input"), weight), EXPENSIVE)
 
 
 @jax.custom_vjp

@@ -3,10 +3,10 @@
 import jax
 from flax import nnx
 
+from jengine.kernels.rotary import rotate
 from jengine.model import Context
 from jengine_models.layers.basic import Linear, RMSNorm
 from jengine_models.layers.config import DecoderConfig
-from jengine_models.layers.rope import rotate
 
 
 class SelfAttention(nnx.Module):
@@ -26,6 +26,7 @@ class SelfAttention(nnx.Module):
             project(x).reshape(len(x), -1, self.head_width) for project in (self.q_proj, self.k_proj, self.v_proj)
         )
         if self.q_norm is not None and self.k_norm is not None:
-            q, k = self.q_norm(q), self.k_norm(k)
-        q, k = rotate(q, context.positional), rotate(k, context.positional)
+            q, k = self.q_norm(q, context.positional), self.k_norm(k, context.positional)
+        else:
+            q, k = rotate(q, context.positional), rotate(k, context.positional)
         return self.o_proj(context.attend(q, k, v, scale=self.head_width**-0.5).reshape(len(x), -1))

@@ -1,10 +1,12 @@
 """Linear, norm and MLP. Weights arrive as float32, and activations keep the compute type."""
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 
 from jengine.kernels.matmul import linear
+from jengine.kernels.norm import rms_norm, rms_norm_and_residual
+from jengine.kernels.rotary import Rotation
+from jengine.kernels.swiglu import swiglu
 from jengine.model import parameter
 
 
@@ -23,10 +25,11 @@ class RMSNorm(nnx.Module):
         self.weight = parameter(width, mean=1.0)
         self.eps = eps
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        wide = x.astype(jnp.float32)
-        scale = jax.lax.rsqrt(jnp.mean(jnp.square(wide), axis=-1, keepdims=True) + self.eps)
-        return (wide * scale * jnp.broadcast_to(self.weight[...], x.shape)).astype(x.dtype)
+    def __call__(self, x: jax.Array, rotation: Rotation | None = None) -> jax.Array:
+        return rms_norm(x, self.weight[...], self.eps, rotation)
+
+    def with_residual(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return rms_norm_and_residual(x, self.weight[...], self.eps)
 
 
 class GatedMLP(nnx.Module):
@@ -37,5 +40,4 @@ class GatedMLP(nnx.Module):
 
     @jax.named_scope("mlp")
     def __call__(self, x: jax.Array) -> jax.Array:
-        gate, up = self.gate_proj(x).astype(jnp.float32), self.up_proj(x).astype(jnp.float32)
-        return self.down_proj((jax.nn.silu(gate) * up).astype(x.dtype))
+        return self.down_proj(swiglu(self.gate_proj(x), self.up_proj(x)))

@@ -5,8 +5,9 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 
-from jengine.kernels.matmul import linear
+from jengine.kernels.matmul import EXPENSIVE, linear
 from jengine.model import Architecture, Blueprint, Context, LayerOutput, Part, parameter
 from jengine_models.layers.basic import RMSNorm
 from jengine_models.layers.config import DecoderConfig
@@ -42,8 +43,11 @@ class DecoderLayer(nnx.Module):
         self.mlp = mlp
 
     def __call__(self, x: jax.Array, context: Context) -> LayerOutput:
-        x = x + self.self_attn(self.input_layernorm(x), context)
-        return LayerOutput(x + self.mlp(self.post_attention_layernorm(x)))
+        normed, x = self.input_layernorm.with_residual(x)
+        # The sum is kept instead of the projection, which lets the matrix product do the adding.
+        x = checkpoint_name(x + self.self_attn(normed, context), EXPENSIVE)
+        normed, x = self.post_attention_layernorm.with_residual(x)
+        return LayerOutput(x + self.mlp(normed))
 
 
 class Head(nnx.Module):

@@ -5,14 +5,13 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jengine.batching.batch import Tokens
 from jengine.errors import ConfigError, require_choice, require_positive, suggest
+from jengine.kernels.rotary import Rotation
 
-Rotation = tuple[jax.Array, jax.Array]
 _ORIGINAL = "original_max_position_embeddings"
 # For each type, the keys that it needs and the keys that it may have.
 _KEYS = {
@@ -50,17 +49,10 @@ class Rope:
         return cls(base * (kept + (1 - kept) / scaling["factor"]), _yarn_amplitude(scaling))
 
     def __call__(self, tokens: Tokens) -> Rotation:
-        """Cosines and signed sines, [tokens, 1, 2, width / 2], in float32: bfloat16 cannot tell 256 from 257."""
+        """Angles are float32: bfloat16 cannot tell 256 from 257."""
         signed = np.stack([-self.frequencies, self.frequencies]).astype(np.float32)
         angles = tokens.positions.astype(jnp.float32)[:, None, None, None] * signed[None, None]
         return self.amplitude * jnp.cos(angles), self.amplitude * jnp.sin(angles)
-
-
-def rotate(x: jax.Array, rotation: Rotation) -> jax.Array:
-    """Rotate feature i with feature i + width / 2. A flip fuses with its neighbours, where a concatenation does not."""
-    cos, sin = rotation
-    halves = x.astype(jnp.float32).reshape(*x.shape[:2], 2, -1)
-    return (halves * cos + jnp.flip(halves, axis=2) * sin).reshape(x.shape).astype(x.dtype)
 
 
 def _check_scaling(given: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:

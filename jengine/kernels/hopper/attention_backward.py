@@ -1,0 +1,194 @@
+"""Flash attention's backward pass over spans of keys.
+
+A multiprocessor holds one tile of keys and its gradients, and walks over the queries of every head that sees it. The
+gradient of the queries is added up in global memory, in float32 and in no fixed order.
+"""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jengine.kernels.hopper import common
+from jengine.kernels.hopper.attention_plan import TILE, Plan, mask
+from jengine.kernels.hopper.common import BY_COLUMN, ROWS, WORKERS, Ref, Ring, along_columns, div, rem
+
+BLOCK = 64
+STAGES = 3
+EARLY = False
+LAG = True
+OPAQUE = True
+
+
+def backward(
+    q: jax.Array, k: jax.Array, v: jax.Array, out: jax.Array, log_sums: jax.Array, d_out: jax.Array, plan: Plan, scale: float
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Gradients of q, k and v. In `plan` the rows are keys, and their spans are the queries that see them."""
+    keys, kv_heads, width = k.shape
+    expected = jnp.sum(out.astype(jnp.float32) * d_out.astype(jnp.float32), axis=-1).T
+    scratch = {
+        "k_tile": common.tiles((TILE, width), q.dtype),
+        "v_tile": common.tiles((TILE, width), q.dtype),
+        "inputs": (*[common.tiles((STAGES, BLOCK, width), q.dtype)] * 2, *[plgpu.SMEM((STAGES, BLOCK), jnp.float32)] * 2),
+        "ds_tiles": common.tiles((2, TILE, BLOCK), q.dtype),
+        "dq_tiles": common.tiles((WORKERS, BLOCK, ROWS), jnp.float32),
+        "barriers": common.ring_barriers(STAGES, copies=4),
+        "keys_arrived": plgpu.Barrier(num_arrivals=2),
+        "both": plgpu.Barrier(num_arrivals=WORKERS),
+    }
+    # Plain zeros would be made once for all layers, and then copied for each.
+    dq = jax.new_ref(jnp.broadcast_to(0 * expected[0, 0], q.shape))
+    like_keys = jax.ShapeDtypeStruct(k.shape, k.dtype)
+    dk, dv = common.launch(
+        "attention_backward",
+        functools.partial(_kernel, scale, dq),
+        (like_keys, like_keys),
+        scratch,
+        grid=(keys // TILE * kv_heads,),
+        grid_names=("job",),
+    )(q, k, v, d_out, log_sums, expected, plan)
+    return (jax.freeze(dq) * scale).astype(q.dtype), dk, dv
+
+
+def _kernel(
+    scale: float,
+    dq: Ref,
+    q: Ref,
+    k: Ref,
+    v: Ref,
+    d_out: Ref,
+    log_sums: Ref,
+    expected: Ref,
+    plan: Plan,
+    dk: Ref,
+    dv: Ref,
+    *,
+    k_tile: Ref,
+    v_tile: Ref,
+    inputs: tuple[Ref, ...],
+    ds_tiles: Ref,
+    dq_tiles: Ref,
+    barriers: Any,
+    keys_arrived: Ref,
+    both: Ref,
+) -> None:
+    keys, kv_heads, width = k.shape
+    group, ring = q.shape[1] // kv_heads, Ring(*barriers)
+    job = lax.axis_index("job")
+    kv_head, walk = rem(job, kv_heads), plan.walk(div(job, kv_heads))
+    steps = walk.steps * group
+
+    def place(step: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The block of queries, last first so that the tiles of one Datum read the same ones at the same time."""
+        return walk.start + walk.steps - 1 - div(step, group), kv_head * group + rem(step, group)
+
+    def load() -> None:
+        for source, tile in ((k, k_tile), (v, v_tile)):
+            plgpu.copy_gmem_to_smem(source.at[pl.ds(walk.tile * TILE, TILE), kv_head], tile, keys_arrived)
+
+        @pl.loop(0, steps)
+        def _(step: jax.Array) -> None:
+            (block, head), (slot, arrived) = place(step), ring.claim(step)
+            rows = pl.ds(block * BLOCK, BLOCK)
+            sources = q.at[rows, head], d_out.at[rows, head], log_sums.at[head, rows], expected.at[head, rows]
+            for source, buffers in zip(sources, inputs, strict=True):
+                plgpu.copy_gmem_to_smem(source, buffers.at[slot], arrived)
+
+        ring.drain(steps)
+
+    def work(worker: jax.Array) -> None:
+        own = pl.ds(worker * ROWS, ROWS)
+        spans, shape = plan.spans(walk.tile * TILE + worker * ROWS), (ROWS, BLOCK)
+        # For the queries' gradient the workers split the features, or the keys where there are too few of those.
+        dq_keys, dq_features = (slice(None), own) if width == TILE else (own, slice(None))
+
+        def add_dq(step: jax.Array, gradient: jax.Array) -> None:
+            block, head = place(jnp.maximum(step, 0))
+            dq_tiles[worker] = gradient
+            plgpu.commit_smem()
+            plgpu.barrier_arrive(both)
+            target = dq.at[pl.ds(block * BLOCK, BLOCK), head, dq_features]
+            plgpu.copy_smem_to_gmem(dq_tiles.at[worker], target, predicate=step >= 0, reduction_op="add")
+
+        def visit(dk_acc: Ref, dv_acc: Ref, step: jax.Array) -> None:
+            (block, head), slot = place(step), ring.wait(step)
+            q_tile, do_tile, log_sum, mean = (buffers.at[slot] for buffers in inputs)
+            ds_tile = ds_tiles.at[rem(step, 2)]
+            own = pl.ds((worker + (block >> 30) * OPAQUE) * ROWS, ROWS)
+            dq_keys, dq_features = (slice(None), own) if width == TILE else (own, slice(None))
+
+            def softmax_gradient(s_acc: Ref, dp_acc: Ref) -> tuple[jax.Array, jax.Array]:
+                plgpu.wgmma(s_acc, k_tile.at[own], q_tile.transpose((1, 0)))
+                plgpu.wgmma(dp_acc, v_tile.at[own], do_tile.transpose((1, 0)))
+                scores = mask(plgpu.wgmma_accumulator_load(s_acc, wait_n=1), block, walk, spans)
+                p = jnp.exp2(scores * (scale * math.log2(math.e)) - along_columns(plgpu.load(log_sum, layout=BY_COLUMN), shape))
+                p = lax.optimization_barrier(p)
+                ds = p * (dp_acc[...] - along_columns(plgpu.load(mean, layout=BY_COLUMN), shape))
+                return p.astype(q.dtype), ds.astype(q.dtype)
+
+            p, ds = pl.run_scoped(softmax_gradient, *[plgpu.ACC(shape, jnp.float32)] * 2)
+            if LAG:
+                def lagged(acc: Ref) -> jax.Array:
+                    plgpu.barrier_wait(both)
+                    plgpu.wgmma(acc, ds_tiles.at[1 - rem(step, 2), dq_keys].transpose((1, 0)), k_tile.at[dq_keys, dq_features])
+                    plgpu.wgmma(dv_acc, p, do_tile)
+                    plgpu.wgmma(dk_acc, ds, q_tile)
+                    ds_tile[own] = ds
+                    plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+                    return plgpu.wgmma_accumulator_load(acc, wait_n=2)
+
+                add_dq(step - 1, pl.run_scoped(lagged, plgpu.ACC((BLOCK, ROWS), jnp.float32)))
+                plgpu.wgmma_wait(0)
+                ring.release(step)
+                return
+            if EARLY:
+                plgpu.wgmma(dv_acc, p, do_tile)
+            ds_tile[own] = ds
+            plgpu.commit_smem()
+            plgpu.barrier_arrive(both)
+
+            def query_gradient(acc: Ref) -> jax.Array:
+                if not EARLY:
+                    plgpu.wgmma(dv_acc, p, do_tile)
+                plgpu.barrier_wait(both)
+                plgpu.wgmma(acc, ds_tile.at[dq_keys].transpose((1, 0)), k_tile.at[dq_keys, dq_features])
+                plgpu.wgmma(dk_acc, ds, q_tile)
+                plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+                return plgpu.wgmma_accumulator_load(acc, wait_n=1)
+
+            dq_tiles[worker] = pl.run_scoped(query_gradient, plgpu.ACC((BLOCK, ROWS), jnp.float32))
+            plgpu.commit_smem()
+            target = dq.at[pl.ds(block * BLOCK, BLOCK), head, dq_features]
+            plgpu.copy_smem_to_gmem(dq_tiles.at[worker], target, reduction_op="add")
+            plgpu.wgmma_wait(0)
+            ring.release(step)
+
+        def key_gradients(dk_acc: Ref, dv_acc: Ref) -> tuple[jax.Array, jax.Array]:
+            pl.loop(0, steps)(functools.partial(visit, dk_acc, dv_acc))
+            return dk_acc[...] * scale, dv_acc[...]
+
+        plgpu.barrier_wait(keys_arrived)
+        if LAG: plgpu.barrier_arrive(both)
+        gradients = pl.run_scoped(key_gradients, *[plgpu.ACC((ROWS, width), jnp.float32)] * 2)
+        if LAG:
+            def last(acc: Ref) -> jax.Array:
+                plgpu.barrier_wait(both)
+                plgpu.wgmma(acc, ds_tiles.at[1 - rem(steps, 2), dq_keys].transpose((1, 0)), k_tile.at[dq_keys, dq_features])
+                plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+                return acc[...]
+            add_dq(steps - 1, pl.run_scoped(last, plgpu.ACC((BLOCK, ROWS), jnp.float32)))
+        else:
+            plgpu.barrier_arrive(both)  # The other worker reads these keys too.
+        plgpu.barrier_wait(both)
+        k_tile[own], v_tile[own] = (gradient.astype(q.dtype) for gradient in gradients)
+        plgpu.commit_smem()
+        for tile, target in ((k_tile, dk), (v_tile, dv)):
+            plgpu.copy_smem_to_gmem(tile.at[own], target.at[pl.ds(walk.tile * TILE + worker * ROWS, ROWS), kv_head])
+        plgpu.wait_smem_to_gmem(0)
+
+    common.specialize(load, work)

@@ -1,0 +1,117 @@
+"""What the Hopper kernels share.
+
+A kernel runs three warpgroups on each multiprocessor: two compute, and the third copies tiles into shared memory.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+Ref = Any
+WORKERS = 2
+# The rows of one tensor-core instruction.
+ROWS = 64
+BY_ROW, BY_COLUMN = plgpu.Layout.WGMMA.reduce(1), plgpu.Layout.WGMMA.reduce(0)
+SEMANTICS = plgpu.LoweringSemantics.Lane
+
+
+def multiprocessors() -> int:
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    return getattr(device, "num_cores", None) or 132
+
+
+def launch(name: str, body: Callable[..., None], out_type: Any, scratch: dict[str, Any], **grid: Any) -> Any:
+    return plgpu.kernel(
+        body,
+        out_type=out_type,
+        scratch_types=scratch,
+        kernel_name=name,
+        num_threads=WORKERS + 1,
+        thread_name="warpgroup",
+        compiler_params=plgpu.CompilerParams(
+            approx_math=True, unsafe_no_auto_barriers=True, reduction_scratch_bytes=0, lowering_semantics=SEMANTICS
+        ),
+        **grid,
+    )
+
+
+def specialize(load: Callable[[], None], work: Callable[[jax.Array], None]) -> None:
+    """Run `work` on each computing warpgroup, with the registers that the one which runs `load` gives up."""
+    warpgroup = lax.axis_index("warpgroup")
+
+    def worker() -> None:
+        plgpu.set_max_registers(240, action="increase")
+        work(warpgroup)
+
+    def loader() -> None:
+        plgpu.set_max_registers(24, action="decrease")
+        load()
+
+    lax.cond(warpgroup < WORKERS, worker, loader)
+
+
+def tiles(shape: tuple[int, ...], dtype: Any, swizzle: int = 128) -> Any:
+    """Shared memory in the layout that the tensor cores read."""
+    tiling = plgpu.TilingTransform((8, swizzle // jnp.dtype(dtype).itemsize))
+    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(swizzle)))
+
+
+def ring_barriers(stages: int, *, copies: int = 1, readers: int = WORKERS) -> tuple[Any, Any]:
+    return tuple(plgpu.Barrier(num_arrivals=count, num_barriers=stages) for count in (copies, readers))
+
+
+@dataclasses.dataclass(frozen=True)
+class Ring:
+    """Buffers that the loader fills and the workers read, in turn. Steps count up from 0."""
+
+    full: Ref
+    free: Ref
+
+    def slot(self, step: Any) -> jax.Array:
+        return rem(step, self.full.shape[0])
+
+    def claim(self, step: Any) -> tuple[jax.Array, Ref]:
+        """For the loader: a slot that it may overwrite, and the barrier for its copies."""
+        slot = self.slot(step)
+        pl.when(step >= self.full.shape[0])(lambda: plgpu.barrier_wait(self.free.at[slot]))
+        return slot, self.full.at[slot]
+
+    def drain(self, steps: Any) -> None:
+        """For the loader: wait until the last steps have been read."""
+        stages = self.full.shape[0]
+        pl.loop(jnp.maximum(steps - stages, 0), steps)(lambda step: plgpu.barrier_wait(self.free.at[self.slot(step)]))
+
+    def wait(self, step: Any) -> jax.Array:
+        plgpu.barrier_wait(self.full.at[self.slot(step)])
+        return self.slot(step)
+
+    def release(self, step: Any) -> None:
+        plgpu.barrier_arrive(self.free.at[self.slot(step)])
+
+
+def rem(a: Any, b: Any) -> jax.Array:
+    """For counters, which are never negative; `%` and `//` spend instructions on signs."""
+    return lax.rem(jnp.int32(a), jnp.int32(b))
+
+
+def div(a: Any, b: Any) -> jax.Array:
+    return lax.div(jnp.int32(a), jnp.int32(b))
+
+
+def along_rows(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """One value a row, spread over a tile."""
+    return lax.broadcast_in_dim(x, shape, [0])
+
+
+def along_columns(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    return lax.broadcast_in_dim(x, shape, [1])
+
+
+def tiled(tiling: Any, *, warp_dims: tuple[int, ...], lane_dims: tuple[int, ...]) -> Any:
+    return plgpu.Layout.TILED(tiling, warp_dims=warp_dims, lane_dims=lane_dims, vector_dim=-1)

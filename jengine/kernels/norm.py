@@ -1,0 +1,49 @@
+"""RMS norm over the last axis, with a float32 weight."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jengine.kernels import hopper
+from jengine.kernels.rotary import Rotation, rotate
+
+FUSE = True
+
+
+def rms_norm(x: jax.Array, weight: jax.Array, eps: float, rotation: Rotation | None = None) -> jax.Array:
+    """The norm of `x`, then rotated if a rotation is given."""
+    if _fuses(x, rotation):
+        return _fused(eps, False, x, weight, rotation)[0]
+    wide = x.astype(jnp.float32)
+    scale = jax.lax.rsqrt(jnp.mean(jnp.square(wide), axis=-1, keepdims=True) + eps)
+    y = (wide * scale * jnp.broadcast_to(weight, x.shape)).astype(x.dtype)
+    return y if rotation is None else rotate(y, rotation)
+
+
+def rms_norm_and_residual(x: jax.Array, weight: jax.Array, eps: float) -> tuple[jax.Array, jax.Array]:
+    """The norm, and `x` itself. The residual path goes on from that, so that one kernel adds up both gradients."""
+    return _fused(eps, True, x, weight, None) if _fuses(x, None) else (rms_norm(x, weight, eps), x)
+
+
+def _fuses(x: jax.Array, rotation: Rotation | None) -> bool:
+    return FUSE and hopper.serves(x.dtype) and hopper.load("norm").takes(x.shape, rotated=rotation is not None)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _fused(eps: float, residual: bool, x: jax.Array, weight: jax.Array, rotation: Rotation | None) -> Any:
+    return _forward(eps, residual, x, weight, rotation)[0]
+
+
+def _forward(eps: float, residual: bool, x: jax.Array, weight: jax.Array, rotation: Rotation | None) -> Any:
+    inputs = x, weight.astype(x.dtype), rotation
+    y = hopper.load("norm").forward(*inputs, eps)
+    return (y, x) if residual else (y,), inputs
+
+
+def _backward(eps: float, _: bool, inputs: Any, cotangents: tuple[jax.Array, ...]) -> tuple[Any, ...]:
+    return *hopper.load("norm").backward(*inputs, eps, *cotangents), None
+
+
+_fused.defvjp(_forward, _backward)
