@@ -54,6 +54,8 @@ HOPPER = Attention("Hopper", _hopper)
 def choose_attention(device: Any, dtype: jnp.dtype, head_width: int, *, packing: bool) -> Attention:
     if device.platform != "gpu":
         return BLOCKWISE_CPU
+    if hopper.serves(dtype, device) and head_width <= 128:
+        return HOPPER
     if obstacle := _cudnn_obstacle(device, dtype, head_width, packing):
         logger.warning("attention runs on the slow blockwise kernel, because %s", obstacle)
         return BLOCKWISE_GPU

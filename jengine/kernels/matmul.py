@@ -34,9 +34,18 @@ def _forward(x: jax.Array, weight: jax.Array) -> tuple[jax.Array, tuple[jax.Arra
     return einsum("ti,oi->to", x, weight), (x, weight)
 
 
-def _backward(saved: tuple[jax.Array, jax.Array], dy: jax.Array) -> tuple[jax.Array, jax.Array]:
+def linear_gradients(saved: tuple[jax.Array, jax.Array], dy: jax.Array) -> tuple[jax.Array, jax.Array]:
     x, weight = saved
     return einsum("to,oi->ti", dy, weight), einsum("to,ti->oi", dy, x, jnp.float32)
 
 
-_linear.defvjp(_forward, _backward)
+_linear.defvjp(_forward, linear_gradients)
+
+
+@jax.custom_vjp
+def fan_out(x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """`x` for three linears. XLA adds their gradients inside the matrix products only when summed in this order."""
+    return x, x, x
+
+
+fan_out.defvjp(lambda x: ((x, x, x), None), lambda _, parts: (parts[0] + (parts[1] + parts[2]),))

@@ -3,6 +3,7 @@
 import jax
 from flax import nnx
 
+from jengine.kernels.matmul import fan_out
 from jengine.kernels.rotary import rotate
 from jengine.model import Context
 from jengine_models.layers.basic import Linear, RMSNorm
@@ -23,7 +24,8 @@ class SelfAttention(nnx.Module):
     @jax.named_scope("attention")
     def __call__(self, x: jax.Array, context: Context) -> jax.Array:
         q, k, v = (
-            project(x).reshape(len(x), -1, self.head_width) for project in (self.q_proj, self.k_proj, self.v_proj)
+            project(copy).reshape(len(x), -1, self.head_width)
+            for project, copy in zip((self.q_proj, self.k_proj, self.v_proj), fan_out(x), strict=True)
         )
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q, context.positional), self.k_norm(k, context.positional)

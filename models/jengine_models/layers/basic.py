@@ -4,9 +4,9 @@ import jax
 from flax import nnx
 
 from jengine.kernels.matmul import linear
+from jengine.kernels.mlp import gated_mlp, swiglu
 from jengine.kernels.norm import rms_norm, rms_norm_and_residual
 from jengine.kernels.rotary import Rotation
-from jengine.kernels.swiglu import swiglu
 from jengine.model import parameter
 
 
@@ -40,4 +40,6 @@ class GatedMLP(nnx.Module):
 
     @jax.named_scope("mlp")
     def __call__(self, x: jax.Array) -> jax.Array:
+        if self.down_proj.bias is None:
+            return gated_mlp(x, self.gate_proj.weight[...], self.up_proj.weight[...], self.down_proj.weight[...])
         return self.down_proj(swiglu(self.gate_proj(x), self.up_proj(x)))

@@ -1,0 +1,183 @@
+"""The two products of a gated MLP that touch the gate, with the gate worked out while they are in registers.
+
+A multiprocessor makes 128 x 256 results at a time. Two of them form a cluster, and share each load of the weights.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jengine.kernels.hopper import common
+from jengine.kernels.hopper.common import ROWS, WORKERS, Ref, Ring
+
+_TOKENS, _COLUMNS, _DEPTH = WORKERS * ROWS, 256, 64
+_STAGES, _CLUSTER = 4, 2
+BAND = 8
+PREFETCH = 16
+
+
+def takes(tokens: int, width: int, inner: int) -> bool:
+    return tokens % (_CLUSTER * _TOKENS) == 0 and width % _DEPTH == 0 and inner % _COLUMNS == 0
+
+
+class _Buffers(NamedTuple):
+    left: Ref
+    right: Sequence[Ref]  # The same memory as [columns, depth] and as [depth, columns].
+    staged: Ref
+    full: Ref
+    free: Ref
+
+    @property
+    def ring(self) -> Ring:
+        return Ring(self.full, self.free)
+
+
+class _Job(NamedTuple):
+    """A tile of results, and the ring's step at which it starts."""
+
+    row: jax.Array
+    column: jax.Array
+    step: jax.Array
+
+
+def forward(x: jax.Array, gate_weight: jax.Array, up_weight: jax.Array) -> list[jax.Array]:
+    """gate, up and silu(gate) * up, from [inner, width] weights."""
+    steps, half = x.shape[1] // _DEPTH, _COLUMNS // 2
+
+    def load(inputs: Sequence[Ref], buffers: _Buffers, job: _Job) -> None:
+        @pl.loop(0, steps)
+        def _(step: jax.Array) -> None:
+            (slot, arrived), depth = buffers.ring.claim(job.step + step), pl.ds(step * _DEPTH, _DEPTH)
+            plgpu.copy_gmem_to_smem(inputs[0].at[pl.ds(job.row, _TOKENS), depth], buffers.left.at[slot], arrived)
+            for index, weight in enumerate(inputs[1:]):
+                source, target = weight.at[pl.ds(job.column, half), depth], buffers.right[0].at[slot, pl.ds(index * half, half)]
+                plgpu.copy_gmem_to_smem(source, target, arrived, collective_axes="cluster")
+
+    def work(outputs: Sequence[Ref], buffers: _Buffers, worker: jax.Array, job: _Job) -> None:
+        product = _multiply(buffers, worker, job, steps, lambda slot: buffers.right[0].at[slot].transpose((1, 0)))
+        for part, start in enumerate(range(0, half, _DEPTH)):
+            gate, up = (product[:, at + start : at + start + _DEPTH] for at in (0, half))
+            _store(outputs, buffers, worker, job, part, (gate, up, gate * _sigmoid(gate) * up))
+
+    return _launch("mlp_forward", load, work, (len(x), len(gate_weight)), half, steps, copies=3)(x, gate_weight, up_weight)
+
+
+def backward(dy: jax.Array, down_weight: jax.Array, gate: jax.Array, up: jax.Array) -> list[jax.Array]:
+    """The gradients of gate and up, and silu(gate) * up again, from a [width, inner] weight."""
+    steps, parts = dy.shape[1] // _DEPTH, _COLUMNS // _DEPTH
+
+    def load(inputs: Sequence[Ref], buffers: _Buffers, job: _Job) -> None:
+        dy, weight, gate, up = inputs
+        rows = pl.ds(job.row, _TOKENS)
+
+        def saved(part: Any) -> list[Ref]:
+            return [x.at[rows, pl.ds(job.column + part * _DEPTH, _DEPTH)] for x in (gate, up)]
+
+        @pl.loop(0, steps)
+        def _(step: jax.Array) -> None:
+            (slot, arrived), depth = buffers.ring.claim(job.step + step), pl.ds(step * _DEPTH, _DEPTH)
+            plgpu.copy_gmem_to_smem(dy.at[rows, depth], buffers.left.at[slot], arrived)
+            source = weight.at[depth, pl.ds(job.column, _COLUMNS)]
+            plgpu.copy_gmem_to_smem(source, buffers.right[1].at[slot], arrived, collective_axes="cluster")
+            if PREFETCH:
+                ahead = step - (steps - PREFETCH)
+                @pl.when((ahead >= 0) & (common.rem(ahead, PREFETCH // parts) == 0))
+                def _() -> None:
+                    for tile in saved(common.div(ahead, PREFETCH // parts)):
+                        plgpu.async_prefetch(tile)
+
+        @pl.loop(0, parts)
+        def _(part: jax.Array) -> None:  # The saved gate and up follow the product's tiles through the ring.
+            slot, arrived = buffers.ring.claim(job.step + steps + part)
+            for source, target in zip(saved(part), (buffers.left, buffers.right[0]), strict=True):
+                plgpu.copy_gmem_to_smem(source, target.at[slot, :_TOKENS], arrived)
+
+    def work(outputs: Sequence[Ref], buffers: _Buffers, worker: jax.Array, job: _Job) -> None:
+        product = _multiply(buffers, worker, job, steps, lambda slot: buffers.right[1].at[slot])
+        for part in range(parts):
+            slot = buffers.ring.wait(job.step + steps + part)
+            tiles = (x.at[slot, pl.ds(worker * ROWS, ROWS)] for x in (buffers.left, buffers.right[0]))
+            gate, up = (plgpu.load(tile, layout=plgpu.Layout.WGMMA).astype(jnp.float32) for tile in tiles)
+            plgpu.commit_smem()  # One thread releases the slot, so all must have read it.
+            buffers.ring.release(job.step + steps + part)
+            d_hidden, sigmoid = product[:, part * _DEPTH : (part + 1) * _DEPTH], _sigmoid(gate)
+            silu = gate * sigmoid
+            results = d_hidden * up * (sigmoid + silu * (1 - sigmoid)), d_hidden * silu, silu * up
+            _store(outputs, buffers, worker, job, part, results)
+
+    return _launch("mlp_backward", load, work, gate.shape, _COLUMNS, steps + parts, copies=2)(dy, down_weight, gate, up)
+
+
+def _sigmoid(x: jax.Array) -> jax.Array:
+    return 0.5 + 0.5 * jnp.tanh(0.5 * x)  # One special-function instruction instead of two.
+
+
+def _multiply(buffers: _Buffers, worker: jax.Array, job: _Job, steps: int, right: Callable[[jax.Array], Ref]) -> jax.Array:
+    def accumulate(acc: Ref) -> jax.Array:
+        @pl.loop(0, steps)
+        def _(step: jax.Array) -> None:
+            slot = buffers.ring.wait(job.step + step)
+            plgpu.wgmma(acc, buffers.left.at[slot, pl.ds(worker * ROWS, ROWS)], right(slot))
+            plgpu.wgmma_wait(1)
+            plgpu.barrier_arrive(buffers.free.at[buffers.ring.slot(job.step + step + _STAGES - 1)], predicate=step > 0)
+
+        return acc[...]
+
+    product = pl.run_scoped(accumulate, plgpu.ACC((ROWS, _COLUMNS), jnp.float32))
+    buffers.ring.release(job.step + steps - 1)
+    return product
+
+
+def _store(outputs: Sequence[Ref], buffers: _Buffers, worker: jax.Array, job: _Job, part: int, values: Sequence[jax.Array]) -> None:
+    """Write 64 columns of each output, through two buffers in turn."""
+    place = pl.ds(job.row + worker * ROWS, ROWS), pl.ds(job.column + part * _DEPTH, _DEPTH)
+    for number, (output, value) in enumerate(zip(outputs, values, strict=True), part * len(outputs)):
+        staged = buffers.staged.at[worker, number % 2]
+        plgpu.wait_smem_to_gmem(1, wait_read_only=True)
+        staged[...] = value.astype(staged.dtype)
+        plgpu.commit_smem()
+        plgpu.copy_smem_to_gmem(staged, output.at[place])
+
+
+def _launch(name: str, load: Any, work: Any, shape: tuple[int, ...], columns: int, steps: int, *, copies: int) -> Any:
+    """A kernel with three outputs of `shape`, each job of which makes `columns` columns in `steps` steps of the ring."""
+    grid = shape[0] // (_CLUSTER * _TOKENS), shape[1] // columns
+    jobs = grid[0] * grid[1]
+    clusters = min(common.multiprocessors() // _CLUSTER, jobs)
+
+    def kernel(*refs: Ref, buffers: _Buffers) -> None:
+        first = lax.axis_index("first")
+        count = common.div(jobs - first + clusters - 1, clusters)
+
+        def for_each_job(body: Callable[[_Job], None]) -> None:
+            @pl.loop(0, count)
+            def _(number: jax.Array) -> None:
+                row, column = plgpu.planar_snake(first + number * clusters, grid, 0, min(BAND, grid[0]))
+                body(_Job((row * _CLUSTER + lax.axis_index("cluster")) * _TOKENS, column * columns, number * steps))
+
+        def loader() -> None:
+            for_each_job(functools.partial(load, refs[:-3], buffers))
+            buffers.ring.drain(count * steps)
+
+        def worker(index: jax.Array) -> None:
+            for_each_job(functools.partial(work, refs[-3:], buffers, index))
+            plgpu.wait_smem_to_gmem(0)
+
+        common.specialize(loader, worker)
+
+    tiles = functools.partial(common.tiles, dtype=jnp.bfloat16)
+    buffers = _Buffers(
+        tiles((_STAGES, _TOKENS, _DEPTH)),
+        plgpu.RefUnion(tiles((_STAGES, _COLUMNS, _DEPTH)), tiles((_STAGES, _DEPTH, _COLUMNS))),
+        tiles((WORKERS, 2, ROWS, _DEPTH)),
+        plgpu.Barrier(num_arrivals=copies, num_barriers=_STAGES),
+        plgpu.ClusterBarrier(collective_axes=("cluster",), num_arrivals=WORKERS, num_barriers=_STAGES),
+    )
+    layout = {"grid": (clusters,), "grid_names": ("first",), "cluster": (_CLUSTER,), "cluster_names": ("cluster",)}
+    return common.launch(name, kernel, [jax.ShapeDtypeStruct(shape, jnp.bfloat16)] * 3, {"buffers": buffers}, **layout)

@@ -1,0 +1,51 @@
+"""The gated MLP: down(silu(gate(x)) * up(x))."""
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+
+from jengine.kernels import hopper
+from jengine.kernels.matmul import EXPENSIVE, einsum, linear, linear_gradients
+
+Arrays = tuple[jax.Array, ...]
+FUSE = True
+
+
+def gated_mlp(x: jax.Array, gate_weight: jax.Array, up_weight: jax.Array, down_weight: jax.Array) -> jax.Array:
+    """For [tokens, width] inputs, with weights as `linear` takes them."""
+    if FUSE and hopper.serves(x.dtype) and hopper.load("mlp").takes(*x.shape, len(gate_weight)):
+        return _fused(x, gate_weight, up_weight, down_weight)
+    return linear(swiglu(linear(x, gate_weight), linear(x, up_weight)), down_weight)
+
+
+def _swiglu(gate: jax.Array, up: jax.Array) -> jax.Array:
+    return (jax.nn.silu(gate.astype(jnp.float32)) * up.astype(jnp.float32)).astype(gate.dtype)
+
+
+# Its backward pass keeps the two inputs, where autodiff would keep float32 values in between.
+swiglu = jax.custom_vjp(_swiglu)
+swiglu.defvjp(lambda *inputs: (_swiglu(*inputs), inputs), lambda inputs, dy: jax.vjp(_swiglu, *inputs)[1](dy))
+
+
+@jax.custom_vjp
+def _fused(x: jax.Array, *weights: jax.Array) -> jax.Array:
+    return _forward(x, *weights)[0]
+
+
+def _forward(x: jax.Array, *weights: jax.Array) -> tuple[jax.Array, Arrays]:
+    gate_weight, up_weight, down_weight = (weight.astype(x.dtype) for weight in weights)
+    gate, up, hidden = hopper.load("mlp").forward(x, gate_weight, up_weight)
+    gate, up = checkpoint_name(gate, EXPENSIVE), checkpoint_name(up, EXPENSIVE)
+    y = checkpoint_name(einsum("ti,oi->to", hidden, down_weight), EXPENSIVE)
+    return y, (x, gate, up, gate_weight, up_weight, down_weight)
+
+
+def _backward(saved: Arrays, dy: jax.Array) -> Arrays:
+    x, gate, up, gate_weight, up_weight, down_weight = saved
+    d_gate, d_up, hidden = hopper.load("mlp").backward(dy, down_weight, gate, up)
+    through_gate, d_gate_weight = linear_gradients((x, gate_weight), d_gate)
+    through_up, d_up_weight = linear_gradients((x, up_weight), d_up)
+    return through_gate + through_up, d_gate_weight, d_up_weight, linear_gradients((hidden, down_weight), dy)[1]
+
+
+_fused.defvjp(_forward, _backward)
