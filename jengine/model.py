@@ -14,7 +14,6 @@ from flax import nnx
 
 from jengine.batching.batch import Batch, Tokens
 from jengine.info import BatchForwardInfo, DataBatchInfo, statistic_values, token_totals
-from jengine.kernels.attention import Attention
 from jengine.statistics import Statistic
 
 Tensors = dict[str, jax.Array]
@@ -76,15 +75,19 @@ class Part:
         return cls(blueprint, {path: f"{prefix}.{path}" for path, _ in blueprint.tensors})
 
 
+class Attends(Protocol):
+    def apply(self, q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array, scale: float) -> jax.Array: ...
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Context:
-    """What every part is told about the micro-batch."""
+    """What every part is told about the micro-batch. Under context parallelism, a part sees some of its tokens."""
 
     tokens: Tokens
     positional: Any
     dtype: jnp.dtype = dataclasses.field(metadata={"static": True})
-    attention: Attention = dataclasses.field(metadata={"static": True})
+    attention: Attends = dataclasses.field(metadata={"static": True})
 
     def attend(self, q: jax.Array, k: jax.Array, v: jax.Array, scale: float) -> jax.Array:
         """Causal attention within each Datum, over [tokens, heads, width] arrays."""

@@ -126,7 +126,6 @@ def test_minus_one_takes_the_devices_that_are_left():
     }
 
 
-@pytest.mark.parametrize("axis", ["pipeline", "context", "expert"])
-def test_an_axis_that_the_step_cannot_use_is_refused(model, axis):
-    with pytest.raises(jengine.ConfigError, match=f"mesh.{axis}"):
-        make_engine(model, mesh={axis: 2})
+def test_an_axis_that_the_step_cannot_use_is_refused(model):
+    with pytest.raises(jengine.ConfigError, match="mesh.expert"):
+        make_engine(model, mesh={"expert": 2})

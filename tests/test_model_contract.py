@@ -52,7 +52,10 @@ def counting(model):
     return dataclasses.replace(model, architecture=architecture)
 
 
-@pytest.mark.parametrize(("mesh", "recompute"), [({}, "none"), ({"data": 2, "replica": 2}, "full")])
+@pytest.mark.parametrize(
+    ("mesh", "recompute"),
+    [({}, "none"), ({"data": 2, "replica": 2}, "full"), ({"pipeline": 3, "context": 2}, "selective")],
+)
 def test_statistics_fold_once_and_the_models_link_runs_once_a_step(tiny_folder, mesh, recompute):
     model = counting(jengine.load_model(tiny_folder, pretrained=False, dtype="bfloat16"))
     engine = make_engine(model, optax.adamw(0.1, weight_decay=0.5), mesh, microbatch_tokens=10, recompute=recompute)

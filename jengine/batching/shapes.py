@@ -37,6 +37,8 @@ class Planner:
     budget: int | None
     default_tokens: int
     slot_counts: tuple[int, ...] | None
+    multiple: int = 1  # Of a micro-batch's tokens, so that the context axis can split them.
+    stages: int = 1
 
     def arrange(self, lengths: Sequence[int], like: Shape | None = None) -> Arrangement:
         if like is not None:
@@ -60,16 +62,18 @@ class Planner:
     def check_shape(self, shape: Shape) -> None:
         if self.slot_counts is not None and shape.slots not in self.slot_counts:
             raise DatumError("this Batch was collated for another attention kernel; collate with this engine")
+        if shape.tokens % self.multiple:
+            raise DatumError("this Batch was collated for another context size; collate with this engine")
 
     def _tokens(self, lengths: Sequence[int]) -> int:
         self.check_lengths(lengths)
         longest = max(lengths)
         tokens = self.budget or max(self.default_tokens, 1 << (longest - 1).bit_length())
-        # A small call takes a quarter of the size, where two micro-batches of that can hold it.
-        need = max(longest, sum(lengths) / (2 * self.shards), self.default_tokens // 4, 256)
+        # A small call takes a quarter of the size, where two micro-batches of that for each stage can hold it.
+        need = max(longest, sum(lengths) / (2 * self.shards * self.stages), self.default_tokens // 4, 256)
         while tokens % 4 == 0 and tokens // 4 >= need:
             tokens //= 4
-        return tokens
+        return tokens + -tokens % self.multiple
 
     def _arrange(self, lengths: Sequence[int], tokens: int, rows: int, slots: int) -> Arrangement:
         if self.packing and slots > 1:

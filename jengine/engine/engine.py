@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, get_args
 
 import jax
 import numpy as np
@@ -31,8 +31,9 @@ from jengine.losses import LossFn, cross_entropy
 from jengine.model import Model
 from jengine.optim.chain import Chain
 from jengine.optim.hyperparameters import check_overrides
+from jengine.parallel.context import ContextSplit, Strategy, token_multiple
 from jengine.parallel.layout import WeightLayout
-from jengine.parallel.mesh import batch_shards, check_mesh, make_mesh
+from jengine.parallel.mesh import WEIGHT_AXES, batch_shards, check_mesh, describe, make_mesh, weight_shards
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +42,7 @@ class Engine:
     """Configuration and compiled functions. It holds no training state, and every verb also works under jit.
 
     `microbatch_tokens` bounds one micro-batch of one data shard; unset, it grows to hold the longest Datum.
+    `pipeline_chunks` above 1 interleaves the pipeline, and `context_strategy` is how attention crosses context shards.
     With `donate`, a verb reuses the memory of the state passed in, and only the returned state may be used again.
     """
 
@@ -56,25 +58,38 @@ class Engine:
         packing: bool = True,
         donate: bool = True,
         recompute: Recompute = "selective",
+        pipeline_chunks: int = 1,
+        context_strategy: Strategy = "auto",
     ) -> None:
         mesh = make_mesh() if mesh is None else mesh
         check_mesh(mesh)
         _check_settings(model, optimizer, max_grad_norm, skip_grad_norm, microbatch_tokens, recompute)
+        require_positive("pipeline_chunks", pipeline_chunks, integer=True)
+        require_choice("context_strategy", context_strategy, get_args(Strategy))
         budget = None if microbatch_tokens is None else int(microbatch_tokens)
         architecture, sizes = model.architecture, platform.default_sizes(mesh)
-        layout = WeightLayout(architecture, mesh, model.dtype)
+        layout = WeightLayout(architecture, mesh, model.dtype, int(pipeline_chunks))
         attention = choose_attention(mesh.devices.flat[0], model.dtype, architecture.attention_width, packing=packing)
         stage, head = Stage(layout, architecture.embed, recompute), Head(layout, architecture.head, sizes.head_chunk)
-        step = Step(model, layout, attention, stage, head)
+        split = ContextSplit.choose(attention, architecture.attention_heads, mesh, context_strategy)
+        step = Step(model, layout, split, stage, head)
         chain = None if optimizer is None else Chain(optimizer, architecture, max_grad_norm, skip_grad_norm)
 
         self._model, self._mesh, self._options = model, mesh, platform.compiler_options(mesh)
-        self._planner = Planner(batch_shards(mesh), packing, budget, sizes.microbatch_tokens, attention.slot_counts)
+        self._planner = Planner(
+            batch_shards(mesh),
+            packing,
+            budget,
+            sizes.microbatch_tokens * split.shards,
+            attention.slot_counts,
+            token_multiple(split.shards),
+            layout.stages,
+        )
         self._batch_shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), BATCH_PARTITIONS)
         totals = step.abstract_totals(self._collate_on_host([Datum.from_tokens([0, 0])]))
         self._programs = Programs(step, chain, totals, self._options, donate)
         self._throttle = platform.Throttle(mesh)
-        _log_choices(model, layout, attention.name, recompute)
+        _log_choices(model, layout, split, recompute)
 
     @property
     def model(self) -> Model:
@@ -205,16 +220,18 @@ def _check_settings(
     require_choice("recompute", recompute, POLICIES)
 
 
-def _log_choices(model: Model, layout: WeightLayout, attention: str, recompute: str) -> None:
+def _log_choices(model: Model, layout: WeightLayout, split: ContextSplit, recompute: str) -> None:
     mesh = layout.mesh
     logger.info(
-        "%s on %d x %s (data=%d, replica=%d): %s, %s attention, %s recomputation",
-        *(model.name, mesh.size, mesh.devices.flat[0].device_kind, mesh.shape["data"], mesh.shape["replica"]),
-        *(model.dtype, attention, recompute),
+        "%s on %d x %s (%s): %s, %s attention%s, %s recomputation",
+        *(model.name, mesh.size, mesh.devices.flat[0].device_kind, describe(mesh.shape), model.dtype),
+        *(split.kernel.name, f" by {split.strategy}" * (split.shards > 1), recompute),
     )
-    if mesh.shape["data"] > 1 and (share := layout.unsplit_share()) > 0.1:
+    if layout.stages > 1:
+        logger.info("layers a %s: %s", "stage" if layout.chunks == 1 else "chunk", layout.counts)
+    if weight_shards(mesh) > 1 and (share := layout.unsplit_share()) > 0.1:
         logger.warning(
-            "data=%d divides no axis of %.0f%% of the weights, so every device holds those whole; "
+            "%s divides no axis of %.0f%% of the weights, so every device holds those whole; "
             "move a factor to replica to save memory",
-            *(mesh.shape["data"], 100 * share),
+            *(describe({axis: mesh.shape[axis] for axis in WEIGHT_AXES}), 100 * share),
         )

@@ -1,25 +1,30 @@
 """The embedding and one stage's run of layers, on one shard's micro-batch."""
 
+import dataclasses
 import functools
+import itertools
+import operator
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from jengine.engine.saved import Saved
 from jengine.kernels import cudnn
 from jengine.kernels.matmul import EXPENSIVE
-from jengine.model import Blueprint, Context, LayerOutput, Part, Tensors
+from jengine.model import Blueprint, Context, Part, Tensors
 from jengine.parallel import fsdp
 from jengine.parallel.layout import WeightLayout
-from jengine.statistics import map_statistics
+from jengine.statistics import Statistic, map_statistics
 
 Recompute = Literal["none", "selective", "full"]
+_MOVES = ("convert_element_type", "broadcast_in_dim", "reshape", "transpose", "gather", "pad")
 
 
 def _all_but_weights(primitive: Any, *_: Any, **__: Any) -> bool:
-    # Weights reach a layer through a gather and casts, so a saved cast could be a gathered weight.
-    return primitive.name not in (fsdp.GATHER_PRIMITIVE, "convert_element_type")
+    # Weights, and other shards' keys, reach a layer through a gather and then casts and moves, which are cheap to redo.
+    return primitive.name not in (fsdp.GATHER_PRIMITIVE, *_MOVES)
 
 
 def _matmuls_and_attention(primitive: Any, *_: Any, **params: Any) -> bool:
@@ -34,28 +39,82 @@ POLICIES: dict[str, Callable[..., bool]] = {
 }
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Block:
+    """The embedding, or neighbouring slots that the same positions fill. A position runs all of a block or none."""
+
+    parts: dict[int | None, Part]  # By slot; None for the embedding.
+    at: tuple[bool, ...]
+
+    @property
+    def keys(self) -> list[str]:
+        return list(dict.fromkeys(key for part in self.parts.values() for key in part.names.values()))
+
+
+class Report(NamedTuple):
+    """What a layer gives besides its hidden states."""
+
+    losses: Tensors
+    statistics: dict[str, Statistic]
+
+
+Reports = dict[int, Report]  # By slot.
+
+
 class Stage:
-    """`weights` is the local compute view. Gradients flow to `sinks`, its float32 twin, which may be empty."""
+    """`weights` are a block's local tensors of one chunk. Gradients are float32 shards of the same shapes."""
 
     def __init__(self, layout: WeightLayout, embed: Part, recompute: Recompute) -> None:
-        self._layout, self._embed, self._recompute = layout, embed, recompute
+        self._layout, self._recompute = layout, recompute
+        self.blocks = [Block({None: embed}, tuple(position == 0 for position in range(len(layout.counts))))]
+        for at, run in itertools.groupby(enumerate(layout.slots), key=lambda item: item[1].filled):
+            self.blocks.append(Block({number: slot.part for number, slot in run}, at))
 
-    def embed(self, weights: Tensors, sinks: Tensors, context: Context) -> jax.Array:
-        return self._call(self._embed, weights, sinks, context)
+    def forward(
+        self, block: Block, weights: Tensors, hidden: Any, context: Context, *, save: bool
+    ) -> tuple[jax.Array, Reports, Saved | None]:
+        def run(sinks: Tensors, hidden: Any) -> tuple[Any, Reports]:
+            reports = {}
+            for slot, part in block.parts.items():
+                if slot is None:
+                    hidden = self._call(part, weights, sinks, context)
+                else:
+                    output = self._call(part, weights, sinks, hidden, context)
+                    hidden, reports[slot] = output.hidden, Report(output.losses, output.statistics)
+            return (hidden, {slot: report.losses for slot, report in reports.items()}), reports
 
-    def layers(self, weights: Tensors, sinks: Tensors, hidden: jax.Array, context: Context) -> LayerOutput:
-        outputs: list[LayerOutput] = []
-        for slot in self._layout.slots:
-            outputs.append(self._call(slot, weights, sinks, hidden, context))
-            hidden = outputs[-1].hidden
-        losses = {
-            name: jnp.stack(terms).sum() for name, terms in _by_name([output.losses for output in outputs]).items()
-        }
+        if not save:
+            (hidden, _), reports = run({}, hidden)
+            return hidden, reports, None
+        sinks = self._sinks(weights)
+        (hidden, _), pull_back, reports = jax.vjp(run, sinks, hidden, has_aux=True)
+        return hidden, reports, Saved.of(pull_back, (weights, sinks, context))
+
+    def backward(
+        self, weights: Tensors, saved: Saved, d_hidden: jax.Array, context: Context, like: Reports
+    ) -> tuple[Tensors, Any]:
+        """The gradients of a block's weights and of its input. Each block seeds its own auxiliary losses."""
+        seeds = {slot: jax.tree.map(jnp.ones_like, report.losses) for slot, report in like.items()}
+        return saved.pull_back((weights, self._sinks(weights), context))((d_hidden, seeds))
+
+    def by_layer(self, reports: Reports) -> Report:
+        """From reports with a leading axis of positions: the losses' sums, and statistics in the layers' order."""
+        slots = self._layout.slots
+        places = sorted(
+            (layer, n, at) for n in reports for at, layer in enumerate(slots[n].layers) if layer is not None
+        )
+        layers = [jax.tree.map(operator.itemgetter(position), reports[slot]) for _, slot, position in places]
+        losses = {name: jnp.stack(terms).sum() for name, terms in _by_name([x.losses for x in layers]).items()}
         statistics = {
             name: map_statistics(lambda _, *values: jnp.stack(values), *of_layers)
-            for name, of_layers in _by_name([output.statistics for output in outputs]).items()
+            for name, of_layers in _by_name([x.statistics for x in layers]).items()
         }
-        return LayerOutput(hidden, losses, statistics)
+        return Report(losses, statistics)
+
+    def _sinks(self, weights: Tensors) -> Tensors:
+        """What gradients flow to. Their values are never read."""
+        placements = self._layout.placements
+        return {key: jnp.zeros(x.shape, jnp.float32) for key, x in weights.items() if placements[key].spec.trainable}
 
     def _call(self, part: Part, weights: Tensors, sinks: Tensors, *inputs: Any) -> Any:
         axes = tuple((path, self._layout.placements[key].axis) for path, key in part.names.items())

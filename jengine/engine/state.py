@@ -59,7 +59,7 @@ def check_usable(state: Any, like: TrainState) -> None:
         if found.keys() != expected.keys() or any(
             (found[name].shape, found[name].dtype) != (x.shape, x.dtype) for name, x in expected.items()
         ):
-            raise LifecycleError("this state belongs to an engine with another model or compute type")
+            raise LifecycleError("this state belongs to an engine with another model, compute type or pipeline")
     for leaf in (state.step, state.window.totals.weight_sum):
         if isinstance(leaf, jax.core.Tracer) or not isinstance(leaf, jax.Array):
             continue

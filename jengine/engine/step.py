@@ -1,37 +1,29 @@
-"""One call: a loop over micro-batches inside one shard_map over the whole mesh."""
+"""One call: a schedule run inside one shard_map over the whole mesh."""
 
 import dataclasses
 import functools
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
-from jax import lax
 from jax.sharding import PartitionSpec as P
 
-from jengine.batching.batch import Batch, Tokens
-from jengine.engine.head import Head, LossInputs
+from jengine.batching.batch import Batch
+from jengine.engine.executor import Executor, Sums
+from jengine.engine.head import Head
 from jengine.engine.stage import Stage
 from jengine.engine.state import Totals
-from jengine.kernels.attention import Attention
 from jengine.losses import LossFn
-from jengine.model import Context, Model, Tensors
-from jengine.parallel import fsdp
+from jengine.model import Model, Tensors
+from jengine.parallel import fsdp, pipeline
+from jengine.parallel.context import ContextSplit
 from jengine.parallel.layout import WeightLayout
 from jengine.parallel.mesh import BATCH_AXES
-from jengine.parallel.reduce import fold_over_shards
-from jengine.statistics import Statistic, fold, neutral
+from jengine.parallel.reduce import fold_over_mesh
+from jengine.parallel.schedule import forward_only, one_forward_one_backward
+from jengine.statistics import Statistic
 
 _BY_SHARD = P(None, BATCH_AXES)
 BATCH_PARTITIONS = Batch(_BY_SHARD, _BY_SHARD, P(), P(), P(), P())  # type: ignore[arg-type]
-
-
-class Sums(NamedTuple):
-    loss_sum: jax.Array
-    weight_sum: jax.Array
-    auxiliary_sums: Tensors
-    model_statistics: dict[str, Statistic]
-    loss_statistics: dict[str, Statistic]
 
 
 class Call(NamedTuple):
@@ -45,7 +37,7 @@ class Call(NamedTuple):
 class Step:
     model: Model
     layout: WeightLayout
-    attention: Attention
+    split: ContextSplit
     stage: Stage
     head: Head
 
@@ -62,8 +54,8 @@ class Step:
             check_vma=False,
         )(weights, gradients, batch, loss_fn)
         data = self.model.pre_batch_info(batch)
-        totals = Totals(sums.loss_sum, sums.weight_sum, sums.auxiliary_sums, sums.model_statistics, data)
-        return Call(gradients, totals, sums.loss_statistics, token_outputs)
+        totals = Totals(sums.loss.loss_sum, sums.loss.weight_sum, *self.stage.by_layer(sums.reports), data)
+        return Call(gradients, totals, sums.loss.statistics, token_outputs)
 
     def abstract_totals(self, batch: Batch) -> Totals:
         """The shapes of a call's totals. They are the same for every batch and loss."""
@@ -77,53 +69,25 @@ class Step:
     def _on_device(
         self, weights: Tensors, gradients: Tensors, batch: Batch, loss_fn: LossFn, *, outputs: bool
     ) -> tuple[Tensors, Sums, dict[str, Any]]:
-        mesh, placements = self.layout.mesh, self.layout.placements
-        weights, gradients = self._own_stage(weights), self._own_stage(gradients)
-        gradients = {key: fsdp.open_sum(x, placements[key], mesh) for key, x in gradients.items()}
-
-        @jax.jit  # So that learning its shapes and running it share one trace.
-        def microbatch(number: jax.Array, gradients: Tensors) -> tuple[Tensors, Sums, dict[str, Any]]:
-            tokens, token_inputs = jax.tree.map(lambda x: x[number, 0], (batch.tokens, batch.token_inputs))
-            inputs = LossInputs(token_inputs, batch.pad_values, batch.replicated_inputs)
-            return self._microbatch(weights, gradients, tokens, inputs, loss_fn, outputs)
-
-        def add_microbatch(number: jax.Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
-            gradients, sums, token_outputs = microbatch(number, carry[0])
-            written = jax.tree.map(lambda x, new: x.at[number, 0].set(new), carry[2], token_outputs)
-            return gradients, fold(carry[1], sums), written
-
-        first = jnp.zeros((), jnp.int32)
-        _, sums, token_outputs = jax.eval_shape(microbatch, first, gradients)
-        lead = batch.tokens.datum.shape[:2]
-        empty = jax.tree.map(lambda x: jnp.zeros((*lead, *x.shape), x.dtype), token_outputs)
-        gradients, sums, token_outputs = lax.fori_loop(
-            first, batch.microbatches, add_microbatch, (gradients, neutral(sums), empty)
+        layout, placements = self.layout, self.layout.placements
+        # A lone chunk loses its axis here, outside the loop, so that a matrix product can add to its gradient in place.
+        lone = {key for key, at in placements.items() if at.staged and layout.chunks == 1}
+        weights, gradients = (
+            {key: x[0] if key in lone else x for key, x in view.items()} for view in (weights, gradients)
         )
-        gradients = {key: fsdp.close_sum(x, placements[key], mesh) for key, x in gradients.items()}
-        gradients = {key: x[None] if placements[key].staged else x for key, x in gradients.items()}
-        return gradients, fold_over_shards(sums, mesh), token_outputs
+        gradients = {key: fsdp.open_sum(x, placements[key], layout.mesh) for key, x in gradients.items()}
 
-    def _own_stage(self, view: Tensors) -> Tensors:
-        return {key: x[0] if self.layout.placements[key].staged else x for key, x in view.items()}
+        make_schedule = one_forward_one_backward if gradients else forward_only
+        schedule = make_schedule(len(batch.tokens.datum), layout.stages, layout.chunks)
+        executor = Executor(
+            self.model, self.stage, self.head, self.split, weights, batch, loss_fn, outputs, bool(gradients)
+        )
+        gradients, sums, token_outputs = executor.run(schedule, gradients)
 
-    def _microbatch(
-        self, weights: Tensors, gradients: Tensors, tokens: Tokens, inputs: LossInputs, loss_fn: LossFn, outputs: bool
-    ) -> tuple[Tensors, Sums, dict[str, Any]]:
-        context = Context(tokens, self.model.architecture.positional(tokens), self.model.dtype, self.attention)
-        score = functools.partial(self.head.score, tokens=tokens, inputs=inputs, loss_fn=loss_fn, outputs=outputs)
+        gradients = {key: fsdp.close_sum(x, placements[key], layout.mesh) for key, x in gradients.items()}
+        gradients = {key: x[None] if key in lone else x for key, x in gradients.items()}
+        return gradients, fold_over_mesh(sums, layout.mesh), jax.tree.map(self._deliver, token_outputs)
 
-        def run_stage(sinks: Tensors) -> tuple[Any, Any]:
-            output = self.stage.layers(weights, sinks, self.stage.embed(weights, sinks, context), context)
-            return (output.hidden, output.losses), output
-
-        if gradients:
-            _, pull_back, output = jax.vjp(run_stage, gradients, has_aux=True)
-            summed, per_token = score(weights, output.hidden, backward=True)
-            (added,) = pull_back((per_token.d_hidden, jax.tree.map(jnp.ones_like, output.losses)))
-            for terms in (summed.d_weights, added):
-                gradients = gradients | {key: gradients[key] + term for key, term in terms.items()}
-        else:
-            _, output = run_stage({})
-            summed, per_token = score(weights, output.hidden, backward=False)
-        sums = Sums(summed.loss_sum, tokens.weights.sum(), output.losses, output.statistics, summed.statistics)
-        return gradients, sums, per_token.outputs
+    def _deliver(self, x: jax.Array) -> jax.Array:
+        """From [capacity, own tokens, ...] on the last stage to the batch's layout."""
+        return jax.vmap(self.split.whole)(pipeline.from_last_stage(x))[:, None]

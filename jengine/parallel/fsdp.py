@@ -8,17 +8,17 @@ from jax import lax
 from jax.sharding import Mesh
 
 from jengine.parallel.layout import Placement
-from jengine.parallel.mesh import AXES
+from jengine.parallel.mesh import AXES, WEIGHT_AXES
 
 GATHER_PRIMITIVE = "all_gather"
 
 
 def gather(shard: jax.Array, axis: int | None) -> jax.Array:
-    return shard if axis is None else lax.all_gather(shard, "data", axis=axis, tiled=True)
+    return shard if axis is None else lax.all_gather(shard, WEIGHT_AXES, axis=axis, tiled=True)
 
 
 def scatter(gradient: jax.Array, axis: int | None) -> jax.Array:
-    return gradient if axis is None else lax.psum_scatter(gradient, "data", scatter_dimension=axis, tiled=True)
+    return gradient if axis is None else lax.psum_scatter(gradient, WEIGHT_AXES, scatter_dimension=axis, tiled=True)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
@@ -48,4 +48,5 @@ def close_sum(gradient: jax.Array, placement: Placement, mesh: Mesh) -> jax.Arra
 
 
 def _repeated_axes(placement: Placement, mesh: Mesh) -> tuple[str, ...]:
-    return tuple(axis for axis in AXES if mesh.shape[axis] > 1 and axis not in placement.partition)
+    split = jax.tree.leaves(tuple(placement.partition))
+    return tuple(axis for axis in AXES if mesh.shape[axis] > 1 and axis not in split)

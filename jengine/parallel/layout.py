@@ -2,21 +2,22 @@
 
 The logical view has one tensor for each checkpoint name, in its own shape, on every mesh. Optax and checkpoints see
 only that. The compute view is what the step reads: the embedding and head under their names, and the layers as slots,
-each tensor with a leading axis over the pipeline's stages.
+each tensor with a leading axis over the pipeline's stages and, within a stage, its chunks.
 """
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jengine.model import Architecture, Blueprint, Part, Tensors, TensorSpec
+from jengine.model import Architecture, Part, Tensors, TensorSpec
+from jengine.parallel.mesh import WEIGHT_AXES, weight_shards
+from jengine.parallel.stages import balance, check_stages, fill_slots, head_cost
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,13 +25,13 @@ class Placement:
     """A tensor of the compute view."""
 
     spec: TensorSpec
-    members: tuple[str | None, ...]  # The logical tensor on each stage; None where the stage has no layer to put here.
+    members: tuple[str | None, ...]  # The logical tensor in each row; None where a chunk has no layer to put here.
     staged: bool
-    axis: int | None  # The axis of the logical shape that `data` splits.
+    axis: int | None  # The axis of the logical shape that WEIGHT_AXES split.
 
     @property
     def partition(self) -> P:
-        split = [] if self.axis is None else [*[None] * self.axis, "data"]
+        split = [] if self.axis is None else [*[None] * self.axis, WEIGHT_AXES]
         return P("pipeline", *split) if self.staged else P(*split)
 
 
@@ -41,33 +42,47 @@ def split_axis(shape: tuple[int, ...], shards: int) -> int | None:
     return next((axis for axis, size in enumerate(shape) if size % shards == 0), None)
 
 
+@dataclasses.dataclass(frozen=True)
+class Slot:
+    part: Part  # Its names are keys of the compute view.
+    layers: tuple[int | None, ...]  # The layer that each position runs here.
+
+    @property
+    def filled(self) -> tuple[bool, ...]:
+        return tuple(layer is not None for layer in self.layers)
+
+
 class WeightLayout:
-    def __init__(self, architecture: Architecture, mesh: Mesh, dtype: jnp.dtype) -> None:
-        self.mesh, self.dtype = mesh, dtype
+    """See `schedule` for stages, chunks and positions."""
+
+    def __init__(self, architecture: Architecture, mesh: Mesh, dtype: jnp.dtype, chunks: int = 1) -> None:
+        self.mesh, self.dtype, self.stages = mesh, dtype, mesh.shape["pipeline"]
+        check_stages(architecture, self.stages, chunks, mesh.size)
+        self.chunks = chunks if self.stages > 1 else 1
+        self.counts = balance(len(architecture.layers), self.stages * self.chunks, head_cost(architecture))
         self.tensors, self.trainable = architecture.tensors, architecture.trainable
         self.placements: dict[str, Placement] = {}
-        self.slots: list[Part] = []  # Parts whose names are keys of the compute view.
+        self.slots: list[Slot] = []
         for part in (architecture.embed, architecture.head):
             for name in part.names.values():
                 self._place(name, self.tensors[name], (name,), staged=False)
-        stages = np.array_split(np.arange(len(architecture.layers)), mesh.shape["pipeline"])
-        for slot in range(len(stages[0])):
-            layers = [architecture.layers[stage[slot]] if slot < len(stage) else None for stage in stages]
-            self._add_slot(architecture.layers[stages[0][slot]].blueprint, layers)
+        for filling in fill_slots(architecture.layers, self.counts):
+            self._add_slot(architecture.layers, filling)
 
-    def _add_slot(self, blueprint: Blueprint, layers: list[Part | None]) -> None:
-        slot = Part.under(f"slots.{len(self.slots)}", blueprint)
-        self.slots.append(slot)
-        for path, spec in blueprint.tensors:
-            members = tuple(None if layer is None else layer.names[path] for layer in layers)
-            self._place(slot.names[path], spec, members, staged=True)
+    def _add_slot(self, layers: Sequence[Part], filling: list[int | None]) -> None:
+        rows = [None if n is None else layers[n] for stage in range(self.stages) for n in filling[stage :: self.stages]]
+        part = Part.under(f"slots.{len(self.slots)}", next(filter(None, rows)).blueprint)
+        self.slots.append(Slot(part, tuple(filling)))
+        for path, spec in part.blueprint.tensors:
+            members = tuple(None if layer is None else layer.names[path] for layer in rows)
+            self._place(part.names[path], spec, members, staged=True)
 
     def _place(self, key: str, spec: TensorSpec, members: tuple[str | None, ...], *, staged: bool) -> None:
-        self.placements[key] = Placement(spec, members, staged, split_axis(spec.shape, self.mesh.shape["data"]))
+        self.placements[key] = Placement(spec, members, staged, split_axis(spec.shape, weight_shards(self.mesh)))
 
     def logical_sharding(self, shape: tuple[int, ...]) -> NamedSharding:
         """Where a master weight lies. It depends on the shape alone, so it places any optimizer's state too."""
-        for choice in (("data", "pipeline"), ("data",), ("pipeline",)):
+        for choice in ((*WEIGHT_AXES, "pipeline"), WEIGHT_AXES, ("pipeline",)):
             axes = tuple(axis for axis in choice if self.mesh.shape[axis] > 1)
             axis = split_axis(shape, math.prod(self.mesh.shape[axis] for axis in axes))
             if axis is not None:
@@ -81,7 +96,7 @@ class WeightLayout:
         return {key: at.partition for key, at in self.placements.items()}
 
     def unsplit_share(self) -> float:
-        """The share of the weights that `data` cannot split, and so every device holds whole."""
+        """The share of the weights that WEIGHT_AXES cannot split, and so every device holds whole."""
         sizes = [(math.prod(at.spec.shape), at.axis) for at in self.placements.values()]
         return sum(size for size, axis in sizes if axis is None) / sum(size for size, _ in sizes)
 
@@ -92,7 +107,7 @@ class WeightLayout:
     def to_compute(self, logical: Mapping[str, jax.Array]) -> Tensors:
         view = {}
         for key, at in self.placements.items():
-            if (first := logical.get(str(at.members[0]))) is not None:
+            if (first := logical.get(next(filter(None, at.members)))) is not None:
                 members = [jnp.zeros_like(first) if name is None else logical[name] for name in at.members]
                 # A copy, so that the two views never share a buffer that one of them donates.
                 view[key] = jnp.stack(members) if at.staged else jnp.copy(first)
@@ -100,8 +115,8 @@ class WeightLayout:
 
     def to_logical(self, view: Tensors) -> Tensors:
         return {
-            name: x[stage] if self.placements[key].staged else x
+            name: x[row] if self.placements[key].staged else x
             for key, x in view.items()
-            for stage, name in enumerate(self.placements[key].members)
+            for row, name in enumerate(self.placements[key].members)
             if name is not None
         }

@@ -1,7 +1,7 @@
 """The device mesh and the meaning of its axes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,6 +14,8 @@ from jengine.errors import ConfigError, require_positive
 AXES = ("replica", "pipeline", "data", "expert", "context")
 # Each point on these axes trains on its own Datums.
 BATCH_AXES = ("replica", "data", "expert")
+# These axes split each weight between them.
+WEIGHT_AXES = ("data", "context")
 
 
 def make_mesh(
@@ -38,11 +40,10 @@ def make_mesh(
         raise ConfigError("mesh: expected a list of distinct devices")
     product = math.prod(fixed.values())
     if len(devices) % product or (not free and product != len(devices)):
-        given = " x ".join(f"{axis}={size}" for axis, size in sizes.items() if size != 1) or "every size 1"
         divisors = [size for size in range(1, len(devices) + 1) if len(devices) % size == 0]
         raise ConfigError(
-            f"mesh: {given} does not fit {len(devices)} device(s); the sizes must multiply to {len(devices)}, "
-            f"so choose them from {divisors}"
+            f"mesh: {describe(sizes)} does not fit {len(devices)} device(s); "
+            f"the sizes must multiply to {len(devices)}, so choose them from {divisors}"
         )
     return Mesh(np.array(devices).reshape([sizes[axis] for axis in AXES]), AXES)
 
@@ -51,15 +52,21 @@ def check_mesh(mesh: Any) -> None:
     """Refuse a mesh on which the step would not match one device."""
     if not isinstance(mesh, Mesh) or mesh.axis_names != AXES or mesh.explicit_axes:
         raise ConfigError(f"mesh: expected a mesh from jengine.make_mesh, got {mesh!r}")
-    for axis in ("pipeline", "context", "expert"):
-        if mesh.shape[axis] > 1:
-            raise ConfigError(
-                f"mesh.{axis}: {axis} parallelism is not supported yet, so expected 1, got {mesh.shape[axis]}; "
-                "use the data and replica axes"
-            )
+    if mesh.shape["expert"] > 1:
+        raise ConfigError(
+            f"mesh.expert: expert parallelism is not supported yet, so expected 1, got {mesh.shape['expert']}"
+        )
     if jax.process_count() > 1:
         raise ConfigError("several processes are not supported yet; run one process that sees every GPU")
 
 
+def describe(sizes: Mapping[str, int]) -> str:
+    return " x ".join(f"{axis}={size}" for axis, size in sizes.items() if size != 1) or "data=1"
+
+
 def batch_shards(mesh: Mesh) -> int:
     return math.prod(mesh.shape[axis] for axis in BATCH_AXES)
+
+
+def weight_shards(mesh: Mesh) -> int:
+    return math.prod(mesh.shape[axis] for axis in WEIGHT_AXES)

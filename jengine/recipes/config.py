@@ -59,6 +59,8 @@ class TrainConfig(Section):
     microbatch_tokens: Count | None = None
     packing: bool = True
     recompute: Literal["none", "selective", "full"] = "selective"
+    pipeline_chunks: Count = 1
+    context_strategy: Literal["auto", "all_to_all", "all_gather"] = "auto"
 
 
 class OptimizerConfig(Section):

@@ -58,6 +58,8 @@ def train(config: ConfigLike, hooks: Iterable[Hook] = ()) -> None:
         microbatch_tokens=config.train.microbatch_tokens,
         packing=config.train.packing,
         recompute=config.train.recompute,
+        pipeline_chunks=config.train.pipeline_chunks,
+        context_strategy=config.train.context_strategy,
     )
     folder = RunFolder(config.output_dir)
     check_export_folder(folder.model, model)

@@ -1,0 +1,187 @@
+"""Run a schedule on one device. One stage is a pipeline of length 1, whose ticks are its micro-batches."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jengine.batching.batch import Batch
+from jengine.engine.head import Head, LossInputs
+from jengine.engine.saved import Saved
+from jengine.engine.stage import Block, Reports, Stage
+from jengine.losses import LossFn
+from jengine.model import Context, Model, Tensors
+from jengine.parallel import pipeline
+from jengine.parallel.context import ContextSplit
+from jengine.parallel.pipeline import Pass
+from jengine.parallel.schedule import Schedule
+from jengine.statistics import PAIRWISE, Statistic, fold, map_statistics, neutral
+
+
+class LossSums(NamedTuple):
+    loss_sum: jax.Array
+    weight_sum: jax.Array
+    statistics: dict[str, Statistic]
+
+
+class Sums(NamedTuple):
+    loss: LossSums
+    reports: Reports  # With a leading axis of positions.
+
+
+class Carry(NamedTuple):
+    gradients: Tensors
+    sums: Sums
+    token_outputs: dict[str, Any]  # [capacity, own tokens, ...]
+    # What is in flight between ticks. One stage finishes a micro-batch within a tick, and carries none of it.
+    hidden: Any = None
+    d_hidden: Any = None
+    rings: Any = None  # For each block, a Saved.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Executor:
+    """Lives for one trace. `weights` and `batch` are this device's shards."""
+
+    model: Model
+    stage: Stage
+    head: Head
+    split: ContextSplit
+    weights: Tensors
+    batch: Batch
+    loss_fn: LossFn
+    outputs: bool
+    backward: bool
+
+    def run(self, schedule: Schedule, gradients: Tensors) -> tuple[Tensors, Sums, dict[str, Any]]:
+        microbatches, blocks = self.batch.microbatches, self.stage.blocks
+        pipelined = schedule.forward.shape[1] > 1
+
+        def tick(number: jax.Array, carry: Carry) -> Carry:
+            ahead, behind = (pipeline.own_pass(x, number, microbatches) for x in (schedule.forward, schedule.backward))
+            carry = carry._replace(rings=carry.rings or [None] * len(blocks))
+            context = self._context(ahead.microbatch)
+            for index in range(len(blocks)):
+                carry = self._forward(index, ahead, context, carry)
+            carry = self._turn(ahead, context, carry)
+            if self.backward:
+                context = self._context(behind.microbatch) if pipelined else context
+                for index in reversed(range(len(blocks))):
+                    carry = self._backward(index, behind, context, carry)
+            if not pipelined:
+                return Carry(*carry[:3])
+            return carry._replace(hidden=pipeline.send(carry.hidden, 1), d_hidden=pipeline.send(carry.d_hidden, -1))
+
+        start = self._start(gradients, schedule.depth)
+        ticks = pipeline.count_ticks(schedule, microbatches)
+        return lax.fori_loop(jnp.zeros_like(ticks), ticks, tick, start if pipelined else Carry(*start[:3]))[:3]
+
+    def _start(self, gradients: Tensors, depth: int) -> Carry:
+        def one_microbatch(first: jax.Array) -> tuple[Any, ...]:
+            context, hidden = self._context(first), None
+            reports: Reports = {}
+            saved: list[Saved | None] = []
+            for block in self.stage.blocks:
+                hidden, own, kept = self._run_block(block, self._chunk(block, 0), hidden, context)
+                reports |= own
+                saved.append(kept)
+            return hidden, reports, saved, self._score(hidden, context, first)
+
+        def stacked(tree: Any, rows: int) -> Any:
+            return jax.tree.map(lambda x: jnp.zeros((rows, *x.shape), x.dtype), tree)
+
+        hidden, reports, saved, (loss, token_outputs, _, d_hidden) = jax.eval_shape(one_microbatch, jnp.int32(0))
+        sums = neutral(Sums(loss, stacked(reports, len(self.stage.blocks[0].at))))
+        token_outputs = stacked(token_outputs, len(self.batch.tokens.datum))
+        return Carry(gradients, sums, token_outputs, *neutral((hidden, d_hidden)), stacked(saved, depth))
+
+    def _forward(self, index: int, now: Pass, context: Context, carry: Carry) -> Carry:
+        block = self.stage.blocks[index]
+
+        def add(reduction: str, total: jax.Array, new: jax.Array) -> jax.Array:
+            return total.at[now.position].set(PAIRWISE[reduction](total[now.position], new))
+
+        def run(operand: tuple[Any, Reports, Saved | None]) -> tuple[Any, Reports, Saved | None]:
+            hidden, totals, ring = operand
+            # The embedding, which is the first block, has no input.
+            hidden, reports, saved = self._run_block(
+                block, self._chunk(block, now.chunk), hidden if index else None, context
+            )
+            totals = totals | map_statistics(add, {slot: totals[slot] for slot in reports}, reports)
+            return hidden, totals, saved if ring is None or now.place is None else ring.write(now.place, saved)
+
+        hidden, reports, ring = now.run(block.at, run, (carry.hidden, carry.sums.reports, carry.rings[index]))
+        rings = [*carry.rings[:index], ring, *carry.rings[index + 1 :]]
+        return carry._replace(hidden=hidden, sums=carry.sums._replace(reports=reports), rings=rings)
+
+    def _turn(self, now: Pass, context: Context, carry: Carry) -> Carry:
+        """At the last position, score the micro-batch, whose backward pass then starts within this tick."""
+
+        def run(operand: tuple[Any, ...]) -> tuple[Any, ...]:
+            loss, token_outputs, gradients, _ = operand
+            added, rows, d_weights, d_hidden = self._score(carry.hidden, context, now.microbatch)
+            token_outputs = jax.tree.map(lambda x, new: x.at[now.microbatch].set(new), token_outputs, rows)
+            return fold(loss, added), token_outputs, self._add(gradients, d_weights, 0), d_hidden
+
+        own = {key: x for key, x in carry.gradients.items() if key in self.head.part.names.values()}
+        operand = carry.sums.loss, carry.token_outputs, own, carry.d_hidden
+        loss, token_outputs, own, d_hidden = now.run(self.stage.blocks[0].at[::-1], run, operand)
+        sums = carry.sums._replace(loss=loss)
+        return carry._replace(
+            gradients=carry.gradients | own, sums=sums, token_outputs=token_outputs, d_hidden=d_hidden
+        )
+
+    def _backward(self, index: int, now: Pass, context: Context, carry: Carry) -> Carry:
+        block, ring = self.stage.blocks[index], carry.rings[index]
+        like = {slot: jax.tree.map(lambda x: x[0], x) for slot, x in carry.sums.reports.items() if slot in block.parts}
+
+        def run(operand: tuple[Tensors, jax.Array]) -> tuple[Tensors, jax.Array]:
+            gradients, d_hidden = operand
+            saved = ring if now.place is None else ring.read(now.place)
+            added, d_input = self.stage.backward(self._chunk(block, now.chunk), saved, d_hidden, context, like)
+            return self._add(gradients, added, now.chunk), d_input if index else d_hidden
+
+        own = {key: carry.gradients[key] for key in block.keys if key in carry.gradients}
+        own, d_hidden = now.run(block.at, run, (own, carry.d_hidden))
+        return carry._replace(gradients=carry.gradients | own, d_hidden=d_hidden)
+
+    def _context(self, microbatch: jax.Array) -> Context:
+        tokens = self.split.own_tokens(jax.tree.map(lambda x: x[microbatch, 0], self.batch.tokens))
+        return Context(tokens, self.model.architecture.positional(tokens), self.model.dtype, self.split)
+
+    def _by_chunk(self, key: str) -> bool:
+        return self.head.layout.chunks > 1 and self.head.layout.placements[key].staged
+
+    def _chunk(self, block: Block, chunk: Any) -> Tensors:
+        return {key: self.weights[key][chunk] if self._by_chunk(key) else self.weights[key] for key in block.keys}
+
+    def _add(self, gradients: Tensors, terms: Tensors, chunk: Any) -> Tensors:
+        def add(key: str, total: jax.Array) -> jax.Array:
+            if self._by_chunk(key):
+                return lax.dynamic_update_index_in_dim(total, total[chunk] + terms[key], chunk, 0)
+            return total + terms[key]
+
+        return {key: add(key, total) for key, total in gradients.items()}
+
+    # These two are jitted so that learning their shapes and running them share one trace.
+    @functools.cached_property
+    def _run_block(self) -> Any:
+        return jax.jit(functools.partial(self.stage.forward, save=self.backward), static_argnums=0)
+
+    @functools.cached_property
+    def _score(self) -> Any:
+        batch, settings = self.batch, {"outputs": self.outputs, "backward": self.backward}
+        head, split, weights, loss_fn = self.head, self.split, self.weights, self.loss_fn
+
+        @jax.jit
+        def score(hidden: jax.Array, context: Context, microbatch: jax.Array) -> tuple[Any, ...]:
+            per_token = jax.tree.map(lambda x: split.own(x[microbatch, 0]), batch.token_inputs)
+            inputs = LossInputs(per_token, batch.pad_values, batch.replicated_inputs)
+            summed, rows = head.score(weights, hidden, context.tokens, inputs, loss_fn, **settings)
+            loss = LossSums(summed.loss_sum, context.tokens.weights.sum(), summed.statistics)
+            return loss, rows.outputs, summed.d_weights, rows.d_hidden
+
+        return score

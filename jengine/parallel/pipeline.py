@@ -1,0 +1,55 @@
+"""What a stage does in a tick, and what it sends, inside the step's shard_map."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jengine.parallel.schedule import IDLE, Schedule
+from jengine.statistics import Tree
+
+
+class Pass(NamedTuple):
+    """One entry of a schedule. With one stage all but the micro-batch are Python values, and compile to nothing."""
+
+    microbatch: jax.Array
+    position: Any = 0
+    chunk: Any = 0
+    place: jax.Array | None = None
+    active: jax.Array | None = None
+
+    def run(self, at: Sequence[bool], function: Callable[[Tree], Tree], operand: Tree) -> Tree:
+        """`function(operand)` if this pass is at one of the marked positions, and otherwise `operand`.
+
+        Stages take different branches, so `function` may talk over any axis but the pipeline, and may not `ppermute`.
+        """
+        if self.active is None:
+            return function(operand)
+        return lax.cond(self.active & jnp.asarray(np.array(at))[self.position], function, lambda x: x, operand)
+
+
+def count_ticks(schedule: Schedule, microbatches: jax.Array) -> jax.Array:
+    return microbatches if schedule.forward.shape[1] == 1 else jnp.asarray(schedule.lengths)[microbatches]
+
+
+def own_pass(table: np.ndarray, tick: jax.Array, microbatches: jax.Array) -> Pass:
+    stages = table.shape[1]
+    if stages == 1:
+        return Pass(tick)
+    microbatch, position, place = jnp.asarray(table)[tick, lax.axis_index("pipeline")]
+    active = (microbatch != IDLE) & (microbatch < microbatches)
+    return Pass(jnp.maximum(microbatch, 0), position, position // stages, place, active)
+
+
+def send(tree: Tree, step: int) -> Tree:
+    """To the stage `step` further on. The stages form a ring, which a micro-batch circles once a chunk."""
+    stages = lax.axis_size("pipeline")
+    return lax.ppermute(tree, "pipeline", [(stage, (stage + step) % stages) for stage in range(stages)])
+
+
+def from_last_stage(x: jax.Array) -> jax.Array:
+    """On every stage, an array that is zero on all but the last."""
+    return x if lax.axis_size("pipeline") == 1 else lax.psum(x, "pipeline").astype(x.dtype)

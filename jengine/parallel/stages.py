@@ -1,0 +1,52 @@
+"""Cut a model's layers into the pipeline's positions."""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+from jengine.errors import ConfigError
+from jengine.model import Architecture, Part
+
+
+def check_stages(architecture: Architecture, stages: int, chunks: int, devices: int) -> None:
+    layers = len(architecture.layers)
+    if stages > layers:
+        choices = [size for size in range(1, layers + 1) if devices % size == 0]
+        raise ConfigError(
+            f"mesh.pipeline: {stages} stages are more than the model's {layers} layer(s); choose from {choices}"
+        )
+    if stages > 1 and stages * chunks > layers:
+        raise ConfigError(
+            f"pipeline_chunks: {stages} stages of {chunks} chunks are more than the model's {layers} layers; "
+            f"choose from {list(range(1, layers // stages + 1))}"
+        )
+
+
+def head_cost(architecture: Architecture) -> float:
+    """The head's FLOPs, in layers. Attention is left out, so that a cut does not depend on the data."""
+    head = 6 * sum(math.prod(spec.shape) for _, spec in architecture.head.blueprint.tensors if len(spec.shape) > 1)
+    return head * len(architecture.layers) / (architecture.flops_per_token(0) - head)
+
+
+def balance(layers: int, positions: int, head: float) -> list[int]:
+    """How many layers each position gets, so that the dearest is cheapest. The last may get the head alone."""
+    if positions == 1:
+        return [layers]
+
+    def with_last(last: int) -> list[int]:
+        each, extra = divmod(layers - last, positions - 1)
+        return [each + (number < extra) for number in range(positions - 1)] + [last]
+
+    cuts = map(with_last, range(layers // positions, -1, -1))
+    return min(cuts, key=lambda counts: max(counts[0], counts[-1] + head))
+
+
+def fill_slots(layers: Sequence[Part], counts: Sequence[int]) -> list[list[int | None]]:
+    """For each slot, the layer that each position runs in it, if any. A slot holds one kind of layer."""
+    ends = list(itertools.accumulate(counts))
+    waiting = [list(range(end - count, end)) for end, count in zip(ends, counts, strict=True)]
+    slots = []
+    while any(waiting):
+        kind = layers[next(filter(None, waiting))[0]].blueprint
+        slots.append([own.pop(0) if own and layers[own[0]].blueprint == kind else None for own in waiting])
+    return slots
