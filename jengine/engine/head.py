@@ -4,6 +4,7 @@ A chunk's gradient is taken while its logits exist, so they are never kept or ma
 """
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -53,7 +54,7 @@ Scores = tuple[Summed, PerToken]
 class Head:
     layout: WeightLayout
     part: Part
-    chunk: int
+    chunks: tuple[int, ...]  # Sizes in tokens, largest first. The smaller ones take what the larger leave over.
 
     def score(
         self,
@@ -71,10 +72,10 @@ class Head:
         whole = {name: fsdp.gather(weights[name], at.axis) for name, at in placements.items()}
         trainable = [name for name, at in placements.items() if at.spec.trainable]
         count = len(hidden)
-        size = min(self.chunk, count)
+        sizes = sorted({min(size, count) for size in self.chunks}, reverse=True)
         wanted = tokens.datum >= 0 if outputs else tokens.weights > 0
         # Wanted tokens come first. The filler lies out of range: it reads as padding and is never written.
-        order = jnp.nonzero(wanted, size=count + -count % size, fill_value=count)[0]
+        order = jnp.nonzero(wanted, size=count + sizes[0], fill_value=count)[0]
 
         @jax.jit
         def score_chunk(index: jax.Array) -> Scores:
@@ -94,16 +95,22 @@ class Head:
                 (total, extras), (d_hidden, d_weights) = loss(*primals), (None, {})
             return Summed(total, extras.per_call, d_weights), PerToken(extras.per_token if outputs else {}, d_hidden)
 
-        def add_chunk(number: jax.Array, total: Scores) -> Scores:
-            index = lax.dynamic_slice_in_dim(order, number * size, size)
+        def add_chunk(start: jax.Array, size: int, number: jax.Array, total: Scores) -> Scores:
+            index = lax.dynamic_slice_in_dim(order, start + number * size, size)
             summed, per_token = score_chunk(index)
             written = jax.tree.map(lambda x, rows: x.at[index].set(rows, mode="drop"), total[1], per_token)
             return fold(total[0], summed), written
 
-        summed, per_token = jax.eval_shape(score_chunk, order[:size])
+        summed, per_token = jax.eval_shape(score_chunk, order[: sizes[0]])
         empty = jax.tree.map(lambda x: jnp.zeros((count, *x.shape[1:]), x.dtype), per_token)
-        # Shards run different numbers of chunks, so the loop must hold no collective.
-        summed, per_token = lax.fori_loop(0, (wanted.sum() + size - 1) // size, add_chunk, (neutral(summed), empty))
+        total, start = (neutral(summed), empty), jnp.int32(0)
+        # Shards run different numbers of chunks, so the loops must hold no collective.
+        for size in sizes:
+            left = -(-(wanted.sum() - start) // sizes[-1]) * sizes[-1]
+            runs = jnp.maximum(left // size, 0)
+            total = lax.fori_loop(0, runs, functools.partial(add_chunk, start, size), total)
+            start += runs * size
+        summed, per_token = total
         shards = {name: fsdp.scatter(gradient, placements[name].axis) for name, gradient in summed.d_weights.items()}
         return summed._replace(d_weights=shards), per_token
 

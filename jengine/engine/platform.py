@@ -10,11 +10,11 @@ from jax.sharding import Mesh
 
 class Sizes(NamedTuple):
     microbatch_tokens: int
-    head_chunk: int
+    head_chunk: tuple[int, ...]
 
 
 def default_sizes(mesh: Mesh) -> Sizes:
-    return Sizes(8192, 4096) if mesh.devices.flat[0].platform == "gpu" else Sizes(256, 128)
+    return Sizes(8192, (4096, 1024)) if mesh.devices.flat[0].platform == "gpu" else Sizes(256, (128,))
 
 
 def compiler_options(mesh: Mesh) -> dict[str, Any]:
