@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from jengine.io.load import load_model
     from jengine.losses import ModelOutput, cross_entropy
     from jengine.optim.skip import SkipReason
+    from jengine.parallel.launch import initialize_distributed
     from jengine.parallel.mesh import make_mesh
     from jengine.recipes.step_info import TrainStepInfo
     from jengine.recipes.train import train
@@ -35,6 +36,7 @@ _HOMES = {
     "io.load": ("load_model",),
     "losses": ("ModelOutput", "cross_entropy"),
     "optim.skip": ("SkipReason",),
+    "parallel.launch": ("initialize_distributed",),
     "parallel.mesh": ("make_mesh",),
     "recipes.step_info": ("TrainStepInfo",),
     "recipes.train": ("train",),
@@ -63,6 +65,7 @@ __all__ = [
     "TrainStepInfo",
     "cross_entropy",
     "export_model",
+    "initialize_distributed",
     "load_checkpoint",
     "load_model",
     "losses",

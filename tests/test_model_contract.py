@@ -80,7 +80,7 @@ def test_statistics_fold_once_and_the_models_link_runs_once_a_step(tiny_folder, 
 
 
 def test_the_loop_hands_a_hook_the_models_losses_and_info(model, tmp_path, monkeypatch):
-    monkeypatch.setattr("jengine.recipes.train.load_model", lambda *_, **__: counting(model))
+    monkeypatch.setattr("jengine.recipes.setup.load_model", lambda *_, **__: counting(model))
     rows, infos = write_rows(tmp_path / "rows.jsonl", [chat("a", "b")]), []
     jengine.train({"model.name": "counting", "data.train": rows, "output_dir": tmp_path / "run"}, [infos.append])
     (info,) = infos

@@ -31,6 +31,9 @@ class HasTokenOutputs(Protocol):
     @property
     def token_datums(self) -> Any: ...
 
+    @property
+    def datum_counts(self) -> Any: ...
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -43,24 +46,35 @@ class Batch:
     replicated_inputs: dict[str, jax.Array]
     microbatches: jax.Array  # How much of the capacity is in use.
     fingerprint: jax.Array
+    datum_counts: jax.Array  # How many Datums each process passed. They are numbered in the order of the processes.
 
     def restore(self, result: HasTokenOutputs) -> list[dict[str, np.ndarray]]:
-        """One dict of outputs for each Datum of this batch, in the caller's order and without padding."""
-        outputs = restore(result.token_datums, result.token_outputs)
-        if outputs and not np.array_equal(result.token_datums, self.tokens.datum):
+        """One dict of outputs for each of this process's Datums, in the caller's order and without padding."""
+        outputs = restore(result)
+        if result.token_outputs is not None and not _agrees(np.asarray(result.token_datums), self.tokens.datum):
             raise LifecycleError("restore: this result came from another batch")
         return outputs
 
 
-def restore(datum: jax.Array, token_outputs: dict[str, Any] | None) -> list[dict[str, np.ndarray]]:
+def _agrees(whole: np.ndarray, x: Any) -> bool:
+    """Whether `whole` equals `x`, as far as this process holds `x`."""
+    parts = [(shard.index, shard.data) for shard in x.addressable_shards] if isinstance(x, jax.Array) else [(..., x)]
+    return whole.shape == x.shape and all(np.array_equal(whole[index], part) for index, part in parts)
+
+
+def restore(result: HasTokenOutputs) -> list[dict[str, np.ndarray]]:
+    datum, token_outputs = result.token_datums, result.token_outputs
     if token_outputs is None:
         return []
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((datum, token_outputs))):
         raise LifecycleError("outputs cannot be read inside jit: return the result, then call batch.restore(result)")
     if datum.ndim != 3:
         raise LifecycleError("restore takes the result of one call; index stacked results first")
-    owners, token_outputs = jax.device_get((datum, token_outputs))
-    real = np.nonzero(owners >= 0)
+    owners, token_outputs, counts = jax.device_get((datum, token_outputs, result.datum_counts))
+    if not (count := counts[jax.process_index()]):
+        return []
+    owners = owners - counts[: jax.process_index()].sum()
+    real = np.nonzero((owners >= 0) & (owners < count))
     order = np.argsort(owners[real], kind="stable")
     places = tuple(axis[order] for axis in real)
     lengths = np.bincount(owners[real])

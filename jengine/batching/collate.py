@@ -1,8 +1,9 @@
 """Write checked Datums into the arrays of a Batch, on the host."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jengine.batching.batch import Batch, Tokens
@@ -14,12 +15,30 @@ from jengine.errors import DatumError
 _PADDING = -1
 
 
+class Roster(NamedTuple):
+    """The Datums of a call, numbered over all processes."""
+
+    lengths: list[int]
+    samples: Mapping[int, Sample]  # Those that this process has.
+    template: Sample  # For the fields, pad values and replicated values that all have in common.
+    counts: np.ndarray  # How many each process passed.
+    fingerprint: np.uint32
+
+
 def collate(samples: Sequence[Sample], planner: Planner, like: Batch | None = None) -> Batch:
-    """A Batch of NumPy arrays."""
+    """A Batch of NumPy arrays, from one process's samples."""
     lengths = [len(sample.input_ids) for sample in samples]
     arrangement = planner.arrange(lengths, None if like is None else shape_of(like, planner.shards))
-    shape, first = arrangement.shape, samples[0]
-    lead = (shape.capacity, planner.shards)
+    counts = np.zeros(jax.process_count(), np.int32)
+    counts[jax.process_index()] = len(samples)
+    roster = Roster(lengths, dict(enumerate(samples)), samples[0], counts, fingerprint(samples))
+    return fill(roster, arrangement, planner.shards, like)
+
+
+def fill(roster: Roster, arrangement: Arrangement, shards: int, like: Batch | None) -> Batch:
+    """A Datum whose sample the roster lacks takes its place and is left blank."""
+    lengths, samples, first, shape = roster.lengths, roster.samples, roster.template, arrangement.shape
+    lead = (shape.capacity, shards)
 
     def filled(value: Any, dtype: Any, features: tuple[int, ...] = ()) -> Any:
         size = (*lead, shape.tokens, *features)
@@ -34,20 +53,21 @@ def collate(samples: Sequence[Sample], planner: Planner, like: Batch | None = No
     }
     counting = np.arange(max(lengths))
     for number, members in enumerate(arrangement.bins):
-        cell, start = divmod(number, planner.shards), 0
+        cell, start = divmod(number, shards), 0
         for slot, (size, index) in enumerate(_segments(members, lengths, arrangement)):
             segments[(*cell, slot)] = size
             if index != _PADDING:
                 place = (*cell, slice(start, start + lengths[index]))
-                input_ids[place], positions[place] = samples[index].input_ids, counting[: lengths[index]]
-                datum[place] = index
+                positions[place], datum[place] = counting[: lengths[index]], index
+            if index in samples:
+                input_ids[place] = samples[index].input_ids
                 for name, array in inputs.items():
                     array[place] = samples[index].values[name]
             start += size
 
     tokens = Tokens(input_ids, positions, datum, inputs.pop("weights"), segments.reshape(*lead, shape.rows, -1))
     replicated: Any = {name: value.copy() for name, value in first.values.items() if name not in (*inputs, "weights")}
-    scalars: Any = np.int32(len(arrangement.bins) // planner.shards), fingerprint(samples)
+    scalars: Any = np.int32(len(arrangement.bins) // shards), roster.fingerprint, roster.counts
     pads: Any = {name: first.pads[name] for name in inputs if first.fields[name].layout is Layout.PER_TOKEN}
     batch = Batch(tokens, inputs, pads, replicated, *scalars)
     if like is not None and _signature(batch) != _signature(like):

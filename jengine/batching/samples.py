@@ -47,14 +47,21 @@ def check_datums(datums: Any, vocab_size: int) -> list[Sample]:
         with _blaming(index):
             samples.append(_check(datum, vocab_size, {}))
     anchor = next((index for index, sample in enumerate(samples) if len(sample.input_ids) > 1), 0)
-    layouts = {name: field.layout for name, field in samples[anchor].fields.items() if field.layout is Layout.PER_DATUM}
+    return check_like(samples, datums, samples[anchor], f"Datum {anchor}", vocab_size)
+
+
+def check_like(
+    samples: Sequence[Sample], datums: Sequence[Datum], anchor: Sample, source: str, vocab_size: int
+) -> list[Sample]:
+    """The samples of `datums`, checked to have the loss inputs that `anchor` has."""
+    layouts = {name: field.layout for name, field in anchor.fields.items() if field.layout is Layout.PER_DATUM}
+    checked = []
     for index, sample in enumerate(samples):
         with _blaming(index):
             # One value fits either layout of a one-token Datum, so a longer Datum decides.
-            if len(sample.input_ids) == 1:
-                samples[index] = _check(datums[index], vocab_size, layouts)
-            _check_agreement(samples[index], samples[anchor], f"Datum {anchor}")
-    return samples
+            checked.append(_check(datums[index], vocab_size, layouts) if len(sample.input_ids) == 1 else sample)
+            _check_agreement(checked[-1], anchor, source)
+    return checked
 
 
 @contextlib.contextmanager

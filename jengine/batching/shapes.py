@@ -55,8 +55,10 @@ class Planner:
         options = [padded, *packed] if padded.shape.rows == rows else packed
         return min(options, key=lambda option: len(option.bins))
 
-    def check_lengths(self, lengths: Sequence[int]) -> None:
-        if self.budget is not None:
+    def check_lengths(self, lengths: Sequence[int], like: Shape | None = None) -> None:
+        if like is not None:
+            _refuse_longer(lengths, like.tokens // like.rows, f"the batch given as `like` ({_LIKE_ADVICE})")
+        elif self.budget is not None:
             _refuse_longer(lengths, self.budget, "microbatch_tokens")
 
     def check_shape(self, shape: Shape) -> None:
@@ -91,7 +93,7 @@ class Planner:
 
     def _fit(self, lengths: Sequence[int], like: Shape) -> Arrangement:
         self.check_shape(like)
-        _refuse_longer(lengths, like.tokens // like.rows, f"the batch given as `like` ({_LIKE_ADVICE})")
+        self.check_lengths(lengths, like)
         arrangement = self._arrange(lengths, like.tokens, like.rows, like.slots)
         needed = len(arrangement.bins) // self.shards
         if needed > like.capacity:

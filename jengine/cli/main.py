@@ -6,8 +6,9 @@ import json
 import logging
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from jengine.cli.terminal import LogHandler, plain
 from jengine.errors import JengineError
@@ -51,11 +52,8 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="jengine", description="Fine-tune language models with JAX.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    train = commands.add_parser("train", help="fine-tune a model", usage="jengine train [CONFIG.yaml] [key=value ...]")
-    train.add_argument(
-        "settings", nargs="*", help="a YAML file, then overrides such as model.name=NAME data.train=FILE"
-    )
-    train.set_defaults(run=_train)
+    train = _add_run_command(commands, "train", "fine-tune a model", _train)
+    _add_launch_options(train)
 
     inspect = commands.add_parser("inspect", help="show what a data file would train on")
     inspect.add_argument("file", type=Path, help="a JSONL file of `messages` or `text` rows")
@@ -77,12 +75,39 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _train(args: argparse.Namespace) -> None:
+def _add_run_command(commands: Any, name: str, summary: str, run: Callable[..., Any]) -> argparse.ArgumentParser:
+    command = commands.add_parser(name, help=summary, usage=f"jengine {name} [CONFIG.yaml] [key=value ...] [options]")
+    command.add_argument(
+        "settings", nargs="*", help="a YAML file, then overrides such as model.name=NAME data.train=FILE"
+    )
+    command.set_defaults(run=run)
+    return command
+
+
+def _add_launch_options(command: argparse.ArgumentParser) -> None:
+    options = command.add_argument_group("several processes", "under SLURM and Open MPI 4 these are found for you")
+    options.add_argument("--coordinator-address", metavar="HOST:PORT", help="process 0's host, and a free port")
+    options.add_argument("--num-processes", type=int, metavar="N")
+    options.add_argument("--process-id", type=int, metavar="ID", help="counted from 0")
+
+
+def _config(args: argparse.Namespace) -> Any:
     from jengine.recipes.load_config import load_config
 
     words = args.settings
     has_file = words and ("=" not in words[0] or os.path.isfile(words[0]))
-    config = load_config(words[0], words[1:]) if has_file else load_config({}, words)
+    return load_config(words[0], words[1:]) if has_file else load_config({}, words)
+
+
+def _launch(args: argparse.Namespace) -> None:
+    from jengine.parallel.launch import initialize_distributed
+
+    initialize_distributed(args.coordinator_address, args.num_processes, args.process_id)
+
+
+def _train(args: argparse.Namespace) -> None:
+    config = _config(args)
+    _launch(args)
 
     from jengine.recipes.train import train
 

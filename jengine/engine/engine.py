@@ -8,11 +8,11 @@ from typing import Any, get_args
 import jax
 import numpy as np
 import optax
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh
 
 from jengine.batching.batch import Batch
 from jengine.batching.collate import collate, shape_of
-from jengine.batching.samples import check_datums, fingerprint
+from jengine.batching.samples import check_datums
 from jengine.batching.shapes import Planner
 from jengine.datum import Datum
 from jengine.engine import lifecycle, platform
@@ -23,7 +23,7 @@ from jengine.engine.programs import Programs
 from jengine.engine.results import ForwardBackwardResult, ForwardResult, OptimStepResult
 from jengine.engine.stage import POLICIES, Recompute, Stage
 from jengine.engine.state import TrainState, check_usable
-from jengine.engine.step import BATCH_PARTITIONS, Step
+from jengine.engine.step import Step
 from jengine.engine.weights import initial_weights
 from jengine.errors import ConfigError, DatumError, LifecycleError, require_choice, require_positive
 from jengine.kernels.attention import choose_attention
@@ -31,9 +31,19 @@ from jengine.losses import LossFn, cross_entropy
 from jengine.model import Model
 from jengine.optim.chain import Chain
 from jengine.optim.hyperparameters import check_overrides
+from jengine.parallel.collator import Collator
 from jengine.parallel.context import ContextSplit, Strategy, token_multiple
+from jengine.parallel.group import Group, place, to_host
 from jengine.parallel.layout import WeightLayout
-from jengine.parallel.mesh import WEIGHT_AXES, batch_shards, check_mesh, describe, make_mesh, weight_shards
+from jengine.parallel.mesh import (
+    WEIGHT_AXES,
+    axes_across_nodes,
+    batch_shards,
+    check_mesh,
+    describe,
+    make_mesh,
+    weight_shards,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -44,6 +54,7 @@ class Engine:
     `microbatch_tokens` bounds one micro-batch of one data shard; unset, it grows to hold the longest Datum.
     `pipeline_chunks` above 1 interleaves the pipeline, and `context_strategy` is how attention crosses context shards.
     With `donate`, a verb reuses the memory of the state passed in, and only the returned state may be used again.
+    On several processes, all make the same calls in the same order, each with its own Datums.
     """
 
     def __init__(
@@ -63,6 +74,7 @@ class Engine:
     ) -> None:
         mesh = make_mesh() if mesh is None else mesh
         check_mesh(mesh)
+        group = Group.of(mesh)
         _check_settings(model, optimizer, max_grad_norm, skip_grad_norm, microbatch_tokens, recompute)
         require_positive("pipeline_chunks", pipeline_chunks, integer=True)
         require_choice("context_strategy", context_strategy, get_args(Strategy))
@@ -72,11 +84,11 @@ class Engine:
         attention = choose_attention(mesh.devices.flat[0], model.dtype, architecture.attention_width, packing=packing)
         stage, head = Stage(layout, architecture.embed, recompute), Head(layout, architecture.head, sizes.head_chunk)
         split = ContextSplit.choose(attention, architecture.attention_heads, mesh, context_strategy)
-        step = Step(model, layout, split, stage, head)
+        step = Step(model, layout, split, stage, head, group.alone)
         chain = None if optimizer is None else Chain(optimizer, architecture, max_grad_norm, skip_grad_norm)
 
         self._model, self._mesh, self._options = model, mesh, platform.compiler_options(mesh)
-        self._planner = Planner(
+        planner = Planner(
             batch_shards(mesh),
             packing,
             budget,
@@ -85,8 +97,9 @@ class Engine:
             token_multiple(split.shards),
             layout.stages,
         )
-        self._batch_shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), BATCH_PARTITIONS)
-        totals = step.abstract_totals(self._collate_on_host([Datum.from_tokens([0, 0])]))
+        self._collator = Collator(mesh, group, planner, architecture.vocab_size)
+        self._batch_shardings, self._group = self._collator.shardings, group
+        totals = step.abstract_totals(collate(check_datums([Datum.from_tokens([0, 0])], 1), planner))
         self._programs = Programs(step, chain, totals, self._options, donate)
         self._throttle = platform.Throttle(mesh)
         _log_choices(model, layout, split, recompute)
@@ -109,12 +122,12 @@ class Engine:
         params = initial_weights(self._model, self._programs.layout, key)
         opt_state, compute, window = self._programs.start(params)
         # On the device, as a user's jit returns them, so that its second call compiles nothing.
-        step, ledger = jax.device_put((np.int32(0), Ledger.empty()), self._programs.shardings.step)
+        step, ledger = place((np.int32(0), Ledger.empty()), self._programs.shardings.step)
         return TrainState(step, params, opt_state, compute, window, ledger)
 
     def collate(self, datums: Sequence[Datum], like: Batch | None = None) -> Batch:
         """Check, pack and place Datums. `like` reuses another batch's shapes, so that the two can be stacked."""
-        return jax.device_put(self._collate_on_host(datums, like), self._batch_shardings)
+        return place(self._collate_on_host(datums, like), self._batch_shardings)
 
     def forward(
         self, state: TrainState, data: Sequence[Datum] | Batch, loss_fn: LossFn = cross_entropy, *, outputs: bool = True
@@ -162,11 +175,9 @@ class Engine:
         marks = []
         for number, datums in enumerate(windows):
             try:
-                samples = check_datums(datums, self._model.architecture.vocab_size)
-                self._planner.check_lengths([len(sample.input_ids) for sample in samples])
+                marks.append(self._collator.fingerprint(datums))
             except DatumError as error:
                 raise DatumError(f"begin_accumulation: call {number}: {error}") from None
-            marks.append(fingerprint(samples))
         return dataclasses.replace(state, ledger=lifecycle.record_plan(state.ledger, marks))
 
     def discard_gradients(self, state: TrainState) -> TrainState:
@@ -188,21 +199,15 @@ class Engine:
         check_usable(state, self._programs.abstract_state)
 
     def _collate_on_host(self, datums: Sequence[Datum], like: Batch | None = None) -> Batch:
-        return collate(check_datums(datums, self._model.architecture.vocab_size), self._planner, like)
+        return self._collator.on_host(datums, like)
 
     def _batch(self, data: Sequence[Datum] | Batch) -> tuple[Batch, Any]:
         """The batch on the mesh, and its fingerprint, from the host where possible."""
         if isinstance(data, Batch):
-            self._planner.check_shape(shape_of(data, self._planner.shards))
+            self._collator.planner.check_shape(shape_of(data, self._collator.planner.shards))
             return data, data.fingerprint
         on_host = self._collate_on_host(data)
-        return jax.device_put(on_host, self._batch_shardings), on_host.fingerprint
-
-
-def to_host(x: jax.Array) -> np.ndarray:
-    """A copy, read through a throwaway handle, because an array keeps its host copy for as long as it lives."""
-    shards = [shard.data for shard in x.addressable_shards]
-    return np.array(jax.make_array_from_single_device_arrays(x.shape, x.sharding, shards))
+        return place(on_host, self._batch_shardings), on_host.fingerprint
 
 
 def _check_settings(
@@ -229,6 +234,8 @@ def _log_choices(model: Model, layout: WeightLayout, split: ContextSplit, recomp
     )
     if layout.stages > 1:
         logger.info("layers a %s: %s", "stage" if layout.chunks == 1 else "chunk", layout.counts)
+    for axis in axes_across_nodes(mesh):
+        logger.warning("the %s axis talks in every layer, and here it crosses nodes", axis)
     if weight_shards(mesh) > 1 and (share := layout.unsplit_share()) > 0.1:
         logger.warning(
             "%s divides no axis of %.0f%% of the weights, so every device holds those whole; "

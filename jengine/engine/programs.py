@@ -149,7 +149,8 @@ class Programs:
             info=self._info(totals),
             statistics={name: statistic.value for name, statistic in call.loss_statistics.items()},
             token_outputs=call.token_outputs if outputs else None,
-            token_datums=batch.tokens.datum if outputs else None,
+            token_datums=call.token_datums if outputs else None,
+            datum_counts=batch.datum_counts if outputs else None,
         )
 
     def _info(self, totals: Totals) -> BatchInfo:

@@ -24,11 +24,12 @@ class ForwardResult:
     # Per-token outputs in the batch's layout, and each token's Datum; None with outputs=False.
     token_outputs: dict[str, Any] | None = dataclasses.field(repr=False)
     token_datums: Any = dataclasses.field(repr=False)
+    datum_counts: Any = dataclasses.field(repr=False)
 
     @functools.cached_property
     def outputs(self) -> list[dict[str, np.ndarray]]:
-        """One dict for each Datum, in the caller's order and without padding. Empty with outputs=False."""
-        return restore(self.token_datums, self.token_outputs)
+        """One dict for each of this process's Datums, in order and without padding. Empty with outputs=False."""
+        return restore(self)
 
 
 @jax.tree_util.register_dataclass

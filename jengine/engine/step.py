@@ -15,15 +15,12 @@ from jengine.engine.state import Totals
 from jengine.losses import LossFn
 from jengine.model import Model, Tensors
 from jengine.parallel import fsdp, pipeline
+from jengine.parallel.collator import BATCH_PARTITIONS, BY_SHARD
 from jengine.parallel.context import ContextSplit
 from jengine.parallel.layout import WeightLayout
-from jengine.parallel.mesh import BATCH_AXES
-from jengine.parallel.reduce import fold_over_mesh
+from jengine.parallel.reduce import fold_over_mesh, gather_shards
 from jengine.parallel.schedule import forward_only, one_forward_one_backward
 from jengine.statistics import Statistic
-
-_BY_SHARD = P(None, BATCH_AXES)
-BATCH_PARTITIONS = Batch(_BY_SHARD, _BY_SHARD, P(), P(), P(), P())  # type: ignore[arg-type]
 
 
 class Call(NamedTuple):
@@ -31,6 +28,7 @@ class Call(NamedTuple):
     totals: Totals
     loss_statistics: dict[str, Statistic]
     token_outputs: dict[str, Any]
+    token_datums: jax.Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,22 +38,23 @@ class Step:
     split: ContextSplit
     stage: Stage
     head: Head
+    alone: bool  # Whether one process holds the whole mesh.
 
     def __call__(self, weights: Tensors, gradients: Tensors, batch: Batch, loss_fn: LossFn, *, outputs: bool) -> Call:
         """Run a batch and add its gradient to `gradients`. With no gradients to add to, run only the forward pass."""
         partitions = self.layout.partitions()
         of_gradients = {key: partitions[key] for key in gradients}
         # Autodiff sees only the local loss and every sum over the mesh is written out, so the check has no work to do.
-        gradients, sums, token_outputs = jax.shard_map(
+        gradients, sums, (token_outputs, token_datums) = jax.shard_map(
             functools.partial(self._on_device, outputs=outputs),
             mesh=self.layout.mesh,
             in_specs=(partitions, of_gradients, BATCH_PARTITIONS, P()),
-            out_specs=(of_gradients, P(), _BY_SHARD),
+            out_specs=(of_gradients, P(), BY_SHARD if self.alone else P()),
             check_vma=False,
         )(weights, gradients, batch, loss_fn)
         data = self.model.pre_batch_info(batch)
         totals = Totals(sums.loss.loss_sum, sums.loss.weight_sum, *self.stage.by_layer(sums.reports), data)
-        return Call(gradients, totals, sums.loss.statistics, token_outputs)
+        return Call(gradients, totals, sums.loss.statistics, token_outputs, token_datums)
 
     def abstract_totals(self, batch: Batch) -> Totals:
         """The shapes of a call's totals. They are the same for every batch and loss."""
@@ -68,7 +67,7 @@ class Step:
 
     def _on_device(
         self, weights: Tensors, gradients: Tensors, batch: Batch, loss_fn: LossFn, *, outputs: bool
-    ) -> tuple[Tensors, Sums, dict[str, Any]]:
+    ) -> tuple[Tensors, Sums, Any]:
         layout, placements = self.layout, self.layout.placements
         # A lone chunk loses its axis here, outside the loop, so that a matrix product can add to its gradient in place.
         lone = {key for key, at in placements.items() if at.staged and layout.chunks == 1}
@@ -86,7 +85,10 @@ class Step:
 
         gradients = {key: fsdp.close_sum(x, placements[key], layout.mesh) for key, x in gradients.items()}
         gradients = {key: x[None] if key in lone else x for key, x in gradients.items()}
-        return gradients, fold_over_mesh(sums, layout.mesh), jax.tree.map(self._deliver, token_outputs)
+        per_token = jax.tree.map(self._deliver, token_outputs), batch.tokens.datum
+        # Every process gets every output now, so that reading its own is not a collective.
+        per_token = per_token if self.alone else jax.tree.map(gather_shards, per_token)
+        return gradients, fold_over_mesh(sums, layout.mesh), per_token
 
     def _deliver(self, x: jax.Array) -> jax.Array:
         """From [capacity, own tokens, ...] on the last stage to the batch's layout."""

@@ -18,8 +18,9 @@ from jengine.engine.engine import Engine
 from jengine.engine.lifecycle import Ledger
 from jengine.engine.state import TrainState, Window
 from jengine.errors import CheckpointError, ConfigError
-from jengine.io.folders import staging, write_json
+from jengine.io.folders import staging, write_json, write_once
 from jengine.io.hub import read_json
+from jengine.parallel.group import Group, place
 
 FORMAT_VERSION = 1
 MANIFEST = "jengine.json"
@@ -33,11 +34,12 @@ def save_checkpoint(folder: str | os.PathLike[str], engine: Engine, state: Train
     items = {"step": state.step, "weights": state.params, "optimizer": state.opt_state}
     if state.ledger.calls or state.ledger.planned:
         gradients = engine._programs.gradient_sums(state.window.gradients)
-        ledger = jax.device_put(state.ledger, engine._programs.shardings.ledger)
+        ledger = place(state.ledger, engine._programs.shardings.ledger)
         items["window"] = {"gradients": gradients, "totals": state.window.totals, "ledger": ledger}
     flat = {item: arrays for item, tree in items.items() if (arrays := _flatten(tree))}
-    name = f"arrays-{uuid.uuid4().hex}"
-    with staging(folder) as scratch:
+    group = _whole_job(engine)
+    name = group.on_first(lambda: f"arrays-{uuid.uuid4().hex}")
+    with staging(folder, group) as scratch:
         try:
             with ocp.StandardCheckpointer() as checkpointer:
                 for item, arrays in flat.items():
@@ -45,18 +47,29 @@ def save_checkpoint(folder: str | os.PathLike[str], engine: Engine, state: Train
         except ValueError as error:  # How TensorStore reports a full disk.
             raise OSError(str(error)) from None
         contents = {item: _describe(arrays) for item, arrays in flat.items()}
-        write_json(scratch / MANIFEST, {"format_version": FORMAT_VERSION, "arrays": name, "contents": contents})
-        (scratch / name).replace(folder / name)
-        (scratch / MANIFEST).replace(folder / MANIFEST)
+        write_once(folder, group, lambda: _commit(scratch, folder, name, contents))
+
+
+def _commit(scratch: Path, folder: Path, name: str, contents: dict[str, Any]) -> None:
+    write_json(scratch / MANIFEST, {"format_version": FORMAT_VERSION, "arrays": name, "contents": contents})
+    (scratch / name).replace(folder / name)
+    (scratch / MANIFEST).replace(folder / MANIFEST)
     for old in folder.iterdir():
         if _ARRAYS.fullmatch(old.name) and old.name != name:
             shutil.rmtree(old, ignore_errors=True)
 
 
+def _whole_job(engine: Engine) -> Group:
+    """Orbax waits for every process of the job."""
+    if len(engine._group.members) != jax.process_count():
+        raise CheckpointError("a checkpoint needs a mesh with devices of every process; export_model does not")
+    return engine._group
+
+
 def load_checkpoint(folder: str | os.PathLike[str], engine: Engine) -> TrainState:
     """The saved state, on this engine's mesh. An engine without an optimizer leaves the optimizer's state unread."""
     folder = Path(os.path.expanduser(folder)).resolve()
-    manifest, programs = _read_manifest(folder), engine._programs
+    manifest, programs = _whole_job(engine).together(lambda: _read_manifest(folder)), engine._programs
     like = programs.abstract_state
     wanted = {"weights": like.params, "step": like.step, "optimizer": like.opt_state}
     if "window" in manifest["contents"]:
@@ -68,7 +81,7 @@ def load_checkpoint(folder: str | os.PathLike[str], engine: Engine) -> TrainStat
     items = {item: _restore(folder / manifest["arrays"] / item, tree) for item, tree in wanted.items()}
     saved = items.get("window")
     compute, window = programs.resume(items["weights"], saved and Window(saved["gradients"], saved["totals"]))
-    ledger = saved["ledger"] if saved else jax.device_put(Ledger.empty(), programs.shardings.ledger)
+    ledger = saved["ledger"] if saved else place(Ledger.empty(), programs.shardings.ledger)
     return TrainState(items["step"], items["weights"], items["optimizer"], compute, window, ledger)
 
 

@@ -1,5 +1,6 @@
 """Write a Hugging Face folder."""
 
+import functools
 import math
 import os
 import shutil
@@ -7,17 +8,19 @@ from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 import safetensors
 from safetensors.numpy import save_file
 
-from jengine.engine.engine import Engine, to_host
+from jengine.engine.engine import Engine
 from jengine.engine.state import TrainState
 from jengine.errors import CheckpointError
-from jengine.io.folders import staging, write_json
+from jengine.io.folders import staging, write_json, write_once
 from jengine.io.hub import COMPANION_FILES, WEIGHT_FILES, read_json
 from jengine.io.load import float_type
 from jengine.io.tokenizer import end_of_turn, has_tokenizer, load_tokenizer
 from jengine.model import Model
+from jengine.parallel.group import to_host
 
 # One file is in host memory at a time.
 FILE_BYTES = 2 * 2**30
@@ -33,15 +36,34 @@ def export_model(
     engine._check(state)
     model, folder = engine.model, Path(os.path.expanduser(folder)).resolve()
     dtype = model.dtype if dtype is None else float_type(dtype, ("float32", "bfloat16", "float16"))
-    check_export_folder(folder, model)
-    with staging(folder) as scratch:
-        _write_weights(scratch, model, state, dtype)
-        write_json(scratch / "config.json", {**model.config, "dtype": dtype.name, "torch_dtype": dtype.name})
-        _write_companions(scratch, model, tokenizer)
-        written = {file.relative_to(scratch) for file in scratch.rglob("*") if file.is_file()}
-        for file in written:
-            (folder / file).parent.mkdir(exist_ok=True)
-            (scratch / file).replace(folder / file)
+    group = engine._group
+    group.together(lambda: check_export_folder(folder, model))
+    with staging(folder, group) as scratch:
+        index = _plan_files(model, dtype)
+        for file in dict.fromkeys(index["weight_map"].values()):
+            names = [name for name, home in index["weight_map"].items() if home == file]
+            # Every process takes part in gathering a tensor, and the first writes it.
+            tensors = {
+                name: to_host(state.params[name]).astype(_type(model, name, dtype), copy=False) for name in names
+            }
+            write_once(folder, group, functools.partial(_write_tensors, scratch / file, tensors))
+            del tensors
+
+        def finish() -> None:
+            if len(set(index["weight_map"].values())) > 1:
+                write_json(scratch / "model.safetensors.index.json", index)
+            write_json(scratch / "config.json", {**model.config, "dtype": dtype.name, "torch_dtype": dtype.name})
+            _write_companions(scratch, model, tokenizer)
+            _move_into_place(scratch, folder)
+
+        write_once(folder, group, finish)
+
+
+def _move_into_place(scratch: Path, folder: Path) -> None:
+    written = {file.relative_to(scratch) for file in scratch.rglob("*") if file.is_file()}
+    for file in written:
+        (folder / file).parent.mkdir(exist_ok=True)
+        (scratch / file).replace(folder / file)
     # An earlier export's weights or template would be read in place of the new ones.
     for pattern in (*WEIGHT_FILES, "chat_template.jinja"):
         for file in folder.glob(pattern):
@@ -54,11 +76,14 @@ def check_export_folder(folder: Path, model: Model) -> None:
         raise CheckpointError(f"{folder} holds the weights that the model was loaded from; export to another folder")
 
 
-def _write_weights(folder: Path, model: Model, state: TrainState, dtype: jnp.dtype) -> None:
-    types = {
-        name: dtype if spec.trainable else jnp.dtype("float32") for name, spec in model.architecture.tensors.items()
-    }
-    sizes = {name: math.prod(state.params[name].shape) * types[name].itemsize for name in types}
+def _type(model: Model, name: str, dtype: jnp.dtype) -> jnp.dtype:
+    return dtype if model.architecture.tensors[name].trainable else jnp.dtype("float32")
+
+
+def _plan_files(model: Model, dtype: jnp.dtype) -> dict[str, Any]:
+    """The index of the weight files."""
+    tensors = model.architecture.tensors
+    sizes = {name: math.prod(spec.shape) * _type(model, name, dtype).itemsize for name, spec in tensors.items()}
     groups: list[list[str]] = [[]]
     for name, size in sizes.items():
         if groups[-1] and size + sum(sizes[member] for member in groups[-1]) > FILE_BYTES:
@@ -68,17 +93,14 @@ def _write_weights(folder: Path, model: Model, state: TrainState, dtype: jnp.dty
     for number, names in enumerate(groups, 1):
         file = "model.safetensors" if len(groups) == 1 else f"model-{number:05}-of-{len(groups):05}.safetensors"
         weight_map |= dict.fromkeys(names, file)
-        try:
-            save_file(
-                {name: to_host(state.params[name]).astype(types[name], copy=False) for name in names},
-                folder / file,
-                metadata={"format": "pt"},
-            )
-        except safetensors.SafetensorError as error:
-            raise OSError(str(error)) from None
-    if len(groups) > 1:
-        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
-        write_json(folder / "model.safetensors.index.json", index)
+    return {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
+
+
+def _write_tensors(file: Path, tensors: dict[str, np.ndarray]) -> None:
+    try:
+        save_file(tensors, file, metadata={"format": "pt"})
+    except safetensors.SafetensorError as error:
+        raise OSError(str(error)) from None
 
 
 def _write_companions(folder: Path, model: Model, tokenizer: Any) -> None:

@@ -5,23 +5,45 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from jengine.errors import CheckpointError
+from jengine.parallel.group import Group, Result
 
 
 @contextlib.contextmanager
-def staging(folder: Path) -> Iterator[Path]:
-    """A scratch folder inside `folder`, from which finished files can be renamed into place."""
-    try:
+def staging(folder: Path, group: Group) -> Iterator[Path]:
+    """A scratch folder inside `folder`, from which finished files can be renamed into place. All processes see it."""
+
+    def make() -> str:
         folder.mkdir(parents=True, exist_ok=True)
-        scratch = Path(tempfile.mkdtemp(prefix=".partial-", dir=folder))
-        try:
+        return Path(tempfile.mkdtemp(prefix=".partial-", dir=folder)).name
+
+    def check_visible() -> None:
+        if not scratch.is_dir():
+            raise CheckpointError(f"{folder} must be on a file system that every process shares")
+
+    scratch = folder / write_once(folder, group, make)
+    try:
+        with _writing(folder):
+            group.together(check_visible)
             yield scratch
-        finally:
+    finally:
+        if group.first:
             shutil.rmtree(scratch, ignore_errors=True)
+
+
+def write_once(folder: Path, group: Group, write: Callable[[], Result]) -> Result:
+    """Run `write` on the first process. The others wait for it, and share its result or its failure."""
+    return group.on_first(_writing(folder)(write))
+
+
+@contextlib.contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise CheckpointError(f"cannot write to {folder}: {error}") from None
 

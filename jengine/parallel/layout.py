@@ -57,7 +57,7 @@ class WeightLayout:
 
     def __init__(self, architecture: Architecture, mesh: Mesh, dtype: jnp.dtype, chunks: int = 1) -> None:
         self.mesh, self.dtype, self.stages = mesh, dtype, mesh.shape["pipeline"]
-        check_stages(architecture, self.stages, chunks, mesh.size)
+        check_stages(architecture, mesh.shape, chunks)
         self.chunks = chunks if self.stages > 1 else 1
         self.counts = balance(len(architecture.layers), self.stages * self.chunks, head_cost(architecture))
         self.tensors, self.trainable = architecture.tensors, architecture.trainable

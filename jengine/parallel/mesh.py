@@ -28,7 +28,8 @@ def make_mesh(
     devices: Sequence[Any] | None = None,
 ) -> Mesh:
     """A mesh whose sizes multiply to the number of devices. One size may be -1, to take what is left."""
-    devices = jax.devices() if devices is None else list(np.ravel(np.array(devices, dtype=object)))
+    # A launcher may deal process ids round the nodes, and JAX lists devices by process.
+    devices = sorted(jax.devices(), key=_node) if devices is None else list(np.ravel(np.array(devices, dtype=object)))
     sizes = {"replica": replica, "pipeline": pipeline, "data": data, "expert": expert, "context": context}
     free = [axis for axis, size in sizes.items() if size == -1]
     if len(free) > 1:
@@ -56,8 +57,19 @@ def check_mesh(mesh: Any) -> None:
         raise ConfigError(
             f"mesh.expert: expert parallelism is not supported yet, so expected 1, got {mesh.shape['expert']}"
         )
-    if jax.process_count() > 1:
-        raise ConfigError("several processes are not supported yet; run one process that sees every GPU")
+    if jax.process_count() > 1 and not mesh.local_devices:
+        raise ConfigError(f"mesh: it holds no device of process {jax.process_index()}")
+
+
+def axes_across_nodes(mesh: Mesh) -> list[str]:
+    """Those of the axes that talk most whose devices do not share a node."""
+    nodes = np.vectorize(_node)(mesh.devices)
+    return [axis for axis in ("expert", "context") if np.diff(nodes, axis=AXES.index(axis)).any()]
+
+
+def _node(device: Any) -> int:
+    """XLA gives one slice index to the GPUs that share a host or an NVLink domain."""
+    return getattr(device, "slice_index", 0)
 
 
 def describe(sizes: Mapping[str, int]) -> str:

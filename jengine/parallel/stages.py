@@ -2,14 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from jengine.errors import ConfigError
 from jengine.model import Architecture, Part
 
 
-def check_stages(architecture: Architecture, stages: int, chunks: int, devices: int) -> None:
-    layers = len(architecture.layers)
+def check_stages(architecture: Architecture, sizes: Mapping[str, int], chunks: int) -> None:
+    layers, stages, devices = len(architecture.layers), sizes["pipeline"], math.prod(sizes.values())
     if stages > layers:
         choices = [size for size in range(1, layers + 1) if devices % size == 0]
         raise ConfigError(

@@ -11,11 +11,12 @@ from typing import Any
 
 from jengine.batching.samples import check_datums, fingerprint
 from jengine.datum import Datum
-from jengine.errors import CheckpointError, ConfigError
+from jengine.errors import ConfigError
 from jengine.io.checkpoint import MANIFEST
-from jengine.io.folders import staging, write_json
+from jengine.io.folders import staging, write_json, write_once
 from jengine.io.hub import read_json
 from jengine.model import Model
+from jengine.parallel.group import Group
 from jengine.recipes.config import Config
 from jengine.recipes.step_info import TrainStepInfo
 
@@ -23,7 +24,10 @@ logger = logging.getLogger(__name__)
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
+    """Every process sees the folder, and the first writes to it."""
+
+    def __init__(self, path: Path, group: Group) -> None:
+        self._group = group
         self.path, self.model, self._metrics = path, path / "model", path / "metrics.jsonl"
 
     def checkpoint(self, step: int) -> Path:
@@ -31,28 +35,39 @@ class RunFolder:
 
     def open(self, config: Config, model: Model, datums: Sequence[Datum], steps: int) -> int:
         """Start the run or take it up again. Returns the step of the newest finished checkpoint, or 0."""
+        record = {"identity": _identity(config, model, datums), "config": config.model_dump(mode="json")}
+        identities = self._group.gather(lambda: json.dumps(record["identity"]))
+        for member, identity in zip(self._group.members, identities, strict=True):
+            if changes := _changes(json.loads(identities[0]), json.loads(identity)):
+                raise ConfigError(f"process {member} was given another run than the first process ({changes})")
+        done = self._group.on_first(lambda: self._finished_steps(record, steps))
+        with staging(self.path, self._group) as scratch:
+            write_once(self.path, self._group, lambda: self._start_files(scratch, record, done))
+        return done
+
+    def log(self, info: TrainStepInfo) -> None:
+        def append() -> None:
+            with self._metrics.open("a", encoding="utf-8") as file:
+                file.write(json.dumps({name: _finite(value) for name, value in info.as_dict().items()}) + "\n")
+
+        write_once(self._metrics, self._group, append)
+
+    def _finished_steps(self, record: dict[str, Any], steps: int) -> int:
         found = (re.fullmatch(r"step-(\d+)", file.parent.name) for file in self.path.glob(f"checkpoints/*/{MANIFEST}"))
         done = max((int(match[1]) for match in found if match), default=0)
-        record = {"identity": _identity(config, model, datums), "config": config.model_dump(mode="json")}
         if done:
             self._check_same_run(record, done, steps)
         elif (self.model / "config.json").exists():
             raise ConfigError(f"output_dir {self.path} holds a model and no checkpoint; choose another output_dir")
-        with staging(self.path) as scratch:
-            write_json(scratch / "run.json", record)
-            # Steps after the checkpoint are run again, and each is listed once.
-            lines = self._metrics.read_bytes().splitlines(keepends=True) if self._metrics.exists() else []
-            (scratch / self._metrics.name).write_bytes(b"".join(lines[:done]))
-            for name in ("run.json", self._metrics.name):
-                (scratch / name).replace(self.path / name)
         return done
 
-    def log(self, info: TrainStepInfo) -> None:
-        try:
-            with self._metrics.open("a", encoding="utf-8") as file:
-                file.write(json.dumps({name: _finite(value) for name, value in info.as_dict().items()}) + "\n")
-        except OSError as error:
-            raise CheckpointError(f"cannot write to {self._metrics}: {error.strerror}") from None
+    def _start_files(self, scratch: Path, record: dict[str, Any], done: int) -> None:
+        write_json(scratch / "run.json", record)
+        # Steps after the checkpoint are run again, and each is listed once.
+        lines = self._metrics.read_bytes().splitlines(keepends=True) if self._metrics.exists() else []
+        (scratch / self._metrics.name).write_bytes(b"".join(lines[:done]))
+        for name in ("run.json", self._metrics.name):
+            (scratch / name).replace(self.path / name)
 
     def _check_same_run(self, record: dict[str, Any], done: int, steps: int) -> None:
         before = read_json(self.path / "run.json")

@@ -5,7 +5,6 @@ import logging
 import math
 import time
 from collections.abc import Callable, Iterable
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -13,22 +12,20 @@ from tqdm import tqdm
 
 from jengine.batching.batch import Batch
 from jengine.data.chat import Renderer
-from jengine.data.dataset import load_datums
 from jengine.data.order import batch_indices, steps_per_epoch
 from jengine.datum import Datum
 from jengine.engine.engine import Engine
 from jengine.engine.state import TrainState
-from jengine.errors import ConfigError, DatumError
+from jengine.errors import ConfigError
 from jengine.io.checkpoint import load_checkpoint, save_checkpoint
 from jengine.io.export import check_export_folder, export_model
-from jengine.io.load import load_model
-from jengine.io.tokenizer import load_tokenizer
 from jengine.model import Model
-from jengine.parallel.mesh import check_mesh, make_mesh
+from jengine.parallel.group import Group
 from jengine.recipes.config import Config
 from jengine.recipes.load_config import ConfigLike, load_config
 from jengine.recipes.optimizer import adamw
 from jengine.recipes.run_folder import RunFolder
+from jengine.recipes.setup import build_engine, join_mesh, load_inputs
 from jengine.recipes.step_info import TrainStepInfo
 
 logger = logging.getLogger(__name__)
@@ -39,29 +36,15 @@ _EVAL_CALL_SAMPLES = 256
 def train(config: ConfigLike, hooks: Iterable[Hook] = ()) -> None:
     """Fine-tune as `config` (a YAML file or a dict) says, and call each hook after every step.
 
-    A run whose `output_dir` holds a checkpoint goes on from there.
+    A run whose `output_dir` holds a checkpoint goes on from there. On several processes, hooks run on each.
     """
     config, hooks = load_config(config), _check_hooks(hooks)
-    mesh = make_mesh(**config.mesh.model_dump())
-    check_mesh(mesh)
-    model = _load_model(config)
-    renderer = Renderer(load_tokenizer(model.folder, config.data.chat_template))
-    datums = _read(config.data.train, config, model, renderer)
-    held_out = [] if config.data.eval is None else _read(config.data.eval, config, model, renderer)
+    mesh = join_mesh(config)
+    group = Group.of(mesh)
+    model, renderer, datums, held_out = group.together(lambda: load_inputs(config, mesh))
     steps = _count_steps(config, len(datums))
-    engine = Engine(
-        model,
-        adamw(config.optimizer, steps),
-        mesh=mesh,
-        max_grad_norm=config.optimizer.max_grad_norm,
-        skip_grad_norm=config.optimizer.skip_grad_norm,
-        microbatch_tokens=config.train.microbatch_tokens,
-        packing=config.train.packing,
-        recompute=config.train.recompute,
-        pipeline_chunks=config.train.pipeline_chunks,
-        context_strategy=config.train.context_strategy,
-    )
-    folder = RunFolder(config.output_dir)
+    engine = build_engine(config, model, mesh, adamw(config.optimizer, steps))
+    folder = RunFolder(config.output_dir, group)
     check_export_folder(folder.model, model)
     done = folder.open(config, model, datums, steps)
     logger.info(
@@ -69,7 +52,7 @@ def train(config: ConfigLike, hooks: Iterable[Hook] = ()) -> None:
     )
     state = load_checkpoint(folder.checkpoint(done), engine) if done else engine.init(config.train.seed)
     _warn_of_untrained_end_token(model, renderer)
-    state = _Loop(config, engine, datums, held_out, folder, hooks).run(state, done, steps)
+    state = _Loop(config, engine, group, datums, held_out, folder, hooks).run(state, done, steps)
     export_model(folder.model, engine, state, tokenizer=renderer.tokenizer if config.data.chat_template else None)
     logger.info("exported the model to %s", folder.model)
 
@@ -78,6 +61,7 @@ def train(config: ConfigLike, hooks: Iterable[Hook] = ()) -> None:
 class _Loop:
     config: Config
     engine: Engine
+    group: Group
     datums: list[Datum]
     held_out: list[Datum]
     folder: RunFolder
@@ -86,7 +70,7 @@ class _Loop:
     def run(self, state: TrainState, done: int, steps: int) -> TrainState:
         initial = None if done else self._evaluate(state, 0)
         batch = self._batch(done + 1)
-        with tqdm(total=steps, initial=done, unit="step", disable=None) as bar:
+        with tqdm(total=steps, initial=done, unit="step", disable=None if self.group.first else True) as bar:
             for step in range(done + 1, steps + 1):
                 start = time.perf_counter()
                 state, _ = self.engine.forward_backward(state, batch, outputs=False)
@@ -105,13 +89,15 @@ class _Loop:
 
     def _batch(self, step: int) -> Batch:
         indices = batch_indices(step, len(self.datums), self.config.train.batch_size, self.config.train.seed)
-        return self.engine.collate([self.datums[index] for index in indices])
+        return self.engine.collate([self.datums[index] for index in self.group.share_of(indices)])
 
     def _evaluate(self, state: TrainState, step: int) -> float | None:
         if not self.held_out:
             return None
         results = [
-            self.engine.forward(state, self.held_out[start : start + _EVAL_CALL_SAMPLES], outputs=False)
+            self.engine.forward(
+                state, self.group.share_of(self.held_out[start : start + _EVAL_CALL_SAMPLES]), outputs=False
+            )
             for start in range(0, len(self.held_out), _EVAL_CALL_SAMPLES)
         ]
         loss = sum(float(result.loss_sum) for result in results) / sum(float(result.weight_sum) for result in results)
@@ -137,30 +123,6 @@ def _check_hooks(hooks: Iterable[Hook]) -> list[Hook]:
     if not isinstance(hooks, Iterable) or not all(map(callable, listed := list(hooks))):
         raise ConfigError(f"hooks: expected a list of functions, got {hooks!r}")
     return listed
-
-
-def _load_model(config: Config) -> Model:
-    for path in filter(None, (config.data.train, config.data.eval)):
-        if not path.is_file():  # Said before a long download.
-            raise ConfigError(f"{path}: no such file")
-    section = config.model
-    for key in section.overrides.keys() & {"dtype", "pretrained", "name_or_folder"}:
-        raise ConfigError(f"model.overrides: {key!r} is not a key of the model's config")
-    return load_model(section.name, dtype=section.dtype, pretrained=section.pretrained, **section.overrides)
-
-
-def _read(path: Path, config: Config, model: Model, renderer: Renderer) -> list[Datum]:
-    data, budget = config.data, config.train.microbatch_tokens
-    datums = load_datums(
-        path, renderer, max_length=data.max_length, weighting=data.weighting, vocab_size=model.architecture.vocab_size
-    )
-    for line, datum in datums.items():
-        if budget is not None and (length := len(datum.model_inputs["input_ids"])) > budget:
-            raise DatumError(
-                f"{path}, line {line}: expected at most train.microbatch_tokens={budget} tokens, got {length}; "
-                "raise it, or lower data.max_length"
-            )
-    return list(datums.values())
 
 
 def _count_steps(config: Config, samples: int) -> int:

@@ -1,0 +1,129 @@
+"""Turn each process's own Datums into one Batch on the mesh, whichever axis crosses the processes."""
+
+import collections
+import dataclasses
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from jengine.batching.batch import Batch
+from jengine.batching.collate import Roster, collate, fill, shape_of
+from jengine.batching.packing import Bins
+from jengine.batching.samples import Field, Sample, check_datums, check_like, fingerprint
+from jengine.batching.shapes import Planner, Shape
+from jengine.datum import Datum, Layout
+from jengine.errors import DatumError
+from jengine.parallel.group import Group
+from jengine.parallel.mesh import BATCH_AXES
+
+BY_SHARD = P(None, BATCH_AXES)
+BATCH_PARTITIONS = Batch(BY_SHARD, BY_SHARD, P(), P(), P(), P(), P())  # type: ignore[arg-type]
+
+
+@dataclasses.dataclass(frozen=True)
+class Collator:
+    """Processes exchange lengths and errors, compute the same packing, and send each Datum where it is needed."""
+
+    mesh: Mesh
+    group: Group
+    planner: Planner
+    vocab_size: int
+
+    @property
+    def shardings(self) -> Batch:
+        return jax.tree.map(lambda spec: NamedSharding(self.mesh, spec), BATCH_PARTITIONS)
+
+    def on_host(self, datums: Sequence[Datum], like: Batch | None = None) -> Batch:
+        """A Batch of NumPy arrays, in which only the shards of this process's devices need be filled."""
+        if self.group.alone:
+            return collate(check_datums(datums, self.vocab_size), self.planner, like)
+        shape = self.group.together(lambda: shape_of(like, self.planner.shards)) if like is not None else None
+        roster = self._roster(datums, shape)
+        arrangement = self.planner.arrange(roster.lengths, shape)
+        roster = roster._replace(samples=self._trade(roster, arrangement.bins))
+        return fill(roster, arrangement, self.planner.shards, like)
+
+    def fingerprint(self, datums: Sequence[Datum]) -> np.uint32:
+        """Check the Datums of a call, and give the fingerprint that its Batch will have."""
+        if not self.group.alone:
+            return self._roster(datums, None).fingerprint
+        samples = check_datums(datums, self.vocab_size)
+        self.planner.check_lengths([len(sample.input_ids) for sample in samples])
+        return fingerprint(samples)
+
+    def _roster(self, datums: Sequence[Datum], like: Shape | None) -> Roster:
+        samples: list[Sample] = []
+
+        def check_own() -> dict[str, Any]:
+            if not isinstance(datums, list | tuple) or datums:
+                samples.extend(check_datums(datums, self.vocab_size))
+            lengths = [len(sample.input_ids) for sample in samples]
+            self.planner.check_lengths(lengths, like)
+            return {"lengths": np.array(lengths, np.int32), "form": _form(samples[0]) if samples else None}
+
+        found = dict(zip(self.group.members, self.group.gather(check_own), strict=True))
+        # A one-token Datum fits two layouts, so a process with a longer one decides.
+        anchor = max(found, key=lambda member: min(2, found[member]["lengths"].max(initial=0)))
+        if found[anchor]["form"] is None:
+            raise DatumError("expected at least one Datum, got an empty list on every process")
+        template = _template(found[anchor]["form"])
+
+        def check_against_anchor() -> int:
+            samples[:] = check_like(samples, datums, template, f"the Datums of process {anchor}", self.vocab_size)
+            return int(fingerprint(samples))
+
+        mark = zlib.crc32(np.array(self.group.gather(check_against_anchor), np.uint32).tobytes())
+        counts = np.zeros(jax.process_count(), np.int32)
+        counts[list(found)] = [len(own["lengths"]) for own in found.values()]
+        lengths = np.concatenate([own["lengths"] for own in found.values()]).tolist()
+        held = dict(enumerate(samples, int(counts[: self.group.own].sum())))
+        return Roster(lengths, held, template, counts, np.uint32(mark))
+
+    def _trade(self, roster: Roster, bins: Bins) -> dict[int, Sample]:
+        """The samples that this process's devices train on."""
+        shards, own = self.planner.shards, self.group.own
+        holders = collections.defaultdict(set)
+        rows: Any = NamedSharding(self.mesh, P(BATCH_AXES)).devices_indices_map((shards,))
+        for device, (row,) in rows.items():
+            holders[row.start or 0].add(device.process_index)
+        owners = np.repeat(np.arange(len(roster.counts)), roster.counts).tolist()
+        routes = [
+            (index, holder) for n, members in enumerate(bins) for index in members for holder in holders[n % shards]
+        ]
+        outgoing = collections.defaultdict(list)
+        for index, holder in routes:
+            if owners[index] == own != holder:
+                sample = roster.samples[index]
+                values = {name: x for name, x in sample.values.items() if not _replicated(sample, name)}
+                outgoing[holder].append([index, sample.input_ids, values])
+        senders = {owners[index] for index, holder in routes if holder == own != owners[index]}
+        received = (item for message in self.group.trade(outgoing, senders) for item in message)
+        others = {n: dataclasses.replace(roster.template, input_ids=ids, values=values) for n, ids, values in received}
+        return {**roster.samples, **others}
+
+
+def _replicated(sample: Sample, name: str) -> bool:
+    return sample.fields[name].layout is Layout.REPLICATED
+
+
+def _form(sample: Sample) -> dict[str, Any]:
+    """What a sample has in common with the others of its call, as a message."""
+    return {
+        name: [field.layout.value, list(field.features), sample.pads[name], field.pad]
+        + ([sample.values[name]] if _replicated(sample, name) else [])
+        for name, field in sample.fields.items()
+    }
+
+
+def _template(form: Mapping[str, Any]) -> Sample:
+    template = Sample(np.zeros(0, np.int32), {}, {}, {})
+    for name, (layout, features, pad, pad_text, *replicated) in form.items():
+        template.fields[name], template.pads[name] = Field(Layout(layout), pad.dtype, tuple(features), pad_text), pad
+        if replicated:
+            template.values[name] = replicated[0]
+    return template

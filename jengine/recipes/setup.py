@@ -1,0 +1,84 @@
+"""From a config to its mesh, model, Datums and engine."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import optax
+from jax.sharding import Mesh
+
+from jengine.data.chat import Renderer
+from jengine.data.dataset import load_datums
+from jengine.datum import Datum
+from jengine.engine.engine import Engine
+from jengine.errors import ConfigError, DatumError
+from jengine.io.load import load_model
+from jengine.io.tokenizer import load_tokenizer
+from jengine.model import Model
+from jengine.parallel.launch import initialize_distributed
+from jengine.parallel.mesh import check_mesh, make_mesh
+from jengine.parallel.stages import check_stages
+from jengine.recipes.config import Config, ModelConfig
+
+
+class Inputs(NamedTuple):
+    model: Model
+    renderer: Renderer
+    datums: list[Datum]
+    held_out: list[Datum]
+
+
+def join_mesh(config: Config) -> Mesh:
+    initialize_distributed()
+    mesh = make_mesh(**config.mesh.model_dump())
+    check_mesh(mesh)
+    return mesh
+
+
+def load_inputs(config: Config, mesh: Mesh) -> Inputs:
+    # Both are said before a long download.
+    for path in filter(None, (config.data.train, config.data.eval)):
+        if not path.is_file():
+            raise ConfigError(f"{path}: no such file")
+    model = open_model(config.model, pretrained=False)
+    check_stages(model.architecture, mesh.shape, config.train.pipeline_chunks)
+    if config.model.pretrained:
+        model = open_model(config.model, pretrained=True)
+    renderer = Renderer(load_tokenizer(model.folder, config.data.chat_template))
+    datums = _read(config.data.train, config, model, renderer)
+    held_out = [] if config.data.eval is None else _read(config.data.eval, config, model, renderer)
+    return Inputs(model, renderer, datums, held_out)
+
+
+def open_model(section: ModelConfig, *, pretrained: bool) -> Model:
+    for key in section.overrides.keys() & {"dtype", "pretrained", "name_or_folder"}:
+        raise ConfigError(f"model.overrides: {key!r} is not a key of the model's config")
+    return load_model(section.name, dtype=section.dtype, pretrained=pretrained, **section.overrides)
+
+
+def build_engine(config: Config, model: Model, mesh: Mesh, optimizer: optax.GradientTransformation | None) -> Engine:
+    return Engine(
+        model,
+        optimizer,
+        mesh=mesh,
+        max_grad_norm=config.optimizer.max_grad_norm,
+        skip_grad_norm=config.optimizer.skip_grad_norm,
+        microbatch_tokens=config.train.microbatch_tokens,
+        packing=config.train.packing,
+        recompute=config.train.recompute,
+        pipeline_chunks=config.train.pipeline_chunks,
+        context_strategy=config.train.context_strategy,
+    )
+
+
+def _read(path: Path, config: Config, model: Model, renderer: Renderer) -> list[Datum]:
+    data, budget = config.data, config.train.microbatch_tokens
+    datums = load_datums(
+        path, renderer, max_length=data.max_length, weighting=data.weighting, vocab_size=model.architecture.vocab_size
+    )
+    for line, datum in datums.items():
+        if budget is not None and (length := len(datum.model_inputs["input_ids"])) > budget:
+            raise DatumError(
+                f"{path}, line {line}: expected at most train.microbatch_tokens={budget} tokens, got {length}; "
+                "raise it, or lower data.max_length"
+            )
+    return list(datums.values())

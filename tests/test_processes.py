@@ -1,0 +1,161 @@
+"""Two real processes on 127.0.0.1 against one."""
+
+import json
+import os
+import pickle
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import optax
+import pytest
+from safetensors.numpy import load_file
+
+import jengine
+from mixed import assert_outputs_match, mixed_loss
+from process_worker import MESHES, calls
+from support import assert_matches, chat, make_engine, one_at_a_time, write_rows
+
+
+def run_two(folder, command, variables=lambda address, own: {}):
+    """The exit status and the output of each of two processes."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(("SLURM_", "OMPI_", "JAX_"))}
+    kept |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
+    logs, processes = [folder / f"{own}.log" for own in range(2)], []
+    try:
+        for own, log in enumerate(logs):
+            with log.open("w") as file:
+                words, environment = [sys.executable, *map(str, command(address, own))], kept | variables(address, own)
+                processes.append(subprocess.Popen(words, env=environment, stdout=file, stderr=file))
+        return [process.wait(timeout=400) for process in processes], [log.read_text() for log in logs]
+    finally:
+        for process in processes:
+            process.kill()
+
+
+def flags(address, own):
+    return ["--coordinator-address", address, "--num-processes", 2, "--process-id", own]
+
+
+@pytest.fixture(scope="module")
+def saved(engine, state, tmp_path_factory):
+    jengine.export_model(folder := tmp_path_factory.mktemp("saved"), engine, state)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def job(saved, tmp_path_factory):
+    folder, worker = tmp_path_factory.mktemp("job"), Path(__file__).with_name("process_worker.py")
+    statuses, logs = run_two(
+        folder,
+        lambda *_: [worker, saved, folder],
+        lambda address, own: {"JAX_COORDINATOR_ADDRESS": address, "JAX_NUM_PROCESSES": "2", "JAX_PROCESS_ID": str(own)},
+    )
+    assert statuses == [0, 0], "\n".join(logs)
+    return folder, [pickle.loads((folder / f"{own}.pickle").read_bytes()) for own in range(2)]
+
+
+ALL_DATUMS = [datum for call in calls() for own in call for datum in own]
+
+
+@pytest.mark.parametrize("axis", MESHES)
+def test_two_processes_match_one_whichever_axis_crosses_them(job, engine, state, axis):
+    gradients, _, _ = one_at_a_time(engine, state, ALL_DATUMS, mixed_loss)
+    for own, found in enumerate(job[1]):
+        assert_matches(found[axis]["gradients"], gradients)
+        for call, outputs, loss in zip(calls(), found[axis]["outputs"], found[axis]["losses"], strict=True):
+            assert loss == pytest.approx(one_at_a_time(engine, state, call[0] + call[1], mixed_loss)[1], rel=1e-5)
+            expected = one_at_a_time(engine, state, call[own], mixed_loss)[2] if call[own] else []
+            assert_outputs_match(outputs, call[own], expected)
+
+
+@pytest.mark.parametrize(
+    ("case", "message"),
+    [
+        ("id", "DatumError: process 1: Datum 1: input_ids at position 1: expected an id from 0 to 262"),
+        ("length", "DatumError: process 0: Datum 0: input_ids: expected at most 48 tokens"),
+        ("keys", "DatumError: process 1: Datum 0: loss_fn_inputs: expected ['target_tokens', 'weights'], like the"),
+        ("type", "DatumError: process 1: expected a list of Datums, got NoneType"),
+        ("none", "DatumError: expected at least one Datum, got an empty list on every process"),
+        ("plan", "LifecycleError: forward_backward: the plan's 3 call(s) are all done"),
+        ("folder", "CheckpointError: process 0: cannot write to"),
+    ],
+)
+def test_a_mistake_on_one_process_raises_on_both(job, case, message):
+    first, second = (found["errors"][case] for found in job[1])
+    assert first == second and first.startswith(message)
+
+
+def test_a_one_token_datum_takes_its_layout_from_the_other_process(job):
+    assert [found["shapes"]["reward"] for found in job[1]] == [(85, 2, 48)] * 2
+
+
+def test_the_window_survives_mistakes_a_checkpoint_and_a_users_jit(job, model, engine, state):
+    folder, found = job
+    gradients, before = one_at_a_time(engine, state, ALL_DATUMS, mixed_loss)[0], engine.weights(state)
+    reader = make_engine(model, optax.sgd(0.1))
+    assert_matches(reader.gradients(jengine.load_checkpoint(folder / "checkpoint", reader)), gradients)
+
+    norm = np.sqrt(sum(np.square(x).sum() for x in gradients.values()))
+    after = {name: x - 0.1 * gradients[name] / max(1, norm) for name, x in before.items()}
+    assert_matches(load_file(folder / "model/model.safetensors"), after)
+    trained = make_engine(jengine.load_model(folder / "model")).init()
+    for own, datums in enumerate(calls()[2]):
+        assert_outputs_match(found[own]["stepped"], datums, one_at_a_time(engine, trained, datums, mixed_loss)[2])
+    np.testing.assert_equal(found[1]["alone"], before)
+    assert "needs a mesh with devices of every process" in found[1]["refusal"]
+
+
+@pytest.fixture(scope="module")
+def settings(saved, tmp_path_factory):
+    rows = write_rows(tmp_path_factory.mktemp("data") / "rows.jsonl", [chat("n" * n, "yes" * n) for n in range(1, 8)])
+    # The third batch holds one sample, which leaves a process with none.
+    sizes = {"train.batch_size": 3, "train.steps": 4, "optimizer.learning_rate": 0.01, "optimizer.decay": "constant"}
+    return {"model.name": saved, "data.train": rows, "data.eval": rows} | sizes
+
+
+def command(name, settings):
+    return ["-m", "jengine", name, *(f"{key}={value}" for key, value in settings.items())]
+
+
+@pytest.mark.slow
+def test_training_under_slurm_and_resuming_with_flags_matches_one_process(settings, tmp_path):
+    def slurm(address, own):
+        step = {"STEP_NUM_TASKS": 2, "STEP_NODELIST": "127.0.0.[1-2]", "STEP_TASKS_PER_NODE": "1(x2)", "JOB_ID": 7}
+        step |= {"PROCID": own, "NODEID": own, "LOCALID": 0}
+        return {f"SLURM_{name}": str(x) for name, x in step.items()} | {"JAX_COORDINATOR_PORT": address.split(":")[1]}
+
+    two = settings | {"output_dir": tmp_path / "two"}
+    statuses, logs = run_two(tmp_path, lambda *_: command("train", two | {"train.steps": 2, "mesh.pipeline": 2}), slurm)
+    assert statuses == [0, 0], "\n".join(logs)
+    assert "step 2/2" in logs[0] and "step 2/2" not in logs[1]
+    statuses, logs = run_two(tmp_path, lambda *own: command("train", two | {"mesh.context": 2}) + flags(*own))
+    assert statuses == [0, 0] and "resuming after step 2" in logs[0], "\n".join(logs)
+
+    jengine.train(settings | {"output_dir": tmp_path / "one"})
+    one, two = ((tmp_path / name / "metrics.jsonl").read_text().splitlines() for name in ("one", "two"))
+    for key in ("step", "loss", "grad_norm", "step_consumed_tokens"):
+        assert [json.loads(x)[key] for x in two] == pytest.approx([json.loads(x)[key] for x in one], rel=1e-4)
+    assert json.loads(two[-1])["eval_loss"] == pytest.approx(json.loads(one[-1])["eval_loss"], rel=1e-4)
+    assert jengine.load_model(tmp_path / "two/model").source is not None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"data.train": "absent.jsonl"}, "process 1: absent.jsonl: no such file"),
+        ({"train.seed": 1}, "process 1 was given another run"),
+        ({"output_dir": "elsewhere"}, "process 1: elsewhere must be on a file system that every process shares"),
+    ],
+)
+def test_a_run_that_is_wrong_on_one_process_exits_with_status_2_on_both(settings, tmp_path, change, message):
+    own_settings = [settings | {"output_dir": tmp_path / "run"} | changes for changes in ({}, change)]
+    statuses, logs = run_two(tmp_path, lambda address, own: command("train", own_settings[own]) + flags(address, own))
+    assert statuses == [2, 2]
+    assert all(f"jengine: error: {message}" in log and "Traceback" not in log for log in logs)
