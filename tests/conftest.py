@@ -47,14 +47,3 @@ def engine(model):
 @pytest.fixture(scope="session")
 def state(engine):
     return engine.init()
-
-
-@pytest.fixture
-def on_hopper():
-    """Trace for the GPU as the engine does, so that the Mosaic kernels are chosen."""
-    from jengine.kernels import hopper
-
-    with jax.set_mesh(jax.sharding.Mesh(jax.devices()[:1], ("data",))):
-        if not hopper.serves(jax.numpy.bfloat16):
-            pytest.skip("needs a Hopper card")
-        yield

@@ -13,7 +13,7 @@ from jengine.batching.collate import collate
 from jengine.batching.samples import check_datums
 from jengine.batching.shapes import Planner
 from jengine.kernels import attention, cudnn
-from jengine.kernels.attention import BLOCKWISE_CPU, BLOCKWISE_GPU, CUDNN, HOPPER, choose_attention
+from jengine.kernels.attention import BLOCKWISE_CPU, BLOCKWISE_GPU, CUDNN, choose_attention
 from jengine.kernels.logprobs import target_logprobs
 from jengine.kernels.matmul import linear
 from jengine.kernels.spans import Spans
@@ -38,11 +38,11 @@ def values_and_gradients(function, arguments, cotangent):
     return {index: np.asarray(x, np.float32) for index, x in enumerate(jax.jit(run)(*arguments))}
 
 
-def check_kernel(kernel, lengths, dtype, tolerance, width=64):
+def check_kernel(kernel, lengths, dtype, tolerance):
     batch = collate(check_datums(random_datums(0, lengths), VOCAB), Planner(1, True, 2048, 8192, kernel.slot_counts))
     owner, segments = batch.tokens.datum[0, 0], batch.tokens.segments[0, 0]
     rng, real = np.random.default_rng(0), (owner >= 0)[:, None, None]
-    q, k, v, cotangent = (jnp.asarray(rng.normal(size=(2048, heads, width)), dtype) for heads in (4, 2, 2, 4))
+    q, k, v, cotangent = (jnp.asarray(rng.normal(size=(2048, heads, 64)), dtype) for heads in (4, 2, 2, 4))
     visible = np.tril(owner[:, None] == owner[None, :])
     # Multiplying keeps any NaN that a kernel leaves in the padding.
     found = values_and_gradients(lambda *qkv: kernel.apply(*qkv, segments, 0.125) * real, (q, k, v), cotangent)
@@ -105,15 +105,6 @@ def test_the_offsets_given_to_cudnn_describe_the_datums(cudnn_stand_in, lengths)
 def test_gpu_attention_kernels_match_the_reference(lengths):
     check_kernel(CUDNN, lengths, jnp.bfloat16, 2e-2)
     check_kernel(BLOCKWISE_GPU, lengths, jnp.float32, 1e-5)
-
-
-@pytest.mark.gpu
-@pytest.mark.usefixtures("on_hopper")
-@pytest.mark.parametrize("width", [64, 80, 128])
-def test_hopper_attention_matches_the_reference(width):
-    for lengths in LENGTHS:
-        check_kernel(HOPPER, lengths, jnp.bfloat16, 2e-2, width)
-    check_spans(HOPPER, jnp.bfloat16, 2e-2)
 
 
 @on_cpu_and_gpu

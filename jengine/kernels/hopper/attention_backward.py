@@ -12,11 +12,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jengine.kernels.hopper import common
 from jengine.kernels.hopper.attention_plan import TILE, Plan, mask
-from jengine.kernels.hopper.common import BY_COLUMN, ROWS, WORKERS, Ref, Ring, along_columns, div, rem
+from jengine.kernels.hopper.common import BY_COLUMN, ROWS, WORKERS, Ref, Ring, along_columns, div, plgpu, rem
 
 BLOCK = 64
 STAGES = 3
@@ -26,7 +25,14 @@ OPAQUE = True
 
 
 def backward(
-    q: jax.Array, k: jax.Array, v: jax.Array, out: jax.Array, log_sums: jax.Array, d_out: jax.Array, plan: Plan, scale: float
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    out: jax.Array,
+    log_sums: jax.Array,
+    d_out: jax.Array,
+    plan: Plan,
+    scale: float,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Gradients of q, k and v. In `plan` the rows are keys, and their spans are the queries that see them."""
     keys, kv_heads, width = k.shape
@@ -34,7 +40,10 @@ def backward(
     scratch = {
         "k_tile": common.tiles((TILE, width), q.dtype),
         "v_tile": common.tiles((TILE, width), q.dtype),
-        "inputs": (*[common.tiles((STAGES, BLOCK, width), q.dtype)] * 2, *[plgpu.SMEM((STAGES, BLOCK), jnp.float32)] * 2),
+        "inputs": (
+            *[common.tiles((STAGES, BLOCK, width), q.dtype)] * 2,
+            *[plgpu.SMEM((STAGES, BLOCK), jnp.float32)] * 2,
+        ),
         "ds_tiles": common.tiles((2, TILE, BLOCK), q.dtype),
         "dq_tiles": common.tiles((WORKERS, BLOCK, ROWS), jnp.float32),
         "barriers": common.ring_barriers(STAGES, copies=4),
@@ -77,7 +86,7 @@ def _kernel(
     keys_arrived: Ref,
     both: Ref,
 ) -> None:
-    keys, kv_heads, width = k.shape
+    _, kv_heads, width = k.shape
     group, ring = q.shape[1] // kv_heads, Ring(*barriers)
     job = lax.axis_index("job")
     kv_head, walk = rem(job, kv_heads), plan.walk(div(job, kv_heads))
@@ -92,7 +101,7 @@ def _kernel(
             plgpu.copy_gmem_to_smem(source.at[pl.ds(walk.tile * TILE, TILE), kv_head], tile, keys_arrived)
 
         @pl.loop(0, steps)
-        def _(step: jax.Array) -> None:
+        def load_step(step: jax.Array) -> None:
             (block, head), (slot, arrived) = place(step), ring.claim(step)
             rows = pl.ds(block * BLOCK, BLOCK)
             sources = q.at[rows, head], d_out.at[rows, head], log_sums.at[head, rows], expected.at[head, rows]
@@ -126,16 +135,21 @@ def _kernel(
                 plgpu.wgmma(s_acc, k_tile.at[own], q_tile.transpose((1, 0)))
                 plgpu.wgmma(dp_acc, v_tile.at[own], do_tile.transpose((1, 0)))
                 scores = mask(plgpu.wgmma_accumulator_load(s_acc, wait_n=1), block, walk, spans)
-                p = jnp.exp2(scores * (scale * math.log2(math.e)) - along_columns(plgpu.load(log_sum, layout=BY_COLUMN), shape))
+                p = jnp.exp2(
+                    scores * (scale * math.log2(math.e)) - along_columns(plgpu.load(log_sum, layout=BY_COLUMN), shape)
+                )
                 p = lax.optimization_barrier(p)
                 ds = p * (dp_acc[...] - along_columns(plgpu.load(mean, layout=BY_COLUMN), shape))
                 return p.astype(q.dtype), ds.astype(q.dtype)
 
             p, ds = pl.run_scoped(softmax_gradient, *[plgpu.ACC(shape, jnp.float32)] * 2)
             if LAG:
+
                 def lagged(acc: Ref) -> jax.Array:
                     plgpu.barrier_wait(both)
-                    plgpu.wgmma(acc, ds_tiles.at[1 - rem(step, 2), dq_keys].transpose((1, 0)), k_tile.at[dq_keys, dq_features])
+                    plgpu.wgmma(
+                        acc, ds_tiles.at[1 - rem(step, 2), dq_keys].transpose((1, 0)), k_tile.at[dq_keys, dq_features]
+                    )
                     plgpu.wgmma(dv_acc, p, do_tile)
                     plgpu.wgmma(dk_acc, ds, q_tile)
                     ds_tile[own] = ds
@@ -173,14 +187,19 @@ def _kernel(
             return dk_acc[...] * scale, dv_acc[...]
 
         plgpu.barrier_wait(keys_arrived)
-        if LAG: plgpu.barrier_arrive(both)
+        if LAG:
+            plgpu.barrier_arrive(both)
         gradients = pl.run_scoped(key_gradients, *[plgpu.ACC((ROWS, width), jnp.float32)] * 2)
         if LAG:
+
             def last(acc: Ref) -> jax.Array:
                 plgpu.barrier_wait(both)
-                plgpu.wgmma(acc, ds_tiles.at[1 - rem(steps, 2), dq_keys].transpose((1, 0)), k_tile.at[dq_keys, dq_features])
+                plgpu.wgmma(
+                    acc, ds_tiles.at[1 - rem(steps, 2), dq_keys].transpose((1, 0)), k_tile.at[dq_keys, dq_features]
+                )
                 plgpu.wait_smem_to_gmem(0, wait_read_only=True)
                 return acc[...]
+
             add_dq(steps - 1, pl.run_scoped(last, plgpu.ACC((BLOCK, ROWS), jnp.float32)))
         else:
             plgpu.barrier_arrive(both)  # The other worker reads these keys too.

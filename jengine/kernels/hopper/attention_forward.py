@@ -13,11 +13,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jengine.kernels.hopper import common
 from jengine.kernels.hopper.attention_plan import TILE, Plan, Walk, mask
-from jengine.kernels.hopper.common import BY_ROW, ROWS, WORKERS, Ref, Ring, along_rows, div, rem
+from jengine.kernels.hopper.common import BY_ROW, ROWS, WORKERS, Ref, Ring, along_rows, div, plgpu, rem
 
 BLOCK = 128
 _KEY_STAGES, _VALUE_STAGES = 2, 3
@@ -82,10 +81,12 @@ def _kernel(
     def load_job(number: jax.Array, walk: Walk, head: jax.Array, done: jax.Array) -> None:
         _, arrived = q_ring.claim(number)
         for worker in range(WORKERS):
-            plgpu.copy_gmem_to_smem(q.at[pl.ds(walk.tile * TILE + worker * ROWS, ROWS), head], q_tile.at[worker], arrived)
+            plgpu.copy_gmem_to_smem(
+                q.at[pl.ds(walk.tile * TILE + worker * ROWS, ROWS), head], q_tile.at[worker], arrived
+            )
 
         @pl.loop(0, walk.steps)
-        def _(step: jax.Array) -> None:
+        def load_step(step: jax.Array) -> None:
             block = pl.ds((walk.start + step) * BLOCK, BLOCK), div(head, heads // k.shape[1])
             for ring, source, buffers in ((k_ring, k, k_tiles), (v_ring, v, v_tiles)):
                 slot, arrived = ring.claim(done + step)
@@ -105,11 +106,13 @@ def _kernel(
 
             def multiply(acc: Ref) -> jax.Array:
                 keys = k_tiles.at[k_ring.slot(done + step) if AHEAD else k_ring.wait(done + step)]
-                if TURNS: plgpu.barrier_wait(turns.at[worker])
+                if TURNS:
+                    plgpu.barrier_wait(turns.at[worker])
                 plgpu.wgmma(acc, q_tile.at[worker], keys.transpose((1, 0)))
                 if meanwhile is not None:
                     meanwhile()
-                if TURNS: plgpu.barrier_arrive(turns.at[1 - worker])
+                if TURNS:
+                    plgpu.barrier_arrive(turns.at[1 - worker])
                 return plgpu.wgmma_accumulator_load(acc, wait_n=int(meanwhile is not None))
 
             scores = pl.run_scoped(multiply, plgpu.ACC((ROWS, BLOCK), jnp.float32))
@@ -136,7 +139,8 @@ def _kernel(
 
             def await_keys(step: Any) -> None:
                 # The branch also stops the assembler from moving the wait for the product ahead of the softmax.
-                if AHEAD: pl.when(step < walk.steps)(lambda: plgpu.barrier_wait(k_ring.full.at[k_ring.slot(done + step)]))
+                if AHEAD:
+                    pl.when(step < walk.steps)(lambda: plgpu.barrier_wait(k_ring.full.at[k_ring.slot(done + step)]))
 
             q_ring.wait(number)
             await_keys(0)
@@ -156,9 +160,11 @@ def _kernel(
         log_sums[head, pl.ds(row, ROWS)] = top + jnp.log2(total)
 
     def work(worker: jax.Array) -> None:
-        if TURNS: pl.when(worker == 1)(lambda: plgpu.barrier_arrive(turns.at[0]))
+        if TURNS:
+            pl.when(worker == 1)(lambda: plgpu.barrier_arrive(turns.at[0]))
         for_each_job(functools.partial(work_job, worker))
-        if TURNS: pl.when(worker == 0)(lambda: plgpu.barrier_wait(turns.at[0]))
+        if TURNS:
+            pl.when(worker == 0)(lambda: plgpu.barrier_wait(turns.at[0]))
         plgpu.wait_smem_to_gmem(0)
 
     common.specialize(load, work)

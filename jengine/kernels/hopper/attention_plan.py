@@ -6,9 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jengine.kernels.hopper.common import BY_ROW, ROWS, WORKERS, Ref, along_rows
+from jengine.kernels.hopper.common import BY_ROW, ROWS, WORKERS, Ref, along_rows, plgpu
 from jengine.kernels.spans import Spans
 
 # The rows that a multiprocessor holds while it walks along their columns.

@@ -11,8 +11,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.experimental.pallas import mosaic_gpu
 
+# Untyped, because the checks also run beside a JAX that is too old for these kernels.
+plgpu: Any = mosaic_gpu
 Ref = Any
 WORKERS = 2
 # The rows of one tensor-core instruction.
@@ -62,7 +64,7 @@ def tiles(shape: tuple[int, ...], dtype: Any, swizzle: int = 128) -> Any:
     return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(swizzle)))
 
 
-def ring_barriers(stages: int, *, copies: int = 1, readers: int = WORKERS) -> tuple[Any, Any]:
+def ring_barriers(stages: int, *, copies: int = 1, readers: int = WORKERS) -> tuple[Any, ...]:
     return tuple(plgpu.Barrier(num_arrivals=count, num_barriers=stages) for count in (copies, readers))
 
 

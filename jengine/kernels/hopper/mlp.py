@@ -11,10 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jengine.kernels.hopper import common
-from jengine.kernels.hopper.common import ROWS, WORKERS, Ref, Ring
+from jengine.kernels.hopper.common import ROWS, WORKERS, Ref, Ring, plgpu
 
 _TOKENS, _COLUMNS, _DEPTH = WORKERS * ROWS, 256, 64
 _STAGES, _CLUSTER = 4, 2
@@ -56,7 +55,10 @@ def forward(x: jax.Array, gate_weight: jax.Array, up_weight: jax.Array) -> list[
             (slot, arrived), depth = buffers.ring.claim(job.step + step), pl.ds(step * _DEPTH, _DEPTH)
             plgpu.copy_gmem_to_smem(inputs[0].at[pl.ds(job.row, _TOKENS), depth], buffers.left.at[slot], arrived)
             for index, weight in enumerate(inputs[1:]):
-                source, target = weight.at[pl.ds(job.column, half), depth], buffers.right[0].at[slot, pl.ds(index * half, half)]
+                source, target = (
+                    weight.at[pl.ds(job.column, half), depth],
+                    buffers.right[0].at[slot, pl.ds(index * half, half)],
+                )
                 plgpu.copy_gmem_to_smem(source, target, arrived, collective_axes="cluster")
 
     def work(outputs: Sequence[Ref], buffers: _Buffers, worker: jax.Array, job: _Job) -> None:
@@ -65,7 +67,9 @@ def forward(x: jax.Array, gate_weight: jax.Array, up_weight: jax.Array) -> list[
             gate, up = (product[:, at + start : at + start + _DEPTH] for at in (0, half))
             _store(outputs, buffers, worker, job, part, (gate, up, gate * _sigmoid(gate) * up))
 
-    return _launch("mlp_forward", load, work, (len(x), len(gate_weight)), half, steps, copies=3)(x, gate_weight, up_weight)
+    return _launch("mlp_forward", load, work, (len(x), len(gate_weight)), half, steps, copies=3)(
+        x, gate_weight, up_weight
+    )
 
 
 def backward(dy: jax.Array, down_weight: jax.Array, gate: jax.Array, up: jax.Array) -> list[jax.Array]:
@@ -87,6 +91,7 @@ def backward(dy: jax.Array, down_weight: jax.Array, gate: jax.Array, up: jax.Arr
             plgpu.copy_gmem_to_smem(source, buffers.right[1].at[slot], arrived, collective_axes="cluster")
             if PREFETCH:
                 ahead = step - (steps - PREFETCH)
+
                 @pl.when((ahead >= 0) & (common.rem(ahead, PREFETCH // parts) == 0))
                 def _() -> None:
                     for tile in saved(common.div(ahead, PREFETCH // parts)):
@@ -118,7 +123,9 @@ def _sigmoid(x: jax.Array) -> jax.Array:
     return 0.5 + 0.5 * jnp.tanh(0.5 * x)  # One special-function instruction instead of two.
 
 
-def _multiply(buffers: _Buffers, worker: jax.Array, job: _Job, steps: int, right: Callable[[jax.Array], Ref]) -> jax.Array:
+def _multiply(
+    buffers: _Buffers, worker: jax.Array, job: _Job, steps: int, right: Callable[[jax.Array], Ref]
+) -> jax.Array:
     def accumulate(acc: Ref) -> jax.Array:
         @pl.loop(0, steps)
         def _(step: jax.Array) -> None:
@@ -134,7 +141,9 @@ def _multiply(buffers: _Buffers, worker: jax.Array, job: _Job, steps: int, right
     return product
 
 
-def _store(outputs: Sequence[Ref], buffers: _Buffers, worker: jax.Array, job: _Job, part: int, values: Sequence[jax.Array]) -> None:
+def _store(
+    outputs: Sequence[Ref], buffers: _Buffers, worker: jax.Array, job: _Job, part: int, values: Sequence[jax.Array]
+) -> None:
     """Write 64 columns of each output, through two buffers in turn."""
     place = pl.ds(job.row + worker * ROWS, ROWS), pl.ds(job.column + part * _DEPTH, _DEPTH)
     for number, (output, value) in enumerate(zip(outputs, values, strict=True), part * len(outputs)):
@@ -146,7 +155,7 @@ def _store(outputs: Sequence[Ref], buffers: _Buffers, worker: jax.Array, job: _J
 
 
 def _launch(name: str, load: Any, work: Any, shape: tuple[int, ...], columns: int, steps: int, *, copies: int) -> Any:
-    """A kernel with three outputs of `shape`, each job of which makes `columns` columns in `steps` steps of the ring."""
+    """A kernel with three outputs of `shape`. A job makes `columns` columns in `steps` steps of the ring."""
     grid = shape[0] // (_CLUSTER * _TOKENS), shape[1] // columns
     jobs = grid[0] * grid[1]
     clusters = min(common.multiprocessors() // _CLUSTER, jobs)

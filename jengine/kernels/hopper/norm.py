@@ -11,10 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jengine.kernels.hopper import common
-from jengine.kernels.hopper.common import Ref
+from jengine.kernels.hopper.common import Ref, plgpu
 from jengine.kernels.rotary import Rotation
 
 Parts = list[jax.Array]
@@ -112,7 +111,9 @@ def backward(
             unit, d_unit = [part * scale for part in x], [part * w for part, w in zip(dy, weights, strict=True)]
             along = tile.spread(tile.mean([u * d for u, d in zip(unit, d_unit, strict=True)]), axis=0)
             result = [(d - u * along) * scale for u, d in zip(unit, d_unit, strict=True)]
-            tile.store_parts(dx.at[rows, group], [functools.reduce(jnp.add, p) for p in zip(result, *addends, strict=True)])
+            tile.store_parts(
+                dx.at[rows, group], [functools.reduce(jnp.add, p) for p in zip(result, *addends, strict=True)]
+            )
             return [total + u * d for total, u, d in zip(sums, unit, dy, strict=True)]
 
         zeros = [plgpu.layout_cast(jnp.zeros_like(w), tile.layout) for w in weights]

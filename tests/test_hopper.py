@@ -1,0 +1,117 @@
+"""The Hopper kernels against their formulas in float32: on a stand-in for the card, and on a real one."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import mosaic_stand_in
+from jengine.kernels import hopper
+from jengine.kernels.attention import HOPPER
+from jengine.kernels.mlp import gated_mlp
+from jengine.kernels.norm import rms_norm, rms_norm_and_residual
+from jengine.kernels.spans import Spans
+from support import assert_matches
+from test_attention import dense_attention
+
+EPS = 0.01
+
+
+def cases(names, small, large):
+    """A stand-in runs the small cases, and a card runs them all."""
+    on_card = [pytest.param("card", *case, marks=pytest.mark.gpu) for case in small + large]
+    return pytest.mark.parametrize(
+        f"check,{names}", [("stand-in", *case) for case in small] + on_card, indirect=["check"]
+    )
+
+
+def normal(seed, *shape, std=1.0):
+    """Float32 values that bfloat16 holds exactly."""
+    return (np.random.default_rng(seed).normal(size=shape) * std).astype(jnp.bfloat16).astype(np.float32)
+
+
+def values_and_gradients(function, *arguments):
+    outputs, pull_back = jax.vjp(function, *arguments)
+    return *outputs, *pull_back(tuple(normal(9 + i, *y.shape).astype(y.dtype) for i, y in enumerate(outputs)))
+
+
+@pytest.fixture
+def check(request, monkeypatch):
+    jitted = jax.jit(values_and_gradients, static_argnums=0)
+
+    def compare(kernel, formula, activations, weights=()):
+        with jax.default_matmul_precision("highest"):
+            expected = jitted(formula, *activations, *weights)
+        arguments = *(jnp.asarray(x, jnp.bfloat16) for x in activations), *map(jnp.asarray, weights)
+        if request.param == "card":
+            assert "mosaic_gpu" in jitted.lower(kernel, *arguments).as_text()
+            found = jitted(kernel, *arguments)
+        else:
+            card = mosaic_stand_in.install(monkeypatch)
+            found = values_and_gradients(kernel, *arguments)
+            assert card.CompilerParams.called
+        for one, reference in zip(found, expected, strict=True):
+            assert_matches({0: np.asarray(one, np.float32)}, {0: np.asarray(reference)}, 2**-6)
+
+    # Traced for a mesh, as in the engine, which is how kernels are chosen.
+    with jax.set_mesh(jax.sharding.Mesh(jax.devices()[:1], ("data",))):
+        if request.param == "card" and not hopper.serves(jnp.bfloat16):
+            pytest.skip("needs a Hopper card")
+        yield compare
+
+
+@cases(
+    "lengths,queries,heads,width",
+    [([30, 400, 1, 69], np.s_[:], (2, 1), 128), ([130, 300, 210], np.r_[100:150, 500:600], (3, 3), 40)],
+    [
+        ([4096], np.s_[:], (8, 2), 128),
+        ([900, 700, 300, 65, 7, 1] + [1] * 300 + [37] * 50, np.s_[:], (9, 3), 64),
+        ([5], np.s_[:], (1, 1), 80),
+        ([130, 2500, 1, 1465], np.r_[512:1024, 3072:3584], (16, 8), 128),
+    ],
+)
+def test_attention(check, lengths, queries, heads, width):
+    owner = np.repeat(np.arange(len(lengths)), lengths)
+    last, visible = np.arange(len(owner))[queries], np.tril(owner[:, None] == owner[None, :])[queries]
+    spans, scale = Spans(jnp.asarray(np.searchsorted(owner, owner[last])), jnp.asarray(last)), width**-0.5
+    q, k, v = normal(0, len(last), heads[0], width), *(normal(seed, len(owner), heads[1], width) for seed in (1, 2))
+    check(
+        lambda *qkv: (HOPPER.over_spans(*qkv, spans, scale),),
+        lambda *qkv: (dense_attention(*qkv, visible, scale),),
+        (q, k, v),
+    )
+
+
+def norm(x, weight):
+    return x / jnp.sqrt(jnp.mean(x**2, axis=-1, keepdims=True) + EPS) * jnp.broadcast_to(weight, x.shape)
+
+
+@cases("tokens,width", [(32, 256)], [(96, 1536), (4096, 2048), (96, 5120)])
+def test_the_norm_with_and_without_a_residual(check, tokens, width):
+    arguments = [normal(0, tokens, width, std=0.3)], [normal(1, width)]
+    check(lambda x, w: rms_norm_and_residual(x, w, EPS), lambda x, w: (norm(x, w), x), *arguments)
+    check(lambda x, w: (rms_norm(x, w, EPS),), lambda x, w: (norm(x, w),), *arguments)
+
+
+@cases("tokens,width", [(32, 64)], [(4096, 128)])
+def test_the_rotated_norm(check, tokens, width):
+    angles = normal(2, tokens, 1, width // 2, std=3)
+    signed = jnp.stack([-angles, angles], axis=2)
+
+    def formula(x, weight):
+        turned = jax.lax.complex(*jnp.split(norm(x, weight), 2, axis=-1)) * jnp.exp(1j * angles)
+        return (jnp.concatenate([turned.real, turned.imag], axis=-1),)
+
+    rotation, x = (jnp.cos(signed), jnp.sin(signed)), normal(0, tokens, 3, width, std=0.3)
+    check(lambda x, w: (rms_norm(x, w, EPS, rotation),), formula, [x], [normal(1, width)])
+
+
+@cases("tokens,width,inner", [(512, 128, 512)], [(256, 64, 256), (768, 576, 1536), (4352, 1024, 2816)])
+def test_the_gated_mlp(check, tokens, width, inner):
+    gate, up = (normal(seed, inner, width, std=2 * width**-0.5) for seed in (1, 2))
+    check(
+        lambda *inputs: (gated_mlp(*inputs),),
+        lambda x, gate, up, down: ((jax.nn.silu(x @ gate.T) * (x @ up.T)) @ down.T,),
+        [normal(0, tokens, width)],
+        [gate, up, normal(3, width, inner, std=inner**-0.5)],
+    )
