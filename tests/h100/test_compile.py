@@ -1,8 +1,6 @@
-"""Compile the step for H100s without a GPU, and read the program. Needs JAX's CUDA plugin (the cuda12 extra).
+"""Compile the step for H100s without a GPU, and read the program. Needs JAX's CUDA plugin (the cuda12 extra)."""
 
-The compiler's memory figures leave out cuDNN's workspace, which only a real card reports.
-"""
-
+import collections
 import importlib.util
 import math
 import re
@@ -17,7 +15,7 @@ from jax.experimental import topologies
 import jengine
 from jengine.kernels import cudnn
 from jengine.recipes.load_config import load_config
-from jengine.recipes.workloads import QWEN3_1_7B, WORKLOADS
+from jengine.recipes.workloads import QWEN3_1_7B, WORKLOADS, Workload
 from support import write_config
 
 pytestmark = [
@@ -37,9 +35,10 @@ USABLE_GIB = 0.75 * 79.1
 
 
 @pytest.fixture(autouse=True)
-def hopper(monkeypatch):
+def capability(monkeypatch):
     """JAX asks the real device for its compute capability."""
     monkeypatch.setattr(cudnn.fused, "check_compute_capability", lambda _: True)
+    jax.clear_caches()  # A layer traced earlier would keep its kernels.
 
 
 def compile_for_h100(folder, config, workload, *, devices=1, verb="forward_backward", **settings):
@@ -69,20 +68,30 @@ def compile_for_h100(folder, config, workload, *, devices=1, verb="forward_backw
     return compiled.as_text(), gib
 
 
-def attention_calls(text):
-    return text.count('"__cudnn$fmhaSoftmax"'), text.count('"__cudnn$fmhaSoftmaxBackward"')
+def kernel_calls(text, kernel):
+    """How often a Mosaic kernel's forward and backward pass are called."""
+    calls = collections.Counter(re.findall(r'custom_call_target="mosaic_gpu.*?op_name="[^"]*?(\w+)/\w+"', text))
+    return calls[f"{kernel}_forward"], calls[f"{kernel}_backward"]
 
 
 def test_the_dense_step_fits_and_takes_the_fast_paths(tmp_path):
     text, gib = compile_for_h100(tmp_path, QWEN3_1_7B, "dense", microbatch_tokens=16384)
     assert gib < USABLE_GIB
-    assert attention_calls(text) == (28, 28)
+    assert kernel_calls(text, "attention") == kernel_calls(text, "mlp") == (28, 28)
+    assert kernel_calls(text, "norm")[1] == 28 * 4 + 2  # The head has two sizes of chunk.
+    assert text.count(" sort(") == 2  # Attention's two plans serve every layer.
     products = [line for line in text.splitlines() if 'custom_call_target="__cublas' in line]
-    assert len(products) == 3 * (28 * 7 + 1)
+    assert len(products) == 28 * (3 * 7 - 3) + 3 * 2
     weight_gradients = [line for line in products if re.search(r"= \(f32\[", line)]
-    assert len(weight_gradients) == 28 * 7 + 1 and all('"beta":1' in line for line in weight_gradients)
+    assert len(weight_gradients) == 28 * 7 + 2 and all('"beta":1' in line for line in weight_gradients)
+    assert not re.findall(r"= bf16\[16384,2048\]\S* (?:add|copy)\(", text)  # Residuals are added inside other kernels.
     largest = max(math.prod(map(int, size.split(","))) for size in re.findall(r"(?:bf16|f32)\[([\d,]+)\]", text))
     assert largest // 151936 == 4096  # One chunk of logits, of the 16,384 tokens.
+
+
+def test_one_sample_of_131072_tokens_fits(tmp_path, monkeypatch):
+    monkeypatch.setitem(WORKLOADS, "long", Workload(QWEN3_1_7B, 2**17, lambda _: np.array([2**17])))
+    assert compile_for_h100(tmp_path, QWEN3_1_7B, "long", recompute="full")[1] < USABLE_GIB
 
 
 def test_the_optimizer_step_works_in_place(tmp_path):
@@ -91,30 +100,42 @@ def test_the_optimizer_step_works_in_place(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("settings", "calls", "mask"),
-    [
-        ({}, (2, 2), "PADDING_CAUSAL"),
-        ({"recompute": "none"}, (2, 2), "PADDING_CAUSAL"),
-        ({"recompute": "full"}, (4, 2), "PADDING_CAUSAL"),
-        ({"packing": False}, (2, 2), "CAUSAL"),
-        ({"verb": "forward"}, (2, 0), "PADDING_CAUSAL"),
-    ],
+    ("settings", "calls"),
+    [({"recompute": "none"}, (2, 2)), ({"recompute": "full"}, (4, 2)), ({"verb": "forward"}, (2, 0))],
     ids=str,
 )
-def test_mixed_lengths_run_on_cudnn(tmp_path, settings, calls, mask):
+def test_a_policy_recomputes_what_it_says(tmp_path, settings, calls):
     text, _ = compile_for_h100(tmp_path, QWEN3_1_7B | {"num_hidden_layers": 2}, "chat", devices=2, **settings)
-    assert attention_calls(text) == calls
+    assert kernel_calls(text, "attention") == kernel_calls(text, "mlp") == calls
+
+
+@pytest.mark.parametrize(("packing", "mask"), [(True, "PADDING_CAUSAL"), (False, "CAUSAL")])
+def test_without_the_hopper_kernels_attention_runs_on_cudnn(tmp_path, monkeypatch, packing, mask):
+    monkeypatch.setenv("JENGINE_HOPPER_KERNELS", "0")
+    text, _ = compile_for_h100(tmp_path, QWEN3_1_7B | {"num_hidden_layers": 2}, "chat", packing=packing)
+    assert "mosaic_gpu" not in text
+    assert text.count('"__cudnn$fmhaSoftmax"') == text.count('"__cudnn$fmhaSoftmaxBackward"') == 2
     assert set(re.findall(r'"mask_type": ?"(\w+)"', text)) == {mask}
 
 
-def test_the_qwen3_8b_config_fits_eight_cards_and_moves_the_right_types(tmp_path):
+def test_the_qwen3_8b_config_fits_eight_cards_and_moves_no_more_than_it_must(tmp_path):
     config = load_config(HERE.parent.parent / "configs/qwen3-8b-8xh100.yaml")
     settings = {"microbatch_tokens": config.train.microbatch_tokens, "recompute": config.train.recompute}
     text, gib = compile_for_h100(tmp_path, QWEN3_8B, "chat", devices=config.mesh.data, **settings)
     assert gib < USABLE_GIB
 
-    def types(collective):
-        results = re.findall(rf"= (.*?) {collective}(?:-start)?\(", text)
-        return {kind for result in results for kind in re.findall(r"(\w+)\[", result)}
+    def moved(collective):
+        """Elements by type, in the results of a collective."""
+        total = collections.Counter()
+        for result in re.findall(rf"= (.*?) {collective}(?:-done)?\(", text):
+            for kind, size in re.findall(r"(\w+)\[([\d,]+)\]", result):
+                total[kind] += math.prod(map(int, size.split(",")))
+        return total
 
-    assert (types("all-gather"), types("reduce-scatter")) == ({"bf16"}, {"f32"})
+    # A micro-batch gathers a layer for each pass and the two tables once, and reduces each gradient once.
+    layers, tables = 36 * 4096 * (2 * 4096 + 2 * 1024 + 3 * 12288), 2 * 151936 * 4096
+    assert moved("all-gather") == {"bf16": 2 * layers + tables}
+    assert moved("reduce-scatter") == {"f32": (layers + tables) // 8}
+    assert moved("all-reduce").total() < 1e6  # The norms' gradients and the statistics.
+    overlapped, waited_for = text.count(" all-gather-done("), text.count(" all-gather(")
+    assert overlapped > 10 * waited_for

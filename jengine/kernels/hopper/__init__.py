@@ -1,6 +1,7 @@
 """Mosaic GPU kernels for Hopper cards (H100, H200), in bfloat16."""
 
 import importlib
+import os
 import re
 from typing import Any
 
@@ -12,6 +13,8 @@ OLDEST_JAX = (0, 11, 2)
 
 def serves(dtype: jnp.dtype, device: Any = None) -> bool:
     """Whether these kernels run on a device, by default that of the mesh being traced for."""
+    if os.environ.get("JENGINE_HOPPER_KERNELS") == "0":
+        return False
     device = device or jax.sharding.get_abstract_mesh().abstract_device
     is_hopper = re.search(r"\bG?H(100|200|800|20)\b", getattr(device, "device_kind", "")) is not None
     return is_hopper and dtype == jnp.bfloat16 and jax.__version_info__ >= OLDEST_JAX

@@ -14,7 +14,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from jengine.kernels.hopper import common
-from jengine.kernels.hopper.attention_plan import TILE, Plan, mask
+from jengine.kernels.hopper.attention_plan import TILE, USUAL_SPAN, Plan, mask
 from jengine.kernels.hopper.common import BY_COLUMN, ROWS, WORKERS, Ref, Ring, along_columns, div, plgpu, rem
 
 BLOCK = 64
@@ -58,6 +58,7 @@ def backward(
         functools.partial(_kernel, scale, dq),
         (like_keys, like_keys),
         scratch,
+        flops=10 * q.size * USUAL_SPAN,
         grid=(keys // TILE * kv_heads,),
         grid_names=("job",),
     )(q, k, v, d_out, log_sums, expected, plan)

@@ -15,7 +15,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from jengine.kernels.hopper import common
-from jengine.kernels.hopper.attention_plan import TILE, Plan, Walk, mask
+from jengine.kernels.hopper.attention_plan import TILE, USUAL_SPAN, Plan, Walk, mask
 from jengine.kernels.hopper.common import BY_ROW, ROWS, WORKERS, Ref, Ring, along_rows, div, plgpu, rem
 
 BLOCK = 128
@@ -38,9 +38,9 @@ def forward(q: jax.Array, k: jax.Array, v: jax.Array, plan: Plan, scale: float) 
     }
     out_type = jax.ShapeDtypeStruct(q.shape, q.dtype), jax.ShapeDtypeStruct((heads, tokens), jnp.float32)
     kernel = functools.partial(_kernel, scale * math.log2(math.e), grid)
-    return common.launch("attention_forward", kernel, out_type, scratch, grid=(grid,), grid_names=("sm",))(
-        q, k, v, plan
-    )
+    return common.launch(
+        "attention_forward", kernel, out_type, scratch, flops=4 * q.size * USUAL_SPAN, grid=(grid,), grid_names=("sm",)
+    )(q, k, v, plan)
 
 
 def _kernel(

@@ -12,6 +12,8 @@ from jengine.kernels.spans import Spans
 
 # The rows that a multiprocessor holds while it walks along their columns.
 TILE = WORKERS * ROWS
+# For estimates of time, which are made before the spans are known.
+USUAL_SPAN = 1024
 
 
 class Walk(NamedTuple):

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu
+from jax.experimental.xla_metadata import set_xla_metadata
 
 # Untyped, because the checks also run beside a JAX that is too old for these kernels.
 plgpu: Any = mosaic_gpu
@@ -19,6 +20,7 @@ Ref = Any
 WORKERS = 2
 # The rows of one tensor-core instruction.
 ROWS = 64
+_FLOPS_A_NANOSECOND = 600e3
 BY_ROW, BY_COLUMN = plgpu.Layout.WGMMA.reduce(1), plgpu.Layout.WGMMA.reduce(0)
 SEMANTICS = plgpu.LoweringSemantics.Lane
 
@@ -28,8 +30,8 @@ def multiprocessors() -> int:
     return getattr(device, "num_cores", None) or 132
 
 
-def launch(name: str, body: Callable[..., None], out_type: Any, scratch: dict[str, Any], **grid: Any) -> Any:
-    return plgpu.kernel(
+def launch(name: str, body: Any, out_type: Any, scratch: dict[str, Any], *, flops: float, **grid: Any) -> Any:
+    kernel = plgpu.kernel(
         body,
         out_type=out_type,
         scratch_types=scratch,
@@ -41,6 +43,13 @@ def launch(name: str, body: Callable[..., None], out_type: Any, scratch: dict[st
         ),
         **grid,
     )
+
+    def call(*inputs: Any) -> Any:
+        # Told how long a kernel takes, XLA runs collectives beside it.
+        with set_xla_metadata(latency_metadata=str(int(flops / _FLOPS_A_NANOSECOND))):
+            return kernel(*inputs)
+
+    return call
 
 
 def specialize(load: Callable[[], None], work: Callable[[jax.Array], None]) -> None:

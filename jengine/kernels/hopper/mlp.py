@@ -188,5 +188,8 @@ def _launch(name: str, load: Any, work: Any, shape: tuple[int, ...], columns: in
         plgpu.Barrier(num_arrivals=copies, num_barriers=_STAGES),
         plgpu.ClusterBarrier(collective_axes=("cluster",), num_arrivals=WORKERS, num_barriers=_STAGES),
     )
+    flops = 2 * jobs * _CLUSTER * steps * _TOKENS * _COLUMNS * _DEPTH
     layout = {"grid": (clusters,), "grid_names": ("first",), "cluster": (_CLUSTER,), "cluster_names": ("cluster",)}
-    return common.launch(name, kernel, [jax.ShapeDtypeStruct(shape, jnp.bfloat16)] * 3, {"buffers": buffers}, **layout)
+    return common.launch(
+        name, kernel, [jax.ShapeDtypeStruct(shape, jnp.bfloat16)] * 3, {"buffers": buffers}, flops=flops, **layout
+    )
