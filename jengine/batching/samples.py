@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import numbers
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -119,22 +120,26 @@ def _declarations(name: str, declared: Any, inputs: Mapping[str, Any]) -> Mappin
 
 
 def _array(name: str, value: Any) -> np.ndarray:
-    kinds = (jnp.bool_, jnp.integer, jnp.floating)
-    if not isinstance(value, np.ndarray | np.generic) or not any(jnp.issubdtype(value.dtype, kind) for kind in kinds):
+    if not isinstance(value, np.ndarray | np.generic) or not _is_real(value.dtype):
         raise DatumError(f"{name}: expected a rectangular array of real numbers, got {value!r:.80}")
-    dtype = np.dtype(
-        {"f": np.float32, "i": np.int32, "u": np.uint32}[value.dtype.kind] if value.itemsize > 4 else value.dtype
-    )
+    if value.itemsize <= 4:
+        return np.asarray(value)
+    dtype = {"f": "float32", "i": "int32", "u": "uint32"}[value.dtype.kind]
     with np.errstate(over="ignore"):
         narrow = np.asarray(value, dtype)
-    if dtype != value.dtype:
-        lost = np.isfinite(value) & ~np.isfinite(narrow) if dtype.kind == "f" else narrow != value
-        _refuse(name, np.atleast_1d(value), np.atleast_1d(lost), f"a value that fits {dtype}")
+    lost = np.isfinite(value) & ~np.isfinite(narrow) if dtype == "float32" else narrow != value
+    _refuse(name, value, lost, f"a value that fits {dtype}")
     return narrow
 
 
-def _refuse(name: str, values: np.ndarray, bad: np.ndarray, expected: str) -> None:
-    if bad.any():
+@functools.cache
+def _is_real(dtype: np.dtype) -> bool:
+    return any(jnp.issubdtype(dtype, kind) for kind in (jnp.bool_, jnp.integer, jnp.floating))
+
+
+def _refuse(name: str, values: Any, bad: Any, expected: str) -> None:
+    if np.count_nonzero(bad):
+        values, bad = np.atleast_1d(values, bad)
         place = tuple(np.argwhere(bad)[0])
         raise DatumError(f"{name} at position {place[0]}: expected {expected}, got {values[place]}")
 

@@ -12,8 +12,11 @@ import jax
 import numpy as np
 import optax
 
+from jengine.batching.batch import Batch
 from jengine.engine.engine import Engine
+from jengine.engine.results import OptimStepResult
 from jengine.engine.stage import Recompute
+from jengine.engine.state import TrainState
 from jengine.errors import ConfigError, require_choice, require_positive
 from jengine.io.load import load_model
 from jengine.recipes.workloads import WORKLOADS
@@ -26,7 +29,8 @@ def bench(
     *,
     steps: int = 6,
     microbatch_tokens: int | None = None,
-    recompute: Recompute = "selective",
+    recompute: Recompute | None = None,
+    own_jit: bool = False,
     max_length: int | None = None,
     overrides: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
@@ -38,6 +42,7 @@ def bench(
         require_positive("max_length", max_length, integer=True)
     workload, overrides = WORKLOADS[name], dict(overrides or {})
     microbatch_tokens = workload.microbatch_tokens if microbatch_tokens is None else microbatch_tokens
+    recompute = workload.recompute if recompute is None else recompute
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "config.json").write_text(json.dumps(workload.config))
         settings: dict[str, Any] = {"dtype": "bfloat16", "pretrained": False}
@@ -45,6 +50,11 @@ def bench(
     engine = Engine(model, optax.adamw(1e-5), microbatch_tokens=microbatch_tokens, recompute=recompute)
     devices, architecture = list(engine.mesh.devices.flat), model.architecture
     state = jax.block_until_ready(engine.init())
+
+    def step(state: TrainState, batch: Batch) -> tuple[TrainState, OptimStepResult]:
+        return engine.optim_step(engine.forward_backward(state, batch, outputs=False)[0])
+
+    run = jax.jit(step, donate_argnums=0, compiler_options=engine.compiler_options) if own_jit else step
     # Lengths have a generator of their own, so that they are those which the peers are timed on.
     length_rng, token_rng = np.random.default_rng(0), np.random.default_rng(1)
     seconds, rates, flops, padding = [], [], [], []
@@ -53,8 +63,7 @@ def bench(
             lengths = np.concatenate([workload.lengths(length_rng) for _ in devices]).clip(1, max_length)
             datums = workload.datums(lengths, architecture.vocab_size, token_rng)
             start = time.perf_counter()
-            state, _ = engine.forward_backward(state, datums, outputs=False)
-            state, result = jax.block_until_ready(engine.optim_step(state))
+            state, result = jax.block_until_ready(run(state, engine.collate(datums)))
             seconds.append(time.perf_counter() - start)
             if result.skipped:
                 raise RuntimeError(f"a step was skipped with reason {result.skip_reason}, so the figures are void")
@@ -76,6 +85,7 @@ def bench(
         "devices": len(devices),
         "microbatch_tokens": microbatch_tokens,
         "recompute": recompute,
+        "own_jit": own_jit,
         "changes": overrides | ({} if max_length is None else {"max_length": max_length}),
         "jax": jax.__version__,
     }

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from jengine.datum import Datum
+from jengine.engine.stage import Recompute
 
 QWEN3_1_7B = {
     "model_type": "qwen3",
@@ -28,6 +29,7 @@ class Workload:
     microbatch_tokens: int
     lengths: Callable[[np.random.Generator], np.ndarray]
     unweighted_share: float = 0.0
+    recompute: Recompute = "none"
 
     def datums(self, lengths: np.ndarray, vocab_size: int, rng: np.random.Generator) -> list[Datum]:
         return [
@@ -39,4 +41,6 @@ class Workload:
 WORKLOADS = {
     "dense": Workload(QWEN3_1_7B, 16384, lambda _: np.full(16, 4096)),
     "chat": Workload(QWEN3_1_7B, 8192, lambda rng: np.clip(rng.lognormal(6.3, 1, 80), 16, 4096).astype(int), 0.5),
+    "short": Workload(QWEN3_1_7B, 8192, lambda _: np.full(1024, 64), 0.5),
+    "long": Workload(QWEN3_1_7B, 131072, lambda _: np.full(1, 131072), recompute="full"),
 }

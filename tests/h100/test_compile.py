@@ -15,7 +15,7 @@ from jax.experimental import topologies
 import jengine
 from jengine.kernels import cudnn
 from jengine.recipes.load_config import load_config
-from jengine.recipes.workloads import QWEN3_1_7B, WORKLOADS, Workload
+from jengine.recipes.workloads import QWEN3_1_7B, WORKLOADS
 from support import write_config
 
 pytestmark = [
@@ -89,8 +89,7 @@ def test_the_dense_step_fits_and_takes_the_fast_paths(tmp_path):
     assert largest // 151936 == 4096  # One chunk of logits, of the 16,384 tokens.
 
 
-def test_one_sample_of_131072_tokens_fits(tmp_path, monkeypatch):
-    monkeypatch.setitem(WORKLOADS, "long", Workload(QWEN3_1_7B, 2**17, lambda _: np.array([2**17])))
+def test_one_sample_of_131072_tokens_fits(tmp_path):
     assert compile_for_h100(tmp_path, QWEN3_1_7B, "long", recompute="full")[1] < USABLE_GIB
 
 
