@@ -16,6 +16,7 @@ from jengine.kernels.matmul import EXPENSIVE
 from jengine.model import Blueprint, Context, Part, Tensors
 from jengine.parallel import fsdp
 from jengine.parallel.layout import WeightLayout
+from jengine.parallel.mesh import weight_shards
 from jengine.statistics import Statistic, map_statistics
 
 Recompute = Literal["none", "selective", "full"]
@@ -66,6 +67,7 @@ class Stage:
 
     def __init__(self, layout: WeightLayout, embed: Part, recompute: Recompute) -> None:
         self._layout, self._recompute = layout, recompute
+        self._paced = weight_shards(layout.mesh) > 1 and layout.stages * layout.mesh.shape["context"] > 1
         self.blocks = [Block({None: embed}, tuple(position == 0 for position in range(len(layout.counts))))]
         for at, run in itertools.groupby(enumerate(layout.slots), key=lambda item: item[1].filled):
             self.blocks.append(Block({number: slot.part for number, slot in run}, at))
@@ -75,7 +77,11 @@ class Stage:
     ) -> tuple[jax.Array, Reports, Saved | None]:
         def run(sinks: Tensors, hidden: Any) -> tuple[Any, Reports]:
             reports = {}
-            for slot, part in block.parts.items():
+            for (slot, part), later in itertools.zip_longest(block.parts.items(), list(block.parts.values())[1:]):
+                if later is not None and self._paced:
+                    # A layer's gradients travel while the layer before it runs backwards, and no longer.
+                    hidden, paced = fsdp.reduce_before(hidden, {k: sinks[k] for k in later.names.values() if k in sinks})
+                    sinks = sinks | paced
                 if slot is None:
                     hidden = self._call(part, weights, sinks, context)
                 else:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import Mesh
 
+from jengine.model import Tensors
 from jengine.parallel.layout import Placement
 from jengine.parallel.mesh import AXES, WEIGHT_AXES
 
@@ -34,6 +35,18 @@ gather_trainable.defvjp(
     lambda shard, sink, axis: (gather(shard, axis).astype(jnp.float32), None),
     lambda axis, _, gradient: (None, scatter(gradient, axis)),
 )
+
+
+@jax.custom_vjp
+def reduce_before(hidden: jax.Array, sinks: Tensors) -> tuple[jax.Array, Tensors]:
+    """The identity. The backward pass goes on from `hidden` only once the gradients of `sinks` are reduced.
+
+    XLA's latency-hiding scheduler otherwise leaves every layer's weight gradients to the end, and keeps their inputs.
+    """
+    return hidden, sinks
+
+
+reduce_before.defvjp(lambda *inputs: (inputs, None), lambda _, gradients: lax.optimization_barrier(gradients))
 
 
 def open_sum(gradient: jax.Array, placement: Placement, mesh: Mesh) -> jax.Array:
