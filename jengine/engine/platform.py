@@ -13,8 +13,11 @@ class Sizes(NamedTuple):
     head_chunk: tuple[int, ...]
 
 
+GPU_SIZES = Sizes(8192, (4096, 1024))
+
+
 def default_sizes(mesh: Mesh) -> Sizes:
-    return Sizes(8192, (4096, 1024)) if mesh.devices.flat[0].platform == "gpu" else Sizes(256, (128,))
+    return GPU_SIZES if mesh.devices.flat[0].platform == "gpu" else Sizes(256, (128,))
 
 
 def compiler_options(mesh: Mesh) -> dict[str, Any]:
