@@ -146,6 +146,13 @@ def test_training_under_slurm_and_resuming_with_flags_matches_one_process(settin
 
 
 @pytest.mark.slow
+def test_verify_passes_on_two_processes_and_one_of_them_says_so(settings, tmp_path):
+    statuses, logs = run_two(tmp_path, lambda *own: command("verify", settings | {"mesh.pipeline": 2}) + flags(*own))
+    assert statuses == [0, 0], "\n".join(logs)
+    assert ["PASSED" in log for log in logs] == [True, False]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "message"),
     [

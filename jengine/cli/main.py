@@ -30,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     logger.setLevel(logging.INFO)
     logger.propagate = False
     try:
-        args.run(args)
+        status = args.run(args) or 0
         sys.stdout.flush()
     except JengineError as error:
         print(f"jengine: error: {plain(str(error))}", file=sys.stderr)
@@ -45,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         logger.removeHandler(handler)
         logger.setLevel(level)
         logger.propagate = propagate
-    return 0
+    return status
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -54,6 +54,15 @@ def _parser() -> argparse.ArgumentParser:
 
     train = _add_run_command(commands, "train", "fine-tune a model", _train)
     _add_launch_options(train)
+
+    verify = _add_run_command(commands, "verify", "check that the configured mesh matches the plainest one", _verify)
+    verify.add_argument("--samples", type=int, help="default: one for each device, and at least 8")
+    verify.add_argument("--tolerance", type=float, help="the largest relative difference that passes")
+    _add_launch_options(verify)
+
+    plan = _add_run_command(commands, "plan", "estimate memory and traffic, without weights or GPUs", _plan)
+    plan.add_argument("--devices", type=int, required=True, metavar="N", help="the number of 80 GB GPUs")
+    plan.add_argument("--json", action="store_true", help="print the figures as JSON, in bytes")
 
     inspect = commands.add_parser("inspect", help="show what a data file would train on")
     inspect.add_argument("file", type=Path, help="a JSONL file of `messages` or `text` rows")
@@ -91,12 +100,12 @@ def _add_launch_options(command: argparse.ArgumentParser) -> None:
     options.add_argument("--process-id", type=int, metavar="ID", help="counted from 0")
 
 
-def _config(args: argparse.Namespace) -> Any:
+def _config(args: argparse.Namespace, *first: str) -> Any:
     from jengine.recipes.load_config import load_config
 
     words = args.settings
     has_file = words and ("=" not in words[0] or os.path.isfile(words[0]))
-    return load_config(words[0], words[1:]) if has_file else load_config({}, words)
+    return load_config(words[0], [*first, *words[1:]]) if has_file else load_config({}, [*first, *words])
 
 
 def _launch(args: argparse.Namespace) -> None:
@@ -112,6 +121,34 @@ def _train(args: argparse.Namespace) -> None:
     from jengine.recipes.train import train
 
     train(config)
+
+
+def _verify(args: argparse.Namespace) -> int:
+    config = _config(args)
+    _launch(args)
+
+    import jax
+
+    from jengine.cli.reports import verdict_text
+    from jengine.recipes.verify import verify
+
+    verdict = verify(config, samples=args.samples, tolerance=args.tolerance)
+    if jax.process_index() == 0:
+        print(verdict_text(verdict))
+    return 0 if verdict.passed else 1
+
+
+def _plan(args: argparse.Namespace) -> None:
+    config = _config(args, "data.train=unread")
+
+    import jax
+
+    from jengine.cli.reports import plan_text
+    from jengine.recipes.plan import plan
+
+    jax.config.update("jax_platforms", "cpu")  # A GPU here may be someone else's.
+    figures = plan(config, args.devices)
+    print(json.dumps(figures) if args.json else plan_text(figures))
 
 
 def _inspect(args: argparse.Namespace) -> None:

@@ -80,7 +80,9 @@ class Stage:
             for (slot, part), later in itertools.zip_longest(block.parts.items(), list(block.parts.values())[1:]):
                 if later is not None and self._paced:
                     # A layer's gradients travel while the layer before it runs backwards, and no longer.
-                    hidden, paced = fsdp.reduce_before(hidden, {k: sinks[k] for k in later.names.values() if k in sinks})
+                    hidden, paced = fsdp.reduce_before(
+                        hidden, {k: sinks[k] for k in later.names.values() if k in sinks}
+                    )
                     sinks = sinks | paced
                 if slot is None:
                     hidden = self._call(part, weights, sinks, context)

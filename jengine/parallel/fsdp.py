@@ -51,15 +51,15 @@ reduce_before.defvjp(lambda *inputs: (inputs, None), lambda _, gradients: lax.op
 
 def open_sum(gradient: jax.Array, placement: Placement, mesh: Mesh) -> jax.Array:
     """Keep a repeated gradient on one of its holders, so that all can add to it in place before `close_sum`."""
-    axes = _repeated_axes(placement, mesh)
+    axes = repeated_axes(placement, mesh)
     return jnp.where(lax.axis_index(axes) == 0, gradient, 0.0) if axes else gradient
 
 
 def close_sum(gradient: jax.Array, placement: Placement, mesh: Mesh) -> jax.Array:
-    axes = _repeated_axes(placement, mesh)
+    axes = repeated_axes(placement, mesh)
     return lax.psum(gradient, axes) if axes else gradient
 
 
-def _repeated_axes(placement: Placement, mesh: Mesh) -> tuple[str, ...]:
+def repeated_axes(placement: Placement, mesh: Mesh) -> tuple[str, ...]:
     split = jax.tree.leaves(tuple(placement.partition))
     return tuple(axis for axis in AXES if mesh.shape[axis] > 1 and axis not in split)

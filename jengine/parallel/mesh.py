@@ -31,34 +31,44 @@ def make_mesh(
     # A launcher may deal process ids round the nodes, and JAX lists devices by process.
     devices = sorted(jax.devices(), key=_node) if devices is None else list(np.ravel(np.array(devices, dtype=object)))
     sizes = {"replica": replica, "pipeline": pipeline, "data": data, "expert": expert, "context": context}
-    free = [axis for axis, size in sizes.items() if size == -1]
+    if not devices or len(set(devices)) != len(devices):
+        raise ConfigError("mesh: expected a list of distinct devices")
+    return Mesh(np.array(devices).reshape(list(resolve_sizes(sizes, len(devices)).values())), AXES)
+
+
+def resolve_sizes(sizes: Mapping[str, int], devices: int) -> dict[str, int]:
+    """The size of each axis, in the mesh's order and with -1 worked out."""
+    free = [axis for axis in AXES if sizes[axis] == -1]
     if len(free) > 1:
         raise ConfigError(f"mesh: only one axis may be -1 (data is by default), got {' and '.join(free)}")
     fixed = {axis: size for axis, size in sizes.items() if axis not in free}
     for axis, size in fixed.items():
         require_positive(f"mesh.{axis}", size, integer=True)
-    if not devices or len(set(devices)) != len(devices):
-        raise ConfigError("mesh: expected a list of distinct devices")
     product = math.prod(fixed.values())
-    if len(devices) % product or (not free and product != len(devices)):
-        divisors = [size for size in range(1, len(devices) + 1) if len(devices) % size == 0]
+    if devices % product or (not free and product != devices):
         raise ConfigError(
-            f"mesh: {describe(sizes)} does not fit {len(devices)} device(s); "
-            f"the sizes must multiply to {len(devices)}, so choose them from {divisors}"
+            f"mesh: {describe(sizes)} does not fit {devices} device(s); the sizes must multiply to {devices}, "
+            f"so choose them from {divisors(devices)}"
         )
-    return Mesh(np.array(devices).reshape([sizes[axis] for axis in AXES]), AXES)
+    return {axis: fixed.get(axis, devices // product) for axis in AXES}
+
+
+def divisors(number: int) -> list[int]:
+    return [size for size in range(1, number + 1) if number % size == 0]
 
 
 def check_mesh(mesh: Any) -> None:
     """Refuse a mesh on which the step would not match one device."""
     if not isinstance(mesh, Mesh) or mesh.axis_names != AXES or mesh.explicit_axes:
         raise ConfigError(f"mesh: expected a mesh from jengine.make_mesh, got {mesh!r}")
-    if mesh.shape["expert"] > 1:
-        raise ConfigError(
-            f"mesh.expert: expert parallelism is not supported yet, so expected 1, got {mesh.shape['expert']}"
-        )
+    check_sizes(mesh.shape)
     if jax.process_count() > 1 and not mesh.local_devices:
         raise ConfigError(f"mesh: it holds no device of process {jax.process_index()}")
+
+
+def check_sizes(sizes: Mapping[str, int]) -> None:
+    if sizes["expert"] > 1:
+        raise ConfigError(f"mesh.expert: expert parallelism is not supported yet, so expected 1, got {sizes['expert']}")
 
 
 def axes_across_nodes(mesh: Mesh) -> list[str]:

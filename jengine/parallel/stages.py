@@ -6,12 +6,13 @@ from collections.abc import Mapping, Sequence
 
 from jengine.errors import ConfigError
 from jengine.model import Architecture, Part
+from jengine.parallel.mesh import divisors
 
 
 def check_stages(architecture: Architecture, sizes: Mapping[str, int], chunks: int) -> None:
     layers, stages, devices = len(architecture.layers), sizes["pipeline"], math.prod(sizes.values())
     if stages > layers:
-        choices = [size for size in range(1, layers + 1) if devices % size == 0]
+        choices = [size for size in divisors(devices) if size <= layers]
         raise ConfigError(
             f"mesh.pipeline: {stages} stages are more than the model's {layers} layer(s); choose from {choices}"
         )
@@ -22,10 +23,10 @@ def check_stages(architecture: Architecture, sizes: Mapping[str, int], chunks: i
         )
 
 
-def head_cost(architecture: Architecture) -> float:
-    """The head's FLOPs, in layers. Attention is left out, so that a cut does not depend on the data."""
+def head_cost(architecture: Architecture, keys: float = 0) -> float:
+    """The head's FLOPs, in layers. The cut leaves attention out, so that a state fits whatever the data's lengths."""
     head = 6 * sum(math.prod(spec.shape) for _, spec in architecture.head.blueprint.tensors if len(spec.shape) > 1)
-    return head * len(architecture.layers) / (architecture.flops_per_token(0) - head)
+    return head * len(architecture.layers) / (architecture.flops_per_token(keys) - head)
 
 
 def balance(layers: int, positions: int, head: float) -> list[int]:

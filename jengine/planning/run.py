@@ -1,0 +1,93 @@
+"""A run as the engine would lay it out."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from jax.sharding import AbstractMesh
+
+from jengine.batching.shapes import Planner
+from jengine.engine.platform import GPU_SIZES
+from jengine.engine.stage import Recompute
+from jengine.kernels.attention import BLOCKWISE_GPU
+from jengine.model import Model
+from jengine.parallel.context import ContextSplit, Strategy, token_multiple
+from jengine.parallel.layout import WeightLayout
+from jengine.parallel.mesh import AXES, batch_shards
+from jengine.parallel.schedule import Schedule, one_forward_one_backward
+from jengine.parallel.stages import head_cost
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Run:
+    """A step of `samples` Datums of `length` tokens each, on GPUs. The other settings are the Engine's."""
+
+    model: Model
+    sizes: Mapping[str, int]  # Of the mesh's axes; 1 where missing.
+    samples: int
+    length: int
+    microbatch_tokens: int | None = None
+    recompute: Recompute = "selective"
+    pipeline_chunks: int = 1
+    context_strategy: Strategy = "auto"
+
+    @functools.cached_property
+    def layout(self) -> WeightLayout:
+        mesh: Any = AbstractMesh(tuple(self.sizes.get(axis, 1) for axis in AXES), AXES)
+        return WeightLayout(self.model.architecture, mesh, self.model.dtype, self.pipeline_chunks)
+
+    @functools.cached_property
+    def split(self) -> ContextSplit:
+        heads = self.model.architecture.attention_heads
+        return ContextSplit.choose(BLOCKWISE_GPU, heads, self.layout.mesh, self.context_strategy)
+
+    @functools.cached_property
+    def _packed(self) -> tuple[int, int]:
+        shards, context = batch_shards(self.layout.mesh), self.split.shards
+        default, multiple = GPU_SIZES.microbatch_tokens * context, token_multiple(context)
+        planner = Planner(shards, True, self.microbatch_tokens, default, None, multiple, self.layout.stages)
+        arrangement = planner.arrange([min(self.length, self.microbatch_tokens or self.length)] * self.samples)
+        return arrangement.shape.tokens, len(arrangement.bins) // shards
+
+    @property
+    def tokens(self) -> int:
+        """Of a micro-batch, before the context split."""
+        return self._packed[0]
+
+    @property
+    def own_tokens(self) -> int:
+        return self.tokens // self.split.shards
+
+    @property
+    def microbatches(self) -> int:
+        """Of each data shard."""
+        return self._packed[1]
+
+    @functools.cached_property
+    def schedule(self) -> Schedule:
+        return one_forward_one_backward(self.microbatches, self.layout.stages, self.layout.chunks)
+
+    @property
+    def depth(self) -> int:
+        """The passes whose activations a stage has room for: those of a full pipeline, however short the step is."""
+        return one_forward_one_backward(4 * self.layout.stages, self.layout.stages, self.layout.chunks).depth
+
+    @property
+    def bubble(self) -> float:
+        """The share of device time spent waiting, while the pipeline fills and drains and for its dearest stage."""
+        *earlier, last = self.layout.counts
+        return self.schedule.bubble([*earlier, last + head_cost(self.model.architecture, self.length / 2)])
+
+    @property
+    def waste(self) -> float:
+        """The share of device time that goes to the bubble, to padding and to running layers again."""
+        room = self.microbatches * batch_shards(self.layout.mesh) * self.tokens
+        filled = min(1, self.samples * self.length / room)
+        return 1 - filled * (1 - self.bubble) * (3 / 4 if self.recompute == "full" else 1)
+
+    def elements(self, keys: Any, *, sharded: bool | None = None) -> int:
+        """In one chunk's tensors of the compute view, gathered. `sharded` picks those that are split, or the rest."""
+        chosen = (self.layout.placements[key] for key in set(keys))
+        return sum(math.prod(at.spec.shape) for at in chosen if sharded in (None, at.axis is not None))

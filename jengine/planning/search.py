@@ -1,0 +1,45 @@
+"""Meshes on which a run fits."""
+
+import dataclasses
+from collections.abc import Iterator
+
+from jengine.model import Model
+from jengine.parallel.mesh import divisors
+from jengine.planning.memory import memory
+from jengine.planning.run import Run
+from jengine.planning.traffic import traffic
+
+
+def alternatives(run: Run, devices: int, limit: float) -> list[Run]:
+    """For each number of stages, the best mesh on which the run needs at most `limit` bytes, and the best first.
+
+    The best wastes least, and then sends least. It has full recomputation only if it must.
+    """
+    layers, found = len(run.model.architecture.layers), []
+    for sizes in _meshes(devices, layers):
+        chunks = min(run.pipeline_chunks, layers // sizes["pipeline"])
+        for recompute in (run.recompute, "full"):
+            option = dataclasses.replace(run, sizes=sizes, pipeline_chunks=chunks, recompute=recompute)
+            if sum(memory(option).values()) <= limit:
+                found.append(option)
+                break
+    best: dict[int, Run] = {}
+    for option in sorted(found, key=lambda option: (round(option.waste, 2), sum(traffic(option).values()))):
+        best.setdefault(option.layout.stages, option)
+    return list(best.values())
+
+
+def plainest(model: Model, length: int, devices: int, limit: float) -> Run | None:
+    """The simplest layout that runs one Datum without an optimizer: one device, FSDP, and only then other axes."""
+    for sizes in ({}, *_meshes(devices, len(model.architecture.layers))):
+        run = Run(model, sizes, 1, length, microbatch_tokens=length, recompute="full")
+        if sum(memory(run, moments=0).values()) <= limit:
+            return run
+    return None
+
+
+def _meshes(devices: int, layers: int) -> Iterator[dict[str, int]]:
+    """Without `replica`, which never saves memory."""
+    for pipeline in divisors(devices):
+        for context in divisors(devices // pipeline) if pipeline <= layers else ():
+            yield {"pipeline": pipeline, "data": devices // pipeline // context, "context": context}

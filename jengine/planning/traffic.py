@@ -1,0 +1,57 @@
+"""The bytes that the busiest device sends in an optimizer step, if collectives run as rings."""
+
+import math
+
+from jengine.parallel.context import HeadShare
+from jengine.parallel.fsdp import repeated_axes
+from jengine.parallel.mesh import weight_shards
+from jengine.planning.memory import hidden_bytes, view_elements
+from jengine.planning.run import Run
+
+
+def traffic(run: Run) -> dict[str, int]:
+    stages = run.layout.stages
+    by_stage = [{"weights and gradients": _weights(run, n), "attention": _attention(run, n)} for n in range(stages)]
+    parts = max(by_stage, key=lambda parts: sum(parts.values())) | {
+        "between stages": 2 * len(run.schedule.forward) * hidden_bytes(run) * (stages > 1),
+        "once a step": _once(run),
+    }
+    return {name: round(size) for name, size in parts.items()}
+
+
+def _others(size: int) -> float:
+    """The share of an array that a device sends when `size` devices gather, scatter or trade it."""
+    return (size - 1) / size
+
+
+def _weights(run: Run, stage: int) -> float:
+    """A layer is gathered twice, the embedding and the head once, and every gradient is scattered in float32."""
+    layout, architecture, itemsize = run.layout, run.model.architecture, run.model.dtype.itemsize
+    parts = [(slot.part, 2) for slot in layout.slots for filled in slot.filled[stage :: layout.stages] if filled]
+    parts += [(architecture.embed, 1)] * (stage == 0) + [(architecture.head, 1)] * (stage == layout.stages - 1)
+    total = sum((gathers * itemsize + 4) * run.elements(part.names.values(), sharded=True) for part, gathers in parts)
+    return run.microbatches * total * _others(weight_shards(layout.mesh))
+
+
+def _attention(run: Run, stage: int) -> float:
+    architecture, shards, itemsize = run.model.architecture, run.split.shards, run.model.dtype.itemsize
+    if run.split.strategy == "all_gather":
+        # Keys and values are gathered in both passes, and their gradients scattered in float32.
+        a_feature = 2 * architecture.attention_heads[1] * (2 * itemsize + 4)
+    else:
+        share = HeadShare.of(*architecture.attention_heads, shards)
+        both_ways = 2 * (share.queries + share.keys)
+        again = {"none": 0, "selective": share.queries, "full": both_ways}[run.recompute]
+        a_feature = (2 * both_ways + again) * itemsize
+    layers = sum(run.layout.counts[stage :: run.layout.stages])
+    return run.microbatches * layers * a_feature * run.tokens * architecture.attention_width * _others(shards)
+
+
+def _once(run: Run) -> float:
+    """Sums of the gradients that several devices hold, and the moves between the compute view and the masters."""
+    layout, itemsize, total = run.layout, run.model.dtype.itemsize, 0.0
+    for key, size in view_elements(run).items():
+        at = layout.placements[key]
+        holders = math.prod(layout.mesh.shape[axis] for axis in repeated_axes(at, layout.mesh))
+        total += size * (2 * 4 * _others(holders) + (itemsize + 4 * at.staged) * _others(layout.stages))
+    return total

@@ -1,0 +1,156 @@
+"""`jengine plan` against hand calculations and the traced step, and `jengine verify` against a planted fault."""
+
+import json
+import math
+import re
+from pathlib import Path
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+import jengine
+from jengine.cli.main import main
+from jengine.parallel import fsdp
+from jengine.planning.memory import memory
+from jengine.planning.run import Run
+from jengine.planning.search import plainest
+from jengine.planning.traffic import traffic
+from jengine.recipes.verify import _compare, _worst
+from support import LLAMA3_8B, chat, equations, make_engine, random_datums, write_config, write_rows
+
+CONFIGS = Path(__file__).parent.parent / "configs"
+GIB, LLAMA_PARAMETERS = 2**30, 8_030_261_248
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return write_config(tmp_path_factory.mktemp("llama"), LLAMA3_8B)
+
+
+@pytest.fixture
+def plan(llama, capsys):
+    def run(*words):
+        assert main(["plan", str(CONFIGS / "llama3-8b-8xh100.yaml"), f"model.name={llama}", *words]) == 0
+        text = capsys.readouterr().out
+        return json.loads(text) if "--json" in words else text
+
+    return run
+
+
+@pytest.mark.quick
+def test_the_plan_of_llama_on_eight_cards_is_the_one_worked_out_by_hand(plan):
+    figures = plan("--devices", "8", "--json")
+    parts = {"master weights": 4, "optimizer state": 8, "compute copy": 2, "gradients": 4}
+    expected = {name: size * LLAMA_PARAMETERS / 8 for name, size in parts.items()}
+    # Of each layer: its input, q, attention, the sum after it, k and v, gate and up.
+    expected["saved activations"] = 32 * 8192 * 2 * (4 * 4096 + 2 * 1024 + 2 * 14336)
+    assert {name: figures["memory_bytes"][name] for name in expected} == pytest.approx(expected, rel=0.002)
+    assert (figures["fits"], figures["bubble"], figures["microbatches"]) == (True, 0, 256 / 8)
+
+
+def test_a_run_that_does_not_fit_is_given_meshes_that_do(plan):
+    long = ["--devices", "16", "mesh.data=16", "data.max_length=131072", "train.microbatch_tokens=131072"]
+    text = plan(*long)
+    assert "It does not fit an 80 GB card" in text
+    offers = re.findall(r"  (mesh\..*)", text)
+    assert len(offers) >= 2 and all("It fits" in plan(*long, *offer.split()) for offer in offers[:2])
+    assert "No mesh fits" in plan("--devices", "1", "mesh.data=1")
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["plan", "--devices", "12", "mesh.context=8"], r"does not fit 12 device.*\[1, 2, 3, 4, 6, 12\]"),
+        (["plan", "--devices", "64", "mesh.pipeline=64"], r"more than the model's 32 layer.*\[1, 2, 4, 8, 16, 32\]"),
+        (["plan", "--devices", "0"], "--devices: plan takes 1 to 16,384"),
+        (["plan", "--devices", "2", "mesh.expert=2"], "mesh.expert"),
+        # The folder holds no weights, and the message is not about them.
+        (["train", f"data.train={__file__}", "mesh.pipeline=8", "train.pipeline_chunks=5"], r"\[1, 2, 3, 4\]"),
+        (["verify", f"data.train={__file__}", "--samples", "0"], "--samples: expected a positive"),
+        (["train", f"data.train={__file__}", "--num-processes", "2"], "pass --coordinator-address"),
+    ],
+)
+def test_a_mistake_exits_with_status_2_before_any_weight_is_read(llama, capsys, words, message):
+    assert main([*words, f"model.name={llama}"]) == 2
+    assert re.search(f"jengine: error: .*{message}", capsys.readouterr().err)
+
+
+def test_the_planned_state_is_what_a_device_holds(tiny_folder):
+    model = jengine.load_model(tiny_folder, pretrained=False, dtype="bfloat16", num_hidden_layers=7)
+    sizes = {"pipeline": 2, "data": 2, "context": 2}
+    state = make_engine(model, optax.adam(0.1), sizes, pipeline_chunks=2)._programs.abstract_state
+    held = [
+        sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(part) if x.ndim)
+        for part in (state.params, state.opt_state, state.compute, state.window.gradients)
+    ]
+    assert list(memory(Run(model, sizes, 4, 100, pipeline_chunks=2)).values())[:4] == held
+
+
+@pytest.mark.parametrize(
+    ("strategy", "recompute"),
+    [("all_gather", "selective"), ("all_to_all", "selective"), ("all_to_all", "none"), ("all_to_all", "full")],
+)
+def test_the_planned_traffic_is_that_of_the_traced_steps_collectives(tiny_folder, strategy, recompute):
+    model = jengine.load_model(tiny_folder, pretrained=False, dtype="bfloat16")
+    sizes, settings = {"data": 2, "context": 4}, {"context_strategy": strategy, "recompute": recompute}
+    engine = make_engine(model, mesh=sizes, microbatch_tokens=64, **settings)
+    step = jax.make_jaxpr(lambda *inputs: engine.forward_backward(*inputs, outputs=False))
+    sent = {"weights and gradients": 0, "attention": 0}
+    for found in equations(step(engine._programs.abstract_state, engine.collate(random_datums(0, [64]))).jaxpr):
+        if found.primitive.name in ("all_gather", "reduce_scatter", "all_to_all"):
+            whole = max(x.aval.size * x.aval.dtype.itemsize for x in (*found.invars, *found.outvars))
+            if "data" in found.params["axis_name"]:
+                sent["weights and gradients"] += whole * 7 / 8
+            else:
+                sent["attention"] += whole * 3 / 4
+    planned = traffic(Run(model, sizes, 2, 64, 64, **settings))
+    assert {name: planned[name] for name in sent} == sent
+
+
+@pytest.mark.parametrize(
+    ("length", "gib", "sizes"),
+    [(2048, 100, {}), (2048, 60, {"data": 8}), (131072, 40, {"data": 2, "context": 4}), (2048, 1, None)],
+)
+def test_the_plainest_layout_is_one_device_then_fsdp_then_context(llama, length, gib, sizes):
+    run = plainest(jengine.load_model(llama, pretrained=False, dtype="bfloat16"), length, 8, gib * GIB)
+    assert (run and {axis: size for axis, size in run.sizes.items() if size > 1}) == sizes
+
+
+@pytest.fixture(scope="module")
+def verify_words(engine, state, tmp_path_factory):
+    jengine.export_model(folder := tmp_path_factory.mktemp("verify"), engine, state)
+    rows = write_rows(folder / "rows.jsonl", [chat("n" * n, "yes " * n) for n in range(1, 12)])
+    return ["verify", f"model.name={folder}", f"data.train={rows}", "mesh.pipeline=2", "mesh.context=2"]
+
+
+def differences(text):
+    return {name: float(size) for name, size in re.findall(r"^  (\w+) +(\S+)", text, re.MULTILINE)}
+
+
+def test_verify_passes_a_sound_layout(verify_words, capsys):
+    assert main(verify_words) == 0
+    text = capsys.readouterr().out
+    assert "8 sample(s) on pipeline=2 x data=2 x context=2, against one at a time on data=1" in text
+    assert differences(text).keys() == {"loss", "outputs", "gradients"} and max(differences(text).values()) < 1e-5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_verify_fails_a_layout_that_loses_a_sum_and_names_a_tensor(verify_words, capsys, monkeypatch, dtype):
+    monkeypatch.setattr(fsdp, "close_sum", lambda gradient, *_: gradient)
+    assert main([*verify_words, f"model.dtype={dtype}"]) == 1
+    text = capsys.readouterr().out
+    assert differences(text)["loss"] < 0.01 < 0.25 < differences(text)["gradients"]
+    assert re.search(r"gradients .* model\..*\nFAILED", text)
+
+
+def test_a_difference_is_relative_to_its_tensor_or_a_hundredth_of_the_largest_and_nan_fails():
+    def worst(*pairs):
+        return _worst(_compare(name, *np.array(pair)) for name, pair in zip("ab", pairs, strict=False))
+
+    assert worst([[3, 6], [3, 4]]) == {"largest": (0.5, "a"), "rms": (pytest.approx(2 / 5), "a")}
+    assert worst([[101], [100]], [[0.501], [0.001]])["largest"] == (pytest.approx(0.5), "b")
+    assert worst([[101], [100]], [[math.nan], [1]])["rms"] == (math.inf, "b")
+    assert worst([[0], [0]])["largest"] == (0, "a")
