@@ -76,18 +76,14 @@ class Stage:
         self, block: Block, weights: Tensors, hidden: Any, context: Context, *, save: bool
     ) -> tuple[jax.Array, Reports, Saved | None]:
         def run(sinks: Tensors, hidden: Any) -> tuple[Any, Reports]:
-            reports = {}
+            reports, own = {}, weights
             for (slot, part), later in itertools.zip_longest(block.parts.items(), list(block.parts.values())[1:]):
                 if later is not None and self._paced:
-                    # A layer's gradients travel while the layer before it runs backwards, and no longer.
-                    hidden, paced = fsdp.reduce_before(
-                        hidden, {k: sinks[k] for k in later.names.values() if k in sinks}
-                    )
-                    sinks = sinks | paced
+                    hidden, own, sinks = self._pace(later, hidden, own, sinks)
                 if slot is None:
-                    hidden = self._call(part, weights, sinks, context)
+                    hidden = self._call(part, own, sinks, context)
                 else:
-                    output = self._call(part, weights, sinks, hidden, context)
+                    output = self._call(part, own, sinks, hidden, context)
                     hidden, reports[slot] = output.hidden, Report(output.losses, output.statistics)
             return (hidden, {slot: report.losses for slot, report in reports.items()}), reports
 
@@ -118,6 +114,14 @@ class Stage:
             for name, of_layers in _by_name([x.statistics for x in layers]).items()
         }
         return Report(losses, statistics)
+
+    def _pace(self, later: Part, hidden: jax.Array, weights: Tensors, sinks: Tensors) -> tuple[Any, Tensors, Tensors]:
+        """Let a layer's weights and gradients travel while the layer before it runs, and no longer."""
+        keys = later.names.values()
+        # A pipeline would take weights that were held back for activations, and save them. Its blocks are short.
+        held = {key: weights[key] for key in keys if self._layout.stages == 1}
+        hidden, held, paced = fsdp.in_step(hidden, held, {key: sinks[key] for key in keys if key in sinks})
+        return hidden, weights | jax.lax.stop_gradient(held), sinks | paced
 
     def _sinks(self, weights: Tensors) -> Tensors:
         """What gradients flow to. Their values are never read."""

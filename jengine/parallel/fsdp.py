@@ -38,15 +38,22 @@ gather_trainable.defvjp(
 
 
 @jax.custom_vjp
-def reduce_before(hidden: jax.Array, sinks: Tensors) -> tuple[jax.Array, Tensors]:
-    """The identity. The backward pass goes on from `hidden` only once the gradients of `sinks` are reduced.
+def in_step(hidden: jax.Array, weights: Tensors, sinks: Tensors) -> tuple[jax.Array, Tensors, Tensors]:
+    """The identity, but `weights` are not gathered before `hidden` is there, nor `sinks` reduced after its gradient.
 
-    XLA's latency-hiding scheduler otherwise leaves every layer's weight gradients to the end, and keeps their inputs.
+    XLA's latency-hiding scheduler otherwise gathers dozens of layers early, and leaves every layer's weight gradients
+    to the end, keeping their inputs until then.
     """
-    return hidden, sinks
+    hidden, weights = lax.optimization_barrier((hidden, weights))
+    return hidden, weights, sinks
 
 
-reduce_before.defvjp(lambda *inputs: (inputs, None), lambda _, gradients: lax.optimization_barrier(gradients))
+def _reduce_in_step(_: None, gradients: tuple[jax.Array, Tensors, Tensors]) -> tuple[jax.Array, None, Tensors]:
+    d_hidden, d_sinks = lax.optimization_barrier((gradients[0], gradients[2]))
+    return d_hidden, None, d_sinks
+
+
+in_step.defvjp(lambda *inputs: (in_step.fun(*inputs), None), _reduce_in_step)
 
 
 def open_sum(gradient: jax.Array, placement: Placement, mesh: Mesh) -> jax.Array:

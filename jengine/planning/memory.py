@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import NamedSharding
+from jax.sharding import AbstractDevice, AbstractMesh, NamedSharding
 
 from jengine.batching.batch import Tokens
 from jengine.engine.platform import GPU_SIZES
@@ -15,6 +15,7 @@ from jengine.model import Blueprint, Context, Model
 from jengine.planning.run import Run
 
 _PROBE_TOKENS = 2048
+_H100 = AbstractDevice("NVIDIA H100 80GB HBM3", None, "gpu")
 
 
 def memory(run: Run, *, moments: int = 2) -> dict[str, int]:
@@ -89,5 +90,7 @@ def bytes_a_token(model: Model, recompute: Recompute) -> dict[Blueprint, float]:
         blocks = (Block({number: layers.parts[number]}, layers.at) for number in slots.values())
         return [stage.forward(block, weights, hidden, context, save=True)[2] for block in blocks]
 
-    totals = (sum(x.size * x.dtype.itemsize for x in one.activations) for one in jax.eval_shape(saved))
+    # Kernels are chosen by the device of the mesh being traced for, and fused ones keep less.
+    with jax.sharding.use_abstract_mesh(AbstractMesh((1,), ("device",), abstract_device=_H100)):
+        totals = [sum(x.size * x.dtype.itemsize for x in one.activations) for one in jax.eval_shape(saved)]
     return {blueprint: total / _PROBE_TOKENS for blueprint, total in zip(slots, totals, strict=True)}
