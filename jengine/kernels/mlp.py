@@ -8,12 +8,11 @@ from jengine.kernels import hopper
 from jengine.kernels.matmul import EXPENSIVE, einsum, linear, linear_gradients
 
 Arrays = tuple[jax.Array, ...]
-FUSE = True
 
 
 def gated_mlp(x: jax.Array, gate_weight: jax.Array, up_weight: jax.Array, down_weight: jax.Array) -> jax.Array:
     """For [tokens, width] inputs, with weights as `linear` takes them."""
-    if FUSE and hopper.serves(x.dtype) and hopper.load("mlp").takes(*x.shape, len(gate_weight)):
+    if hopper.serves(x.dtype) and hopper.load("mlp").takes(*x.shape, len(gate_weight)):
         return _fused(x, gate_weight, up_weight, down_weight)
     return linear(swiglu(linear(x, gate_weight), linear(x, up_weight)), down_weight)
 

@@ -9,8 +9,6 @@ import jax.numpy as jnp
 from jengine.kernels import hopper
 from jengine.kernels.rotary import Rotation, rotate
 
-FUSE = True
-
 
 def rms_norm(x: jax.Array, weight: jax.Array, eps: float, rotation: Rotation | None = None) -> jax.Array:
     """The norm of `x`, then rotated if a rotation is given."""
@@ -28,7 +26,7 @@ def rms_norm_and_residual(x: jax.Array, weight: jax.Array, eps: float) -> tuple[
 
 
 def _fuses(x: jax.Array, rotation: Rotation | None) -> bool:
-    return FUSE and hopper.serves(x.dtype) and hopper.load("norm").takes(x.shape, rotated=rotation is not None)
+    return hopper.serves(x.dtype) and hopper.load("norm").takes(x.shape, rotated=rotation is not None)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))

@@ -1,11 +1,13 @@
 """Flash attention's backward pass over spans of keys.
 
 A multiprocessor holds one tile of keys and its gradients, and walks over the queries of every head that sees it. The
-gradient of the queries is added up in global memory, in float32 and in no fixed order.
+gradient of the queries is added up in global memory, in float32 and in no fixed order. It needs both workers' scores,
+so it is taken one step late, and neither worker waits for the other.
 """
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -16,12 +18,10 @@ from jax.experimental import pallas as pl
 from jengine.kernels.hopper import common
 from jengine.kernels.hopper.attention_plan import TILE, USUAL_SPAN, Plan, mask
 from jengine.kernels.hopper.common import BY_COLUMN, ROWS, WORKERS, Ref, Ring, along_columns, div, plgpu, rem
+from jengine.kernels.spans import Spans
 
 BLOCK = 64
-STAGES = 3
-EARLY = False
-LAG = True
-OPAQUE = True
+_STAGES = 3
 
 
 def backward(
@@ -41,12 +41,12 @@ def backward(
         "k_tile": common.tiles((TILE, width), q.dtype),
         "v_tile": common.tiles((TILE, width), q.dtype),
         "inputs": (
-            *[common.tiles((STAGES, BLOCK, width), q.dtype)] * 2,
-            *[plgpu.SMEM((STAGES, BLOCK), jnp.float32)] * 2,
+            *[common.tiles((_STAGES, BLOCK, width), q.dtype)] * 2,
+            *[plgpu.SMEM((_STAGES, BLOCK), jnp.float32)] * 2,
         ),
         "ds_tiles": common.tiles((2, TILE, BLOCK), q.dtype),
         "dq_tiles": common.tiles((WORKERS, BLOCK, ROWS), jnp.float32),
-        "barriers": common.ring_barriers(STAGES, copies=4),
+        "barriers": common.ring_barriers(_STAGES, copies=4),
         "keys_arrived": plgpu.Barrier(num_arrivals=2),
         "both": plgpu.Barrier(num_arrivals=WORKERS),
     }
@@ -111,104 +111,71 @@ def _kernel(
 
         ring.drain(steps)
 
+    def softmax_gradient(own: Any, spans: Spans, block: jax.Array, slot: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """[own keys, queries] probabilities, and the gradient of their scores."""
+        q_tile, do_tile, *vectors = (buffers.at[slot] for buffers in inputs)
+
+        def run(s_acc: Ref, dp_acc: Ref) -> tuple[jax.Array, jax.Array]:
+            plgpu.wgmma(s_acc, k_tile.at[own], q_tile.transpose((1, 0)))
+            plgpu.wgmma(dp_acc, v_tile.at[own], do_tile.transpose((1, 0)))
+            scores = mask(plgpu.wgmma_accumulator_load(s_acc, wait_n=1), block, walk, spans)
+            log_sum, mean = (along_columns(plgpu.load(x, layout=BY_COLUMN), scores.shape) for x in vectors)
+            p = lax.optimization_barrier(jnp.exp2(scores * (scale * math.log2(math.e)) - log_sum))
+            return p.astype(q.dtype), (p * (dp_acc[...] - mean)).astype(q.dtype)
+
+        return pl.run_scoped(run, *[plgpu.ACC((ROWS, BLOCK), jnp.float32)] * 2)
+
+    def add_query_gradient(worker: jax.Array, own: Any, step: jax.Array, meanwhile: Callable[[], int]) -> None:
+        """Of the step before `step`. `meanwhile` says how many more products it has started."""
+        # The workers split the features, or the keys where there are too few of those.
+        keys, features = (slice(None), own) if width == TILE else (own, slice(None))
+
+        def multiply(acc: Ref) -> jax.Array:
+            plgpu.barrier_wait(both)
+            plgpu.wgmma(acc, ds_tiles.at[1 - rem(step, 2), keys].transpose((1, 0)), k_tile.at[keys, features])
+            running = meanwhile()
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+            return plgpu.wgmma_accumulator_load(acc, wait_n=running)
+
+        dq_tiles[worker] = pl.run_scoped(multiply, plgpu.ACC((BLOCK, ROWS), jnp.float32))
+        plgpu.commit_smem()
+        plgpu.barrier_arrive(both)
+        block, head = place(jnp.maximum(step - 1, 0))
+        target = dq.at[pl.ds(block * BLOCK, BLOCK), head, features]
+        plgpu.copy_smem_to_gmem(dq_tiles.at[worker], target, predicate=step > 0, reduction_op="add")
+
+    def visit(worker: jax.Array, spans: Spans, dk_acc: Ref, dv_acc: Ref, step: jax.Array) -> None:
+        block, slot = place(step)[0], ring.wait(step)
+        # The shift gives 0. It keeps the addresses inside the loop; hoisted, they spill the registers.
+        own = pl.ds((worker + (block >> 30)) * ROWS, ROWS)
+        p, ds = softmax_gradient(own, spans, block, slot)
+
+        def add_to_keys() -> int:
+            plgpu.wgmma(dv_acc, p, inputs[1].at[slot])
+            plgpu.wgmma(dk_acc, ds, inputs[0].at[slot])
+            ds_tiles[rem(step, 2), own] = ds
+            return 2
+
+        add_query_gradient(worker, own, step, add_to_keys)
+        plgpu.wgmma_wait(0)
+        ring.release(step)
+
     def work(worker: jax.Array) -> None:
-        own = pl.ds(worker * ROWS, ROWS)
-        spans, shape = plan.spans(walk.tile * TILE + worker * ROWS), (ROWS, BLOCK)
-        # For the queries' gradient the workers split the features, or the keys where there are too few of those.
-        dq_keys, dq_features = (slice(None), own) if width == TILE else (own, slice(None))
-
-        def add_dq(step: jax.Array, gradient: jax.Array) -> None:
-            block, head = place(jnp.maximum(step, 0))
-            dq_tiles[worker] = gradient
-            plgpu.commit_smem()
-            plgpu.barrier_arrive(both)
-            target = dq.at[pl.ds(block * BLOCK, BLOCK), head, dq_features]
-            plgpu.copy_smem_to_gmem(dq_tiles.at[worker], target, predicate=step >= 0, reduction_op="add")
-
-        def visit(dk_acc: Ref, dv_acc: Ref, step: jax.Array) -> None:
-            (block, head), slot = place(step), ring.wait(step)
-            q_tile, do_tile, log_sum, mean = (buffers.at[slot] for buffers in inputs)
-            ds_tile = ds_tiles.at[rem(step, 2)]
-            own = pl.ds((worker + (block >> 30) * OPAQUE) * ROWS, ROWS)
-            dq_keys, dq_features = (slice(None), own) if width == TILE else (own, slice(None))
-
-            def softmax_gradient(s_acc: Ref, dp_acc: Ref) -> tuple[jax.Array, jax.Array]:
-                plgpu.wgmma(s_acc, k_tile.at[own], q_tile.transpose((1, 0)))
-                plgpu.wgmma(dp_acc, v_tile.at[own], do_tile.transpose((1, 0)))
-                scores = mask(plgpu.wgmma_accumulator_load(s_acc, wait_n=1), block, walk, spans)
-                p = jnp.exp2(
-                    scores * (scale * math.log2(math.e)) - along_columns(plgpu.load(log_sum, layout=BY_COLUMN), shape)
-                )
-                p = lax.optimization_barrier(p)
-                ds = p * (dp_acc[...] - along_columns(plgpu.load(mean, layout=BY_COLUMN), shape))
-                return p.astype(q.dtype), ds.astype(q.dtype)
-
-            p, ds = pl.run_scoped(softmax_gradient, *[plgpu.ACC(shape, jnp.float32)] * 2)
-            if LAG:
-
-                def lagged(acc: Ref) -> jax.Array:
-                    plgpu.barrier_wait(both)
-                    plgpu.wgmma(
-                        acc, ds_tiles.at[1 - rem(step, 2), dq_keys].transpose((1, 0)), k_tile.at[dq_keys, dq_features]
-                    )
-                    plgpu.wgmma(dv_acc, p, do_tile)
-                    plgpu.wgmma(dk_acc, ds, q_tile)
-                    ds_tile[own] = ds
-                    plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-                    return plgpu.wgmma_accumulator_load(acc, wait_n=2)
-
-                add_dq(step - 1, pl.run_scoped(lagged, plgpu.ACC((BLOCK, ROWS), jnp.float32)))
-                plgpu.wgmma_wait(0)
-                ring.release(step)
-                return
-            if EARLY:
-                plgpu.wgmma(dv_acc, p, do_tile)
-            ds_tile[own] = ds
-            plgpu.commit_smem()
-            plgpu.barrier_arrive(both)
-
-            def query_gradient(acc: Ref) -> jax.Array:
-                if not EARLY:
-                    plgpu.wgmma(dv_acc, p, do_tile)
-                plgpu.barrier_wait(both)
-                plgpu.wgmma(acc, ds_tile.at[dq_keys].transpose((1, 0)), k_tile.at[dq_keys, dq_features])
-                plgpu.wgmma(dk_acc, ds, q_tile)
-                plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-                return plgpu.wgmma_accumulator_load(acc, wait_n=1)
-
-            dq_tiles[worker] = pl.run_scoped(query_gradient, plgpu.ACC((BLOCK, ROWS), jnp.float32))
-            plgpu.commit_smem()
-            target = dq.at[pl.ds(block * BLOCK, BLOCK), head, dq_features]
-            plgpu.copy_smem_to_gmem(dq_tiles.at[worker], target, reduction_op="add")
-            plgpu.wgmma_wait(0)
-            ring.release(step)
+        own, row = pl.ds(worker * ROWS, ROWS), walk.tile * TILE + worker * ROWS
 
         def key_gradients(dk_acc: Ref, dv_acc: Ref) -> tuple[jax.Array, jax.Array]:
-            pl.loop(0, steps)(functools.partial(visit, dk_acc, dv_acc))
+            pl.loop(0, steps)(functools.partial(visit, worker, plan.spans(row), dk_acc, dv_acc))
             return dk_acc[...] * scale, dv_acc[...]
 
         plgpu.barrier_wait(keys_arrived)
-        if LAG:
-            plgpu.barrier_arrive(both)
+        plgpu.barrier_arrive(both)
         gradients = pl.run_scoped(key_gradients, *[plgpu.ACC((ROWS, width), jnp.float32)] * 2)
-        if LAG:
-
-            def last(acc: Ref) -> jax.Array:
-                plgpu.barrier_wait(both)
-                plgpu.wgmma(
-                    acc, ds_tiles.at[1 - rem(steps, 2), dq_keys].transpose((1, 0)), k_tile.at[dq_keys, dq_features]
-                )
-                plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-                return acc[...]
-
-            add_dq(steps - 1, pl.run_scoped(last, plgpu.ACC((BLOCK, ROWS), jnp.float32)))
-        else:
-            plgpu.barrier_arrive(both)  # The other worker reads these keys too.
-        plgpu.barrier_wait(both)
+        add_query_gradient(worker, own, steps, lambda: 0)
+        plgpu.barrier_wait(both)  # Until the other worker has read these keys too.
         k_tile[own], v_tile[own] = (gradient.astype(q.dtype) for gradient in gradients)
         plgpu.commit_smem()
         for tile, target in ((k_tile, dk), (v_tile, dv)):
-            plgpu.copy_smem_to_gmem(tile.at[own], target.at[pl.ds(walk.tile * TILE + worker * ROWS, ROWS), kv_head])
+            plgpu.copy_smem_to_gmem(tile.at[own], target.at[pl.ds(row, ROWS), kv_head])
         plgpu.wait_smem_to_gmem(0)
 
     common.specialize(load, work)

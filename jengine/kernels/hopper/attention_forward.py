@@ -20,8 +20,6 @@ from jengine.kernels.hopper.common import BY_ROW, ROWS, WORKERS, Ref, Ring, alon
 
 BLOCK = 128
 _KEY_STAGES, _VALUE_STAGES = 2, 3
-TURNS = True
-AHEAD = True
 
 
 def forward(q: jax.Array, k: jax.Array, v: jax.Array, plan: Plan, scale: float) -> tuple[jax.Array, jax.Array]:
@@ -81,9 +79,8 @@ def _kernel(
     def load_job(number: jax.Array, walk: Walk, head: jax.Array, done: jax.Array) -> None:
         _, arrived = q_ring.claim(number)
         for worker in range(WORKERS):
-            plgpu.copy_gmem_to_smem(
-                q.at[pl.ds(walk.tile * TILE + worker * ROWS, ROWS), head], q_tile.at[worker], arrived
-            )
+            rows = pl.ds(walk.tile * TILE + worker * ROWS, ROWS)
+            plgpu.copy_gmem_to_smem(q.at[rows, head], q_tile.at[worker], arrived)
 
         @pl.loop(0, walk.steps)
         def load_step(step: jax.Array) -> None:
@@ -105,14 +102,11 @@ def _kernel(
             """The block's exponentials and the new row maxima. `meanwhile` starts one more product."""
 
             def multiply(acc: Ref) -> jax.Array:
-                keys = k_tiles.at[k_ring.slot(done + step) if AHEAD else k_ring.wait(done + step)]
-                if TURNS:
-                    plgpu.barrier_wait(turns.at[worker])
-                plgpu.wgmma(acc, q_tile.at[worker], keys.transpose((1, 0)))
+                plgpu.barrier_wait(turns.at[worker])
+                plgpu.wgmma(acc, q_tile.at[worker], k_tiles.at[k_ring.slot(done + step)].transpose((1, 0)))
                 if meanwhile is not None:
                     meanwhile()
-                if TURNS:
-                    plgpu.barrier_arrive(turns.at[1 - worker])
+                plgpu.barrier_arrive(turns.at[1 - worker])
                 return plgpu.wgmma_accumulator_load(acc, wait_n=int(meanwhile is not None))
 
             scores = pl.run_scoped(multiply, plgpu.ACC((ROWS, BLOCK), jnp.float32))
@@ -139,8 +133,7 @@ def _kernel(
 
             def await_keys(step: Any) -> None:
                 # The branch also stops the assembler from moving the wait for the product ahead of the softmax.
-                if AHEAD:
-                    pl.when(step < walk.steps)(lambda: plgpu.barrier_wait(k_ring.full.at[k_ring.slot(done + step)]))
+                pl.when(step < walk.steps)(lambda: plgpu.barrier_wait(k_ring.full.at[k_ring.slot(done + step)]))
 
             q_ring.wait(number)
             await_keys(0)
@@ -160,11 +153,9 @@ def _kernel(
         log_sums[head, pl.ds(row, ROWS)] = top + jnp.log2(total)
 
     def work(worker: jax.Array) -> None:
-        if TURNS:
-            pl.when(worker == 1)(lambda: plgpu.barrier_arrive(turns.at[0]))
+        pl.when(worker == 1)(lambda: plgpu.barrier_arrive(turns.at[0]))
         for_each_job(functools.partial(work_job, worker))
-        if TURNS:
-            pl.when(worker == 0)(lambda: plgpu.barrier_wait(turns.at[0]))
+        pl.when(worker == 0)(lambda: plgpu.barrier_wait(turns.at[0]))
         plgpu.wait_smem_to_gmem(0)
 
     common.specialize(load, work)

@@ -13,12 +13,14 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from jengine.kernels.hopper import common
-from jengine.kernels.hopper.common import ROWS, WORKERS, Ref, Ring, plgpu
+from jengine.kernels.hopper.common import ROWS, WORKERS, Ref, Ring, div, plgpu, rem
 
 _TOKENS, _COLUMNS, _DEPTH = WORKERS * ROWS, 256, 64
 _STAGES, _CLUSTER = 4, 2
-BAND = 8
-PREFETCH = 16
+# Clusters go down this many rows of tiles before they move across, so that those rows stay in the cache.
+_BAND = 8
+# The steps between two prefetches.
+_AHEAD = 4
 
 
 def takes(tokens: int, width: int, inner: int) -> bool:
@@ -89,13 +91,9 @@ def backward(dy: jax.Array, down_weight: jax.Array, gate: jax.Array, up: jax.Arr
             plgpu.copy_gmem_to_smem(dy.at[rows, depth], buffers.left.at[slot], arrived)
             source = weight.at[depth, pl.ds(job.column, _COLUMNS)]
             plgpu.copy_gmem_to_smem(source, buffers.right[1].at[slot], arrived, collective_axes="cluster")
-            if PREFETCH:
-                ahead = step - (steps - PREFETCH)
-
-                @pl.when((ahead >= 0) & (common.rem(ahead, PREFETCH // parts) == 0))
-                def _() -> None:
-                    for tile in saved(common.div(ahead, PREFETCH // parts)):
-                        plgpu.async_prefetch(tile)
+            part = div(step - steps + _AHEAD * parts, _AHEAD)
+            for tile in saved(part):  # Into the cache, while memory is otherwise idle.
+                plgpu.async_prefetch(tile, predicate=(part >= 0) & (rem(steps - step, _AHEAD) == 0))
 
         @pl.loop(0, parts)
         def _(part: jax.Array) -> None:  # The saved gate and up follow the product's tiles through the ring.
@@ -162,12 +160,12 @@ def _launch(name: str, load: Any, work: Any, shape: tuple[int, ...], columns: in
 
     def kernel(*refs: Ref, buffers: _Buffers) -> None:
         first = lax.axis_index("first")
-        count = common.div(jobs - first + clusters - 1, clusters)
+        count = div(jobs - first + clusters - 1, clusters)
 
         def for_each_job(body: Callable[[_Job], None]) -> None:
             @pl.loop(0, count)
             def _(number: jax.Array) -> None:
-                row, column = plgpu.planar_snake(first + number * clusters, grid, 0, min(BAND, grid[0]))
+                row, column = plgpu.planar_snake(first + number * clusters, grid, 0, min(_BAND, grid[0]))
                 body(_Job((row * _CLUSTER + lax.axis_index("cluster")) * _TOKENS, column * columns, number * steps))
 
         def loader() -> None:

@@ -17,8 +17,8 @@ from jengine.kernels.hopper.common import Ref, plgpu
 from jengine.kernels.rotary import Rotation
 
 Parts = list[jax.Array]
-GROUPS = (4, 16)
-HEAD_ROWS = (16, 16)
+# The tokens of one warpgroup.
+_TOKENS = 16
 
 
 class _Tile(NamedTuple):
@@ -70,12 +70,12 @@ class _Tile(NamedTuple):
 def takes(shape: tuple[int, ...], *, rotated: bool) -> bool:
     """Whether the tiles divide an array, and a row fits the registers."""
     if rotated:
-        return shape[0] % 32 == 0 and shape[-1] in (64, 128)
-    return len(shape) == 2 and shape[0] % 16 == 0 and shape[1] % 256 == 0 and shape[1] <= 5120
+        return shape[0] % _TOKENS == 0 and shape[-1] in (64, 128)
+    return len(shape) == 2 and shape[0] % _TOKENS == 0 and shape[1] % 256 == 0 and shape[1] <= 5120
 
 
 def forward(x: jax.Array, weight: jax.Array, rotation: Rotation | None, eps: float) -> jax.Array:
-    tile, shape = _tiling(x, rotation, 0)
+    tile, shape = _tiling(x, rotation)
 
     def kernel(x: Ref, weight: Ref, angles: list[Ref], y: Ref) -> None:
         rows, weights = tile.own_rows(), tile.load_parts(weight)
@@ -96,7 +96,7 @@ def backward(
     x: jax.Array, weight: jax.Array, rotation: Rotation | None, eps: float, dy: jax.Array, *addends: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """The gradient of `x` plus the `addends`, and the float32 gradient of `weight`."""
-    tile, shape = _tiling(x, rotation, 1)
+    tile, shape = _tiling(x, rotation)
     tiles = shape[0] // tile.rows
 
     def kernel(arrays: list[Ref], weight: Ref, angles: list[Ref], dx: Ref, d_weights: Ref) -> None:
@@ -126,11 +126,11 @@ def backward(
     return dx.reshape(x.shape), d_weights.sum(axis=0)
 
 
-def _tiling(x: jax.Array, rotation: Rotation | None, which: int) -> tuple[_Tile, tuple[int, ...]]:
+def _tiling(x: jax.Array, rotation: Rotation | None) -> tuple[_Tile, tuple[int, ...]]:
     width = x.shape[-1]
     if rotation is not None:
-        return _Tile(HEAD_ROWS[which], width, 2), x.shape
-    return _Tile(1, width, 1), (x.size // width // GROUPS[which], GROUPS[which], width)
+        return _Tile(_TOKENS, width, 2), x.shape
+    return _Tile(1, width, 1), (len(x) // _TOKENS, _TOKENS, width)
 
 
 def _angles(rotation: Rotation | None) -> list[jax.Array]:
