@@ -11,7 +11,6 @@
 #SBATCH --requeue
 set -euo pipefail
 
-export XLA_PYTHON_CLIENT_MEM_FRACTION=0.9
 export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK
 
 # output_dir must be on a file system that every node sees. A requeued job resumes from its newest checkpoint.

@@ -26,6 +26,16 @@ class CheckpointError(JengineError):
     """A checkpoint or an export cannot be written or read."""
 
 
+def memory_advice(error: BaseException) -> str | None:
+    """What to change, if `error` is XLA's report that a device is full."""
+    if "RESOURCE_EXHAUSTED" not in str(error):
+        return None
+    return (
+        "A device ran out of memory. Lower microbatch_tokens, or set recompute to full. Split long samples with the "
+        "context axis, and a large model over more devices. `jengine plan` shows what takes the room."
+    )
+
+
 def suggest(name: object, choices: Iterable[str]) -> str:
     """The end of a message about an unknown name: the closest choice, or all of them."""
     choices = sorted(choices)

@@ -13,7 +13,7 @@ from jengine.batching.collate import collate
 from jengine.batching.samples import check_datums
 from jengine.batching.shapes import Planner
 from jengine.kernels import attention, cudnn
-from jengine.kernels.attention import BLOCKWISE_CPU, BLOCKWISE_GPU, CUDNN, choose_attention
+from jengine.kernels.attention import BLOCKWISE_CPU, BLOCKWISE_GPU, CUDNN, HOPPER, choose_attention
 from jengine.kernels.logprobs import target_logprobs
 from jengine.kernels.matmul import linear
 from jengine.kernels.spans import Spans
@@ -158,7 +158,10 @@ def test_a_step_laid_out_for_cudnn_matches_the_portable_one(tiny_folder, cudnn_s
         ("bfloat16", {"recompute": "full"}, 0.1),
     ],
 )
-def test_a_step_on_the_gpu_matches_float32_on_the_cpu(tiny_folder, dtype, settings, tolerance):
+@pytest.mark.parametrize("hopper", ["0", "1"])
+def test_a_step_on_the_gpu_matches_float32_on_the_cpu(tiny_folder, monkeypatch, hopper, dtype, settings, tolerance):
+    monkeypatch.setenv("JENGINE_HOPPER_KERNELS", hopper)
+    jax.clear_caches()
     expected = run_engine(tiny_folder, "float32", jax.devices("cpu")[0])
     for found, reference in zip(run_engine(tiny_folder, dtype, jax.devices()[0], **settings), expected, strict=True):
         assert_matches(found, reference, tolerance)
@@ -183,3 +186,24 @@ def test_a_gpu_gets_cudnn_or_is_told_why_not(monkeypatch, caplog, change, reason
     chosen = choose_attention(device, jnp.dtype(case["dtype"]), case["width"], packing=case["packing"])
     assert chosen is (BLOCKWISE_GPU if reason else CUDNN)
     assert reason in caplog.text if reason else not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("switch", "kind", "width", "expected"),
+    [
+        ("", "H100 80GB HBM3", 128, CUDNN),
+        ("1", "H100 80GB HBM3", 128, HOPPER),
+        ("1", "GH200 480GB", 72, HOPPER),
+        ("1", "H100 PCIe", 256, BLOCKWISE_GPU),
+        ("1", "B200", 128, CUDNN),
+    ],
+)
+def test_the_hopper_kernel_runs_when_asked_for_or_says_why_not(monkeypatch, caplog, switch, kind, width, expected):
+    monkeypatch.setattr(attention.jax, "__version_info__", (0, 11, 2))
+    monkeypatch.setenv("JENGINE_HOPPER_KERNELS", switch)
+    device = types.SimpleNamespace(platform="gpu", compute_capability="9.0", device_kind=f"NVIDIA {kind}")
+    assert choose_attention(device, jnp.dtype("bfloat16"), width, packing=True) is expected
+    assert ("needs a Hopper card" in caplog.text) == (switch == "1" and expected is not HOPPER)
+    monkeypatch.setenv("JENGINE_HOPPER_KERNELS", "yes")
+    with pytest.raises(jengine.ConfigError, match="JENGINE_HOPPER_KERNELS: 'yes' is not supported"):
+        choose_attention(device, jnp.dtype("bfloat16"), width, packing=True)

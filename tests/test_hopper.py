@@ -37,6 +37,7 @@ def values_and_gradients(function, *arguments):
 
 @pytest.fixture
 def check(request, monkeypatch):
+    monkeypatch.setenv(hopper.SWITCH, "1")
     jitted = jax.jit(values_and_gradients, static_argnums=0)
 
     def compare(kernel, formula, activations, weights=()):

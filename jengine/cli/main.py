@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from jengine.cli.terminal import LogHandler, plain
-from jengine.errors import JengineError
+from jengine.errors import JengineError, memory_advice
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -34,6 +34,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
     except JengineError as error:
         print(f"jengine: error: {plain(str(error))}", file=sys.stderr)
+        return 2
+    except RuntimeError as error:
+        if not (advice := memory_advice(error)):
+            raise
+        print(f"jengine: error: {advice} ({plain(str(error).splitlines()[0])})", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print("jengine: interrupted", file=sys.stderr)
@@ -74,11 +79,12 @@ def _parser() -> argparse.ArgumentParser:
     inspect.set_defaults(run=_inspect)
 
     bench = commands.add_parser("bench", help="time a workload on random weights, and print JSON")
-    bench.add_argument("workload", help="dense or chat")
+    bench.add_argument("workload", help="dense, chat, short or long")
     bench.add_argument("settings", nargs="*", help="overrides of the model's config, such as num_hidden_layers=2")
     bench.add_argument("--steps", type=int, default=6, help="optimizer steps, of which the first two are not counted")
     bench.add_argument("--microbatch-tokens", type=int)
-    bench.add_argument("--recompute", default="selective", help="none, selective (default) or full")
+    bench.add_argument("--recompute", help="none, selective or full")
+    bench.add_argument("--own-jit", action="store_true", help="run the whole step in one jax.jit, as a user may")
     bench.add_argument("--max-length", type=int, help="shorten the samples, for a trial run")
     bench.set_defaults(run=_bench)
     return parser
@@ -108,7 +114,14 @@ def _config(args: argparse.Namespace, *first: str) -> Any:
     return load_config(words[0], [*first, *words[1:]]) if has_file else load_config({}, [*first, *words])
 
 
+def _claim_memory() -> None:
+    """The share of a GPU that `jengine plan` counts on. JAX would take 75%."""
+    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.9")
+
+
 def _launch(args: argparse.Namespace) -> None:
+    _claim_memory()
     from jengine.parallel.launch import initialize_distributed
 
     initialize_distributed(args.coordinator_address, args.num_processes, args.process_id)
@@ -167,9 +180,7 @@ def _inspect(args: argparse.Namespace) -> None:
 
 
 def _bench(args: argparse.Namespace) -> None:
-    # JAX takes 75% of a GPU by default, which is less than the peers use.
-    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
-        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.92")
+    _claim_memory()
     from jengine.recipes.bench import bench
     from jengine.recipes.settings import merge, parse_assignments
 
@@ -178,6 +189,7 @@ def _bench(args: argparse.Namespace) -> None:
         steps=args.steps,
         microbatch_tokens=args.microbatch_tokens,
         recompute=args.recompute,
+        own_jit=args.own_jit,
         max_length=args.max_length,
         overrides=merge(parse_assignments(args.settings)),
     )

@@ -23,7 +23,7 @@ def plan_text(figures: Mapping[str, Any]) -> str:
         f"{verdict} an 80 GB card, of which {USABLE_SHARE * CARD_BYTES / GIB:.1f} GiB can be used.",
     ]
     if figures["fits"] and total > _DEFAULT_SHARE * CARD_BYTES:
-        lines.append(f"Set XLA_PYTHON_CLIENT_MEM_FRACTION={USABLE_SHARE}, as JAX takes only 75% by default.")
+        lines.append(f"Outside jengine train, set XLA_PYTHON_CLIENT_MEM_FRACTION={USABLE_SHARE}; JAX takes 75%.")
     lines += _table("Sent by a device in a step", figures["sent_bytes"])
     lines += ["", f"Pipeline bubble: {figures['bubble']:.1%}, with the layers cut as {figures['layers']}", ""]
     if not figures["meshes_that_fit"]:

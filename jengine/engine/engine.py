@@ -82,7 +82,7 @@ class Engine:
         architecture, sizes = model.architecture, platform.default_sizes(mesh)
         layout = WeightLayout(architecture, mesh, model.dtype, int(pipeline_chunks))
         attention = choose_attention(mesh.devices.flat[0], model.dtype, architecture.attention_width, packing=packing)
-        stage, head = Stage(layout, architecture.embed, recompute), Head(layout, architecture.head, sizes.head_chunk)
+        stage, head = Stage(layout, architecture.embed, recompute), Head(layout, architecture.head, sizes.head_chunks)
         split = ContextSplit.choose(attention, architecture.attention_heads, mesh, context_strategy)
         step = Step(model, layout, split, stage, head, group.alone)
         chain = None if optimizer is None else Chain(optimizer, architecture, max_grad_norm, skip_grad_norm)

@@ -88,7 +88,7 @@ class Executor:
                 hidden, own, kept = self._run_block(block, self._chunk(block, 0), hidden, context)
                 reports |= own
                 saved.append(kept)
-            return hidden, reports, saved, self._score(hidden, context, first)
+            return hidden, reports, saved, self._score(self._of_head(gradients), hidden, context, first)
 
         def stacked(tree: Any, rows: int) -> Any:
             return jax.tree.map(lambda x: jnp.zeros((rows, *x.shape), x.dtype), tree)
@@ -122,12 +122,11 @@ class Executor:
 
         def run(operand: tuple[Any, ...]) -> tuple[Any, ...]:
             loss, token_outputs, gradients, _ = operand
-            added, rows, d_weights, d_hidden = self._score(carry.hidden, context, now.microbatch)
+            added, rows, gradients, d_hidden = self._score(gradients, carry.hidden, context, now.microbatch)
             token_outputs = jax.tree.map(lambda x, new: x.at[now.microbatch].set(new), token_outputs, rows)
-            return fold(loss, added), token_outputs, self._add(gradients, d_weights, 0), d_hidden
+            return fold(loss, added), token_outputs, gradients, d_hidden
 
-        own = {key: x for key, x in carry.gradients.items() if key in self.head.part.names.values()}
-        operand = carry.sums.loss, carry.token_outputs, own, carry.d_hidden
+        operand = carry.sums.loss, carry.token_outputs, self._of_head(carry.gradients), carry.d_hidden
         loss, token_outputs, own, d_hidden = now.run(self.stage.blocks[0].at[::-1], run, operand)
         sums = carry.sums._replace(loss=loss)
         return carry._replace(
@@ -151,6 +150,9 @@ class Executor:
     def _context(self, microbatch: jax.Array) -> Context:
         tokens = self.split.own_tokens(jax.tree.map(lambda x: x[microbatch, 0], self.batch.tokens))
         return Context(tokens, self.model.architecture.positional(tokens), self.model.dtype, self.split)
+
+    def _of_head(self, gradients: Tensors) -> Tensors:
+        return {key: x for key, x in gradients.items() if key in self.head.part.names.values()}
 
     def _by_chunk(self, key: str) -> bool:
         return self.head.layout.chunks > 1 and self.head.layout.placements[key].staged
@@ -177,10 +179,10 @@ class Executor:
         head, split, weights, loss_fn = self.head, self.split, self.weights, self.loss_fn
 
         @jax.jit
-        def score(hidden: jax.Array, context: Context, microbatch: jax.Array) -> tuple[Any, ...]:
+        def score(gradients: Tensors, hidden: jax.Array, context: Context, microbatch: jax.Array) -> tuple[Any, ...]:
             per_token = jax.tree.map(lambda x: split.own(x[microbatch, 0]), batch.token_inputs)
             inputs = LossInputs(per_token, batch.pad_values, batch.replicated_inputs)
-            summed, rows = head.score(weights, hidden, context.tokens, inputs, loss_fn, **settings)
+            summed, rows = head.score(weights, gradients, hidden, context.tokens, inputs, loss_fn, **settings)
             loss = LossSums(summed.loss_sum, context.tokens.weights.sum(), summed.statistics)
             return loss, rows.outputs, summed.d_weights, rows.d_hidden
 

@@ -59,6 +59,7 @@ class Head:
     def score(
         self,
         weights: Tensors,
+        gradients: Tensors,
         hidden: jax.Array,
         tokens: Tokens,
         inputs: LossInputs,
@@ -67,7 +68,7 @@ class Head:
         outputs: bool,
         backward: bool,
     ) -> Scores:
-        """Score the real tokens, or without `outputs` only the weighted ones. Gradients are local shards."""
+        """Score the real tokens, or without `outputs` only the weighted ones. Add to the local `gradients`."""
         placements = {name: self.layout.placements[name] for name in self.part.names.values()}
         whole = {name: fsdp.gather(weights[name], at.axis) for name, at in placements.items()}
         trainable = [name for name, at in placements.items() if at.spec.trainable]
@@ -103,7 +104,10 @@ class Head:
 
         summed, per_token = jax.eval_shape(score_chunk, order[: sizes[0]])
         empty = jax.tree.map(lambda x: jnp.zeros((count, *x.shape[1:]), x.dtype), per_token)
-        total, start = (neutral(summed), empty), jnp.int32(0)
+        # A gradient that is not sharded is added to in place.
+        in_place = {name: x for name, x in gradients.items() if placements[name].axis is None}
+        summed = neutral(summed)
+        total, start = (summed._replace(d_weights=summed.d_weights | in_place), empty), jnp.int32(0)
         # Shards run different numbers of chunks, so the loops must hold no collective.
         for size in sizes:
             left = -(-(wanted.sum() - start) // sizes[-1]) * sizes[-1]
@@ -111,8 +115,11 @@ class Head:
             total = lax.fori_loop(0, runs, functools.partial(add_chunk, start, size), total)
             start += runs * size
         summed, per_token = total
-        shards = {name: fsdp.scatter(gradient, placements[name].axis) for name, gradient in summed.d_weights.items()}
-        return summed._replace(d_weights=shards), per_token
+        added = {
+            name: x if name in in_place else gradients[name] + fsdp.scatter(x, placements[name].axis)
+            for name, x in summed.d_weights.items()
+        }
+        return summed._replace(d_weights=added), per_token
 
     def _output(self, weights: Tensors, rows: jax.Array, inputs: Tensors) -> ModelOutput:
         head = self.part.blueprint.bind({path: weights[name] for path, name in self.part.names.items()})

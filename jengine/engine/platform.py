@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 
 class Sizes(NamedTuple):
     microbatch_tokens: int
-    head_chunk: tuple[int, ...]
+    head_chunks: tuple[int, ...]
 
 
 GPU_SIZES = Sizes(8192, (4096, 1024))

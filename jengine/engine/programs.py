@@ -15,6 +15,7 @@ from jengine.engine.lifecycle import Ledger, tracing
 from jengine.engine.results import ForwardBackwardResult, ForwardResult, OptimStepResult
 from jengine.engine.state import Totals, TrainState, Window
 from jengine.engine.step import Call, Step
+from jengine.errors import memory_advice
 from jengine.info import BatchInfo
 from jengine.losses import LossFn
 from jengine.model import Tensors
@@ -163,4 +164,13 @@ def _program(function: Callable[..., Any], *, options: Mapping[str, Any], **sett
     eager = jax.jit(function, compiler_options=dict(options), **settings)
     settings.pop("donate_argnums", None)
     nested = jax.jit(function, **settings)
-    return lambda *args, **kwargs: (nested if tracing() else eager)(*args, **kwargs)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return (nested if tracing() else eager)(*args, **kwargs)
+        except jax.errors.JaxRuntimeError as error:
+            if advice := memory_advice(error):
+                error.add_note(advice)
+            raise
+
+    return call

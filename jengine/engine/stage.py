@@ -67,8 +67,7 @@ class Stage:
 
     def __init__(self, layout: WeightLayout, embed: Part, recompute: Recompute) -> None:
         self._layout, self._recompute = layout, recompute
-        # Plain FSDP is left to XLA's scheduler, which trades spare memory for overlap.
-        self._paced = weight_shards(layout.mesh) > 1 and layout.stages * layout.mesh.shape["context"] > 1
+        self._paced = weight_shards(layout.mesh) > 1
         self.blocks = [Block({None: embed}, tuple(position == 0 for position in range(len(layout.counts))))]
         for at, run in itertools.groupby(enumerate(layout.slots), key=lambda item: item[1].filled):
             self.blocks.append(Block({number: slot.part for number, slot in run}, at))

@@ -6,6 +6,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jengine.kernels import hopper
 from jengine.kernels.matmul import EXPENSIVE, einsum, linear, linear_gradients
+from jengine.kernels.recompute import keeping_inputs
 
 Arrays = tuple[jax.Array, ...]
 
@@ -17,13 +18,9 @@ def gated_mlp(x: jax.Array, gate_weight: jax.Array, up_weight: jax.Array, down_w
     return linear(swiglu(linear(x, gate_weight), linear(x, up_weight)), down_weight)
 
 
-def _swiglu(gate: jax.Array, up: jax.Array) -> jax.Array:
+@keeping_inputs
+def swiglu(gate: jax.Array, up: jax.Array) -> jax.Array:
     return (jax.nn.silu(gate.astype(jnp.float32)) * up.astype(jnp.float32)).astype(gate.dtype)
-
-
-# Its backward pass keeps the two inputs, where autodiff would keep float32 values in between.
-swiglu = jax.custom_vjp(_swiglu)
-swiglu.defvjp(lambda *inputs: (_swiglu(*inputs), inputs), lambda inputs, dy: jax.vjp(_swiglu, *inputs)[1](dy))
 
 
 @jax.custom_vjp

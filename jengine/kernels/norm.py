@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jengine.kernels import hopper
+from jengine.kernels.recompute import keeping_inputs
 from jengine.kernels.rotary import Rotation, rotate
 
 
@@ -14,15 +15,19 @@ def rms_norm(x: jax.Array, weight: jax.Array, eps: float, rotation: Rotation | N
     """The norm of `x`, then rotated if a rotation is given."""
     if _fuses(x, rotation):
         return _fused(eps, False, x, weight, rotation)[0]
-    wide = x.astype(jnp.float32)
-    scale = jax.lax.rsqrt(jnp.mean(jnp.square(wide), axis=-1, keepdims=True) + eps)
-    y = (wide * scale * jnp.broadcast_to(weight, x.shape)).astype(x.dtype)
+    y = keeping_inputs(functools.partial(_norm, eps))(x, weight)
     return y if rotation is None else rotate(y, rotation)
 
 
 def rms_norm_and_residual(x: jax.Array, weight: jax.Array, eps: float) -> tuple[jax.Array, jax.Array]:
     """The norm, and `x` itself. The residual path goes on from that, so that one kernel adds up both gradients."""
     return _fused(eps, True, x, weight, None) if _fuses(x, None) else (rms_norm(x, weight, eps), x)
+
+
+def _norm(eps: float, x: jax.Array, weight: jax.Array) -> jax.Array:
+    wide = x.astype(jnp.float32)
+    scale = jax.lax.rsqrt(jnp.mean(jnp.square(wide), axis=-1, keepdims=True) + eps)
+    return (wide * scale * jnp.broadcast_to(weight, x.shape)).astype(x.dtype)
 
 
 def _fuses(x: jax.Array, rotation: Rotation | None) -> bool:

@@ -52,7 +52,7 @@ def _working(run: Run) -> float:
     """The larger of what the head and one layer's backward pass need, with what is alive during both."""
     architecture, itemsize = run.model.architecture, run.model.dtype.itemsize
     head, embed = (part.names.values() for part in (architecture.head, architecture.embed))
-    logits = min(max(GPU_SIZES.head_chunk), run.own_tokens) * architecture.vocab_size * itemsize
+    logits = min(max(GPU_SIZES.head_chunks), run.own_tokens) * architecture.vocab_size * itemsize
     in_head = itemsize * run.elements(head, sharded=True) + 4 * run.elements(head) + 2 * logits
     selective = bytes_a_token(run.model, "selective")
     in_layer = max(

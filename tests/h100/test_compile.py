@@ -1,28 +1,20 @@
-"""Compile the step for H100s without a GPU, and read the program. Needs JAX's CUDA plugin (the cuda12 extra)."""
+"""Read the step as compiled for H100s: its kernels, its memory and what it sends."""
 
 import collections
-import importlib.util
 import math
 import re
-from pathlib import Path
 
-import jax
 import numpy as np
 import optax
 import pytest
-from jax.experimental import topologies
+from compiling import CONFIGS, MARKS, USABLE_GIB, cards, compile_verb
 
 import jengine
-from jengine.kernels import cudnn
 from jengine.recipes.load_config import load_config
 from jengine.recipes.workloads import QWEN3_1_7B, WORKLOADS
 from support import write_config
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.skipif(not importlib.util.find_spec("jax_plugins"), reason="needs JAX's CUDA plugin"),
-]
-HERE = Path(__file__).parent
+pytestmark = MARKS
 QWEN3_8B = QWEN3_1_7B | {
     "hidden_size": 4096,
     "intermediate_size": 12288,
@@ -30,42 +22,17 @@ QWEN3_8B = QWEN3_1_7B | {
     "num_attention_heads": 32,
     "tie_word_embeddings": False,
 }
-# What JAX takes of an 80 GB card by default.
-USABLE_GIB = 0.75 * 79.1
-
-
-@pytest.fixture(autouse=True)
-def capability(monkeypatch):
-    """JAX asks the real device for its compute capability."""
-    monkeypatch.setattr(cudnn.fused, "check_compute_capability", lambda _: True)
-    jax.clear_caches()  # A layer traced earlier would keep its kernels.
 
 
 def compile_for_h100(folder, config, workload, *, devices=1, verb="forward_backward", **settings):
-    """The compiled text, and the GiB that a device needs."""
-    target = (HERE / "target.txtpb").read_text()
-    cards = topologies.get_topology_desc("h100", "cuda", target_config=target, topology="1x1x8").devices[:devices]
     model = jengine.load_model(write_config(folder, config), pretrained=False, dtype="bfloat16")
-    engine = jengine.Engine(model, optax.adamw(1e-5), mesh=jengine.make_mesh(devices=cards), **settings)
+    engine = jengine.Engine(model, optax.adamw(1e-5), mesh=jengine.make_mesh(devices=cards(devices)), **settings)
     rng, workload = np.random.default_rng(0), WORKLOADS[workload]
-    on_host = engine._collate_on_host(workload.datums(workload.lengths(rng), 1000, rng))
-    batch = jax.tree.map(
-        lambda sharding, part: jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), part),
-        engine._batch_shardings,
-        on_host,
-    )
-    step = {
-        "forward": lambda state, batch: (state, engine.forward(state, batch)),
-        "forward_backward": lambda state, batch: engine.forward_backward(state, batch, outputs=False),
-        "optim_step": lambda state, _: engine.optim_step(state),
-    }[verb]
-    jitted = jax.jit(step, donate_argnums=0, keep_unused=True, compiler_options=engine.compiler_options)
-    compiled = jitted.lower(engine._programs.abstract_state, batch).compile()
-    memory = compiled.memory_analysis()
-    total = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
-    gib = (total + memory.temp_size_in_bytes) / 2**30
-    print(f"{verb}: {gib:.1f} GiB a device")
-    return compiled.as_text(), gib
+    return compile_verb(engine, workload.datums(workload.lengths(rng), 1000, rng), verb)
+
+
+def cudnn_calls(text):
+    return text.count('"__cudnn$fmhaSoftmax"'), text.count('"__cudnn$fmhaSoftmaxBackward"')
 
 
 def kernel_calls(text, kernel):
@@ -74,17 +41,21 @@ def kernel_calls(text, kernel):
     return calls[f"{kernel}_forward"], calls[f"{kernel}_backward"]
 
 
-def test_the_dense_step_fits_and_takes_the_fast_paths(tmp_path):
+@pytest.mark.parametrize("hopper", [False, True])
+def test_the_dense_step_fits_and_takes_the_fast_paths(tmp_path, monkeypatch, hopper):
+    monkeypatch.setenv("JENGINE_HOPPER_KERNELS", str(int(hopper)))
     text, gib = compile_for_h100(tmp_path, QWEN3_1_7B, "dense", microbatch_tokens=16384)
     assert gib < USABLE_GIB
-    assert kernel_calls(text, "attention") == kernel_calls(text, "mlp") == (28, 28)
-    assert kernel_calls(text, "norm")[1] == 28 * 4 + 2  # The head has two sizes of chunk.
-    assert text.count(" sort(") == 2  # Attention's two plans serve every layer.
+    assert cudnn_calls(text) == ((0, 0) if hopper else (28, 28))
+    assert kernel_calls(text, "attention") == kernel_calls(text, "mlp") == ((28, 28) if hopper else (0, 0))
+    if hopper:
+        assert kernel_calls(text, "norm")[1] == 28 * 4 + 2  # The head has two sizes of chunk.
+        assert text.count(" sort(") == 2  # Attention's two plans serve every layer.
     products = [line for line in text.splitlines() if 'custom_call_target="__cublas' in line]
-    assert len(products) == 28 * (3 * 7 - 3) + 3 * 2
+    assert len(products) == 3 * (28 * (7 - hopper) + 2)
     weight_gradients = [line for line in products if re.search(r"= \(f32\[", line)]
     assert len(weight_gradients) == 28 * 7 + 2 and all('"beta":1' in line for line in weight_gradients)
-    assert not re.findall(r"= bf16\[16384,2048\]\S* (?:add|copy)\(", text)  # Residuals are added inside other kernels.
+    assert not re.search(r"= f32\[151936,2048\]\S* (add|broadcast|copy)\(", text)  # The head adds to the window too.
     largest = max(math.prod(map(int, size.split(","))) for size in re.findall(r"(?:bf16|f32)\[([\d,]+)\]", text))
     assert largest // 151936 == 4096  # One chunk of logits, of the 16,384 tokens.
 
@@ -99,26 +70,31 @@ def test_the_optimizer_step_works_in_place(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("settings", "calls"),
-    [({"recompute": "none"}, (2, 2)), ({"recompute": "full"}, (4, 2)), ({"verb": "forward"}, (2, 0))],
+    ("settings", "calls", "mask"),
+    [
+        ({}, (2, 2), "PADDING_CAUSAL"),
+        ({"recompute": "none"}, (2, 2), "PADDING_CAUSAL"),
+        ({"recompute": "full"}, (4, 2), "PADDING_CAUSAL"),
+        ({"packing": False}, (2, 2), "CAUSAL"),
+        ({"verb": "forward"}, (2, 0), "PADDING_CAUSAL"),
+    ],
     ids=str,
 )
-def test_a_policy_recomputes_what_it_says(tmp_path, settings, calls):
+def test_mixed_lengths_run_on_cudnn(tmp_path, settings, calls, mask):
     text, _ = compile_for_h100(tmp_path, QWEN3_1_7B | {"num_hidden_layers": 2}, "chat", devices=2, **settings)
-    assert kernel_calls(text, "attention") == kernel_calls(text, "mlp") == calls
-
-
-@pytest.mark.parametrize(("packing", "mask"), [(True, "PADDING_CAUSAL"), (False, "CAUSAL")])
-def test_without_the_hopper_kernels_attention_runs_on_cudnn(tmp_path, monkeypatch, packing, mask):
-    monkeypatch.setenv("JENGINE_HOPPER_KERNELS", "0")
-    text, _ = compile_for_h100(tmp_path, QWEN3_1_7B | {"num_hidden_layers": 2}, "chat", packing=packing)
-    assert "mosaic_gpu" not in text
-    assert text.count('"__cudnn$fmhaSoftmax"') == text.count('"__cudnn$fmhaSoftmaxBackward"') == 2
+    assert cudnn_calls(text) == calls
     assert set(re.findall(r'"mask_type": ?"(\w+)"', text)) == {mask}
 
 
+@pytest.mark.parametrize(("recompute", "calls"), [("none", (2, 2)), ("full", (4, 2))])
+def test_a_policy_reruns_the_hopper_kernels_as_it_says(tmp_path, monkeypatch, recompute, calls):
+    monkeypatch.setenv("JENGINE_HOPPER_KERNELS", "1")
+    text, _ = compile_for_h100(tmp_path, QWEN3_1_7B | {"num_hidden_layers": 2}, "chat", devices=2, recompute=recompute)
+    assert kernel_calls(text, "attention") == kernel_calls(text, "mlp") == calls
+
+
 def test_the_qwen3_8b_config_fits_eight_cards_and_moves_no_more_than_it_must(tmp_path):
-    config = load_config(HERE.parent.parent / "configs/qwen3-8b-8xh100.yaml")
+    config = load_config(CONFIGS / "qwen3-8b-8xh100.yaml")
     settings = {"microbatch_tokens": config.train.microbatch_tokens, "recompute": config.train.recompute}
     text, gib = compile_for_h100(tmp_path, QWEN3_8B, "chat", devices=config.mesh.data, **settings)
     assert gib < USABLE_GIB
@@ -137,4 +113,5 @@ def test_the_qwen3_8b_config_fits_eight_cards_and_moves_no_more_than_it_must(tmp
     assert moved("reduce-scatter") == {"f32": (layers + tables) // 8}
     assert moved("all-reduce").total() < 1e6  # The norms' gradients and the statistics.
     overlapped, waited_for = text.count(" all-gather-done("), text.count(" all-gather(")
+    print(f"{overlapped} gathers overlap other work, and {waited_for} do not")
     assert overlapped > 10 * waited_for

@@ -1,14 +1,11 @@
 """Compile the shipped multi-GPU configs for H100s without a GPU, and hold `jengine plan` to the compiler's figure."""
 
-import importlib.util
 import re
-from pathlib import Path
 
-import jax
 import numpy as np
 import optax
 import pytest
-from jax.experimental import topologies
+from compiling import CONFIGS, MARKS, USABLE_GIB, cards, compile_verb
 
 import jengine
 from jengine.recipes.load_config import load_config
@@ -16,39 +13,18 @@ from jengine.recipes.plan import plan
 from jengine.recipes.setup import build_engine, open_model
 from support import LLAMA3_8B, LLAMA3_70B, write_config
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.skipif(not importlib.util.find_spec("jax_plugins"), reason="needs JAX's CUDA plugin"),
-]
-HERE = Path(__file__).parent
-# What JAX takes of an 80 GB card by default.
-USABLE_GIB = 0.75 * 79.1
+pytestmark = MARKS
 
 
 def compile_step(config, devices, verb="forward_backward"):
-    """The compiled text, and the GiB that a device needs."""
-    target = (HERE / "target.txtpb").read_text()
-    cards = topologies.get_topology_desc("h100", "cuda", target_config=target, topology=f"1x{devices // 8}x8").devices
-    mesh = jengine.make_mesh(**config.mesh.model_dump(), devices=cards)
+    mesh = jengine.make_mesh(**config.mesh.model_dump(), devices=cards(devices))
     engine = build_engine(config, open_model(config.model, pretrained=False), mesh, optax.adamw(1e-5))
     longest = jengine.Datum.from_tokens(np.zeros(config.data.max_length, int))
-    batch = jax.tree.map(
-        lambda sharding, part: jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), part),
-        engine._batch_shardings,
-        engine._collate_on_host([longest] * config.train.batch_size),
-    )
-    step = {
-        "forward_backward": lambda state, batch: engine.forward_backward(state, batch, outputs=False),
-        "optim_step": lambda state, _: engine.optim_step(state),
-    }[verb]
-    jitted = jax.jit(step, donate_argnums=0, keep_unused=True, compiler_options=engine.compiler_options)
-    compiled = jitted.lower(engine._programs.abstract_state, batch).compile()
-    memory = compiled.memory_analysis()
-    return compiled.as_text(), (memory.argument_size_in_bytes + memory.temp_size_in_bytes) / 2**30
+    return compile_verb(engine, [longest] * config.train.batch_size, verb)
 
 
 def shipped(name, folder, model, *changes):
-    path = HERE.parent.parent / "configs" / f"{name}xh100.yaml"
+    path = CONFIGS / f"{name}xh100.yaml"
     return load_config(path, [f"model.name={write_config(folder, model)}", "model.dtype=bfloat16", *changes])
 
 
@@ -62,7 +38,8 @@ def shipped(name, folder, model, *changes):
     ],
     ids=["8b", "8b-128k", "8b-128k-interleaved-all-gather", "70b"],
 )
-def test_a_step_fits_and_the_plan_is_within_15_percent(tmp_path, caplog, name, devices, model, changes):
+def test_a_step_fits_and_the_plan_is_within_15_percent(tmp_path, caplog, monkeypatch, name, devices, model, changes):
+    monkeypatch.setenv("JENGINE_HOPPER_KERNELS", str(int("train.context_strategy=all_gather" in changes)))
     config = shipped(name, tmp_path, model, *changes)
     text, gib = compile_step(config, devices)
     planned = sum(plan(config, devices)["memory_bytes"].values()) / 2**30

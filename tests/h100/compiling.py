@@ -1,0 +1,51 @@
+"""Compile an engine's verbs for H100s without a GPU. Needs JAX's CUDA plugin (the cuda12 extra).
+
+The compiler's memory figures leave out cuDNN's workspace, which only a real card reports.
+"""
+
+import importlib.util
+from pathlib import Path
+from unittest import mock
+
+import jax
+import pytest
+from jax.experimental import topologies
+
+from jengine.kernels import cudnn
+
+MARKS = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not importlib.util.find_spec("jax_plugins"), reason="needs JAX's CUDA plugin"),
+]
+CONFIGS = Path(__file__).parents[2] / "configs"
+# What JAX takes of an 80 GB card by default.
+USABLE_GIB = 0.75 * 79.1
+
+
+def cards(count):
+    jax.clear_caches()  # A layer traced earlier would keep its choice of kernels.
+    target = Path(__file__).with_name("target.txtpb").read_text()
+    topology = topologies.get_topology_desc("h100", "cuda", target_config=target, topology=f"1x{-(-count // 8)}x8")
+    return topology.devices[:count]
+
+
+def compile_verb(engine, datums, verb):
+    """The compiled text, and the GiB that a device needs."""
+    batch = jax.tree.map(
+        lambda sharding, part: jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), part),
+        engine._batch_shardings,
+        engine._collate_on_host(datums),
+    )
+    step = {
+        "forward": lambda state, batch: (state, engine.forward(state, batch)),
+        "forward_backward": lambda state, batch: engine.forward_backward(state, batch, outputs=False),
+        "optim_step": lambda state, _: engine.optim_step(state),
+    }[verb]
+    jitted = jax.jit(step, donate_argnums=0, keep_unused=True, compiler_options=engine.compiler_options)
+    with mock.patch.object(cudnn.fused, "check_compute_capability", lambda _: True):  # It asks a real device.
+        compiled = jitted.lower(engine._programs.abstract_state, batch).compile()
+    memory = compiled.memory_analysis()
+    total = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    gib = (total + memory.temp_size_in_bytes) / 2**30
+    print(f"{verb}: {gib:.1f} GiB a device")
+    return compiled.as_text(), gib
