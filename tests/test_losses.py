@@ -9,6 +9,7 @@ import pytest
 
 import jengine
 from jengine import Layout, Statistic
+from jengine.engine import platform
 from support import assert_matches, compilations, datum, make_engine, random_datums
 
 
@@ -83,6 +84,16 @@ def test_inputs_of_every_layout_arrive_and_outputs_keep_order_shape_and_type(sha
         np.testing.assert_array_equal(output["vector"], np.float32([[n, 0.5]] * n), strict=True)
         np.testing.assert_array_equal(output["flag"], np.full(n, n > 3), strict=True)
         assert output["half"].dtype == jnp.bfloat16
+
+
+def test_the_head_scores_every_token_once_with_two_sizes_of_chunk(model, engine, state, monkeypatch):
+    monkeypatch.setattr(platform, "default_sizes", lambda _: platform.Sizes(256, (64, 16)))
+    laddered = make_engine(model, microbatch_tokens=160, donate=False)
+    for length in (3, 16, 48, 49, 64, 65, 145, 160):
+        datums = random_datums(length, [length])
+        (expected, reference), (found, result) = (one.forward_backward(state, datums) for one in (engine, laddered))
+        assert_matches(laddered.gradients(found), engine.gradients(expected))
+        assert_matches(result.outputs[0], reference.outputs[0])
 
 
 def test_a_scalar_return_is_an_already_weighted_sum(engine, state):

@@ -5,13 +5,10 @@ The compiler's memory figures leave out cuDNN's workspace, which only a real car
 
 import importlib.util
 from pathlib import Path
-from unittest import mock
 
 import jax
 import pytest
 from jax.experimental import topologies
-
-from jengine.kernels import cudnn
 
 MARKS = [
     pytest.mark.slow,
@@ -23,7 +20,6 @@ USABLE_GIB = 0.75 * 79.1
 
 
 def cards(count):
-    jax.clear_caches()  # A layer traced earlier would keep its choice of kernels.
     target = Path(__file__).with_name("target.txtpb").read_text()
     topology = topologies.get_topology_desc("h100", "cuda", target_config=target, topology=f"1x{-(-count // 8)}x8")
     return topology.devices[:count]
@@ -42,8 +38,7 @@ def compile_verb(engine, datums, verb):
         "optim_step": lambda state, _: engine.optim_step(state),
     }[verb]
     jitted = jax.jit(step, donate_argnums=0, keep_unused=True, compiler_options=engine.compiler_options)
-    with mock.patch.object(cudnn.fused, "check_compute_capability", lambda _: True):  # It asks a real device.
-        compiled = jitted.lower(engine._programs.abstract_state, batch).compile()
+    compiled = jitted.lower(engine._programs.abstract_state, batch).compile()
     memory = compiled.memory_analysis()
     total = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
     gib = (total + memory.temp_size_in_bytes) / 2**30
