@@ -191,19 +191,18 @@ def test_a_gpu_gets_cudnn_or_is_told_why_not(monkeypatch, caplog, change, reason
 @pytest.mark.parametrize(
     ("switch", "kind", "width", "expected"),
     [
-        ("", "H100 80GB HBM3", 128, CUDNN),
-        ("1", "H100 80GB HBM3", 128, HOPPER),
+        ("", "H100 80GB HBM3", 128, HOPPER),
+        ("0", "H100 80GB HBM3", 128, CUDNN),
         ("1", "GH200 480GB", 72, HOPPER),
         ("1", "H100 PCIe", 256, BLOCKWISE_GPU),
         ("1", "B200", 128, CUDNN),
     ],
 )
-def test_the_hopper_kernel_runs_when_asked_for_or_says_why_not(monkeypatch, caplog, switch, kind, width, expected):
+def test_the_hopper_kernel_is_chosen_where_it_runs_unless_switched_off(monkeypatch, switch, kind, width, expected):
     monkeypatch.setattr(attention.jax, "__version_info__", (0, 11, 2))
     monkeypatch.setenv("JENGINE_HOPPER_KERNELS", switch)
     device = types.SimpleNamespace(platform="gpu", compute_capability="9.0", device_kind=f"NVIDIA {kind}")
     assert choose_attention(device, jnp.dtype("bfloat16"), width, packing=True) is expected
-    assert ("needs a Hopper card" in caplog.text) == (switch == "1" and expected is not HOPPER)
     monkeypatch.setenv("JENGINE_HOPPER_KERNELS", "yes")
     with pytest.raises(jengine.ConfigError, match="JENGINE_HOPPER_KERNELS: 'yes' is not supported"):
         choose_attention(device, jnp.dtype("bfloat16"), width, packing=True)

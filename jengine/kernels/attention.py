@@ -56,8 +56,6 @@ def choose_attention(device: Any, dtype: jnp.dtype, head_width: int, *, packing:
         return BLOCKWISE_CPU
     if hopper.serves(dtype, device) and head_width <= 128:
         return HOPPER
-    if hopper.switched_on():
-        logger.warning("%s=1 needs a Hopper card, bfloat16, heads up to 128 wide and JAX 0.11.2", hopper.SWITCH)
     if obstacle := _cudnn_obstacle(device, dtype, head_width, packing):
         logger.warning("attention runs on the slow blockwise kernel, because %s", obstacle)
         return BLOCKWISE_GPU

@@ -14,7 +14,6 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh
 
 from jengine.batching.batch import Tokens
-from jengine.kernels import hopper
 from jengine.kernels.attention import Attention
 from jengine.kernels.matmul import EXPENSIVE
 from jengine.kernels.spans import Spans
@@ -64,10 +63,7 @@ class ContextSplit:
             padded = HeadShare.of(*heads, shards).queries * shards > heads[0]
             return cls(kernel, shards, "all_gather" if padded and not slow_spans else "all_to_all")
         if asked == "all_gather" and shards > 1 and slow_spans:
-            logger.warning(
-                "context_strategy=all_gather runs on a slow kernel without %s=1; all_to_all runs on %s",
-                *(hopper.SWITCH, kernel.name),
-            )
+            logger.warning("context_strategy=all_gather runs on a slow kernel here; all_to_all runs on %s", kernel.name)
         return cls(kernel, shards, asked)
 
     def pieces(self, tokens: int) -> np.ndarray:

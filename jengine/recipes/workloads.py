@@ -29,7 +29,7 @@ class Workload:
     microbatch_tokens: int
     lengths: Callable[[np.random.Generator], np.ndarray]
     unweighted_share: float = 0.0
-    recompute: Recompute = "selective"
+    recompute: Recompute = "none"
 
     def datums(self, lengths: np.ndarray, vocab_size: int, rng: np.random.Generator) -> list[Datum]:
         return [

@@ -73,23 +73,25 @@ def test_the_optimizer_step_works_in_place(tmp_path):
     ("settings", "calls", "mask"),
     [
         ({}, (2, 2), "PADDING_CAUSAL"),
-        ({"recompute": "none"}, (2, 2), "PADDING_CAUSAL"),
         ({"recompute": "full"}, (4, 2), "PADDING_CAUSAL"),
         ({"packing": False}, (2, 2), "CAUSAL"),
-        ({"verb": "forward"}, (2, 0), "PADDING_CAUSAL"),
     ],
     ids=str,
 )
-def test_mixed_lengths_run_on_cudnn(tmp_path, settings, calls, mask):
+def test_without_the_hopper_kernels_mixed_lengths_run_on_cudnn(tmp_path, monkeypatch, settings, calls, mask):
+    monkeypatch.setenv("JENGINE_HOPPER_KERNELS", "0")
     text, _ = compile_for_h100(tmp_path, QWEN3_1_7B | {"num_hidden_layers": 2}, "chat", devices=2, **settings)
     assert cudnn_calls(text) == calls
     assert set(re.findall(r'"mask_type": ?"(\w+)"', text)) == {mask}
 
 
-@pytest.mark.parametrize(("recompute", "calls"), [("none", (2, 2)), ("full", (4, 2))])
-def test_a_policy_reruns_the_hopper_kernels_as_it_says(tmp_path, monkeypatch, recompute, calls):
-    monkeypatch.setenv("JENGINE_HOPPER_KERNELS", "1")
-    text, _ = compile_for_h100(tmp_path, QWEN3_1_7B | {"num_hidden_layers": 2}, "chat", devices=2, recompute=recompute)
+@pytest.mark.parametrize(
+    ("settings", "calls"),
+    [({"recompute": "none"}, (2, 2)), ({"recompute": "full"}, (4, 2)), ({"verb": "forward"}, (2, 0))],
+    ids=str,
+)
+def test_a_policy_reruns_the_hopper_kernels_as_it_says(tmp_path, settings, calls):
+    text, _ = compile_for_h100(tmp_path, QWEN3_1_7B | {"num_hidden_layers": 2}, "chat", devices=2, **settings)
     assert kernel_calls(text, "attention") == kernel_calls(text, "mlp") == calls
 
 

@@ -38,8 +38,7 @@ def shipped(name, folder, model, *changes):
     ],
     ids=["8b", "8b-128k", "8b-128k-interleaved-all-gather", "70b"],
 )
-def test_a_step_fits_and_the_plan_is_within_15_percent(tmp_path, caplog, monkeypatch, name, devices, model, changes):
-    monkeypatch.setenv("JENGINE_HOPPER_KERNELS", str(int("train.context_strategy=all_gather" in changes)))
+def test_a_step_fits_and_the_plan_is_within_15_percent(tmp_path, caplog, name, devices, model, changes):
     config = shipped(name, tmp_path, model, *changes)
     text, gib = compile_step(config, devices)
     planned = sum(plan(config, devices)["memory_bytes"].values()) / 2**30

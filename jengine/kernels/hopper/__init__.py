@@ -11,21 +11,15 @@ import jax.numpy as jnp
 from jengine.errors import require_choice
 
 SWITCH = "JENGINE_HOPPER_KERNELS"
-# Off until the `gpu` tests have passed on a card.
-_DEFAULT = "0"
-
-
-def switched_on() -> bool:
-    setting = os.environ.get(SWITCH) or _DEFAULT
-    require_choice(SWITCH, setting, ("0", "1"))
-    return setting == "1"
 
 
 def serves(dtype: jnp.dtype, device: Any = None) -> bool:
     """Whether these kernels run on a device, by default that of the mesh being traced for."""
+    setting = os.environ.get(SWITCH) or "1"
+    require_choice(SWITCH, setting, ("0", "1"))
     device = device or jax.sharding.get_abstract_mesh().abstract_device
     is_hopper = re.search(r"\bG?H(100|200|800|20)\b", getattr(device, "device_kind", "")) is not None
-    return switched_on() and is_hopper and dtype == jnp.bfloat16 and jax.__version_info__ >= (0, 11, 2)
+    return setting == "1" and is_hopper and dtype == jnp.bfloat16 and jax.__version_info__ >= (0, 11, 2)
 
 
 def load(name: str) -> Any:

@@ -13,14 +13,12 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from jengine.kernels.hopper import common
-from jengine.kernels.hopper.common import ROWS, WORKERS, Ref, Ring, div, plgpu, rem
+from jengine.kernels.hopper.common import ROWS, WORKERS, Ref, Ring, div, plgpu
 
 _TOKENS, _COLUMNS, _DEPTH = WORKERS * ROWS, 256, 64
 _STAGES, _CLUSTER = 4, 2
 # Clusters go down this many rows of tiles before they move across, so that those rows stay in the cache.
 _BAND = 8
-# The steps between two prefetches.
-_AHEAD = 4
 
 
 def takes(tokens: int, width: int, inner: int) -> bool:
@@ -82,24 +80,19 @@ def backward(dy: jax.Array, down_weight: jax.Array, gate: jax.Array, up: jax.Arr
         dy, weight, gate, up = inputs
         rows = pl.ds(job.row, _TOKENS)
 
-        def saved(part: Any) -> list[Ref]:
-            return [x.at[rows, pl.ds(job.column + part * _DEPTH, _DEPTH)] for x in (gate, up)]
-
         @pl.loop(0, steps)
         def _(step: jax.Array) -> None:
             (slot, arrived), depth = buffers.ring.claim(job.step + step), pl.ds(step * _DEPTH, _DEPTH)
             plgpu.copy_gmem_to_smem(dy.at[rows, depth], buffers.left.at[slot], arrived)
             source = weight.at[depth, pl.ds(job.column, _COLUMNS)]
             plgpu.copy_gmem_to_smem(source, buffers.right[1].at[slot], arrived, collective_axes="cluster")
-            part = div(step - steps + _AHEAD * parts, _AHEAD)
-            for tile in saved(part):  # Into the cache, while memory is otherwise idle.
-                plgpu.async_prefetch(tile, predicate=(part >= 0) & (rem(steps - step, _AHEAD) == 0))
 
         @pl.loop(0, parts)
         def _(part: jax.Array) -> None:  # The saved gate and up follow the product's tiles through the ring.
             slot, arrived = buffers.ring.claim(job.step + steps + part)
-            for source, target in zip(saved(part), (buffers.left, buffers.right[0]), strict=True):
-                plgpu.copy_gmem_to_smem(source, target.at[slot, :_TOKENS], arrived)
+            columns = pl.ds(job.column + part * _DEPTH, _DEPTH)
+            for source, target in ((gate, buffers.left), (up, buffers.right[0])):
+                plgpu.copy_gmem_to_smem(source.at[rows, columns], target.at[slot, :_TOKENS], arrived)
 
     def work(outputs: Sequence[Ref], buffers: _Buffers, worker: jax.Array, job: _Job) -> None:
         product = _multiply(buffers, worker, job, steps, lambda slot: buffers.right[1].at[slot])
