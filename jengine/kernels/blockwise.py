@@ -1,4 +1,4 @@
-"""Attention in plain JAX, a block at a time: for CPUs, float32, and GPUs that cuDNN does not serve."""
+"""Attention in plain JAX, a block at a time: for CPUs, float32, and GPUs that no faster kernel serves."""
 
 import functools
 from collections.abc import Callable
