@@ -126,7 +126,9 @@ def test_activation_memory_is_flat_from_4_to_64_micro_batches(model):
 def test_activation_memory_falls_with_the_context_size(tiny_folder, strategy):
     sizes = {"num_hidden_layers": 6, "hidden_size": 64, "intermediate_size": 224}
     model = jengine.load_model(tiny_folder, pretrained=False, num_attention_heads=16, num_key_value_heads=4, **sizes)
-    engines = (make_engine(model, mesh={"context": size}, context_strategy=strategy) for size in (1, 2, 4))
+    # Four devices each time, because a lone CPU device gets another of XLA's schedulers.
+    meshes = ({"context": size, "replica": 4 // size} for size in (1, 2, 4))
+    engines = (make_engine(model, mesh=mesh, context_strategy=strategy) for mesh in meshes)
     whole, half, quarter = (temporary_bytes(engine, random_datums(0, [8192])) for engine in engines)
     print(f"{strategy}: {whole:,}, {half:,} and {quarter:,} bytes")
     assert half < 1.2 * whole / 2 and quarter < 1.2 * whole / 4
