@@ -78,6 +78,14 @@ def test_blockwise_attention_matches_the_reference(lengths):
     check_kernel(BLOCKWISE_CPU, lengths, jnp.float32, 1e-5)
 
 
+def test_a_token_that_sees_only_itself_gives_its_query_and_key_no_gradient():
+    q, k, v, cotangent = jnp.asarray(np.random.default_rng(0).normal(size=(4, 8, 2, 64)), jnp.float32)
+    segments = jnp.ones((1, 8), int)
+    found = values_and_gradients(lambda *qkv: BLOCKWISE_CPU.apply(*qkv, segments, 0.125), (q, k, v), cotangent)
+    assert not found[1].any() and not found[2].any()
+    assert_matches({0: found[0], 3: found[3]}, {0: v, 3: cotangent})
+
+
 def check_spans(kernel, dtype, tolerance):
     """Two distant runs of queries against every key, as under context parallelism."""
     rng, owner = np.random.default_rng(0), np.repeat(np.arange(4), [130, 500, 1, 393])

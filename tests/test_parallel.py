@@ -66,9 +66,8 @@ def test_random_datums_match_one_device_running_one_at_a_time(deep, plain, seed,
     tokens = int(rng.integers(70, 97))
     engine = make_engine(deep, mesh=mesh, microbatch_tokens=tokens, **settings)
     state = engine.init()
-    # One Datum is fewer than the stages, and 7, 13 and 5 end inside shards. One token is never the whole call: its
-    # queries have no gradient, so the reference would be nothing but rounding.
-    for lengths in ([2], [7, 13, 1, 5], [tokens, *rng.integers(1, tokens, size=rng.integers(6, 12))]):
+    # One Datum is fewer than the stages, and 7, 13 and 5 end inside shards.
+    for lengths in ([1], [7, 13, 1, 5], [tokens, *rng.integers(1, tokens, size=rng.integers(6, 12))]):
         datums = mixed_datums(rng.integers(1000), lengths)
         gradients, loss, outputs = one_at_a_time(*plain, datums, mixed_loss)
         state, result = engine.forward_backward(state, datums, mixed_loss)

@@ -52,12 +52,14 @@ def _forward(
 def _backward(scale: float, block: int, saved: tuple[Any, ...], d_out: jax.Array) -> tuple[Any, ...]:
     q, k, v, spans, out, log_sum = saved
     expected = jnp.sum(out.astype(jnp.float32) * d_out, axis=-1)
+    # The softmax of one key is constant. Its gradient is set to 0, because the two terms cancel only within rounding.
+    scales = jnp.where(spans.first < spans.last, scale, 0.0)[:, None, None, None]
 
     def visit(rows: "_Block", columns: "_Block", carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         dq, dk, dv = carry
         p = jnp.exp(_scores(scale, q, k, spans, rows, columns) - rows.read(log_sum)[..., None])
         dp = einsum("qngd,knd->qngk", rows.read(d_out), columns.read(v), jnp.float32)
-        ds = (p * (dp - rows.read(expected)[..., None]) * scale).astype(q.dtype)
+        ds = (p * (dp - rows.read(expected)[..., None]) * rows.read(scales)).astype(q.dtype)
         return (
             rows.add(dq, einsum("qngk,knd->qngd", ds, columns.read(k), jnp.float32)),
             columns.add(dk, einsum("qngk,qngd->knd", ds, rows.read(q), jnp.float32)),
