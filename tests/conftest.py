@@ -1,6 +1,8 @@
 import jax
 import pytest
 
+import quick_compile
+
 pytest.register_assert_rewrite("support")
 
 
@@ -9,6 +11,8 @@ def pytest_configure(config):
     jax.config.update("jax_num_cpu_devices", 8)
     if config.option.markexpr != "gpu":
         jax.config.update("jax_platforms", "cpu")
+    if config.option.markexpr == "not slow":
+        quick_compile.install()
 
 
 def pytest_runtest_setup(item):

@@ -1,0 +1,35 @@
+"""Shorten compilation, where tiny models spend most of their time. It leans on JAX's private parts."""
+
+import os
+import time
+
+import jax
+
+FLAGS = (
+    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
+    "--xla_cpu_parallel_codegen_split_count=1"
+)
+
+
+def install():
+    """Skip LLVM's optimisations, and let engines with the same program share it. Newer JAX is left as it is."""
+    if jax.__version_info__ >= (0, 12):
+        return
+    from jax._src import compiler
+
+    os.environ.setdefault("XLA_FLAGS", FLAGS)
+    compile_, kept = compiler.backend_compile_and_load, {}
+
+    # In memory, because programs from JAX's own cache abort on a CPU mesh.
+    def compile_once(backend, module, devices, options, host_callbacks):
+        if host_callbacks:
+            return compile_(backend, module, devices, options, host_callbacks)
+        key = module.operation.get_asm(enable_debug_info=False), tuple(devices), options.SerializeAsString()
+        if key in kept:
+            return kept[key]
+        start, program = time.monotonic(), compile_(backend, module, devices, options, ())
+        if time.monotonic() - start > 1:
+            kept[key] = program
+        return program
+
+    compiler.backend_compile_and_load = compile_once
