@@ -7,9 +7,9 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
+from jengine.cli.data_options import add_inspect
 from jengine.cli.terminal import LogHandler, plain
 from jengine.errors import JengineError, memory_advice
 
@@ -69,14 +69,7 @@ def _parser() -> argparse.ArgumentParser:
     plan.add_argument("--devices", type=int, required=True, metavar="N", help="the number of 80 GB GPUs")
     plan.add_argument("--json", action="store_true", help="print the figures as JSON, in bytes")
 
-    inspect = commands.add_parser("inspect", help="show what a data file would train on")
-    inspect.add_argument("file", type=Path, help="a JSONL file of `messages`, `text` or preference rows")
-    inspect.add_argument("--model", required=True, help="a Hub name or a folder; its weights are not loaded")
-    inspect.add_argument("--json", action="store_true", help="print a JSON line for each Datum")
-    inspect.add_argument("--max-length", type=int, help="as data.max_length")
-    inspect.add_argument("--chat-template", type=Path, help="as data.chat_template")
-    inspect.add_argument("--limit", type=int, help="samples to show (default: 5, or all with --json)")
-    inspect.set_defaults(run=_inspect)
+    add_inspect(commands)
 
     chat = commands.add_parser("chat", help="talk to a model: each line of standard input gets a reply")
     chat.add_argument("folder", help="a model or a LoRA adapter, as a folder or a Hub name")
@@ -174,21 +167,6 @@ def _plan(args: argparse.Namespace) -> None:
     jax.config.update("jax_platforms", "cpu")  # A GPU here may be someone else's.
     figures = plan(config, args.devices)
     print(json.dumps(figures) if args.json else plan_text(figures))
-
-
-def _inspect(args: argparse.Namespace) -> None:
-    from jengine.cli.inspect import inspect
-    from jengine.data.dataset import DEFAULT_MAX_LENGTH
-
-    max_length = DEFAULT_MAX_LENGTH if args.max_length is None else args.max_length
-    inspect(
-        args.file,
-        args.model,
-        as_json=args.json,
-        max_length=max_length,
-        limit=args.limit,
-        chat_template=args.chat_template,
-    )
 
 
 def _chat(args: argparse.Namespace) -> None:

@@ -1,39 +1,12 @@
 """The settings of a training run."""
 
-import os
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import pydantic
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import Field
 
-from jengine.data.dataset import DEFAULT_MAX_LENGTH
-from jengine.datum import Weighting
-
-
-def _not_a_flag(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("expected a number")
-    return value
-
-
-def _a_path(value: Any) -> Any:
-    if value == "" or not isinstance(value, str | os.PathLike):
-        raise ValueError("expected a path")
-    return value
-
-
-Integer = Annotated[int, BeforeValidator(_not_a_flag)]
-Number = Annotated[float, BeforeValidator(_not_a_flag), Field(ge=0, allow_inf_nan=False)]
-Count = Annotated[Integer, Field(gt=0)]
-Positive = Annotated[Number, Field(gt=0)]
-Beta = Annotated[Number, Field(lt=1)]
-Name = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)]
-Location = Annotated[Path, BeforeValidator(_a_path), AfterValidator(lambda path: Path(os.path.expanduser(path)))]
-
-
-class Section(pydantic.BaseModel):
-    model_config = pydantic.ConfigDict(extra="forbid", frozen=True)
+from jengine.recipes.data_config import DataConfig
+from jengine.recipes.fields import Beta, Count, Integer, Location, Name, Number, Positive, Section
 
 
 class LoraConfig(Section):
@@ -50,14 +23,6 @@ class ModelConfig(Section):
     lora: LoraConfig | None = None
     adapter: Name | None = None
     overrides: dict[str, Any] = Field(default_factory=dict)
-
-
-class DataConfig(Section):
-    train: Location
-    eval: Location | None = None
-    max_length: Annotated[Integer, Field(ge=2)] = DEFAULT_MAX_LENGTH
-    weighting: Weighting = "token"
-    chat_template: Location | None = None
 
 
 class TrainConfig(Section):

@@ -5,12 +5,9 @@ import json
 import logging
 import math
 import re
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from jengine.batching.samples import Accepted, check_datums, fingerprint
-from jengine.data.dataset import Sample
 from jengine.errors import ConfigError
 from jengine.io.checkpoint import MANIFEST
 from jengine.io.folders import staging, write_json, write_once
@@ -18,7 +15,7 @@ from jengine.io.hub import read_json
 from jengine.model import Model
 from jengine.parallel.group import Group
 from jengine.recipes.config import Config
-from jengine.recipes.objectives import datums_of
+from jengine.recipes.feed import Feed
 from jengine.recipes.step_info import TrainStepInfo
 
 logger = logging.getLogger(__name__)
@@ -35,9 +32,9 @@ class RunFolder:
     def checkpoint(self, step: int) -> Path:
         return self.path / "checkpoints" / f"step-{step}"
 
-    def open(self, config: Config, model: Model, samples: Sequence[Sample], steps: int) -> int:
+    def open(self, config: Config, model: Model, feed: Feed, steps: int) -> int:
         """Start the run or take it up again. Returns the step of the newest finished checkpoint, or 0."""
-        record = {"identity": _identity(config, model, samples), "config": config.model_dump(mode="json")}
+        record = {"identity": _identity(config, model, feed), "config": config.model_dump(mode="json")}
         identities = self._group.gather(lambda: json.dumps(record["identity"]))
         for member, identity in zip(self._group.members, identities, strict=True):
             if changes := _changes(json.loads(identities[0]), json.loads(identity)):
@@ -90,20 +87,17 @@ class RunFolder:
             logger.warning("resuming with changed settings: %s", changes)
 
 
-def _identity(config: Config, model: Model, samples: Sequence[Sample]) -> dict[str, Any]:
+def _identity(config: Config, model: Model, feed: Feed) -> dict[str, Any]:
     """What decides the model and the samples of each step. A resumed run must agree on all of it."""
-    checksum = fingerprint(check_datums(datums_of(samples), Accepted(model.architecture.vocab_size)))
     return {
         "model.name": model.name,
         "model.pretrained": config.model.pretrained,
         "model.lora": config.model.lora and config.model.lora.model_dump(),
         "model.adapter": config.model.adapter,
         "the model's config": hashlib.sha256(json.dumps(model.config, sort_keys=True).encode()).hexdigest()[:12],
-        "the tokens and weights of data.train": f"{len(samples)} samples with checksum {checksum:08x}",
         # A resumed run reads it again from the model's files.
-        "the checksum of DPO's reference": model.checksum(model.architecture.tensors) if len(samples[0]) == 2 else None,
-        "train.batch_size": config.train.batch_size,
-        "train.seed": config.train.seed,
+        "the checksum of DPO's reference": model.checksum(model.architecture.tensors) if feed.pairs else None,
+        **feed.identity,
     }
 
 

@@ -1,30 +1,31 @@
 """From a config to its mesh, model, Datums and engine."""
 
-from pathlib import Path
 from typing import NamedTuple
 
 import optax
 from jax.sharding import Mesh
 
 from jengine.data.chat import Renderer
-from jengine.data.dataset import Sample, load_samples
+from jengine.data.dataset import Sample
 from jengine.engine.engine import Engine
-from jengine.errors import ConfigError, DatumError
+from jengine.errors import ConfigError
 from jengine.io.load import load_model
 from jengine.io.tokenizer import load_tokenizer
 from jengine.lora import Lora
 from jengine.model import Model
+from jengine.parallel.group import Group
 from jengine.parallel.launch import initialize_distributed
 from jengine.parallel.layout import check_layout
 from jengine.parallel.mesh import check_mesh, make_mesh
 from jengine.recipes.config import Config, ModelConfig
+from jengine.recipes.feed import Feed, check_files
 
 
 class Inputs(NamedTuple):
     model: Model
     renderer: Renderer
-    samples: list[Sample]
-    held_out: list[Sample]
+    checked: list[Sample]
+    feed: Feed
 
 
 def join_mesh(config: Config) -> Mesh:
@@ -36,19 +37,14 @@ def join_mesh(config: Config) -> Mesh:
 
 def load_inputs(config: Config, mesh: Mesh) -> Inputs:
     # Both are said before a long download.
-    for path in filter(None, (config.data.train, config.data.eval)):
-        if not path.is_file():
-            raise ConfigError(f"{path}: no such file")
+    check_files(config)
     model = open_model(config.model, pretrained=False)
     check_layout(model.architecture, mesh.shape, config.train.pipeline_chunks)
     if config.model.pretrained:
         model = open_model(config.model, pretrained=True)
     renderer = Renderer(load_tokenizer(model.folder, config.data.chat_template))
-    samples = _read(config.data.train, config, model, renderer)
-    held_out = [] if config.data.eval is None else _read(config.data.eval, config, model, renderer)
-    if held_out and len(held_out[0]) != len(samples[0]):
-        raise ConfigError("data.train and data.eval: expected preference pairs in both files or in neither")
-    return Inputs(model, renderer, samples, held_out)
+    feed = Feed(config, renderer, model.architecture.vocab_size, Group.of(mesh))
+    return Inputs(model, renderer, feed.checked, feed)
 
 
 def open_model(section: ModelConfig, *, pretrained: bool) -> Model:
@@ -73,17 +69,3 @@ def build_engine(config: Config, model: Model, mesh: Mesh, optimizer: optax.Grad
         pipeline_chunks=config.train.pipeline_chunks,
         context_strategy=config.train.context_strategy,
     )
-
-
-def _read(path: Path, config: Config, model: Model, renderer: Renderer) -> list[Sample]:
-    data, budget = config.data, config.train.microbatch_tokens
-    samples = load_samples(
-        path, renderer, max_length=data.max_length, weighting=data.weighting, vocab_size=model.architecture.vocab_size
-    )
-    for line, sample in samples.items():
-        if budget is not None and (length := max(len(datum.model_inputs["input_ids"]) for datum in sample)) > budget:
-            raise DatumError(
-                f"{path}, line {line}: expected at most train.microbatch_tokens={budget} tokens, got {length}; "
-                "raise it, or lower data.max_length"
-            )
-    return list(samples.values())

@@ -1,5 +1,6 @@
 """The training loop, the same for every model."""
 
+import contextlib
 import dataclasses
 import logging
 import math
@@ -12,8 +13,6 @@ import numpy as np
 from tqdm import tqdm
 
 from jengine.data.chat import Renderer
-from jengine.data.dataset import Sample
-from jengine.data.order import batch_indices, steps_per_epoch
 from jengine.engine.engine import Engine
 from jengine.engine.state import TrainState
 from jengine.errors import ConfigError
@@ -22,6 +21,7 @@ from jengine.io.export import check_export_folder, export_adapter, export_model
 from jengine.model import Model
 from jengine.parallel.group import Group
 from jengine.recipes.config import Config
+from jengine.recipes.feed import Feed
 from jengine.recipes.load_config import ConfigLike, load_config
 from jengine.recipes.objectives import Objective, Preference, Supervised
 from jengine.recipes.optimizer import adamw
@@ -31,7 +31,6 @@ from jengine.recipes.step_info import TrainStepInfo
 
 logger = logging.getLogger(__name__)
 Hook = Callable[[TrainStepInfo], object]
-_EVAL_CALL_SAMPLES = 256
 
 
 def train(config: ConfigLike, hooks: Iterable[Hook] = ()) -> None:
@@ -42,21 +41,22 @@ def train(config: ConfigLike, hooks: Iterable[Hook] = ()) -> None:
     config, hooks = load_config(config), _check_hooks(hooks)
     mesh = join_mesh(config)
     group = Group.of(mesh)
-    model, renderer, samples, held_out = group.together(lambda: load_inputs(config, mesh))
-    steps = _count_steps(config, len(samples))
+    model, renderer, _, feed = group.together(lambda: load_inputs(config, mesh))
+    steps = _count_steps(config, feed.steps_per_epoch)
     engine = build_engine(config, model, mesh, adamw(config.optimizer, steps))
     folder = RunFolder(config.output_dir, group)
     check_export_folder(folder.model, model)
-    done, pairs = folder.open(config, model, samples, steps), len(samples[0]) == 2
+    done, pairs = folder.open(config, model, feed, steps), feed.pairs
     kind, resuming = "pairs with DPO" if pairs else "samples", f", resuming after step {done}" * bool(done)
-    logger.info("training on %d %s for %d steps%s", len(samples), kind, steps, resuming)
+    logger.info("training on %d %s for %d steps%s", feed.samples_per_epoch, kind, steps, resuming)
     state: Any = engine.init(config.train.seed) if pairs or not done else None
     objective = Preference(engine, state, config.train.dpo_beta, group) if pairs else Supervised(engine)
     if done:
         del state  # It makes room for the checkpoint.
         state = load_checkpoint(folder.checkpoint(done), engine)
     _warn_of_untrained_end_token(model, renderer)
-    state = _Loop(config, engine, objective, group, samples, held_out, folder, hooks).run(state, done, steps)
+    state = _Loop(config, engine, objective, group, feed, folder, hooks).run(state, done, steps)
+    feed.report()
     tokenizer = renderer.tokenizer if config.data.chat_template else None
     if model.lora is not None:
         export_adapter(folder.adapter, engine, state, tokenizer=tokenizer)
@@ -71,20 +71,23 @@ class _Loop:
     engine: Engine
     objective: Objective
     group: Group
-    samples: list[Sample]
-    held_out: list[Sample]
+    feed: Feed
     folder: RunFolder
     hooks: list[Hook]
 
     def run(self, state: TrainState, done: int, steps: int) -> TrainState:
         initial = None if done else self._evaluate(state, 0)
-        batch = self._batch(done + 1)
-        with tqdm(total=steps, initial=done, unit="step", disable=None if self.group.first else True) as bar:
+        with (
+            contextlib.closing(self.feed.batches(done + 1, steps)) as samples,
+            tqdm(total=steps, initial=done, unit="step", disable=None if self.group.first else True) as bar,
+        ):
+            batches = map(self.objective.prepare, samples)
+            batch = next(batches, None)
             for step in range(done + 1, steps + 1):
                 start = time.perf_counter()
                 state, call = self.objective.backward(state, batch)
                 state, result = self.engine.optim_step(state)
-                batch = self._batch(step + 1)  # While the device works.
+                batch = next(batches, None)  # While the device works.
                 info = TrainStepInfo.of(
                     step, jax.block_until_ready(result), call.statistics, time.perf_counter() - start
                 )
@@ -98,15 +101,10 @@ class _Loop:
                     hook(info)
         return state
 
-    def _batch(self, step: int) -> Any:
-        indices = batch_indices(step, len(self.samples), self.config.train.batch_size, self.config.train.seed)
-        return self.objective.prepare([self.samples[index] for index in self.group.share_of(indices)])
-
     def _evaluate(self, state: TrainState, step: int) -> float | None:
-        if not self.held_out:
+        sums = [self.objective.score(state, self.objective.prepare(call)) for call in self.feed.held_out()]
+        if not sums:
             return None
-        calls = (self.held_out[at : at + _EVAL_CALL_SAMPLES] for at in range(0, len(self.held_out), _EVAL_CALL_SAMPLES))
-        sums = [self.objective.score(state, self.objective.prepare(self.group.share_of(call))) for call in calls]
         loss = sum(float(loss_sum) for loss_sum, _ in sums) / sum(float(weight_sum) for _, weight_sum in sums)
         logger.info("held-out loss after %d steps: %.4f", step, loss)
         return loss
@@ -132,12 +130,12 @@ def _check_hooks(hooks: Iterable[Hook]) -> list[Hook]:
     return listed
 
 
-def _count_steps(config: Config, samples: int) -> int:
+def _count_steps(config: Config, steps_per_epoch: int) -> int:
     """One epoch by default; with both `steps` and `epochs`, whichever ends first."""
     steps, epochs = config.train.steps, config.train.epochs
     if steps is not None and epochs is None:
         return steps
-    by_epochs = math.ceil(round((epochs or 1) * steps_per_epoch(samples, config.train.batch_size), 6))
+    by_epochs = math.ceil(round((epochs or 1) * steps_per_epoch, 6))
     return max(1, min(by_epochs, steps or by_epochs))
 
 
