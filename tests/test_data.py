@@ -1,4 +1,4 @@
-"""Files to chats to Datums. The tokenizer has one token a byte, so trained tokens can be read as text."""
+"""Chats to Datums. The tokenizer has one token a byte, so trained tokens can be read as text."""
 
 import itertools
 import json
@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import jengine
+from data_support import load, renderer_of
 from jengine.data.chat import Renderer
-from jengine.data.dataset import load_samples
-from jengine.data.order import batch_indices
+from jengine.data.forms import examples_of
 from jengine.io.hub import locate
 from jengine.io.tokenizer import load_tokenizer
 from support import CHATML, chat, write_rows, write_tokenizer
@@ -41,15 +41,19 @@ def renderer(folder, template=CHATML):
     return Renderer(load_tokenizer(write_tokenizer(folder, template)))
 
 
+def rendered(render, row):
+    return render(*examples_of(row, {}))
+
+
 def trained_text(render, row):
-    tokens, trained, _ = render(row)
+    tokens, trained, _ = rendered(render, row)
     runs = itertools.groupby(zip(tokens.tolist(), trained, strict=True), key=lambda pair: pair[1])
     return [render.tokenizer.decode([token for token, _ in run]) for on, run in runs if on]
 
 
 @pytest.fixture(scope="module")
 def render(tiny_folder):
-    return Renderer(load_tokenizer(tiny_folder))
+    return renderer_of(tiny_folder)
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
@@ -81,11 +85,29 @@ def test_reasoning_and_tool_calls_are_trained_and_tool_results_are_not(tmp_path,
     assert found == ['<think>hm</think>[f {"x": 1}][g {"x": 1}]<|call|>', "<think>so</think>14<|end|>"]
 
 
+def test_a_tool_chat_has_the_ids_of_its_whole_rendering_in_each_spelling(tmp_path):
+    render, calls = renderer(tmp_path, REASONING), [{"name": name, "arguments": {"x": 1}} for name in "fg"]
+    sharegpt = [
+        {"from": "human", "value": "q"},
+        {"from": "function_call", "value": json.dumps(calls), "reasoning": "hm"},
+        {"from": "observation", "value": "7"},
+        {"from": "tool", "value": 7},
+        {"from": "gpt", "value": "14", "thinking": "so"},
+    ]
+    expected = (
+        '<|start|>tools\n[{"name": "f"}]<|end|>\n<|start|>user\nq<|end|>\n<|start|>assistant\n<think>hm</think>'
+        '[f {"x": 1}][g {"x": 1}]<|call|>\n<|start|>tool\n7<|end|>\n<|start|>tool\n7<|end|>\n'
+        "<|start|>assistant\n<think>so</think>14<|end|>\n"
+    )
+    for row in (tool_chat({"x": 1}), {"conversations": sharegpt, "tools": '[{"name": "f", "strict": null}]'}):
+        assert rendered(render, row).tokens.tolist() == render.tokenizer.encode(expected)
+
+
 def test_reasoning_that_the_template_drops_is_reported(tmp_path, caplog):
     render, row = renderer(tmp_path, REASONING), chat("a", "b", "c", "d")
     row["messages"][1]["reasoning_content"] = "lost"
     assert trained_text(render, row) == ["b<|end|>", "<think></think>d<|end|>"]
-    load_samples(write_rows(tmp_path / "rows.jsonl", [chat("a", "b"), row]), render, max_length=99)
+    load(write_rows(tmp_path / "rows.jsonl", [chat("a", "b"), row]), render, max_length=99)
     assert "line 2: the chat template drops some assistant reasoning_content" in caplog.text
 
 
@@ -94,7 +116,7 @@ def test_whatever_else_the_template_drops_is_reported(tmp_path):
     row = chat("a", "<think>why</think>b") | {"tools": [{"name": "f"}]}
     row["messages"].insert(0, {"role": "developer", "content": "Be brief."})
     assert renderer(tmp_path, template)(row).dropped == {"tools", "developer content", "assistant content"}
-    assert not renderer(tmp_path, REASONING)(tool_chat({})).dropped
+    assert not rendered(renderer(tmp_path, REASONING), tool_chat({})).dropped
 
 
 def test_a_rewritten_turn_that_closes_with_another_token_stops_there(tmp_path):
@@ -137,10 +159,10 @@ def test_smollm2_trains_both_assistant_end_tokens_though_pad_equals_eos():
 )
 def test_a_file_as_people_save_it_gives_the_same_datums(tmp_path, render, encoding, newline, role):
     rows = [chat("é\u2028", "b"), {"text": "ü"}]
-    expected = load_samples(write_rows(tmp_path / "clean.jsonl", rows), render, max_length=99)
+    expected = load(write_rows(tmp_path / "clean.jsonl", rows), render, max_length=99)
     text = newline.join(json.dumps(row, ensure_ascii=False) for row in rows).replace('"user"', f'"{role}"')
     (tmp_path / "saved.jsonl").write_bytes(text.encode(encoding))
-    found = load_samples(tmp_path / "saved.jsonl", render, max_length=99)
+    found = load(tmp_path / "saved.jsonl", render, max_length=99)
     for [one], [other] in zip(found.values(), expected.values(), strict=True):
         np.testing.assert_equal(vars(one), vars(other))
 
@@ -155,7 +177,7 @@ def test_a_file_as_people_save_it_gives_the_same_datums(tmp_path, render, encodi
         (b'{"text": "\xe9"}', "not valid UTF-8"),
         (b'{"text": "\\ud800"}', "surrogate"),
         (b'{"text": 5}', "text: expected a string"),
-        (b'{"question": "a"}', "'messages', 'text' or 'chosen', got.*question"),
+        (b'{"question": "a"}', "'input_ids' or 'text', got.*question.*data.columns"),
         (b'{"messages": []}', "at least one message"),
         (b'{"messages": ["a"]}', r"messages\[0\]: expected an object"),
         (b'{"messages": [{"role": "asistant", "content": "a"}]}', "did you mean 'assistant'"),
@@ -171,14 +193,14 @@ def test_a_file_as_people_save_it_gives_the_same_datums(tmp_path, render, encodi
 def test_a_broken_row_is_reported_with_file_line_and_cause(tmp_path, render, line, message):
     (tmp_path / "rows.jsonl").write_bytes(b'{"text": "fine"}\n\n' + line + b"\n")
     with pytest.raises(jengine.DatumError, match=f"rows.jsonl, line 3: .*{message}"):
-        load_samples(tmp_path / "rows.jsonl", render, max_length=99)
+        load(tmp_path / "rows.jsonl", render, max_length=99)
 
 
 def test_samples_that_lose_targets_are_reported_with_their_lines(tmp_path, render, caplog):
     path = write_rows(
         tmp_path / "rows.jsonl", [chat("a", "b"), chat("a" * 40, "b" * 5), chat("a", "b" * 20), chat("a")]
     )
-    datums = load_samples(path, render, max_length=32)
+    datums = load(path, render, max_length=32)
     assert {line: int(x.loss_fn_inputs["weights"].sum()) for line, [x] in datums.items()} == {1: 2, 3: 12}
     for report in (
         "line 2: skipped, with no target within max_length=32",
@@ -188,7 +210,7 @@ def test_samples_that_lose_targets_are_reported_with_their_lines(tmp_path, rende
     ):
         assert report in caplog.text
     with pytest.raises(jengine.DatumError, match="no usable row.*lines 1, 2, 3: skipped"):
-        load_samples(path, render, max_length=5)
+        load(path, render, max_length=5)
 
 
 def test_a_preference_row_in_any_usual_form_weights_only_its_two_replies(tmp_path, render):
@@ -199,7 +221,7 @@ def test_a_preference_row_in_any_usual_form_weights_only_its_two_replies(tmp_pat
         {"prompt": "c", "chosen": [*history, good], "rejected": [*history, bad], "messages": [*history, good]},
         {"prompt": "a", "chosen": "yes", "rejected": "no"},
     ]
-    samples = load_samples(write_rows(tmp_path / "rows.jsonl", rows), render, max_length=99)
+    samples = load(write_rows(tmp_path / "rows.jsonl", rows), render, max_length=99)
     for line, pair in samples.items():
         targets = [(x.loss_fn_inputs["target_tokens"], x.loss_fn_inputs["weights"] > 0) for x in pair]
         assert [render.tokenizer.decode(ids[trained]) for ids, trained in targets] == ["yes<|end|>", "no<|end|>"]
@@ -214,7 +236,7 @@ def test_a_preference_row_keeps_its_system_prompt_and_greeting_and_equal_sides_a
         {side: greeting + chat("a", reply)["messages"] for side, reply in (("chosen", "b"), ("rejected", "c"))},
         {"prompt": "a", "chosen": "b", "rejected": "b"},
     ]
-    samples = load_samples(write_rows(tmp_path / "rows.jsonl", rows), render, max_length=99)
+    samples = load(write_rows(tmp_path / "rows.jsonl", rows), render, max_length=99)
     for pair, text in zip(samples.values(), ("Be terse", "Hello"), strict=True):
         assert all(text in render.tokenizer.decode(x.model_inputs["input_ids"]) for x in pair)
         assert [x.loss_fn_inputs["weights"].sum() for x in pair] == [2, 2]
@@ -238,14 +260,9 @@ def test_a_preference_row_keeps_its_system_prompt_and_greeting_and_equal_sides_a
 def test_a_broken_preference_row_is_reported(tmp_path, render, row, message):
     path = write_rows(tmp_path / "rows.jsonl", [{"prompt": "a", "chosen": "b", "rejected": "c"}, row])
     with pytest.raises(jengine.DatumError, match=f"rows.jsonl, line 2: .*{message}"):
-        load_samples(path, render, max_length=99)
+        load(path, render, max_length=99)
 
 
 def test_a_chat_needs_a_template(tmp_path):
     with pytest.raises(jengine.ConfigError, match="data.chat_template"):
         renderer(tmp_path, None)(chat("a", "b"))
-
-
-def test_each_epoch_has_every_sample_once_in_a_new_order():
-    epochs = [[i for step in range(start, start + 3) for i in batch_indices(step, 11, 4, seed=0)] for start in (1, 4)]
-    assert sorted(epochs[0]) == sorted(epochs[1]) == list(range(11)) and epochs[0] != epochs[1]

@@ -1,44 +1,77 @@
-"""`jengine inspect`: show what a file would train on."""
+"""`jengine inspect`: show what data would train on."""
 
+import array
+import contextlib
 import itertools
 import json
-from pathlib import Path
+import sys
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+from tqdm import tqdm
+
 from jengine.cli.terminal import plain
-from jengine.data.chat import Renderer
-from jengine.data.dataset import load_samples
+from jengine.data.dataset import Dataset, Outcome
+from jengine.data.figures import histogram, packing_efficiency
 from jengine.data.pairs import SIDES
+from jengine.data.prefetch import prefetch
+from jengine.data.samples import Sample
+from jengine.data.survey import survey
+from jengine.data.tally import Tally
 from jengine.datum import Datum
-from jengine.errors import ConfigError
-from jengine.io.hub import locate
-from jengine.io.tokenizer import load_tokenizer
 
 OPEN, CLOSE = "⟦", "⟧"
-_SHOWN = 5
+_SHOWN, _ROWS_A_TASK, _BAR = 5, 64, 40
 
 
-def inspect(
-    file: Path, model: str, *, as_json: bool, max_length: int, limit: int | None, chat_template: Path | None
-) -> None:
-    if max_length < 2 or (limit is not None and limit < 0):
-        raise ConfigError("expected a --max-length of at least 2, and a --limit that is not negative")
-    tokenizer = load_tokenizer(locate(model), chat_template)
-    samples = load_samples(file, Renderer(tokenizer), max_length=max_length)
+def inspect(dataset: Dataset, tokenizer: Any, *, as_json: bool, limit: int | None, batch_size: int) -> None:
+    found = survey(dataset)
+    tally = found.tally if found.whole else Tally()
+    samples = iter(found.samples.items()) if found.whole else _read_all(dataset, tally)
     if as_json:
-        for datum in itertools.chain.from_iterable(itertools.islice(samples.values(), limit)):
+        for datum in (datum for _, sample in itertools.islice(samples, limit) for datum in sample):
             print(json.dumps({name: x.tolist() for name, x in {**datum.model_inputs, **datum.loss_fn_inputs}.items()}))
+        tally.log()
         return
-    for line, sample in itertools.islice(samples.items(), _SHOWN if limit is None else limit):
+    lengths, targets, count = array.array("i"), array.array("i"), 0
+    for count, (number, sample) in enumerate(samples, 1):
         for datum, side in zip(sample, [""] if len(sample) == 1 else [f", {side}" for side in SIDES], strict=True):
-            print(f"--- line {line}{side}: {_counts([datum])}\n{_marked(datum, tokenizer)}")
-    datums = [datum for sample in samples.values() for datum in sample]
-    print(f"--- {len(samples)} samples, {_counts(datums)}; trained tokens are in {OPEN} {CLOSE}")
+            lengths.append(len(datum.loss_fn_inputs["weights"]) + 1)
+            targets.append(np.count_nonzero(datum.loss_fn_inputs["weights"]))
+            if count <= (_SHOWN if limit is None else limit):
+                place = dataset.place(number)
+                name = plain(str(place)) if len(dataset.file_spans) > 1 else f"{place.unit} {place.number}"
+                heading = f"--- {name}{side}: {lengths[-1]} tokens, {targets[-1]} trained"
+                tqdm.write(f"{heading}\n{_marked(datum, tokenizer)}", file=sys.stdout)
+    tally.log()
+    print(f"--- {count} samples, {sum(lengths)} tokens, {sum(targets)} trained; trained tokens are in {OPEN} {CLOSE}")
+    _print_figures(np.array(lengths).reshape(count, -1), np.array(targets), batch_size, dataset.rules.microbatch_tokens)
 
 
-def _counts(datums: list[Datum]) -> str:
-    weights = [datum.loss_fn_inputs["weights"] for datum in datums]
-    return f"{sum(len(w) + 1 for w in weights)} tokens, {sum(int((w > 0).sum()) for w in weights)} trained"
+def _read_all(dataset: Dataset, tally: Tally) -> Iterator[tuple[int, Sample]]:
+    def read(start: int) -> list[tuple[int, Outcome]]:
+        return [(number, dataset[number]) for number in range(len(dataset))[start : start + _ROWS_A_TASK]]
+
+    with contextlib.closing(prefetch(read, range(0, len(dataset), _ROWS_A_TASK))) as futures:
+        outcomes = (outcome for future in futures for outcome in future.result())
+        for number, (sample, notes) in tqdm(outcomes, total=len(dataset), unit="row", disable=None, leave=False):
+            tally.add(dataset.place(number), notes)
+            if sample is not None:
+                yield number, sample
+
+
+def _print_figures(lengths: np.ndarray, targets: np.ndarray, batch_size: int, budget: int | None) -> None:
+    for name, counts in (("tokens", lengths), ("targets", targets)):
+        least, median, high, most = np.percentile(counts, [0, 50, 99, 100], method="inverted_cdf")
+        print(f"{name} in a Datum: least {least}, median {median}, 99th percentile {high}, most {most}")
+    print("length histogram:")
+    bins = histogram(lengths)
+    for low, high, count in bins:
+        bar = "#" * -(-_BAR * count // max(x[2] for x in bins))
+        print(f"{low:>8} to {high:<8}{count:>9} {bar}".rstrip())
+    packed, padded = (packing_efficiency(lengths, batch_size, budget, packing=packing) for packing in (True, False))
+    print(f"packing efficiency: {packed:.1%} on one GPU with batches of {batch_size}; {padded:.1%} without packing")
 
 
 def _marked(datum: Datum, tokenizer: Any) -> str:

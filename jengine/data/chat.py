@@ -1,11 +1,10 @@
-"""Turn a row into tokens, and find those that the assistant wrote."""
+"""Turn an example into tokens, and find those that the assistant wrote."""
 
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jengine.data.messages import check_messages
 from jengine.errors import ConfigError, DatumError
 from jengine.io.tokenizer import end_of_turn
 
@@ -15,7 +14,7 @@ _STAND_IN = {"role": "assistant", "content": "\ue000jengine\ue000"}
 
 class Rendered(NamedTuple):
     tokens: np.ndarray
-    trained: np.ndarray
+    trained: np.ndarray  # Whether each token is, or its weight.
     dropped: Collection[str] = ()
 
 
@@ -27,21 +26,32 @@ class Renderer:
         self.end_of_turn = end_of_turn(tokenizer)
         self._closer = None if self.end_of_turn is None else tokenizer.convert_ids_to_tokens(self.end_of_turn)
 
-    def __call__(self, row: dict[str, Any]) -> Rendered:
-        if row.get("messages") is not None:
-            return self._chat(check_messages(row["messages"]), row.get("tools") or None)
-        if row.get("text") is None:
-            raise DatumError(f"expected a value under 'messages', 'text' or 'chosen', got {row!r:.200}")
-        if not isinstance(row["text"], str):
-            raise DatumError(f"text: expected a string, got {row['text']!r:.80}")
-        ids, end = self._encode(row["text"], add_special_tokens=True)["input_ids"], self.tokenizer.eos_token_id
-        if end is not None and ids[-1:] != [end]:
-            ids.append(end)
-        return Rendered(np.array(ids, np.int32), np.full(len(ids), bool(row["text"].strip())))
+    def __call__(self, example: dict[str, Any]) -> Rendered:
+        """`example` comes from `forms.examples_of`."""
+        if "tokens" in example:
+            return Rendered(example["tokens"], example["weights"])
+        if "text" in example:
+            return self._text(example["text"])
+        if "plain" in example and not self.tokenizer.chat_template:
+            return self._continuation(*example["plain"])
+        return self._chat(example["messages"], example.get("tools"))
 
     def prompt(self, messages: Messages) -> list[int]:
         """What a server gives the model, for it to write the next turn."""
         return self._encode(self._render(messages, None, prompt=True), add_special_tokens=False)["input_ids"]
+
+    def _text(self, text: str) -> Rendered:
+        ids = self._ended(self._encode(text, add_special_tokens=True)["input_ids"])
+        return Rendered(ids, np.full(len(ids), bool(text.strip())))
+
+    def _continuation(self, prompt: str, completion: str) -> Rendered:
+        encoded = self._encode(prompt + completion, add_special_tokens=True, return_offsets_mapping=True)
+        ids, in_completion = self._ended(encoded["input_ids"]), [x[1] > len(prompt) for x in encoded["offset_mapping"]]
+        return Rendered(ids, np.arange(len(ids)) >= [*in_completion, True].index(True))
+
+    def _ended(self, ids: list[int]) -> np.ndarray:
+        end = self.tokenizer.eos_token_id
+        return np.array(ids if end is None or ids[-1:] == [end] else [*ids, end], np.int32)
 
     def _chat(self, messages: Messages, tools: Any) -> Rendered:
         if not self.tokenizer.chat_template:

@@ -1,67 +1,106 @@
-"""A data file as samples."""
+"""Data files as numbered rows, which are rendered when they are asked for."""
 
-import collections
-import logging
+import bisect
+import contextlib
+import itertools
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from types import MappingProxyType
+from typing import NamedTuple
 
 import numpy as np
 
 from jengine.data.chat import Renderer
-from jengine.data.pairs import as_chats, is_pair
-from jengine.data.rows import read_rows
-from jengine.datum import Datum, Weighting
+from jengine.data.forms import examples_of, names_in
+from jengine.data.readers.records import Row, Rows, Spool
+from jengine.data.rows import find, open_rows
+from jengine.data.samples import Note, Rules, Sample
+from jengine.data.tally import Place
 from jengine.errors import DatumError
 
-logger = logging.getLogger(__name__)
-DEFAULT_MAX_LENGTH = 2048
-_LINES_NAMED = 10
-# The Datums of a row: one, or a chosen and a rejected one.
-Sample = tuple[Datum, ...]
+
+class Source(NamedTuple):
+    """A file, a glob or a Hub data set."""
+
+    path: Path
+    columns: Mapping[str, str] = MappingProxyType({})
 
 
-def load_samples(
-    path: Path, renderer: Renderer, *, max_length: int, weighting: Weighting = "token", vocab_size: int | None = None
-) -> dict[int, Sample]:
-    """Samples by line number, cut to `max_length` tokens. A sample with no target is reported and dropped."""
-    samples: dict[int, Sample] = {}
-    notes: dict[str, list[int]] = collections.defaultdict(list)
-    cut, lost = [], 0
-    kinds: dict[bool, int] = {}
-    for line, row in read_rows(path):
+class Outcome(NamedTuple):
+    sample: Sample | None
+    notes: list[Note]
+
+
+class Dataset:
+    """Holds only an index. The rows of all sources are numbered together, from 0."""
+
+    def __init__(self, sources: Sequence[Source], renderer: Renderer, rules: Rules) -> None:
+        self.sources, self.rules, self._renderer = sources, rules, renderer
+        spool = Spool()
+        files = [[open_rows(path, spool) for path in find(source.path)] for source in sources]
+        self._files = [(rows, source) for source, own in zip(sources, files, strict=True) for rows in own]
+        self.file_spans = _spans([len(rows) for rows, _ in self._files])
+        self.source_spans = _spans([sum(map(len, own)) for own in files])
+        self.size = sum(rows.size for rows, _ in self._files)
+        self.checksum = zlib.crc32(np.array([rows.checksum for rows, _ in self._files], np.uint32).tobytes())
+        # The first row that can be read decides whether all are pairs.
+        self._first: tuple[int, bool] | None = None
+
+    def __len__(self) -> int:
+        return self.source_spans[-1].stop
+
+    def __getitem__(self, number: int) -> Outcome:
+        with self._blaming(number):
+            try:
+                parts = [self._renderer(example) for example in self._examples(number)]
+                self.rules.check_ids(parts)
+            except DatumError as error:
+                if not self.rules.skip_broken:
+                    raise
+                # A note may be sent to other processes, as UTF-8.
+                return Outcome(None, [Note("skipped as broken", 0, str(error).encode(errors="replace").decode())])
+            return Outcome(*self.rules.apply(parts))
+
+    def check_form(self, number: int) -> None:
+        """Finds most of what can be wrong with a row, in a small share of the time that rendering takes."""
+        with self._blaming(number):
+            self._examples(number)
+
+    def columns(self, number: int) -> set[str]:
+        rows, _, index = self._locate(number)
+        with contextlib.suppress(DatumError):
+            return names_in(rows[index])
+        return set()
+
+    def place(self, number: int) -> Place:
+        rows, _, index = self._locate(number)
+        return Place(rows.name, *rows.place(index))
+
+    def _examples(self, number: int) -> list[Row]:
+        rows, source, index = self._locate(number)
         try:
-            kinds.setdefault(is_pair(row), line)
-            if len(kinds) > 1:
-                raise DatumError(
-                    f"a file holds preference pairs, as line {kinds[True]}, or not, as line {kinds[False]}"
-                )
-            parts = [renderer(one) for one in (as_chats(row) if is_pair(row) else [row])]
-            if vocab_size is not None and (highest := max(x.tokens.max(initial=0) for x in parts)) >= vocab_size:
-                raise DatumError(f"the tokenizer gives id {highest}, outside the model's vocabulary of {vocab_size}")
+            examples = examples_of(rows[index], source.columns)
+        except RecursionError:
+            raise DatumError("nested too deeply") from None
+        first, pairs = self._first = self._first or (number, len(examples) == 2)
+        if pairs != (len(examples) == 2):
+            paired, single = map(self.place, (first, number) if pairs else (number, first))
+            names = [f"{x.unit} {x.number}" if paired.file == single.file else str(x) for x in (paired, single)]
+            raise DatumError(f"the data holds preference pairs, as {names[0]}, or not, as {names[1]}")
+        return examples
+
+    def _locate(self, number: int) -> tuple[Rows, Source, int]:
+        at = bisect.bisect_right(self.file_spans, number, key=lambda span: span.stop)
+        return *self._files[at], number - self.file_spans[at].start
+
+    @contextlib.contextmanager
+    def _blaming(self, number: int) -> Iterator[None]:
+        try:
+            yield
         except DatumError as error:
-            raise DatumError(f"{path}, line {line}: {error}") from None
-        for part in sorted({part for x in parts for part in x.dropped}):
-            notes[f"the chat template drops some {part}"].append(line)
-        if not all(x.trained[1:].any() for x in parts):
-            notes["skipped, with no assistant turn or text to train on"].append(line)
-        elif not all(x.trained[1:max_length].any() for x in parts):
-            notes[f"skipped, with no target within max_length={max_length}"].append(line)
-        elif len(parts) == 2 and np.array_equal(parts[0].tokens[:max_length], parts[1].tokens[:max_length]):
-            notes[f"skipped, as chosen and rejected are the same within max_length={max_length}"].append(line)
-        else:
-            datums = (Datum.from_tokens(x.tokens[:max_length], x.trained[:max_length]) for x in parts)
-            samples[line] = tuple(datum.weighted(weighting) for datum in datums)
-            if beyond := sum(int(x.trained[max_length:].sum()) for x in parts):
-                cut.append(line)
-                lost += beyond
-    notes[f"cut to max_length={max_length}, which loses {lost} target token(s)"] = cut
-    problems = [f"{path}, {_lines(lines)}: {note}" for note, lines in notes.items() if lines]
-    if not samples:
-        raise DatumError("; ".join([f"{path}: no usable row", *problems]))
-    for problem in problems:
-        logger.warning("%s", problem)
-    return samples
+            raise DatumError(f"{self.place(number)}: {error}") from None
 
 
-def _lines(lines: list[int]) -> str:
-    more = f" and {len(lines) - _LINES_NAMED} more" if len(lines) > _LINES_NAMED else ""
-    return f"line{'s' * (len(lines) > 1)} {', '.join(map(str, lines[:_LINES_NAMED]))}{more}"
+def _spans(sizes: list[int]) -> list[range]:
+    return list(itertools.starmap(range, itertools.pairwise(itertools.accumulate(sizes, initial=0))))

@@ -5,52 +5,110 @@ from typing import Any
 
 from jengine.errors import DatumError, suggest
 
+Message = dict[str, Any]
 ROLES = ("system", "developer", "user", "assistant", "tool")
+_OTHER_NAMES = {
+    "human": "user",
+    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "bot", "ai", "function_call"), "assistant"),
+    **dict.fromkeys(("function", "function_response", "observation", "ipython"), "tool"),
+}
+# Templates differ in which they read.
+_REASONING = ("reasoning_content", "reasoning", "thinking")
 
 
-def check_messages(messages: Any, key: str = "messages") -> list[dict[str, Any]]:
-    if not isinstance(messages, list) or not messages:
+def check_messages(messages: Any, key: str = "messages") -> list[Message]:
+    """From OpenAI's form or ShareGPT's."""
+    if not isinstance(messages := decoded(messages, key), list) or not messages:
         raise DatumError(f"{key}: expected a list of at least one message, got {messages!r:.80}")
     return [_check(message, f"{key}[{index}]") for index, message in enumerate(messages)]
 
 
-def _check(given: Any, where: str) -> dict[str, Any]:
-    if not isinstance(given, dict) or not isinstance(given.get("role"), str):
-        raise DatumError(f"{where}: expected an object with 'role' and 'content', got {given!r:.80}")
+def check_tools(tools: Any) -> list[Any] | None:
+    if not (tools := decoded(tools, "tools")):
+        return None
+    if isinstance(tools, list):
+        tools = [decoded(tool, "tools") for tool in tools]
+    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
+        raise DatumError(f"tools: expected a list of objects, got {tools!r:.80}")
+    return _without_borrowed_keys(tools)
+
+
+def decoded(value: Any, where: str) -> Any:
+    """Tables often hold a list or an object as JSON text."""
+    if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
+        return value
+    try:
+        return json.loads(value)
+    except (ValueError, RecursionError) as error:
+        raise DatumError(f"{where}: expected JSON, got {value!r:.80}: {error}") from None
+
+
+def _check(given: Any, where: str) -> Message:
     # Tables fill the keys that only other rows have with null, and templates test whether a key is present.
-    message = {key: value for key, value in given.items() if value is not None}
-    role = message["role"] = message["role"].strip().lower()
+    message = {k.strip().lower(): v for k, v in given.items() if v is not None} if isinstance(given, dict) else {}
+    for usual, other in (("role", "from"), ("content", "value")):
+        if usual not in message and other in message:
+            message[usual] = message.pop(other)
+    if not isinstance(name := message.get("role"), str):
+        raise DatumError(f"{where}: expected an object with 'role' and 'content', got {given!r:.80}")
+    role = message["role"] = _OTHER_NAMES.get(name := name.strip().lower(), name)
     if role not in ROLES:
-        raise DatumError(f"{where}.role: {given['role']!r:.80} is not a role; {suggest(role, ROLES)}")
+        raise DatumError(f"{where}.role: {role!r:.80} is not a role; {suggest(role[:80], ROLES)}")
     if message.get("weight", 1) not in (0, 1):
         raise DatumError(f"{where}.weight: expected 0 or 1, got {message['weight']!r:.80}")
-    if message.get("tool_calls"):
-        message["tool_calls"] = _tool_calls(message["tool_calls"], f"{where}.tool_calls")
-        message.setdefault("content", "")
-    message["content"] = _text(message.get("content"), f"{where}.content")
+    calls = message.pop("tool_calls", None) or message.pop("function_call", None)
+    if name == "function_call":
+        calls = message.pop("content", calls)
+    if calls and (calls := _tool_calls(calls, f"{where}.tool_calls")):
+        message["tool_calls"] = calls
+    if reasoning := next(filter(None, map(message.get, _REASONING)), None):
+        message |= dict.fromkeys(_REASONING, _text(reasoning, f"{where}.reasoning_content"))
+    if role == "tool" and not isinstance(message.get("content"), str | None) and not _has_parts(message["content"]):
+        message["content"] = json.dumps(message["content"], ensure_ascii=False, default=str)
+    message["content"] = _text(message.get("content", "" if calls or reasoning else None), f"{where}.content")
     return message
+
+
+def _has_parts(content: Any) -> bool:
+    return isinstance(content, list) and any(isinstance(x, dict) and x.keys() & {"type", "text"} for x in content)
 
 
 def _text(content: Any, where: str) -> str:
     if isinstance(content, str):
         return content
-    if isinstance(content, list) and all(
-        isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
-    ):
-        return "".join(part["text"] for part in content)
+    if isinstance(content, list):
+        texts: Any = [part.get("text") if isinstance(part, dict) else part for part in content]
+        if all(isinstance(text, str) for text in texts):
+            return "".join(texts)
     raise DatumError(f"{where}: expected a string or a list of text parts, got {content!r:.80}")
 
 
 def _tool_calls(calls: Any, where: str) -> list[dict[str, Any]]:
-    if not isinstance(calls, list) or not all(isinstance(call, dict) for call in calls):
+    calls = decoded(calls, where)
+    calls = [decoded(call, where) for call in calls] if isinstance(calls, list) else [calls]
+    if not all(isinstance(call, dict) for call in calls):
         raise DatumError(f"{where}: expected a list of objects, got {calls!r:.80}")
-    for call in calls:
-        if not isinstance(function := call.get("function", call), dict):
-            raise DatumError(f"{where}: expected an object as 'function', got {function!r:.80}")
-        # Templates encode the arguments, so a string would be quoted twice.
-        if isinstance(function.get("arguments"), str):
-            try:
-                function["arguments"] = json.loads(function["arguments"])
-            except ValueError:
-                raise DatumError(f"{where}: expected JSON arguments, got {function['arguments']!r:.80}") from None
-    return calls
+    return [_tool_call({key: value for key, value in call.items() if value is not None}, where) for call in calls]
+
+
+def _tool_call(call: dict[str, Any], where: str) -> dict[str, Any]:
+    if "function" not in call:
+        call["function"] = {key: call.pop(key) for key in ("name", "arguments") if key in call}
+    if not isinstance(function := call["function"], dict) or not isinstance(function.get("name"), str):
+        raise DatumError(f"{where}: expected an object with a 'name' as 'function', got {function!r:.80}")
+    # Templates encode the arguments, so a string would be quoted twice.
+    if isinstance(arguments := function.get("arguments") or {}, str):
+        try:
+            arguments = json.loads(arguments)
+        except (ValueError, RecursionError):
+            raise DatumError(f"{where}: expected JSON arguments, got {arguments!r:.80}") from None
+    return {"type": "function", **call, "function": {"name": function["name"], "arguments": arguments}}
+
+
+def _without_borrowed_keys(schema: Any) -> Any:
+    """A file that was once a table gives each tool the keys of all others, as null."""
+    if isinstance(schema, list):
+        return [_without_borrowed_keys(item) for item in schema]
+    if isinstance(schema, dict):
+        return {k: _without_borrowed_keys(v) for k, v in schema.items() if v is not None or k in ("default", "const")}
+    return schema

@@ -1,17 +1,15 @@
 """A row of `prompt`, `chosen` and `rejected` as two chats."""
 
-from typing import Any
-
-from jengine.data.messages import check_messages
+from jengine.data.messages import check_messages, check_tools
+from jengine.data.readers.records import Row
 from jengine.errors import DatumError
 
 SIDES = ("chosen", "rejected")
-Row = dict[str, Any]
 
 
 def is_pair(row: Row) -> bool:
-    """Beside `messages` or `text`, a column such as `rejected` may be only a label."""
-    if row.get("messages") is not None or row.get("text") is not None:
+    """Beside the columns of another form, a column such as `rejected` may be only a label."""
+    if any(row.get(key) is not None for key in ("messages", "conversations", "text", "completion", "output")):
         return all(isinstance(row.get(side), str | list | dict) for side in SIDES)
     return any(row.get(side) is not None for side in SIDES)
 
@@ -20,7 +18,8 @@ def as_chats(row: Row) -> list[Row]:
     """Only the replies are weighted: not the prompt, nor the turns with which both sides begin."""
     sides = [_messages(row, side, "assistant") for side in SIDES]
     if not any(message["role"] == "user" for side in sides for message in side):  # Otherwise they hold the prompt.
-        prompt = _messages(row, "prompt", "user")
+        given = next((key for key in ("prompt", "conversations", "messages") if row.get(key) is not None), "prompt")
+        prompt = _messages(row, given, "user")
         sides = [prompt + side for side in sides]
     shared = 0
     while shared < min(map(len, sides)) - 1 and sides[0][shared] == sides[1][shared]:
@@ -30,7 +29,7 @@ def as_chats(row: Row) -> list[Row]:
     history = [{**message, "weight": 0} for message in sides[0][:shared]]
     if row.get("system") and history[0]["role"] != "system":
         history = _messages(row, "system", "system") + history
-    return [{"messages": history + side[shared:], "tools": row.get("tools")} for side in sides]
+    return [{"messages": history + side[shared:], "tools": check_tools(row.get("tools"))} for side in sides]
 
 
 def _messages(row: Row, key: str, role: str) -> list[Row]:

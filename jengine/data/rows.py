@@ -1,60 +1,58 @@
-"""Read a JSONL file into rows."""
+"""From a path, a glob or a Hub name to rows."""
 
-import codecs
-import json
-from collections.abc import Iterator
+import glob
+import os
+import re
 from pathlib import Path
-from typing import Any
 
-from jengine.errors import ConfigError, DatumError
+from jengine.data.readers.csv_rows import read_csv
+from jengine.data.readers.json_rows import read_json
+from jengine.data.readers.records import Rows, Spool, reading
+from jengine.errors import ConfigError
 
-MAX_LINE_CHARACTERS = 2**24
-
-
-def read_rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each row with its line number, counted from 1. Blank lines are passed over."""
-    try:
-        # Undecodable bytes are kept as escapes, so that the error can name their line.
-        with path.open(encoding=(encoding := _encoding(path)), errors="surrogateescape") as file:
-            for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS + 1), ""), 1):
-                # Joining files leaves a byte-order mark at the start of a line.
-                if text := line.lstrip("\ufeff").strip():
-                    yield number, _parse(text, len(line), f"{path}, line {number}")
-    except OSError as error:
-        raise ConfigError(f"{path}: {error.strerror}") from None
-    except UnicodeError as error:
-        raise DatumError(f"{path}: not valid {encoding}: {error}") from None
+HUB = "hub:"
+_UNREAD = {
+    b"PK\x03\x04": "a zip archive or a workbook",
+    b"\xd0\xcf\x11\xe0": "a workbook",
+    b"(\xb5/\xfd": "compressed with zstd",
+    b"\xfd7zXZ": "compressed with xz",
+    b"BZh9": "compressed with bzip2",
+    b"ARROW1": "an Arrow file",
+    b"\xff\xff\xff\xff": "an Arrow file",
+    b"version https://git-lfs": "only a Git LFS pointer",
+}
 
 
-def _encoding(path: Path) -> str:
-    with path.open("rb") as file:
-        start = file.read(4)
-    if start in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE):
-        return "utf-32"
-    return "utf-16" if start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8"
+def find(pattern: Path) -> list[Path]:
+    """The files that `pattern` names, in an order that is the same on every machine."""
+    if os.path.isfile(pattern) or str(pattern).startswith(HUB):
+        return [pattern]
+    if os.path.isdir(pattern):
+        raise ConfigError(f"{pattern}: a folder; name its files with a glob, such as '{pattern / '*.jsonl'}'")
+    if os.path.exists(pattern):
+        raise ConfigError(f"{pattern}: expected a regular file, which can be read in any order")
+    if not (found := sorted(filter(os.path.isfile, glob.glob(str(pattern), recursive=True)))):
+        raise ConfigError(f"{pattern}: no such file")
+    return [Path(path) for path in found]
 
 
-def _parse(text: str, length: int, where: str) -> dict[str, Any]:
-    if length > MAX_LINE_CHARACTERS:
-        raise DatumError(f"{where}: longer than the limit of {MAX_LINE_CHARACTERS:,} characters")
-    try:
-        text.encode()
-    except UnicodeError:
-        raise DatumError(f"{where}: not valid UTF-8; save the file as UTF-8") from None
-    try:
-        row = json.loads(text, object_pairs_hook=_without_repeats)
-    except (ValueError, RecursionError) as error:
-        cause = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-        raise DatumError(f"{where}: expected one JSON object a line (JSONL): {cause}") from None
-    if not isinstance(row, dict):
-        raise DatumError(f"{where}: expected one JSON object a line (JSONL), got a {type(row).__name__}")
-    return row
+def open_rows(path: Path, spool: Spool) -> Rows:
+    """CSV is known by its suffix, and every other format by its first bytes."""
+    if str(path).startswith(HUB):
+        from jengine.data.readers.arrow_rows import HubRows
 
+        return HubRows(str(path))
+    rows: Rows
+    with reading(path):
+        with path.open("rb") as file:
+            start = file.read(32)
+        for magic in filter(start.startswith, _UNREAD):
+            raise ConfigError(f"{path}: {_UNREAD[magic]}; expected JSONL, JSON or CSV, plain or gzipped, or Parquet")
+        if start.startswith(b"PAR1"):
+            from jengine.data.readers.arrow_rows import ParquetRows
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in found:
-            raise ValueError(f"the key {key!r} appears twice")
-        found[key] = value
-    return found
+            rows = ParquetRows(path, spool)
+        else:
+            rows = (read_csv if re.search(r"\.[ct]sv(\.gz)?$", path.name.lower()) else read_json)(path, spool)
+    spool.flush()
+    return rows

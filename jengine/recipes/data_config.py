@@ -1,17 +1,67 @@
 """The `data` section of a config."""
 
-from typing import Annotated
+import os
+from pathlib import Path
+from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import AfterValidator, Field, PlainValidator, SerializeAsAny, TypeAdapter
 
-from jengine.data.dataset import DEFAULT_MAX_LENGTH
+from jengine.data.forms import COLUMNS
+from jengine.data.samples import DEFAULT_MAX_LENGTH, Overlong
 from jengine.datum import Weighting
-from jengine.recipes.fields import Integer, Location, Section
+from jengine.errors import suggest
+from jengine.recipes.fields import Integer, Location, Positive, Section
+from jengine.recipes.settings import parse_assignments
+
+
+def _known(columns: dict[str, str]) -> dict[str, str]:
+    for name in columns:
+        if name not in COLUMNS:
+            raise ValueError(f"write NAME: YOUR_COLUMN, where {name!r} is not a name ({suggest(name, COLUMNS)})")
+    return columns
+
+
+Columns = Annotated[dict[str, str], AfterValidator(_known)]
+
+
+class SourceConfig(Section):
+    path: Location
+    weight: Positive | None = None
+    columns: Columns | None = None
+
+
+def _sources(value: Any) -> Path | list[SourceConfig]:
+    """Not a plain union, whose errors would name both of its sides."""
+    # The command line passes paths as they are typed.
+    if isinstance(value, str) and value.startswith("[") and value.endswith("]") and not os.path.exists(value):
+        [value] = parse_assignments([f"a list of files={value}"]).values()
+    if not isinstance(value, list | tuple | dict):
+        return TypeAdapter(Location).validate_python(value)
+    entries = [
+        x if isinstance(x, dict | SourceConfig) else {"path": x}
+        for x in ([value] if isinstance(value, dict) else value)
+    ]
+    for key in (key for x in entries if isinstance(x, dict) for key in x if key not in SourceConfig.model_fields):
+        raise ValueError(f"a source has no key {key!r} ({suggest(key, SourceConfig.model_fields)})")
+    sources = TypeAdapter(list[SourceConfig]).validate_python(entries)
+    if len({source.weight is None for source in sources}) != 1:
+        raise ValueError("expected one or more files, with a weight for each or for none")
+    return sources
+
+
+Sources = SerializeAsAny[Annotated[Path | list[SourceConfig], PlainValidator(_sources)]]
 
 
 class DataConfig(Section):
-    train: Location
-    eval: Location | None = None
+    train: Sources
+    eval: Sources | None = None
+    columns: Columns = Field(default_factory=dict)
     max_length: Annotated[Integer, Field(ge=2)] = DEFAULT_MAX_LENGTH
+    overlong: Overlong = "cut"
+    skip_broken: bool = False
     weighting: Weighting = "token"
     chat_template: Location | None = None
+
+
+def listed(sources: Path | list[SourceConfig] | None) -> list[SourceConfig]:
+    return [SourceConfig(path=sources)] if isinstance(sources, Path) else sources or []

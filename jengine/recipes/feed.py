@@ -1,25 +1,42 @@
 """The samples of a run: those of each step, and the held-out ones."""
 
-from collections.abc import Generator, Iterator
-from pathlib import Path
+import contextlib
+import dataclasses
+import functools
+import logging
+import zlib
+from collections.abc import Generator, Iterable, Iterator
+from concurrent.futures import Future
 from typing import Any
 
 from jengine.batching.samples import Accepted, check_datums, fingerprint
 from jengine.data.chat import Renderer
-from jengine.data.dataset import Sample, load_samples
-from jengine.data.order import batch_indices, steps_per_epoch
+from jengine.data.dataset import Dataset, Outcome, Source
+from jengine.data.order import Order
+from jengine.data.prefetch import prefetch
+from jengine.data.rows import HUB, find
+from jengine.data.samples import Note, Rules, Sample
+from jengine.data.survey import survey
+from jengine.data.tally import Tally
+from jengine.datum import Datum
 from jengine.errors import ConfigError, DatumError
 from jengine.parallel.group import Group
 from jengine.recipes.config import Config
+from jengine.recipes.data_config import SourceConfig, listed
 
+logger = logging.getLogger(__name__)
 _EVAL_CALL_SAMPLES = 256
 
 
 def check_files(config: Config) -> None:
     """A quick look, to make before a model's download."""
-    for path in filter(None, (config.data.train, config.data.eval)):
-        if not path.is_file():
-            raise ConfigError(f"{path}: no such file")
+    for source in listed(config.data.train) + listed(config.data.eval):
+        find(source.path)
+    for source in listed(config.data.eval):
+        if source.weight is not None:
+            raise ConfigError("data.eval: every held-out row counts once, so its files take no weight")
+        if str(source.path).startswith(HUB) and "@" not in str(source.path):
+            raise ConfigError(f"data.eval: name the split, as in {source.path}@test")
 
 
 class Feed:
@@ -27,48 +44,117 @@ class Feed:
 
     def __init__(self, config: Config, renderer: Renderer, vocab_size: int, group: Group) -> None:
         """Talks to no other process, so build it under `group.together`."""
-        self._config, self._group = config, group
-        # The samples that were rendered before training: all of a small file's.
-        self.checked = _read(config.data.train, config, vocab_size, renderer)
-        self._held_out = [] if config.data.eval is None else _read(config.data.eval, config, vocab_size, renderer)
-        if self._held_out and len(self._held_out[0]) != len(self.checked[0]):
+        data, train, sources = config.data, config.train, listed(config.data.train)
+        settings = data.model_dump(include={"max_length", "overlong", "skip_broken", "weighting"})
+        rules = Rules(**settings, vocab_size=vocab_size, microbatch_tokens=train.microbatch_tokens)
+
+        def open_part(key: str, sources: list[SourceConfig]) -> _Part:
+            files = [Source(x.path, data.columns if x.columns is None else x.columns) for x in sources]
+            return _Part(key, Dataset(files, renderer, rules), group)
+
+        self._train = open_part("data.train", sources)
+        self._held_out = None if data.eval is None else open_part("data.eval", listed(data.eval))
+        if self._held_out and self._held_out.pairs != self._train.pairs:
             raise ConfigError("data.train and data.eval: expected preference pairs in both files or in neither")
-        self.samples_per_epoch, self.pairs = len(self.checked), len(self.checked[0]) == 2
-        self.steps_per_epoch = steps_per_epoch(self.samples_per_epoch, config.train.batch_size)
-        checksum = fingerprint(check_datums([x for sample in self.checked for x in sample], Accepted(vocab_size)))
+        weights = [source.weight for source in sources if source.weight] or None
+        self._order = Order(self._train.sizes, train.batch_size, train.seed, weights)
+        for source, size, share in zip(sources if weights else [], self._train.sizes, self._order.shares, strict=False):
+            logger.info("an epoch draws %d samples from the %d of %s", share, size, source.path)
+
+        # The samples that were rendered before training: all of a small file's.
+        self.checked, self.pairs = self._train.checked, self._train.pairs
+        self.samples_per_epoch, self.steps_per_epoch = sum(self._train.sizes), self._order.steps_per_epoch
         # JSON values on which a resumed run must agree.
         self.identity: dict[str, Any] = {
-            "the tokens and weights of data.train": f"{self.samples_per_epoch} samples with checksum {checksum:08x}",
-            "train.batch_size": config.train.batch_size,
-            "train.seed": config.train.seed,
+            "the tokens and weights of data.train": self._train.describe(vocab_size),
+            "train.batch_size": train.batch_size,
+            "train.seed": train.seed,
+            "the samples that an epoch draws from each source": self._order.shares if weights else None,
         }
+        if not self._train.whole:  # The rows that were checked need not show a change in these.
+            self.identity |= {"data.max_length": data.max_length, "skipping long rows": data.overlong == "skip"}
 
     def batches(self, first: int, last: int) -> Generator[list[Sample], None, None]:
         """This process's samples for each of the steps `first` to `last`, counted from 1. Close it when done.
 
         All processes take each batch together, and a broken row raises on all of them.
         """
-        train = self._config.train
-        for step in range(first, last + 1):
-            indices = batch_indices(step, self.samples_per_epoch, train.batch_size, train.seed)
-            yield [self.checked[index] for index in self._group.share_of(indices)]
+        return self._train.read(map(self._order.batch, range(first, last + 1)))
 
     def held_out(self) -> Iterator[list[Sample]]:
         """This process's samples for each call of an evaluation: no call without `data.eval`. Taken together."""
-        for at in range(0, len(self._held_out), _EVAL_CALL_SAMPLES):
-            yield self._group.share_of(self._held_out[at : at + _EVAL_CALL_SAMPLES])
+        if (part := self._held_out) is not None:
+            part.tally, everything = Tally(), range(sum(part.sizes))  # Each pass meets the same rows.
+            yield from part.read(list(everything[at:][:_EVAL_CALL_SAMPLES]) for at in everything[::_EVAL_CALL_SAMPLES])
 
     def report(self) -> None:
         """Log the rows that were cut or skipped and not yet reported. Talks to no other process."""
+        self._train.tally.log("in the steps of this launch: ")
+        if self._held_out is not None:
+            self._held_out.tally.log("in each evaluation: ")
 
 
-def _read(path: Path, config: Config, vocab_size: int, renderer: Renderer) -> list[Sample]:
-    data, budget = config.data, config.train.microbatch_tokens
-    samples = load_samples(path, renderer, max_length=data.max_length, weighting=data.weighting, vocab_size=vocab_size)
-    for line, sample in samples.items():
-        if budget is not None and (length := max(len(datum.model_inputs["input_ids"]) for datum in sample)) > budget:
-            raise DatumError(
-                f"{path}, line {line}: expected at most train.microbatch_tokens={budget} tokens, got {length}; "
-                "raise it, or lower data.max_length"
+class _Part:
+    """Small data is held as its usable samples. Of large data every row is a sample, until it is read and skipped."""
+
+    def __init__(self, key: str, dataset: Dataset, group: Group) -> None:
+        self._dataset, self._group, found = dataset, group, survey(dataset)
+        self.checked, self.whole, self.tally = list(found.samples.values()), found.whole, Tally()
+        self.pairs = len(self.checked[0]) == 2
+        spans, rules = dataset.source_spans, dataset.rules
+        self.sizes = [sum(number in span for number in found.samples) if self.whole else len(span) for span in spans]
+        self._announced: set[str] = set()
+        found.tally.log("" if self.whole else "among the rows checked so far: ")
+        if self.whole:
+            return
+        logger.info("%s: its %d rows are rendered as they are used; `jengine inspect` checks all", key, len(dataset))
+        if rules.microbatch_tokens is not None and rules.microbatch_tokens < rules.max_length - 1:
+            raise ConfigError(
+                f"a row of {key} may have data.max_length={rules.max_length} tokens, which would not fit "
+                f"train.microbatch_tokens={rules.microbatch_tokens}; raise that, or lower data.max_length"
             )
-    return list(samples.values())
+
+    def describe(self, vocab_size: int) -> str:
+        checksum = int(fingerprint(check_datums([x for sample in self.checked for x in sample], Accepted(vocab_size))))
+        if not self.whole:
+            checksum = zlib.crc32(self._dataset.checksum.to_bytes(4), checksum)
+        return f"{sum(self.sizes)} samples with checksum {checksum:08x}"
+
+    def read(self, calls: Iterable[list[int]]) -> Generator[list[Sample], None, None]:
+        shares = map(self._group.share_of, calls)
+        if self.whole:
+            yield from ([self.checked[index] for index in share] for share in shares)
+            return
+        with contextlib.closing(prefetch(lambda share: [(n, self._dataset[n]) for n in share], shares)) as futures:
+            yield from map(self._agree, futures)
+
+    def _agree(self, future: Future[list[tuple[int, Outcome]]]) -> list[Sample]:
+        """Each process renders only its share, so they tell each other of errors and notes."""
+        reports = self._group.gather(functools.partial(_summary, future))
+        for number, *fields in sorted(note for _, notes in reports for note in notes):
+            place, note = self._dataset.place(number), Note(*fields)
+            self.tally.add(place, [note])
+            if note.what not in self._announced:
+                self._announced.add(note.what)
+                cause = f" ({note.cause})" * bool(note.cause)
+                logger.warning("%s: %s%s; such rows are counted when the run ends", place, note.what, cause)
+        if not any(count for count, _ in reports):  # The engine needs a Datum, and one without weight teaches nothing.
+            return self._group.share_of([tuple(map(_weightless, self.checked[0]))])
+        return [sample for _, (sample, _) in future.result() if sample is not None]
+
+
+def _summary(future: Future[list[tuple[int, Outcome]]]) -> list[Any]:
+    """The number of samples, and the notes."""
+    try:
+        outcomes = future.result()
+    except DatumError as error:
+        raise DatumError(
+            f"{error}. A changed file cannot be resumed; data.skip_broken=true passes over broken rows"
+        ) from None
+    notes = [[number, *note] for number, outcome in outcomes for note in outcome.notes]
+    return [sum(outcome.sample is not None for _, outcome in outcomes), notes]
+
+
+def _weightless(datum: Datum) -> Datum:
+    inputs = datum.loss_fn_inputs
+    return dataclasses.replace(datum, loss_fn_inputs={**inputs, "weights": 0 * inputs["weights"]})

@@ -1,0 +1,122 @@
+"""Tell which form a row has, and bring it into the few that are rendered. No tokenizer is needed for this."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from jengine.data.messages import Message, check_messages, check_tools, decoded
+from jengine.data.pairs import SIDES, as_chats, is_pair
+from jengine.data.readers.records import Row
+from jengine.data.token_rows import TOKEN_COLUMNS, as_tokens
+from jengine.errors import DatumError
+
+_CHATS = ("messages", "conversations", "conversation")
+_PROMPTS = ("prompt", "instruction", "question")
+_REPLIES = ("completion", "output", "response", "answer")
+_INPUTS = ("input", "context")
+_OTHER_NAMES = {"system_prompt": "system", "functions": "tools"}
+# Columns that tell a row's form. Where data.columns names one form, the row's own columns for others are passed over.
+_FORMS = (_CHATS, _REPLIES, SIDES, ("input_ids",), ("text",))
+COLUMNS = (*_CHATS, *_PROMPTS, *_REPLIES, *_INPUTS, *SIDES, *TOKEN_COLUMNS, "text", "system", "tools", "history")
+
+
+def examples_of(given: Row, columns: Mapping[str, str]) -> list[Row]:
+    """One example, or a chosen and a rejected one. Each has `messages`, `text` or `tokens`."""
+    row = _renamed(given, columns)
+    if is_pair(row):
+        return as_chats(row | {"prompt": _prompt(row)})
+    if row.get("input_ids") is not None:
+        return [as_tokens(row)]
+    if key := _only(row, _CHATS, "messages"):
+        return [_chat(row, check_messages(row[key], key))]
+    # An empty reply is a fault of the row, and no reason to train on its `text`.
+    if row.keys() & _REPLIES and (prompt := _prompt(row)) is not None:
+        return [_exchange(row, prompt)]
+    if "text" in row:
+        return [{"text": _string(row, "text")}]
+    absent = "".join(f"; there is no column {x!r}" for x in columns.values() if column_name(x) not in names_in(given))
+    raise DatumError(
+        "expected a value under 'messages', 'conversations', 'prompt' and 'completion', 'instruction' and 'output', "
+        f"'chosen' and 'rejected', 'input_ids' or 'text', got {given!r:.200}; data.columns maps other names{absent}"
+    )
+
+
+def column_name(key: str) -> str:
+    return key.strip().lower()
+
+
+def names_in(row: Row) -> set[str]:
+    return set(map(column_name, row))
+
+
+def _renamed(given: Row, columns: Mapping[str, str]) -> Row:
+    # pandas writes NaN for an empty cell.
+    row = {column_name(k): None if isinstance(v, float) and math.isnan(v) else v for k, v in given.items()}
+    if len(row) < len(given):
+        raise DatumError(f"some of the names {list(given)!r:.200} differ only in case or spaces")
+    taken = {name: column_name(column) for name, column in columns.items() if column_name(column) in row}
+    if taken:
+        hidden = set(taken.values()).union(*(x for x in (_CHATS, _PROMPTS, _REPLIES, _INPUTS) if taken.keys() & x))
+        if any(taken.keys() & form for form in _FORMS):
+            hidden = hidden.union(*(form for form in _FORMS if not taken.keys() & form))
+        row = {k: v for k, v in row.items() if k not in hidden} | {name: row[column] for name, column in taken.items()}
+    for other, name in _OTHER_NAMES.items():
+        if other in row and row.get(name) is None:
+            row[name] = row[other]
+    return row
+
+
+def _only(row: Row, names: tuple[str, ...], usual: str) -> str | None:
+    """Which of `names` has a value."""
+    found = [name for name in names if row.get(name) is not None]
+    if len(found) > 1 and usual not in found:
+        raise DatumError(f"either {found[0]!r} or {found[1]!r} could be the {usual}; say which as data.columns.{usual}")
+    return found[0] if found else None
+
+
+def _prompt(row: Row) -> Any:
+    """A list of messages, or a string, which Alpaca's `input` follows after a blank line."""
+    key = _only(row, _PROMPTS, "prompt")
+    if key and isinstance(row[key], list | dict):
+        return row[key]
+    parts = [_string(row, name) for name in (key, *_INPUTS) if name and row.get(name) is not None]
+    return "\n\n".join(filter(None, parts)) if parts else None
+
+
+def _exchange(row: Row, prompt: Any) -> Row:
+    key = _only(row, _REPLIES, "completion") or next(name for name in _REPLIES if name in row)
+    if isinstance(reply := row[key], list | dict):
+        replies = check_messages([reply] if isinstance(reply, dict) else reply, key)
+    else:
+        reply = _string(row, key)
+        replies = [{"role": "assistant", "content": reply}]
+    if isinstance(prompt, str):
+        before = [*_history(row), {"role": "user", "content": prompt}]
+    else:
+        before = [x | {"weight": 0} for x in check_messages([prompt] if isinstance(prompt, dict) else prompt, "prompt")]
+    chat = _chat(row, before + replies)
+    if isinstance(prompt, str) and isinstance(reply, str) and len(chat["messages"]) == 2:
+        # For a model without a template. Only `prompt` is written to run on into its reply.
+        chat["plain"] = (prompt if row.get("prompt") else f"{prompt}\n", reply)
+    return chat
+
+
+def _history(row: Row) -> list[Message]:
+    turns = decoded(row.get("history"), "history") or []
+    if not isinstance(turns, list) or not all(isinstance(turn, list) and len(turn) == 2 for turn in turns):
+        raise DatumError(f"history: expected a list of [prompt, reply] pairs, got {turns!r:.80}")
+    messages = [{"role": role, "content": turn[at]} for turn in turns for at, role in enumerate(("user", "assistant"))]
+    return check_messages(messages, "history") if messages else []
+
+
+def _chat(row: Row, messages: list[Message]) -> Row:
+    if row.get("system") and messages[0]["role"] != "system":
+        messages = [{"role": "system", "content": _string(row, "system")}, *messages]
+    return {"messages": messages, "tools": check_tools(row.get("tools"))}
+
+
+def _string(row: Row, key: str) -> str:
+    """A whole number has only one spelling, so it may stand for text, as an answer often does."""
+    if isinstance(value := row[key], str) or (type(value) is int and key != "text"):
+        return str(value)
+    raise DatumError(f"{key}: expected a string, got {value!r:.80}")

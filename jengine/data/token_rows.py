@@ -1,0 +1,49 @@
+"""A row that is already tokenised. Its ids are trained on exactly as they are."""
+
+from typing import Any
+
+import numpy as np
+
+from jengine.data.messages import decoded
+from jengine.data.readers.records import Row
+from jengine.datum import try_array
+from jengine.errors import DatumError
+
+_MASKS = ("weights", "loss_mask", "completion_mask", "assistant_masks")
+TOKEN_COLUMNS = ("input_ids", "target_tokens", "labels", "attention_mask", *_MASKS)
+_IGNORED = -100
+
+
+def as_tokens(row: Row) -> Row:
+    """`tokens` and `weights`, each with an entry for every token."""
+    ids = _numbers(row, "input_ids", None)
+    given = {key: _numbers(row, key, len(ids)) for key in TOKEN_COLUMNS[1:] if row.get(key) is not None}
+    weights, targets = np.ones(len(ids), np.float32), given.get("target_tokens", ids)
+    for key in filter(given.__contains__, _MASKS):
+        _refuse(key, given[key], ~((given[key] >= 0) & (given[key] < 1e18)), "a finite weight that is not negative")
+        weights *= given[key]
+    if (labels := given.get("labels")) is not None:
+        _refuse("labels", labels, (labels != targets) & (labels != _IGNORED), f"the token, not shifted, or {_IGNORED}")
+        weights *= labels != _IGNORED
+    real = given.get("attention_mask", np.ones(len(ids))) != 0
+    ids, targets, weights = ids[real], targets[real], weights[real]
+    if "target_tokens" in given:  # A Datum, as `jengine inspect --json` prints it.
+        _refuse("target_tokens", targets, targets[:-1] != ids[1:], "the next of input_ids")
+        ids, weights = np.append(ids, targets[-1:]), np.append(np.float32(0), weights)
+    _refuse("input_ids", ids, (ids < 0) | (ids >= 2**31), "a token id")
+    return {"tokens": ids.astype(np.int32), "weights": weights}
+
+
+def _numbers(row: Row, key: str, length: int | None) -> np.ndarray:
+    values = try_array(decoded(row[key], key))
+    kinds, name = ("biuf", "numbers") if key in (*_MASKS, "attention_mask") else ("iu", "integers")
+    if not isinstance(values, np.ndarray) or values.ndim != 1 or values.dtype.kind not in kinds:
+        raise DatumError(f"{key}: expected a list of {name}, got {row[key]!r:.80}")
+    if length not in (None, len(values)):
+        raise DatumError(f"{key}: expected {length} values, like input_ids, got {len(values)}")
+    return values
+
+
+def _refuse(key: str, values: np.ndarray, bad: Any, expected: str) -> None:
+    if bad.any():
+        raise DatumError(f"{key}[{bad.argmax()}]: expected {expected}, got {values[bad.argmax()]}")

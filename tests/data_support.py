@@ -1,0 +1,40 @@
+"""What the tests of data share. The tokenizer has one token a byte, so trained tokens can be read as text."""
+
+import functools
+import itertools
+
+from jengine.data.chat import Renderer
+from jengine.data.dataset import Dataset, Source
+from jengine.data.samples import Rules
+from jengine.data.survey import survey
+from jengine.io.tokenizer import load_tokenizer
+
+
+@functools.cache
+def renderer_of(folder):
+    return Renderer(load_tokenizer(folder))
+
+
+def load(path, render, columns=None, **rules):
+    """The samples of a small file, by line or row."""
+    dataset = Dataset([Source(path, columns or {})], render, Rules(**rules))
+    found = survey(dataset)
+    found.tally.log()
+    return {dataset.place(number).number: sample for number, sample in found.samples.items()}
+
+
+def marked(datum, render):
+    """Its text, with the trained parts in «»."""
+    inputs = datum.loss_fn_inputs
+    tokens = [datum.model_inputs["input_ids"][0], *inputs["target_tokens"]]
+    runs = itertools.groupby(zip(tokens, [False, *(inputs["weights"] > 0)], strict=True), key=lambda pair: pair[1])
+    return "".join(("«{}»" if on else "{}").format(render.tokenizer.decode([x for x, _ in run])) for on, run in runs)
+
+
+def texts(path, render, **settings):
+    return [marked(datum, render) for sample in load(path, render, **settings).values() for datum in sample]
+
+
+def exchange(prompt, reply):
+    """As `marked` gives it, under `support.CHATML`."""
+    return f"<|start|>user\n{prompt}<|end|>\n<|start|>assistant\n«{reply}<|end|>»\n"
