@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jengine.errors import ConfigError, require_positive, suggest
-from jengine.kernels.matmul import adapted_linear, einsum
+from jengine.kernels.matmul import Multiply, adapted_linear, einsum
 from jengine.model import Architecture, Blueprint, Part, parameter
 
 MAX_RANK = 4096
@@ -59,8 +59,8 @@ class Adapter(nnx.Module):
         self.b = parameter(*experts, outputs, rank, by_expert=bool(experts))
         self.scale = scale
 
-    def linear(self, x: jax.Array, weight: jax.Array) -> jax.Array:
-        return adapted_linear(x, weight, self.a[...], self.b[...], self.scale)
+    def linear(self, x: jax.Array, weight: jax.Array, multiply: Multiply | None = None) -> jax.Array:
+        return adapted_linear(x, weight, self.a[...], self.b[...], self.scale, multiply)
 
     def merged(self, weight: jax.Array) -> jax.Array:
         return weight + self.scale * einsum("eor,eri->eoi", self.b[...], self.a[...], jnp.float32)
@@ -97,8 +97,7 @@ def with_adapters(architecture: Architecture, lora: Lora, ranks: Mapping[str, in
 def frozen(architecture: Architecture) -> Architecture:
     @functools.cache
     def still(blueprint: Blueprint) -> Blueprint:
-        tensors = tuple((path, spec._replace(trainable=False)) for path, spec in blueprint.tensors)
-        return dataclasses.replace(blueprint, tensors=tensors)
+        return blueprint.with_specs({path: spec._replace(trainable=False) for path, spec in blueprint.tensors})
 
     parts = architecture.embed, architecture.head, *architecture.layers
     embed, head, *layers = (Part(still(part.blueprint), part.names) for part in parts)
@@ -125,11 +124,9 @@ def _choose(architecture: Architecture, lora: Lora) -> set[str]:
 
 
 def _attach(scale: float, blueprint: Blueprint, ranks: tuple[tuple[str, int], ...]) -> Blueprint:
-    specs = dict(blueprint.tensors)
-    module = blueprint.bind({path: jax.ShapeDtypeStruct(spec.shape, jnp.float32) for path, spec in specs.items()})
+    specs, module = dict(blueprint.tensors), blueprint.unbound()
     owners = {".".join(map(str, path)): node for path, node in nnx.iter_graph(module)}
     for path, rank in ranks:
         owner, _, tensor = path.rpartition(".")
         setattr(owners[owner], f"{tensor}_adapter", Adapter(specs[path].shape, rank, scale))
-    grown = Blueprint.of(module)
-    return dataclasses.replace(grown, tensors=tuple((path, specs.get(path, spec)) for path, spec in grown.tensors))
+    return Blueprint.of(module).with_specs(specs)

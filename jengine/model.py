@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
+from jax.sharding import Mesh
 
 from jengine.batching.batch import Batch, Tokens
 from jengine.batching.samples import LayerInputs
@@ -34,11 +35,20 @@ class TensorSpec(NamedTuple):
     float32: bool = False  # Whether the step reads it unrounded, whatever the compute type.
     by_expert: bool = False  # Whether its first axis counts experts. A layer sees only those of its own expert shard.
     adaptable: bool = False  # Whether LoRA may adapt it; see `lora.adapter_of`.
+    scalable: bool = False  # Whether it may run in FP8; see `fp8.layer.scaling_of`.
+    narrow: jnp.dtype | None = None  # The type of its compute copy, where `Architecture.casts` makes that.
+    derived: bool = False  # See `derived`.
+    observed: bool = False  # Whether what comes back as its gradient is a maximum, which the window folds as one.
 
     @property
     def fixed(self) -> bool:
         """Whether nothing can change it, so that it is held in the compute type alone."""
         return not (self.trainable or self.float32)
+
+    def held_type(self, compute_type: jnp.dtype) -> jnp.dtype:
+        if self.narrow is not None:
+            return self.narrow
+        return jnp.dtype(jnp.float32) if self.float32 else compute_type
 
     def held_shape(self, expert_shards: int) -> tuple[int, ...]:
         """The shape that a layer sees."""
@@ -53,6 +63,12 @@ def parameter(*shape: int, **settings: Any) -> nnx.Param:
 def buffer(*shape: int, value: float = 0.0, std: float = 0.0) -> nnx.Variable:
     """Declare a tensor that stays in float32 and that only the model's own Optax links change."""
     spec = TensorSpec(shape, value, std, trainable=False, float32=True)
+    return nnx.Variable(jax.ShapeDtypeStruct(shape, jnp.float32), spec=spec)
+
+
+def derived(*shape: int, observed: bool = False) -> nnx.Variable:
+    """Declare a buffer that no model file holds. `Architecture.derive` starts it, and a link gives its next value."""
+    spec = TensorSpec(shape, trainable=False, float32=True, derived=True, observed=observed)
     return nnx.Variable(jax.ShapeDtypeStruct(shape, jnp.float32), spec=spec)
 
 
@@ -73,6 +89,13 @@ class Blueprint:
     def bind(self, values: Mapping[str, Any]) -> Any:
         """The module, holding the values given for its own tensor paths."""
         return nnx.merge(self.graph, jax.tree.unflatten(self.structure, [values[path] for path, _ in self.tensors]))
+
+    def unbound(self) -> Any:
+        """The module as it was declared, to build another from."""
+        return self.bind({path: jax.ShapeDtypeStruct(spec.shape, jnp.float32) for path, spec in self.tensors})
+
+    def with_specs(self, specs: Mapping[str, TensorSpec]) -> "Blueprint":
+        return dataclasses.replace(self, tensors=tuple((path, specs.get(path, spec)) for path, spec in self.tensors))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -144,8 +167,8 @@ class Architecture:
 
     Bound to weights, `embed(context)` gives hidden states, `layer(hidden, context)` a LayerOutput, `head(hidden)` the
     final hidden states and `head.logits(hidden)` their logits. `positional(tokens)` runs once a micro-batch. `links`
-    follow the optimizer in the Optax chain: they see every tensor, and as keywords the window's `statistics` and the
-    names that are `trainable`.
+    follow the optimizer in the Optax chain: they see every tensor, and as keywords the window's `statistics`, the
+    `maxima` of its observed tensors, and the names that are `trainable`.
     """
 
     embed: Part
@@ -174,6 +197,11 @@ class Architecture:
     left_out: Mapping[str, str] = dataclasses.field(default_factory=dict)
     export_config: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     warnings: Sequence[str] = ()  # For an Engine to log.
+    log_choices: Callable[[Any], None] = lambda device: None
+    # How the compute copy of each `narrow` tensor is made from the masters.
+    casts: Mapping[str, Callable[[Tensors], jax.Array]] = dataclasses.field(default_factory=dict)
+    # The derived tensors' first values, given the mesh, the compute type and a reader of the other tensors.
+    derive: Callable[[Mesh, jnp.dtype, Callable[[str], jax.Array]], Mapping[str, np.ndarray]] = lambda *_: {}
     # What `load_model` adds: the names of A and B for each adapted tensor, and the user's own heads.
     adapters: Mapping[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
     heads: Mapping[str, Part] = dataclasses.field(default_factory=dict)
@@ -186,6 +214,10 @@ class Architecture:
     @property
     def trainable(self) -> list[str]:
         return [name for name, spec in self.tensors.items() if spec.trainable]
+
+    @functools.cached_property
+    def derived(self) -> frozenset[str]:
+        return frozenset(name for name, spec in self.tensors.items() if spec.derived)
 
     @functools.cached_property
     def adapter_tensors(self) -> frozenset[str]:
@@ -243,6 +275,7 @@ class Model:
     # The first values of an imported adapter and of the user's own heads.
     preset: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict, repr=False)
     overrides: Mapping[str, Any] = dataclasses.field(default_factory=dict, repr=False)  # Already part of `config`.
+    kernels: str = "auto"
 
     def checksum(self, names: Iterable[str]) -> str:
         """Of the values that these tensors start from, unless random. To be quick, it reads one row of a file's."""

@@ -25,7 +25,7 @@ from jengine.engine.results import ForwardBackwardResult, ForwardResult, OptimSt
 from jengine.engine.stage import POLICIES, Recompute, Stage
 from jengine.engine.state import TrainState, check_usable
 from jengine.engine.step import Step
-from jengine.engine.weights import as_key, fixed_view, host_tensor, initial_tensor
+from jengine.engine.weights import as_key, derived_tensors, fixed_view, host_tensor, initial_tensor
 from jengine.errors import ConfigError, DatumError, LifecycleError, require_choice, require_positive
 from jengine.kernels.attention import choose_attention
 from jengine.losses import LossFn, cross_entropy
@@ -83,7 +83,9 @@ class Engine:
         budget = None if microbatch_tokens is None else int(microbatch_tokens)
         architecture, sizes = model.architecture, platform.default_sizes(mesh)
         layout = WeightLayout(architecture, mesh, model.dtype, int(pipeline_chunks))
-        attention = choose_attention(mesh.devices.flat[0], model.dtype, architecture.attention_width, packing=packing)
+        attention = choose_attention(
+            mesh.devices.flat[0], model.dtype, architecture.attention_width, packing=packing, kernels=model.kernels
+        )
         stage = Stage(layout, architecture.embed, recompute)
         head = Head(layout, architecture.head, architecture.heads, sizes.head_chunks)
         split = ContextSplit.choose(attention, architecture.attention_heads, mesh, context_strategy)
@@ -124,9 +126,11 @@ class Engine:
         """The first state. `key` matters only for random weights, which a new adapter has too."""
         layout = self._programs.layout
         read = functools.partial(initial_tensor, self._model, layout, as_key(key))
-        params = {name: read(name) for name in layout.masters}
+        params = {name: read(name) for name in layout.masters if not layout.tensors[name].derived}
+        fixed = fixed_view(layout, read)
+        params |= derived_tensors(self._model, layout, params, fixed)
         opt_state, compute, window = self._programs.start(params)
-        compute |= fixed_view(layout, read)
+        compute |= fixed
         # On the device, as a user's jit returns them, so that its second call compiles nothing.
         step, ledger = place((np.int32(0), Ledger.empty()), self._programs.shardings.step)
         return TrainState(step, params, opt_state, compute, window, ledger, self._programs.empty_auxiliary())
@@ -258,7 +262,8 @@ class Engine:
         """Float32 copies, under the checkpoint's tensor names."""
         self._check(state)
         layout = self._programs.layout
-        return self._as_stored(layout.tensors, functools.partial(host_tensor, layout, state))
+        names = (name for name, spec in layout.tensors.items() if not spec.derived)
+        return self._as_stored(names, functools.partial(host_tensor, layout, state))
 
     def gradients(self, state: TrainState) -> dict[str, np.ndarray]:
         """The open window's gradient: normalised, unclipped, and of trainable tensors only."""
@@ -316,6 +321,7 @@ def _log_choices(model: Model, layout: WeightLayout, split: ContextSplit, recomp
         logger.info("layers a %s: %s", "stage" if layout.chunks == 1 else "chunk", layout.counts)
     for warning in model.architecture.warnings:
         logger.warning("%s", warning)
+    model.architecture.log_choices(mesh.devices.flat[0])
     log_expert_kernel(model.architecture, model.dtype, mesh.devices.flat[0])
     for axis in axes_across_nodes(mesh):
         logger.warning("the %s axis talks in every layer, and here it crosses nodes", axis)

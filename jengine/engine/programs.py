@@ -71,6 +71,9 @@ class Programs:
         )
         of_gradients = {name: to.params[name] for name in self.layout.trainable}
         self.gradient_sums = compile_(self.layout.to_logical, out_shardings=of_gradients)
+        self.maxima = compile_(
+            self.layout.to_logical, out_shardings={name: to.params[name] for name in self.layout.observed}
+        )
         self.to_window = compile_(self.layout.to_compute, out_shardings=gradients)
         self.gradients = compile_(self._gradients, out_shardings=of_gradients)
 
@@ -97,7 +100,7 @@ class Programs:
         params, opt_state = jax.tree.map(lambda x: placed(x, layout.logical_sharding(x.shape)), (params, opt_state))
         small = np.int32(0), window.totals, Ledger.empty()
         step, totals, ledger = jax.tree.map(lambda x: placed(x, self._replicated), small)
-        window = Window(in_compute_view(window.gradients), totals)
+        window = Window(in_compute_view(window.gradients), totals, in_compute_view(window.maxima))
         auxiliary = window.gradients if self._reserves else {}
         return TrainState(step, params, opt_state, in_compute_view(compute), window, ledger, auxiliary)
 
@@ -106,14 +109,19 @@ class Programs:
         return opt_state, self.layout.compute_copy(params), self._empty_window()
 
     def _resume(self, params: Tensors, window: Window | None) -> tuple[Tensors, Window]:
-        """The compute views of restored weights, and of a restored window whose gradients are in the logical view."""
+        """The compute views of restored weights, and of a restored window in the logical view, maxima or none."""
+        layout, empty = self.layout, self._empty_window()
         if window is None:
-            return self.layout.compute_copy(params), self._empty_window()
-        return self.layout.compute_copy(params), Window(self.layout.to_compute(window.gradients), window.totals)
+            return layout.compute_copy(params), empty
+        maxima = layout.to_compute(window.maxima) or empty.maxima
+        return layout.compute_copy(params), Window(layout.to_compute(window.gradients), window.totals, maxima)
 
     def _empty_window(self) -> Window:
-        zeros = {name: jnp.zeros(self.layout.tensors[name].shape, jnp.float32) for name in self.layout.trainable}
-        return Window(self.layout.to_compute(zeros), neutral(self._totals))
+        def zeros(names: list[str]) -> Tensors:
+            return layout.to_compute({name: jnp.zeros(layout.tensors[name].shape, jnp.float32) for name in names})
+
+        layout = self.layout
+        return Window(zeros(layout.trainable), neutral(self._totals), zeros(layout.observed))
 
     def _forward(
         self, compute: Tensors, batch: Batch, loss_fn: LossFn, adapter: jax.Array, *, outputs: bool
@@ -134,9 +142,12 @@ class Programs:
         auxiliary: bool,
     ) -> tuple[Window, ForwardResult]:
         """A custom loss's `sums` take the place of the call's own."""
-        call = self._step(compute, window.gradients, batch, loss_fn, outputs=outputs, auxiliary=auxiliary)
+        call = self._step(
+            compute, window.gradients | window.maxima, batch, loss_fn, outputs=outputs, auxiliary=auxiliary
+        )
         call = call._replace(totals=dataclasses.replace(call.totals, **sums))  # type: ignore[arg-type]
-        window = Window(call.gradients, fold(window.totals, call.totals))
+        gradients, maxima = ({key: call.gradients[key] for key in x} for x in (window.gradients, window.maxima))
+        window = Window(gradients, fold(window.totals, call.totals), maxima)
         return window, self._result(ForwardBackwardResult, call, batch, outputs)
 
     def _auxiliary_backward(self, compute: Tensors, gradients: Tensors, batch: Batch) -> Tensors:
@@ -165,6 +176,7 @@ class Programs:
             loss=loss,
             weight_sum=divisor,
             statistics=totals.statistics,
+            maxima=self.layout.to_logical(window.maxima),
             fault=fault,
             overrides=overrides,
         )

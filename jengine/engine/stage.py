@@ -100,8 +100,12 @@ class Stage:
         """`totals` plus the gradients of a block's weights, and its input's. `seeds` weigh each slot's own losses.
 
         The totals enter as the sinks' own gradient, so that pacing also holds each addition to its layer.
+        An observed tensor's total is a maximum instead.
         """
-        return saved.pull_back((weights, self._sinks(weights), context))((d_hidden, seeds, totals))
+        sinks = self._sinks(weights)
+        summed = {key: x for key, x in totals.items() if not self._layout.placements[key].spec.observed}
+        found, d_input = saved.pull_back((weights, sinks, context))((d_hidden, seeds, sinks | summed))
+        return {key: found[key] if key in summed else jnp.maximum(x, found[key]) for key, x in totals.items()}, d_input
 
     def by_layer(self, reports: Reports) -> Report:
         """From reports with a leading axis of positions: the losses' sums, and statistics in the layers' order."""
@@ -134,9 +138,11 @@ class Stage:
         return hidden, weights | jax.lax.stop_gradient(held), sinks | paced
 
     def _sinks(self, weights: Tensors) -> Tensors:
-        """What gradients flow to. Their values are never read."""
-        placements = self._layout.placements
-        return {key: jnp.zeros(x.shape, jnp.float32) for key, x in weights.items() if placements[key].spec.trainable}
+        """What gradients flow to. They are zeros, which the forward pass never reads."""
+        specs = {key: self._layout.placements[key].spec for key in weights}
+        return {
+            key: jnp.zeros(weights[key].shape, jnp.float32) for key, x in specs.items() if x.trainable or x.observed
+        }
 
     def _call(self, part: Part, weights: Tensors, sinks: Tensors, *inputs: Any) -> Any:
         splits = tuple((path, self._layout.placements[key].split) for path, key in part.names.items())

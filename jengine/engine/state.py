@@ -32,6 +32,7 @@ class Window:
 
     gradients: Tensors
     totals: Totals
+    maxima: Tensors = dataclasses.field(default_factory=dict)  # Of the observed tensors, in the compute view.
 
 
 @jax.tree_util.register_dataclass

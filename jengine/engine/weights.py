@@ -14,7 +14,7 @@ from jax.sharding import NamedSharding
 from jengine.engine.state import TrainState
 from jengine.errors import ConfigError
 from jengine.model import Model, Tensors, TensorSpec
-from jengine.parallel.group import to_host
+from jengine.parallel.group import place, to_host
 from jengine.parallel.layout import WeightLayout, stack_rows
 
 
@@ -35,17 +35,27 @@ def fixed_view(layout: WeightLayout, read: Callable[[str], jax.Array]) -> Tensor
     view = {}
     for key, at in layout.placements.items():
         if at.spec.fixed:
-            place = _placer(NamedSharding(layout.mesh, at.partition), layout.dtype, at.staged)
-            view[key] = place([None if name is None else read(name) for name in at.members]).block_until_ready()
+            stack = _placer(NamedSharding(layout.mesh, at.partition), layout.dtype, at.staged)
+            view[key] = stack([None if name is None else read(name) for name in at.members]).block_until_ready()
     return view
+
+
+def derived_tensors(model: Model, layout: WeightLayout, params: Tensors, fixed: Tensors) -> Tensors:
+    """Their first values, from the other masters and the fixed view. Every process takes part."""
+    values = model.architecture.derive(layout.mesh, layout.dtype, functools.partial(_tensor, layout, params, fixed))
+    return {name: place(x, layout.logical_sharding(x.shape)) for name, x in values.items()}
 
 
 def host_tensor(layout: WeightLayout, state: TrainState, name: str) -> np.ndarray:
     """A float32 copy of one weight. Every process takes part."""
-    if name in state.params:
-        return to_host(state.params[name])
+    return to_host(_tensor(layout, state.params, state.compute, name)).astype(np.float32, copy=False)
+
+
+def _tensor(layout: WeightLayout, params: Tensors, compute: Tensors, name: str) -> jax.Array:
+    if name in params:
+        return params[name]
     key, row = layout.homes[name]
-    return to_host(state.compute[key] if row is None else state.compute[key][row]).astype(np.float32, copy=False)
+    return compute[key] if row is None else compute[key][row]
 
 
 def as_key(key: Any) -> jax.Array:

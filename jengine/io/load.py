@@ -8,11 +8,14 @@ import jax
 import jax.numpy as jnp
 
 from jengine.errors import ConfigError, require_choice
+from jengine.fp8.convert import RECIPES, with_fp8
 from jengine.heads import with_heads
 from jengine.io.hub import WEIGHT_FILES, locate
 from jengine.io.model_config import read_config
 from jengine.io.peft import read_adapter, read_overrides
 from jengine.io.tensors import SafetensorsSource
+from jengine.kernels import transformer_engine
+from jengine.kernels.fp8 import Recipe, product
 from jengine.lora import Lora, with_adapters
 from jengine.model import Model
 
@@ -25,21 +28,26 @@ def load_model(
     fp8: str | None = None,
     lora: Lora | str | os.PathLike[str] | None = None,
     heads: Mapping[str, Any] | None = None,
+    kernels: str = "auto",
     **config_overrides: Any,
 ) -> Model:
     """An architecture and where its weights lie; `engine.init` reads them.
 
     `dtype` is the compute type: by default bfloat16 on a GPU and float32 on a CPU. `pretrained=False` needs only
     config.json and gives random weights. `lora` freezes the model and adds a new adapter, or PEFT's from a folder or
-    the Hub. `heads` are Flax NNX modules on the final hidden states. Other keywords override keys of config.json.
+    the Hub. `heads` are Flax NNX modules on the final hidden states. `fp8` is "delayed" or "current" scaling, and
+    `kernels="te"` selects Transformer Engine. Other keywords override keys of config.json.
     """
     if fp8 is not None:
-        raise ConfigError(f"fp8: not supported yet, so expected None, got {fp8!r}")
+        require_choice("fp8", fp8, RECIPES)
     if not isinstance(lora, Lora | str | os.PathLike | None):
         raise ConfigError(f"lora: expected a jengine.Lora or an adapter's folder, got {lora!r}")
     if dtype is None:
         dtype = "float32" if jax.default_backend() == "cpu" else "bfloat16"
     dtype = float_type(dtype, ("float32", "bfloat16"))
+    require_choice("kernels", kernels, ("auto", "te"))
+    if kernels == "te":
+        transformer_engine.require(jax.local_devices()[0], dtype, with_fp8=fp8 is not None)
     folder = locate(name_or_folder)
     overrides = config_overrides if isinstance(lora, Lora | None) else read_overrides(lora) | config_overrides
     config, family = read_config(folder, overrides)
@@ -52,9 +60,12 @@ def load_model(
     if heads is not None:
         architecture, weights = with_heads(architecture, heads)
         preset |= weights
+    if fp8 is not None:
+        recipe = Recipe(fp8 == "delayed", transformer_engine.product if kernels == "te" else product)
+        architecture = with_fp8(architecture, recipe, config.get("bos_token_id"))
     # The weights are downloaded last, once the config is known to be usable.
     source = SafetensorsSource(locate(name_or_folder, WEIGHT_FILES), base) if pretrained else None
-    return Model(str(name_or_folder), config, architecture, dtype, folder, source, lora, preset, overrides)
+    return Model(str(name_or_folder), config, architecture, dtype, folder, source, lora, preset, overrides, kernels)
 
 
 def float_type(dtype: Any, choices: tuple[str, ...]) -> jnp.dtype:

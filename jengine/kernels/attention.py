@@ -9,7 +9,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jengine.kernels import blockwise, cudnn, hopper
+from jengine.errors import ConfigError
+from jengine.kernels import blockwise, cudnn, hopper, transformer_engine
 from jengine.kernels.spans import Spans
 
 logger = logging.getLogger(__name__)
@@ -42,6 +43,7 @@ BLOCKWISE_CPU = Attention("blockwise", functools.partial(blockwise.attention, bl
 BLOCKWISE_GPU = Attention("blockwise", functools.partial(blockwise.attention, block=1024))
 # cuDNN's time and workspace grow with the slots: 8 GiB at 32 slots and 16,384 tokens.
 CUDNN = Attention("cuDNN", BLOCKWISE_GPU.over_spans, cudnn.attention, slot_counts=(1, 4, 16, 32))
+TRANSFORMER_ENGINE = dataclasses.replace(CUDNN, name="Transformer Engine", over_segments=transformer_engine.attention)
 
 
 def _hopper(*arguments: Any) -> jax.Array:
@@ -51,7 +53,13 @@ def _hopper(*arguments: Any) -> jax.Array:
 HOPPER = Attention("Hopper", _hopper)
 
 
-def choose_attention(device: Any, dtype: jnp.dtype, head_width: int, *, packing: bool) -> Attention:
+def choose_attention(
+    device: Any, dtype: jnp.dtype, head_width: int, *, packing: bool, kernels: str = "auto"
+) -> Attention:
+    if kernels == "te":
+        if obstacle := _cudnn_obstacle(device, dtype, head_width, packing):
+            raise ConfigError(f"kernels='te' runs attention on cuDNN, and {obstacle}")
+        return TRANSFORMER_ENGINE
     if device.platform != "gpu":
         return BLOCKWISE_CPU
     if hopper.serves(dtype, device) and head_width <= 128:

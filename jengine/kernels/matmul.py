@@ -1,11 +1,15 @@
 """Matrix products in the compute type whose weight gradients are float32."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 # Results under this name are what selective recomputation keeps.
 EXPENSIVE = "expensive"
+# Another way to multiply by the weight, such as in FP8.
+Multiply = Callable[[jax.Array, jax.Array], jax.Array]
 
 
 def einsum(equation: str, a: jax.Array, b: jax.Array, dtype: jax.typing.DTypeLike | None = None) -> jax.Array:
@@ -14,23 +18,25 @@ def einsum(equation: str, a: jax.Array, b: jax.Array, dtype: jax.typing.DTypeLik
     return jnp.einsum(equation, a, b, precision=precision, preferred_element_type=dtype)
 
 
-def linear(x: jax.Array, weight: jax.Array) -> jax.Array:
+def linear(x: jax.Array, weight: jax.Array, multiply: Multiply | None = None) -> jax.Array:
     """[tokens, in] times a float32 [out, in] weight, in the type of `x`.
 
     The engine widens its compute copy of a weight to float32 only so that the gradient has that type. XLA cancels
     the two casts, and can add the gradient to the window inside the matrix product.
     """
     # Named, so that without recomputation `x` is kept, and not the float32 values that it was cast from.
-    return checkpoint_name(_linear(checkpoint_name(x, "input"), weight), EXPENSIVE)
+    return checkpoint_name((multiply or _linear)(checkpoint_name(x, "input"), weight), EXPENSIVE)
 
 
-def adapted_linear(x: jax.Array, weight: jax.Array, a: jax.Array, b: jax.Array, scale: float) -> jax.Array:
+def adapted_linear(
+    x: jax.Array, weight: jax.Array, a: jax.Array, b: jax.Array, scale: float, multiply: Multiply | None = None
+) -> jax.Array:
     """`linear` by weight + scale · b·a. The sum is never formed: bfloat16 would round a small update away."""
     x = checkpoint_name(x, "input")
     narrow = checkpoint_name((scale * _linear(x, a).astype(jnp.float32)).astype(x.dtype), EXPENSIVE)
     # In this order XLA lets the large product do the adding, in both passes.
     update = _linear(narrow, b)
-    return checkpoint_name(_linear(x, weight) + update, EXPENSIVE)
+    return checkpoint_name((multiply or _linear)(x, weight) + update, EXPENSIVE)
 
 
 @jax.custom_vjp

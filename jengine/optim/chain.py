@@ -34,6 +34,7 @@ class Chain:
         skip_grad_norm: float | None,
     ) -> None:
         self._skip_grad_norm, self._trainable = skip_grad_norm, frozenset(architecture.trainable)
+        self._derived = architecture.derived
         # Named links keep their place in a checkpoint when others come or go.
         self._chain = optax.named_chain(
             ("normalize", divide_by_weight_sum()),
@@ -55,17 +56,21 @@ class Chain:
         loss: jax.Array,
         weight_sum: jax.Array,
         statistics: dict[str, Statistic],
+        maxima: Tensors,
         fault: jax.Array,
         overrides: Mapping[str, jax.Array],
     ) -> Update:
         grad_norm = optax.tree.norm(divide(gradients, weight_sum))
         known = {"value": loss, "weight_sum": weight_sum, "grad_norm": grad_norm, "statistics": statistics}
+        known |= {"maxima": maxima, "trainable": self._trainable}
         overridden = hyperparameters.override(opt_state, overrides)
         updates, new_state = with_scheduled_overrides(
-            lambda: self._chain.update(gradients, overridden, params, trainable=self._trainable, **known), overrides
+            lambda: self._chain.update(gradients, overridden, params, **known), overrides
         )
         learning_rate = hyperparameters.learning_rate(new_state)
-        new = optax.apply_updates(params, updates), hyperparameters.undo_override(new_state, opt_state, overrides)
+        # A derived tensor's link gives its value: adding a difference would lose a small one after a large one.
+        moved = optax.apply_updates(params, updates) | {name: updates[name] for name in self._derived}
+        new = moved, hyperparameters.undo_override(new_state, opt_state, overrides)
         # A rate that is not finite spoils every update, so the smallest shows it without another pass over them all.
         finite = jnp.isfinite(min((updates[name] for name in gradients), key=jnp.size)).all()
         reason = skip_reason(fault, grad_norm, weight_sum, finite, self._skip_grad_norm)

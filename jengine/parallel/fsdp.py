@@ -66,7 +66,7 @@ def open_sum(gradient: jax.Array, placement: Placement, mesh: Mesh) -> jax.Array
 
 def close_sum(gradient: jax.Array, placement: Placement, mesh: Mesh) -> jax.Array:
     axes = repeated_axes(placement, mesh)
-    return lax.psum(gradient, axes) if axes else gradient
+    return (lax.pmax if placement.spec.observed else lax.psum)(gradient, axes) if axes else gradient
 
 
 def repeated_axes(placement: Placement, mesh: Mesh) -> tuple[str, ...]:

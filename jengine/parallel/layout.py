@@ -34,7 +34,7 @@ class Split(NamedTuple):
         """Experts stay on their shard of the expert axis, and only the other axes gather them."""
         over = tuple(x for x in WEIGHT_AXES if mesh.shape[x] > 1 and not (spec.by_expert and x == "expert"))
         axis = split_axis(spec.held_shape(mesh.shape["expert"]), math.prod(mesh.shape[axis] for axis in over))
-        return None if axis is None else cls(axis, over)
+        return None if axis is None or spec.derived else cls(axis, over)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,6 +87,8 @@ class WeightLayout:
         self.chunks = chunks if self.stages > 1 else 1
         self.counts = balance(len(architecture.layers), self.stages * self.chunks, head_cost(architecture))
         self.tensors, self.trainable = architecture.tensors, architecture.trainable
+        self.observed = [name for name, spec in self.tensors.items() if spec.observed]
+        self._casts = architecture.casts
         self.masters = [name for name, spec in self.tensors.items() if not spec.fixed]
         self.placements: dict[str, Placement] = {}
         self.slots: list[Slot] = []
@@ -141,8 +143,14 @@ class WeightLayout:
         return sum(math.prod(spec.shape) for spec in whole) / sum(math.prod(spec.shape) for spec in specs)
 
     def compute_copy(self, masters: Tensors) -> Tensors:
-        cast = {name: x if self.tensors[name].float32 else x.astype(self.dtype) for name, x in masters.items()}
-        return self.to_compute(cast)
+        def cast(name: str, x: jax.Array) -> jax.Array:
+            return (
+                self._casts[name](masters)
+                if name in self._casts
+                else x.astype(self.tensors[name].held_type(self.dtype))
+            )
+
+        return self.to_compute({name: cast(name, x) for name, x in masters.items()})
 
     def to_compute(self, logical: Mapping[str, jax.Array]) -> Tensors:
         return {

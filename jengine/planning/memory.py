@@ -21,7 +21,7 @@ _H100 = AbstractDevice("NVIDIA H100 80GB HBM3", None, "gpu")
 
 def memory(run: Run, *, moments: int = 2) -> dict[str, int]:
     """By part, for an optimizer with `moments` tensors a weight. The last part is an estimate, and the rest exact."""
-    layout, itemsize = run.layout, run.model.dtype.itemsize
+    layout = run.layout
     shapes = {name: layout.tensors[name].shape for name in layout.masters}
     masters = {name: _held(layout.logical_sharding(shape), shape) for name, shape in shapes.items()}
     specs = [(layout.placements[key].spec, size) for key, size in view_elements(run).items()]
@@ -30,7 +30,7 @@ def memory(run: Run, *, moments: int = 2) -> dict[str, int]:
     return {
         "master weights": 4 * sum(masters.values()),
         "optimizer state": 4 * moments * sum(masters[name] for name in layout.trainable),
-        "compute copy": sum(size * (4 if spec.float32 else itemsize) for spec, size in specs),
+        "compute copy": sum(size * spec.held_type(run.model.dtype).itemsize for spec, size in specs),
         "gradients": 4 * sum(size for spec, size in specs if spec.trainable),
         "saved activations": round(run.depth * run.own_tokens * kept),
         "working memory": round(_working(run)),
@@ -104,7 +104,7 @@ def _probe(model: Model, recompute: Recompute, count: int, expert_shards: int) -
         tokens = Tokens(ids, ids, ids, ids.astype(jnp.float32), ids[None])
         context = Context(tokens, architecture.positional(tokens), model.dtype, alone.split, ExpertSplit(expert_shards))
         weights = {
-            key: jnp.zeros(at.spec.held_shape(expert_shards), jnp.float32 if at.spec.float32 else model.dtype)
+            key: jnp.zeros(at.spec.held_shape(expert_shards), at.spec.held_type(model.dtype))
             for key, at in alone.layout.placements.items()
         }
         embed, layers = stage.blocks

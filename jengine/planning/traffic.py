@@ -27,11 +27,11 @@ def _others(size: int) -> float:
 
 def _weights(run: Run, stage: int) -> float:
     """A layer is gathered twice, the embedding and the head once, and every gradient is scattered in float32."""
-    layout, architecture, itemsize = run.layout, run.model.architecture, run.model.dtype.itemsize
+    layout, architecture = run.layout, run.model.architecture
     parts = [(part, 2) for part in _layers(run, stage)]
     parts += [(architecture.embed, 1)] * (stage == 0) + [(architecture.head, 1)] * (stage == layout.stages - 1)
     return run.microbatches * sum(
-        (gathers * (4 if at.spec.float32 else itemsize) + 4 * at.spec.trainable)
+        (gathers * at.spec.held_type(run.model.dtype).itemsize + 4 * at.spec.trainable)
         * run.elements([key])
         * _others(math.prod(layout.mesh.shape[axis] for axis in at.split.over))
         for part, gathers in parts
@@ -68,9 +68,10 @@ def _attention(run: Run, stage: int) -> float:
 
 def _once(run: Run) -> float:
     """Sums of the gradients that several devices hold, and the moves between the compute view and the masters."""
-    layout, itemsize, total = run.layout, run.model.dtype.itemsize, 0.0
+    layout, total = run.layout, 0.0
     for key, size in view_elements(run).items():
         at = layout.placements[key]
+        itemsize = at.spec.held_type(run.model.dtype).itemsize
         holders = math.prod(layout.mesh.shape[axis] for axis in repeated_axes(at, layout.mesh))
         total += size * (2 * 4 * _others(holders) + (itemsize + 4 * at.staged) * _others(layout.stages))
     return total

@@ -45,7 +45,12 @@ def bench(
     recompute = workload.recompute if recompute is None else recompute
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "config.json").write_text(json.dumps(workload.config))
-        settings: dict[str, Any] = {"dtype": "bfloat16", "pretrained": False, "lora": workload.lora}
+        settings: dict[str, Any] = {
+            "dtype": "bfloat16",
+            "pretrained": False,
+            "lora": workload.lora,
+            "fp8": workload.fp8,
+        }
         model = load_model(folder, **settings | overrides)
     engine = Engine(model, optax.adamw(1e-5), microbatch_tokens=microbatch_tokens, recompute=recompute)
     devices, architecture = list(engine.mesh.devices.flat), model.architecture

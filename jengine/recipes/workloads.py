@@ -51,6 +51,7 @@ class Workload:
     unweighted_share: float = 0.0
     recompute: Recompute = "none"
     lora: Lora | None = None
+    fp8: str | None = None
 
     def datums(self, lengths: np.ndarray, vocab_size: int, rng: np.random.Generator) -> list[Datum]:
         return [
@@ -61,6 +62,7 @@ class Workload:
 
 WORKLOADS = {
     "dense": Workload(QWEN3_1_7B, 16384, lambda _: np.full(16, 4096)),
+    "dense-fp8": Workload(QWEN3_1_7B, 16384, lambda _: np.full(16, 4096), fp8="delayed"),
     "chat": Workload(QWEN3_1_7B, 8192, lambda rng: np.clip(rng.lognormal(6.3, 1, 80), 16, 4096).astype(int), 0.5),
     "moe": Workload(QWEN3_30B_A3B | {"num_hidden_layers": 4}, 16384, lambda _: np.full(16, 4096)),
     "lora": Workload(QWEN3_8B, 8192, lambda _: np.full(8, 4096), lora=Lora(rank=16, alpha=32)),

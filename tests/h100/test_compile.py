@@ -19,7 +19,8 @@ pytestmark = MARKS
 
 def compile_for_h100(folder, config, workload, *, devices=1, verb="forward_backward", **settings):
     rng, workload = np.random.default_rng(0), WORKLOADS[workload]
-    model = jengine.load_model(write_config(folder, config), pretrained=False, dtype="bfloat16", lora=workload.lora)
+    options = {"dtype": "bfloat16", "lora": workload.lora, "fp8": workload.fp8}
+    model = jengine.load_model(write_config(folder, config), pretrained=False, **options)
     engine = jengine.Engine(model, optax.adamw(1e-5), mesh=jengine.make_mesh(devices=cards(devices)), **settings)
     return compile_verb(engine, workload.datums(workload.lengths(rng), 1000, rng), verb)
 

@@ -3,10 +3,9 @@
 import jax
 from flax import nnx
 
-from jengine.kernels.matmul import fan_out
 from jengine.kernels.rotary import rotate
 from jengine.model import Context
-from jengine_models.layers.basic import Linear, RMSNorm
+from jengine_models.layers.basic import Linear, RMSNorm, project
 from jengine_models.layers.config import DecoderConfig
 
 
@@ -31,10 +30,7 @@ class SelfAttention(nnx.Module):
 
     @jax.named_scope("attention")
     def __call__(self, x: jax.Array, context: Context) -> jax.Array:
-        q, k, v = (
-            project(copy).reshape(len(x), -1, self.head_width)
-            for project, copy in zip((self.q_proj, self.k_proj, self.v_proj), fan_out(x), strict=True)
-        )
+        q, k, v = (y.reshape(len(x), -1, self.head_width) for y in project(x, (self.q_proj, self.k_proj, self.v_proj)))
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q, context.positional), self.k_norm(k, context.positional)
         else:

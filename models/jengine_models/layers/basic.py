@@ -1,9 +1,14 @@
 """Linear, norm and MLP. Weights arrive as float32, and activations keep the compute type."""
 
+import functools
+from collections.abc import Sequence
+from typing import Any
+
 import jax
 from flax import nnx
 
-from jengine.kernels.matmul import linear
+from jengine.fp8.layer import scaling_of
+from jengine.kernels.matmul import fan_out, linear
 from jengine.kernels.mlp import gated_mlp, swiglu
 from jengine.kernels.norm import rms_norm, rms_norm_and_residual
 from jengine.kernels.rotary import Rotation
@@ -13,18 +18,29 @@ from jengine.model import Context, LayerOutput, parameter
 
 class Linear(nnx.Module):
     def __init__(self, inputs: int, outputs: int, *, bias: bool, std: float) -> None:
-        self.weight = parameter(outputs, inputs, std=std, adaptable=True)
+        self.weight = parameter(outputs, inputs, std=std, adaptable=True, scalable=True)
         self.bias = parameter(outputs) if bias else None
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        adapter = adapter_of(self, "weight")
-        y = (linear if adapter is None else adapter.linear)(x, self.weight[...])
+    def __call__(self, x: jax.Array, rounded: Any = None) -> jax.Array:
+        """`rounded` is `x` in FP8, if another linear has cast it."""
+        adapter, scaling = adapter_of(self, "weight"), scaling_of(self, "weight")
+        multiply = None
+        if scaling is not None:
+            multiply = functools.partial(scaling.linear, scaling.round(x) if rounded is None else rounded)
+        y = (linear if adapter is None else adapter.linear)(x, self.weight[...], multiply)
         return y if self.bias is None else (y + self.bias[...][None]).astype(x.dtype)
 
     @property
     def plain(self) -> bool:
         """Whether its weight is all there is to it, so that a fused kernel can take its place."""
-        return self.bias is None and adapter_of(self, "weight") is None
+        return self.bias is None and adapter_of(self, "weight") is None and scaling_of(self, "weight") is None
+
+
+def project(x: jax.Array, linears: Sequence[Linear]) -> list[jax.Array]:
+    """Each linear of one input, which FP8 then casts once."""
+    scaling = next(filter(None, (scaling_of(one, "weight") for one in linears)), None)
+    rounded, copies = scaling and scaling.round(x), fan_out(x) if len(linears) == 3 else [x] * len(linears)
+    return [one(copy, rounded) for one, copy in zip(linears, copies, strict=True)]
 
 
 class RMSNorm(nnx.Module):
@@ -50,4 +66,4 @@ class GatedMLP(nnx.Module):
         gate, up, down = self.gate_proj, self.up_proj, self.down_proj
         if gate.plain and up.plain and down.plain:
             return LayerOutput(gated_mlp(x, gate.weight[...], up.weight[...], down.weight[...]))
-        return LayerOutput(down(swiglu(gate(x), up(x))))
+        return LayerOutput(down(swiglu(*project(x, (gate, up)))))

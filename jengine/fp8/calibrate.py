@@ -1,0 +1,114 @@
+"""The scales of the first step.
+
+The first real batch would make them depend on how it is split, and no constant suits every model: a pretrained layer's
+inputs reach thousands where a random one's stay below 1. So each layer runs once, unrounded, on fixed tokens.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
+
+from jengine.batching.batch import Tokens
+from jengine.fp8.layer import HISTORY_STEPS, attach
+from jengine.fp8.scales import Names, scales_for
+from jengine.kernels.attention import BLOCKWISE_CPU
+from jengine.kernels.fp8 import largest
+from jengine.kernels.matmul import linear
+from jengine.model import Architecture, Blueprint, Context, Part, Tensors
+from jengine.parallel.context import ContextSplit
+from jengine.parallel.expert import ExpertSplit
+
+_DATUMS, _LENGTH = 16, 16
+# More headroom than later steps have: real text gives larger inputs than these tokens.
+_UNSEEN = 2
+# A gradient is that of a sum over tokens, so its size does not follow the batch's. e5m2 spans 2^32 around this guess.
+_FIRST_GRADIENT = 16.0
+Read = Callable[[str], jax.Array]
+
+
+def first_state(
+    plain: Architecture, layers: Mapping[int, Names], start_token: int | None, mesh: Mesh, dtype: jnp.dtype, read: Read
+) -> dict[str, np.ndarray]:
+    """`plain` is the architecture without FP8, and `layers` are by their number in it."""
+    delayed = any(names.history for names in layers.values())
+    inputs = _input_maxima(plain, layers, _tokens(plain.vocab_size, start_token), mesh, dtype, read) if delayed else {}
+    state = {}
+    for number, names in layers.items():
+        weights = np.array([jax.jit(largest)(read(name)) for name in names.weights.values()])
+        columns = np.broadcast_arrays(_UNSEEN * inputs.get(number, 1.0), weights, _FIRST_GRADIENT)
+        state[names.scales] = np.asarray(jax.jit(scales_for)(np.stack(columns, axis=1, dtype=np.float32)))
+        if names.history is not None:
+            state[names.history] = np.zeros((len(weights), 3, HISTORY_STEPS), np.float32)
+    return state
+
+
+def _tokens(vocab_size: int, start_token: int | None) -> Any:
+    """Many short Datums, because the largest inputs come at a Datum's first token, and depend on which it is."""
+    datum, positions = np.divmod(np.arange(_DATUMS * _LENGTH, dtype=np.int32), _LENGTH)
+    ids = np.random.RandomState(0).randint(vocab_size, size=len(datum), dtype=np.int32)
+    if start_token is not None:
+        ids[0] = start_token
+    arrays: Any = ids, positions, datum, np.ones(len(ids), np.float32), np.full((1, _DATUMS), _LENGTH, np.int32)
+    return Tokens(*arrays)
+
+
+def _input_maxima(
+    plain: Architecture, layers: Mapping[int, Names], tokens: Tokens, mesh: Mesh, dtype: jnp.dtype, read: Read
+) -> dict[int, np.ndarray]:
+    def run(part: Part, paths: tuple[str, ...], *hidden: jax.Array) -> Any:
+        weights = {path: read(name) for path, name in part.names.items()}
+        return _run_part(part.blueprint, paths, plain.positional, mesh, dtype, weights, tokens, hidden)
+
+    hidden, maxima = run(plain.embed, ())[0], {}
+    for number, layer in enumerate(plain.layers):
+        output, seen = run(layer, tuple(layers[number].weights) if number in layers else (), hidden)
+        hidden, maxima[number] = jax.block_until_ready(output.hidden), np.array(seen)
+    return maxima
+
+
+# A layer at a time, so that equal layers compile once, and a device gathers only one. Every device does the same work.
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3, 4))
+def _run_part(
+    blueprint: Blueprint,
+    paths: tuple[str, ...],
+    positional: Callable[[Tokens], Any],
+    mesh: Mesh,
+    dtype: jnp.dtype,
+    weights: Tensors,
+    tokens: Tokens,
+    hidden: tuple[jax.Array, ...],
+) -> Any:
+    def on_device(weights: Tensors, tokens: Tokens, hidden: tuple[jax.Array, ...]) -> Any:
+        splits = ContextSplit(BLOCKWISE_CPU, 1, "all_to_all"), ExpertSplit(mesh.shape["expert"])
+        module = blueprint.bind({path: x.astype(jnp.float32) for path, x in weights.items()})
+        observers = [_Observer() for _ in paths]
+        for path, observer in zip(paths, observers, strict=True):
+            attach(module, path, observer)
+        output = module(*hidden, Context(tokens, positional(tokens), dtype, *splits))
+        return output, [observer.maximum for observer in observers]
+
+    specs = {path: P("expert") if spec.by_expert else P() for path, spec in blueprint.tensors}
+    held = {path: weights[path].astype(spec.held_type(dtype)) for path, spec in blueprint.tensors}
+    run = jax.shard_map(on_device, mesh=mesh, in_specs=(specs, P(), P()), out_specs=P(), check_vma=False)
+    return run(held, tokens, hidden)
+
+
+@dataclasses.dataclass
+class _Observer:
+    """A Scaling that rounds nothing."""
+
+    maximum: Any = 1.0
+
+    def round(self, x: jax.Array) -> jax.Array:
+        return largest(x)
+
+    def linear(self, rounded: jax.Array, x: jax.Array, weight: jax.Array) -> jax.Array:
+        self.maximum = rounded
+        return linear(x, weight)

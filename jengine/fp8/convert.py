@@ -1,0 +1,75 @@
+"""Turn an architecture's linears to FP8."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Iterable
+from typing import Any
+
+from jengine.errors import ConfigError
+from jengine.fp8.calibrate import first_state
+from jengine.fp8.layer import ScaledLayer
+from jengine.fp8.scales import Names, advance_scales, cast_weight
+from jengine.kernels import fp8
+from jengine.kernels.fp8 import Recipe
+from jengine.model import Architecture, Blueprint, Part, TensorSpec
+
+logger = logging.getLogger(__name__)
+RECIPES = ("delayed", "current")
+_SPLIT = "fp8=current: each micro-batch and shard has scales of its own, so results depend on how Datums are split"
+
+
+def with_fp8(plain: Architecture, recipe: Recipe, start_token: int | None) -> Architecture:
+    """It comes after anything that freezes or adapts tensors."""
+    convert = functools.cache(functools.partial(_convert, recipe))
+    layers, scaled = list(plain.layers), {}
+    for number, part in enumerate(plain.layers):
+        if paths := tuple(path for path, spec in part.blueprint.tensors if _eligible(spec)):
+            own = {path: f"fp8.{number}.{path}" for path in ("scales", "history")[: 1 + recipe.delayed]}
+            inner = {f"layer.{path}": name for path, name in part.names.items()}
+            layers[number] = Part(convert(part.blueprint, paths), inner | own)
+            scaled[number] = Names(own["scales"], own.get("history"), {path: part.names[path] for path in paths})
+    if not scaled:
+        raise ConfigError(f"fp8: no linear of this model's layers has sides that are multiples of {fp8.MULTIPLE}")
+    casts = {
+        name: functools.partial(cast_weight, names.scales, row, name)
+        for names in scaled.values()
+        for row, name in enumerate(names.weights.values())
+        if not plain.tensors[name].fixed
+    }
+    return dataclasses.replace(
+        plain,
+        layers=layers,
+        links={**plain.links, "fp8": advance_scales(list(scaled.values()))},
+        casts=casts,
+        derive=functools.partial(first_state, plain, scaled, start_token),
+        warnings=[*plain.warnings, *[_SPLIT] * (not recipe.delayed)],
+        log_choices=functools.partial(_log_choices, plain, recipe),
+    )
+
+
+def _eligible(spec: TensorSpec) -> bool:
+    return spec.scalable and all(side % fp8.MULTIPLE == 0 for side in spec.shape)
+
+
+def _convert(recipe: Recipe, blueprint: Blueprint, paths: tuple[str, ...]) -> Blueprint:
+    specs = dict(blueprint.tensors)
+    fixed = frozenset(path for path in paths if specs[path].fixed)
+    specs |= {path: specs[path]._replace(narrow=fp8.E4M3) for path in paths if path not in fixed}
+    grown = Blueprint.of(ScaledLayer(blueprint.unbound(), recipe, paths, fixed))
+    return grown.with_specs({f"layer.{path}": spec for path, spec in specs.items()})
+
+
+def _log_choices(plain: Architecture, recipe: Recipe, device: Any) -> None:
+    def listed(paths: Iterable[str]) -> list[str]:
+        return list(dict.fromkeys(path.removesuffix(".weight") for path in paths))
+
+    plain.log_choices(device)
+    tensors = [item for layer in plain.layers for item in layer.blueprint.tensors if len(item[1].shape) > 1]
+    narrow = listed(path for path, spec in tensors if _eligible(spec))
+    wide = listed(path for path, spec in tensors if not _eligible(spec) and "_adapter." not in path)
+    wide += ["the adapters"] * bool(plain.adapters) + ["the embedding", "the head"]
+    scaling = "delayed" if recipe.delayed else "current"
+    logger.info("in FP8, with %s scaling: %s. Not in FP8: %s", scaling, ", ".join(narrow), ", ".join(wide))
+    if not fp8.has_hardware(device):
+        logger.warning("FP8 is emulated, as %s has no FP8 hardware: it rounds alike, and is slower", device.device_kind)
