@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from jengine.engine.results import ForwardBackwardResult, ForwardResult, OptimStepResult
     from jengine.engine.state import TrainState
     from jengine.info import BatchForwardInfo, DataBatchInfo
-    from jengine.io.checkpoint import load_checkpoint, save_checkpoint
+    from jengine.io.checkpoint import load_checkpoint, load_user_state, save_checkpoint
     from jengine.io.export import export_adapter, export_model
     from jengine.io.load import load_model
     from jengine.lora import Lora
@@ -33,7 +33,7 @@ _HOMES = {
     "engine.results": ("ForwardBackwardResult", "ForwardResult", "OptimStepResult"),
     "engine.state": ("TrainState",),
     "info": ("BatchForwardInfo", "DataBatchInfo"),
-    "io.checkpoint": ("load_checkpoint", "save_checkpoint"),
+    "io.checkpoint": ("load_checkpoint", "load_user_state", "save_checkpoint"),
     "io.export": ("export_adapter", "export_model"),
     "io.load": ("load_model",),
     "lora": ("Lora",),
@@ -75,6 +75,7 @@ __all__ = [
     "initialize_distributed",
     "load_checkpoint",
     "load_model",
+    "load_user_state",
     "losses",
     "make_mesh",
     "sample",

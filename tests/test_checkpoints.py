@@ -1,58 +1,67 @@
-"""Checkpoints and exports."""
+"""Checkpoints."""
 
 import json
+import random
+import resource
+import threading
 
 import chex
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import orbax.checkpoint as ocp
 import pytest
-import transformers
-from safetensors.numpy import load_file
 
 import jengine
 from jengine import CheckpointError
-from support import CHATML, TINY, assert_matches, make_engine, random_datums, write_config, write_tokenizer
-
-A, B = random_datums(0, [5, 30]), random_datums(1, [12, 3, 8])
-OPTIMIZER = optax.adamw(optax.linear_schedule(1e-3, 1e-2, 10), eps=1e-3)
-
-
-def finish(engine, state):
-    state, _ = engine.optim_step(engine.forward_backward(state, B)[0])
-    return state
+from jengine.io import arrays
+from resharding import ELSEWHERE, OPTIMIZER, assert_continues, finish, save_in_a_window, write_model
+from support import DEEPSEEK, TINY, make_engine
 
 
 @pytest.fixture(scope="module")
-def saved(model, tmp_path_factory):
-    """A checkpoint from the middle of a planned second step, and the state after that step."""
-    engine, folder = make_engine(model, OPTIMIZER, {"data": 4, "replica": 2}), tmp_path_factory.mktemp("saved")
-    state = engine.begin_accumulation(finish(engine, engine.init()), [A, B])
-    state, _ = engine.forward_backward(state, A)
-    jengine.save_checkpoint(folder, engine, state)
-    return folder, engine, finish(engine, state)
+def saved(tmp_path_factory):
+    model = jengine.load_model(write_model(tmp_path_factory.mktemp("dense"), TINY))
+    return save_in_a_window(model, tmp_path_factory.mktemp("saved"))
 
 
 @pytest.mark.quick
 def test_a_restored_run_is_bit_identical_and_keeps_its_window_and_plan(saved):
-    folder, engine, expected = saved
+    folder, engine, _, expected = saved
     state = jengine.load_checkpoint(folder, engine)
     with pytest.raises(jengine.LifecycleError, match="only 1 of the plan's 2"):
         engine.optim_step(state)
     chex.assert_trees_all_equal(finish(engine, state), expected)
 
 
-@pytest.mark.parametrize("mesh", [{}, {"data": 8}], ids=str)
-def test_a_checkpoint_continues_on_another_mesh(model, saved, mesh):
-    folder, first, expected = saved
-    engine = make_engine(model, OPTIMIZER, mesh)
-    state = finish(engine, jengine.load_checkpoint(folder, engine))
-    assert state.step == 2
-    assert_matches(engine.weights(state), first.weights(expected))
+@pytest.mark.parametrize("mesh", [*ELSEWHERE, {"data": 4}], ids=str)
+def test_a_dense_checkpoint_continues_on_another_mesh(saved, mesh):
+    assert_continues(saved, mesh)
+
+
+def test_a_mixture_of_experts_continues_on_other_meshes(tmp_path):
+    folder = write_model(tmp_path / "moe", TINY | DEEPSEEK | {"model_type": "deepseek_v3"})
+    saved = save_in_a_window(jengine.load_model(folder, router_aux_loss_coef=0.2), tmp_path / "saved")
+    assert saved.kept[0]["model.layers.1.mlp.gate.e_score_correction_bias"].any()
+    for mesh in ELSEWHERE:
+        assert_continues(saved, mesh)
+
+
+def test_weights_only_starts_afresh_with_any_optimizer(saved, engine, state):
+    found = jengine.load_checkpoint(saved.folder, engine, weights_only=True)
+    chex.assert_trees_all_equal(engine.weights(found), saved.kept[0])
+    chex.assert_trees_all_equal(*((x.step, x.opt_state, x.window, x.ledger) for x in (found, state)))
+
+
+def test_orbax_alone_reads_the_weights(saved):
+    like = {name: np.zeros_like(x) for name, x in saved.kept[0].items()}
+    with ocp.StandardCheckpointer() as reader:
+        chex.assert_trees_all_equal(reader.restore(next(saved.folder.glob("arrays-*/weights")), like), saved.kept[0])
 
 
 def test_an_engine_without_an_optimizer_reads_the_weights_in_another_compute_type(tiny_folder, saved):
-    folder, first, _ = saved
+    folder, first, *_ = saved
     engine = make_engine(jengine.load_model(tiny_folder, pretrained=False, dtype="bfloat16"))
     found = engine.weights(jengine.load_checkpoint(folder, engine))
     chex.assert_trees_all_equal(found, first.weights(jengine.load_checkpoint(folder, first)))
@@ -73,7 +82,7 @@ def test_saving_again_replaces_the_checkpoint_only_once_it_has_succeeded(engine,
     (tmp_path / "notes.txt").write_text("mine")
     jengine.save_checkpoint(tmp_path, engine, state)
     with monkeypatch.context() as patch, pytest.raises(CheckpointError, match="No space left"):
-        patch.setattr("jengine.io.checkpoint.write_json", full_disk)
+        patch.setattr("jengine.io.manifest.write_json", full_disk)
         jengine.save_checkpoint(tmp_path, engine, finish(engine, state))
     chex.assert_trees_all_equal(jengine.load_checkpoint(tmp_path, engine), state)
     jengine.save_checkpoint(tmp_path, engine, finish(engine, state))
@@ -81,44 +90,81 @@ def test_saving_again_replaces_the_checkpoint_only_once_it_has_succeeded(engine,
     assert sorted(path.name[:6] for path in tmp_path.iterdir()) == ["arrays", "jengin", "notes."]
 
 
-def test_a_missing_damaged_or_newer_checkpoint_is_refused(engine, state, tmp_path):
-    with pytest.raises(CheckpointError, match="not a finished checkpoint"):
-        jengine.load_checkpoint(tmp_path, engine)
+def test_a_write_that_the_system_refuses_leaves_the_last_checkpoint(engine, state, tmp_path):
     jengine.save_checkpoint(tmp_path, engine, state)
-    for file in tmp_path.glob("arrays-*/weights/**/d/*"):
-        file.write_bytes(b"")
-    with pytest.raises(CheckpointError, match="damaged checkpoint"):
+    later, limits = finish(engine, state), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))  # Less than the embedding.
+    try:
+        with pytest.raises(CheckpointError, match="cannot write to .*File too large"):
+            jengine.save_checkpoint(tmp_path, engine, later)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    chex.assert_trees_all_equal(jengine.load_checkpoint(tmp_path, engine), state)
+
+
+def test_a_background_save_returns_first_and_commits_last(engine, state, tmp_path, monkeypatch):
+    go, wait = threading.Event(), arrays.Writer.wait
+    monkeypatch.setattr(arrays.Writer, "wait", lambda writer: go.wait(60) and wait(writer))
+    (tmp_path / ".partial-of-a-killed-save").mkdir()
+    saving = jengine.save_checkpoint(tmp_path, engine, state, user_state=1, wait=False)
+    assert not saving.done() and not (tmp_path / "jengine.json").exists()
+    go.set()
+    assert jengine.load_user_state(tmp_path) == 1 and not list(tmp_path.glob(".partial-*"))
+
+
+def test_a_missing_or_newer_checkpoint_is_refused(engine, tmp_path):
+    with pytest.raises(CheckpointError, match="not a finished checkpoint"):
         jengine.load_checkpoint(tmp_path, engine)
     (tmp_path / "jengine.json").write_text('{"format_version": 2}')
     with pytest.raises(CheckpointError, match="format version 1, got 2"):
         jengine.load_checkpoint(tmp_path, engine)
 
 
-def test_an_export_has_the_type_asked_for_one_tied_tensor_and_no_stale_files(engine, state, tmp_path, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr("jengine.io.export.FILE_BYTES", 10_000)
-        jengine.export_model(tmp_path, engine, state)
-    jengine.export_model(tmp_path, engine, state, dtype="bfloat16")
-    assert [file.name for file in tmp_path.glob("model*")] == ["model.safetensors"]
-    expected = {name: x.astype(jnp.bfloat16) for name, x in engine.weights(state).items()}
-    chex.assert_trees_all_equal(load_file(tmp_path / "model.safetensors"), expected, strict=True)
-    assert "lm_head.weight" not in expected
-    assert json.loads((tmp_path / "config.json").read_text())["dtype"] == "bfloat16"
-    assert transformers.AutoTokenizer.from_pretrained(tmp_path).chat_template == CHATML
+def test_a_flipped_bit_a_cut_or_a_lost_file_is_found_wherever_it_is(engine, state, tmp_path):
+    jengine.save_checkpoint(tmp_path, engine, state)
+    rng, files = (
+        random.Random(0),
+        [x for x in tmp_path.glob("arrays-*/**/*") if x.is_file() and x.parent.name != "model"],
+    )
+    assert len(files) > 10
+    for file in files:
+        content = file.read_bytes()
+        flipped = bytearray(content)
+        flipped[rng.randrange(len(content))] ^= 1
+        for damage in (flipped, content[:-1], None):
+            file.unlink() if damage is None else file.write_bytes(damage)
+            with pytest.raises(CheckpointError, match=f"damaged checkpoint: .*{file.name}"):
+                jengine.load_checkpoint(tmp_path, engine)
+        file.write_bytes(content)
+    manifest = json.loads((tmp_path / "jengine.json").read_text())
+    (tmp_path / "jengine.json").write_text(json.dumps(manifest | {"user_state": 1}))
+    with pytest.raises(CheckpointError, match="jengine.json is not as it was saved"):
+        jengine.load_user_state(tmp_path)
 
 
-def test_an_export_stops_at_the_token_that_closes_a_turn(tmp_path):
-    base = write_tokenizer(write_config(tmp_path / "base", TINY | {"eos_token_id": 258}), eos="<|eos|>")
-    engine = make_engine(jengine.load_model(base, pretrained=False))
-    jengine.export_model(tmp_path / "tuned", engine, engine.init())
-    assert transformers.GenerationConfig.from_pretrained(tmp_path / "tuned").eos_token_id == [258, 257]
+def test_a_users_own_state_comes_back_as_it_was(engine, state, tmp_path):
+    generator = np.random.default_rng(3)
+    plain = {"epoch": 2, "best": float("inf"), "$": {1: (None, "é\ud800")}, "numpy": generator.bit_generator.state}
+    values = [jnp.arange(3, dtype=jnp.bfloat16), np.float64(0.1), np.zeros((0, 2), bool), np.arange(2, dtype=">i2")]
+    jengine.save_checkpoint(tmp_path, engine, state, user_state=[plain, values, jax.random.key(7), random.getstate()])
+    found, arrays_found, key, python = jengine.load_user_state(tmp_path)
+    assert (found, python) == (plain, random.getstate()) and key == jax.random.key(7)
+    assert [(x.dtype.name, x.shape, x.tolist()) for x in arrays_found] == [
+        (x.dtype.name, x.shape, x.tolist()) for x in values
+    ]
 
 
-def test_an_export_never_overwrites_the_source_weights(engine, state, tmp_path):
-    jengine.export_model(tmp_path, engine, state)
-    reloaded = make_engine(jengine.load_model(tmp_path))
-    with pytest.raises(CheckpointError, match="another folder"):
-        jengine.export_model(tmp_path, reloaded, reloaded.init())
+@pytest.mark.parametrize(
+    ("user_state", "message"),
+    [({"a": [set()]}, r"user_state\['a'\]\[0\]: expected dicts.*got set"), (np.zeros(2**18), "larger than the limit")],
+    ids=["kind", "size"],
+)
+def test_a_users_state_that_cannot_be_saved_is_refused_before_anything_is_written(
+    engine, state, tmp_path, user_state, message
+):
+    with pytest.raises(CheckpointError, match=message):
+        jengine.save_checkpoint(tmp_path, engine, state, user_state=user_state)
+    assert not list(tmp_path.iterdir())
 
 
 def test_random_weights_follow_the_key_and_the_configs_scale(engine, state):

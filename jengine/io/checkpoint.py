@@ -1,168 +1,211 @@
 """Save and restore a TrainState with Orbax, in the logical view, so that it opens on any mesh.
 
-A folder holds `jengine.json` and the Orbax folder that it names. Replacing that file commits a save, so the last
+A folder holds `jengine.json` and the arrays folder that it names. Replacing that file commits a save, so the last
 good state survives a failure at any moment.
 """
 
+import concurrent.futures
+import contextlib
 import functools
 import os
-import re
 import shutil
 import uuid
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
-import orbax.checkpoint as ocp
+import numpy as np
 
 from jengine.engine.engine import Engine
 from jengine.engine.lifecycle import Ledger
 from jengine.engine.state import TrainState, Window
-from jengine.engine.weights import as_key, fixed_view, initial_tensor
-from jengine.errors import CheckpointError, ConfigError
-from jengine.io.folders import staging, write_json, write_once
-from jengine.io.hub import read_json
-from jengine.model import Model
+from jengine.engine.weights import as_key, derived_tensors, fixed_view, initial_tensor
+from jengine.errors import CheckpointError
+from jengine.io import arrays, saved_model
+from jengine.io.folders import remove_partial, staging, sync, write_once, writing
+from jengine.io.manifest import ARRAYS, MANIFEST, Checkpoint, describe_files, write_manifest
+from jengine.io.user_state import decode, encode
+from jengine.model import Tensors
 from jengine.parallel.group import Group, place
 
-FORMAT_VERSION = 1
-MANIFEST = "jengine.json"
-_ARRAYS = re.compile(r"arrays-[0-9a-f]{32}")
+Saving = concurrent.futures.Future[None]
+# One save at a time: each holds a copy of the state in host memory, and all processes must finish them in one order.
+_BACKGROUND = concurrent.futures.ThreadPoolExecutor(1, "jengine-save")
 
 
-def save_checkpoint(folder: str | os.PathLike[str], engine: Engine, state: TrainState) -> None:
-    """Save the weights, the optimizer's state, the step and an open window. Replaces a checkpoint in `folder`."""
+def save_checkpoint(
+    folder: str | os.PathLike[str], engine: Engine, state: TrainState, *, user_state: Any = None, wait: bool = True
+) -> Saving:
+    """Save the weights, the optimizer's state, the step and an open window. Replaces a checkpoint in `folder`.
+
+    `user_state` is small state of your own, for `load_user_state`. With `wait=False` the files are written while
+    training goes on; the returned future's `result()` waits for them, and raises if the save failed.
+    """
+    saving = start_save(Path(os.path.expanduser(folder)).resolve(), engine, state, user_state)
+    if wait:
+        saving.result()
+    return saving
+
+
+def start_save(
+    folder: Path,
+    engine: Engine,
+    state: TrainState,
+    user_state: Any,
+    *,
+    run: Mapping[str, Any] | None = None,
+    chat_template: str | None = None,
+    then: Callable[[], None] = lambda: None,
+) -> Saving:
+    """`run` is the training loop's record. `then` runs on the first process, once the save is committed."""
     engine._check(state)
-    folder = Path(os.path.expanduser(folder)).resolve()
-    items: dict[str, Any] = {"step": state.step, "weights": state.params, "optimizer": state.opt_state}
-    layout = engine._programs.layout
+    group = _whole_job(engine).on_lane("save")
+    _BACKGROUND.submit(lambda: None).result()
+    notes = group.together(lambda: {"user_state": encode(user_state), "run": run} | saved_model.notes(engine.model))
+    items = {item: flat for item, tree in _items(engine, state).items() if (flat := arrays.flatten(tree))}
+    notes["contents"] = {item: arrays.describe(flat) for item, flat in items.items()}
+    notes["arrays"] = name = group.on_first(lambda: f"arrays-{uuid.uuid4().hex}")
+    with contextlib.ExitStack() as stack:
+        scratch = stack.enter_context(staging(folder, group))
+        writer = arrays.Writer(scratch / name, items)
+        group.together(writing(folder)(writer.start))
+        staged = stack.pop_all()
+
+    def complete() -> list[str]:
+        writer.finish()
+        saved_model.write_files(scratch / name / saved_model.FOLDER, engine.model, chat_template)
+        paths = sorted((scratch / name).rglob("*"))
+        sync(*paths, scratch / name)
+        return [path.relative_to(scratch / name).as_posix() for path in paths if path.is_file()]
+
+    def finish() -> None:
+        with staged:
+            group.together(writing(folder)(writer.wait))
+            files = describe_files(scratch / name, write_once(folder, group, complete), group)
+            write_once(folder, group, lambda: _commit(scratch, folder, notes | {"files": files}))
+        write_once(folder, group, then)
+
+    return _BACKGROUND.submit(finish)
+
+
+def _items(engine: Engine, state: TrainState) -> dict[str, Any]:
+    items: dict[str, Any] = {"step": state.step, "optimizer": state.opt_state, **_masters(engine, state)}
+    programs, layout = engine._programs, engine._programs.layout
     if engine.model.source is None:  # A frozen base that cannot be read again.
         base = layout.to_logical({key: x for key, x in state.compute.items() if layout.placements[key].spec.fixed})
         items["base"] = {name: x.astype("float32") for name, x in base.items()}
     if state.ledger.calls or state.ledger.planned:
-        gradients = engine._programs.gradient_sums(state.window.gradients)
-        ledger = place(state.ledger, engine._programs.shardings.ledger)
+        gradients = programs.gradient_sums(state.window.gradients)
+        ledger = place(state.ledger, programs.shardings.ledger)
         items["window"] = {"gradients": gradients, "totals": state.window.totals, "ledger": ledger}
-        items["auxiliary"] = state.auxiliary and engine._programs.gradient_sums(state.auxiliary)
-    flat = {item: arrays for item, tree in items.items() if (arrays := _flatten(tree))}
-    group = _whole_job(engine)
-    name = group.on_first(lambda: f"arrays-{uuid.uuid4().hex}")
-    with staging(folder, group) as scratch:
-        try:
-            with ocp.StandardCheckpointer() as checkpointer:
-                for item, arrays in flat.items():
-                    checkpointer.save(scratch / name / item, arrays)
-        except ValueError as error:  # How TensorStore reports a full disk.
-            raise OSError(str(error)) from None
-        contents = {item: _describe(arrays) for item, arrays in flat.items()}
-        manifest = {"format_version": FORMAT_VERSION, "arrays": name, "contents": contents}
-        write_once(folder, group, lambda: _commit(scratch, folder, manifest | _relied_on(engine.model)))
+        items["auxiliary"] = state.auxiliary and programs.gradient_sums(state.auxiliary)
+        items["maxima"] = state.window.maxima and programs.maxima(state.window.maxima)
+    return items
 
 
-def _relied_on(model: Model) -> dict[str, Any]:
-    """What an adapter means nothing without: its scale and its base."""
-    if model.lora is None:
-        return {}
-    frozen = [name for name, spec in model.architecture.tensors.items() if spec.fixed]
-    return {"lora": {"scale": model.lora.scale, "base": "random" if model.source is None else model.checksum(frozen)}}
+def _masters(engine: Engine, state: TrainState) -> dict[str, Tensors]:
+    derived = engine.model.architecture.derived
+    weights = {name: x for name, x in state.params.items() if name not in derived}
+    return {"weights": weights, "derived": {name: state.params[name] for name in derived}}
 
 
 def _commit(scratch: Path, folder: Path, manifest: dict[str, Any]) -> None:
     name = manifest["arrays"]
-    write_json(scratch / MANIFEST, manifest)
-    (scratch / name).replace(folder / name)
-    (scratch / MANIFEST).replace(folder / MANIFEST)
+    for file, found in manifest["files"].items():
+        if not found[0].isdigit():
+            raise OSError(f"reading {file} back gave {found}")
+    write_manifest(scratch / MANIFEST, manifest)
+    for entry in (name, MANIFEST):
+        (scratch / entry).replace(folder / entry)
+        sync(folder)
     for old in folder.iterdir():
-        if _ARRAYS.fullmatch(old.name) and old.name != name:
+        if ARRAYS.fullmatch(old.name) and old.name != name:
             shutil.rmtree(old, ignore_errors=True)
+    remove_partial(folder)
 
 
 def _whole_job(engine: Engine) -> Group:
-    """Orbax waits for every process of the job."""
+    """Orbax gives each process of the job a share of the work."""
     if len(engine._group.members) != jax.process_count():
         raise CheckpointError("a checkpoint needs a mesh with devices of every process; export_model does not")
     return engine._group
 
 
-def load_checkpoint(folder: str | os.PathLike[str], engine: Engine) -> TrainState:
-    """The saved state, on this engine's mesh. An engine without an optimizer leaves the optimizer's state unread."""
-    folder = Path(os.path.expanduser(folder)).resolve()
-    manifest, programs = _whole_job(engine).together(lambda: _read_manifest(folder)), engine._programs
-    like, layout = programs.abstract_state, programs.layout
-    wanted: dict[str, Any] = {"weights": like.params, "step": like.step, "optimizer": like.opt_state}
-    if "window" in manifest["contents"]:
+def load_checkpoint(folder: str | os.PathLike[str], engine: Engine, *, weights_only: bool = False) -> TrainState:
+    """The saved state, on this engine's mesh. An engine without an optimizer leaves the optimizer's state unread.
+
+    `weights_only` starts afresh from the saved weights: at step 0, with a new optimizer state and no window.
+    """
+    group = _whole_job(engine)
+    _BACKGROUND.submit(lambda: None).result()
+    checkpoint = group.together(lambda: Checkpoint.find(folder))
+    checkpoint.verify(
+        group, [item for item, tree in _wanted(checkpoint, engine, weights_only).items() if tree is not None]
+    )
+    return restore(checkpoint, engine, weights_only=weights_only)
+
+
+def load_user_state(folder: str | os.PathLike[str]) -> Any:
+    """The `user_state` that a checkpoint was saved with. Arrays come back in NumPy."""
+    _BACKGROUND.submit(lambda: None).result()
+    return decode(Checkpoint.find(folder).manifest["user_state"])
+
+
+def restore(checkpoint: Checkpoint, engine: Engine, *, weights_only: bool = False) -> TrainState:
+    """From a checkpoint that has been verified."""
+    programs, layout = engine._programs, engine._programs.layout
+    wanted = _wanted(checkpoint, engine, weights_only)
+    items = engine._group.together(lambda: {item: _read(checkpoint, item, tree) for item, tree in wanted.items()})
+    reread = functools.partial(initial_tensor, engine.model, layout, as_key(None))
+    fixed, saved = fixed_view(layout, items["base"].pop if "base" in items else reread), items.get("window")
+    params = items["weights"] | (items.get("derived") or derived_tensors(engine.model, layout, items["weights"], fixed))
+    if weights_only:
+        items["optimizer"], compute, window = programs.start(params)
+        items["step"] = place(np.int32(0), programs.shardings.step)
+    else:
+        opened = saved and Window(saved["gradients"], saved["totals"], items["maxima"] or {})
+        compute, window = programs.resume(params, opened)
+    ledger = saved["ledger"] if saved else place(Ledger.empty(), programs.shardings.ledger)
+    auxiliary = programs.to_window(items["auxiliary"]) if items.get("auxiliary") else programs.empty_auxiliary()
+    return TrainState(items["step"], params, items["optimizer"], compute | fixed, window, ledger, auxiliary)
+
+
+def _wanted(checkpoint: Checkpoint, engine: Engine, weights_only: bool) -> dict[str, Any]:
+    """The shapes and shardings of what to read. A checkpoint that does not have them is refused."""
+    like, layout = engine._programs.abstract_state, engine._programs.layout
+    wanted: dict[str, Any] = _masters(engine, like)
+    # FP8 may come, go or change its recipe. Its scales then start afresh.
+    if weights_only or checkpoint.contents.get("derived") != arrays.describe(wanted["derived"]):
+        del wanted["derived"]
+    if not weights_only:
+        wanted |= {"step": like.step, "optimizer": like.opt_state}
+    if "window" in checkpoint.contents and not weights_only:
         trainable = {name: like.params[name] for name in layout.trainable}
         wanted["window"] = {"gradients": trainable, "totals": like.window.totals, "ledger": like.ledger}
-        wanted["auxiliary"] = trainable if "auxiliary" in manifest["contents"] else {}
+        wanted["auxiliary"] = trainable if "auxiliary" in checkpoint.contents else {}
+        wanted["maxima"] = {name: like.params[name] for name in layout.observed} if "derived" in wanted else None
     if engine.model.source is None:
         wanted["base"] = {
             name: jax.ShapeDtypeStruct(spec.shape, "float32", sharding=layout.logical_sharding(spec.shape))
             for name, spec in layout.tensors.items()
             if spec.fixed
         }
-    _compare(folder, "lora", manifest.get("lora", {}), _relied_on(engine.model).get("lora", {}))
+    _compare(checkpoint, "lora", checkpoint.manifest["lora"], saved_model.relied_on(engine.model))
     for item, tree in wanted.items():
         if tree is not None:
-            _compare(folder, item, manifest["contents"].get(item, {}), _describe(_flatten(tree)))
-    items = {item: _restore(folder / manifest["arrays"] / item, tree) for item, tree in wanted.items()}
-    saved = items.get("window")
-    compute, window = programs.resume(items["weights"], saved and Window(saved["gradients"], saved["totals"]))
-    ledger = saved["ledger"] if saved else place(Ledger.empty(), programs.shardings.ledger)
-    reread = functools.partial(initial_tensor, engine.model, layout, as_key(None))
-    compute |= fixed_view(layout, items["base"].pop if "base" in items else reread)
-    auxiliary = programs.to_window(items["auxiliary"]) if items.get("auxiliary") else programs.empty_auxiliary()
-    return TrainState(items["step"], items["weights"], items["optimizer"], compute, window, ledger, auxiliary)
+            _compare(checkpoint, item, checkpoint.contents.get(item, {}), arrays.describe(arrays.flatten(tree)))
+    return wanted
 
 
-def _read_manifest(folder: Path) -> dict[str, Any]:
-    if not (folder / MANIFEST).is_file():
-        raise CheckpointError(f"{folder} is not a finished checkpoint: it has no {MANIFEST}")
-    try:
-        manifest = read_json(folder / MANIFEST)
-    except ConfigError as error:
-        raise CheckpointError(f"damaged checkpoint: {error}") from None
-    if manifest.get("format_version") != FORMAT_VERSION:
-        raise CheckpointError(
-            f"{folder}: expected format version {FORMAT_VERSION}, got {manifest.get('format_version')!r}; "
-            "a newer jengine may have written it"
-        )
-    tables = manifest.get("contents"), manifest.get("lora", {})
-    if not _ARRAYS.fullmatch(str(manifest.get("arrays"))) or not all(isinstance(x, dict) for x in tables):
-        raise CheckpointError(f"damaged checkpoint: {folder / MANIFEST} does not list its arrays")
-    return manifest
-
-
-def _flatten(tree: Any) -> dict[str, Any]:
-    """Leaves by path, so that the format depends on names and not on Python classes."""
-    leaves = jax.tree.leaves_with_path(tree)
-    return {
-        jax.tree_util.keystr(path, simple=True, separator=":") or "value": leaf for path, leaf in leaves if leaf.size
-    }
-
-
-def _describe(arrays: dict[str, Any]) -> dict[str, str]:
-    return {name: f"{x.dtype}{list(x.shape)}" for name, x in arrays.items()}
-
-
-def _compare(folder: Path, item: str, saved: dict[str, str], wanted: dict[str, str]) -> None:
+def _compare(checkpoint: Checkpoint, item: str, saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
     for name in sorted(saved.keys() | wanted.keys()):
         if saved.get(name) != wanted.get(name):
             raise CheckpointError(
-                f"{folder} does not fit this engine: {item} {name!r}: "
+                f"{checkpoint.folder} does not fit this engine: {item} {name!r}: "
                 f"expected {wanted.get(name, 'nothing')}, got {saved.get(name, 'nothing')}"
             )
 
 
-def _restore(path: Path, like: Any) -> Any:
-    arrays = _flatten(like)
-    if arrays:
-        try:
-            with ocp.StandardCheckpointer() as checkpointer:
-                restored = checkpointer.restore(path, arrays)
-        except Exception as error:  # Orbax wraps the failure of a read in plain Exception.
-            raise CheckpointError(f"damaged checkpoint: {path} cannot be read: {error!s:.300}") from None
-    # Orbax refuses arrays without elements, so they were left out.
-    values = iter([restored[name] for name in arrays])
-    return jax.tree.map(
-        lambda x: next(values) if x.size else jax.numpy.zeros(x.shape, x.dtype, device=x.sharding), like
-    )
+def _read(checkpoint: Checkpoint, item: str, like: Any) -> Any:
+    return arrays.unflatten(like, arrays.read(checkpoint.path(item), arrays.flatten(like)))

@@ -1,40 +1,42 @@
-"""Write a Hugging Face folder, or a PEFT adapter."""
+"""Write a Hugging Face folder, or a PEFT adapter, with one tensor in host memory at a time."""
 
 import functools
 import logging
 import math
 import os
-import shutil
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-import safetensors
-from safetensors.numpy import save_file
 
 from jengine.engine.engine import Engine
 from jengine.engine.state import TrainState
 from jengine.engine.weights import host_tensor
 from jengine.errors import CheckpointError, ConfigError
-from jengine.io import peft
-from jengine.io.folders import staging, write_json, write_once
+from jengine.io import peft, saved_model
+from jengine.io.folders import staging, sync, write_json, write_once
 from jengine.io.generation import GENERATION_FILE, generation_settings
-from jengine.io.hub import COMPANION_FILES, WEIGHT_FILES
+from jengine.io.hub import WEIGHT_FILES
 from jengine.io.load import float_type
+from jengine.io.manifest import Checkpoint
+from jengine.io.tensors import append_tensors, start_tensors, write_tensors
 from jengine.io.tokenizer import has_tokenizer, load_tokenizer
 from jengine.model import Model
-from jengine.parallel.group import to_host
+from jengine.parallel.group import Group
+from jengine.spellings import piece_shape
 
 logger = logging.getLogger(__name__)
-# One file is in host memory at a time.
+Folder = str | os.PathLike[str]
+Read = Callable[[str], np.ndarray]  # A float32 weight. Every process takes part.
 FILE_BYTES = 2 * 2**30
 # In a folder of its own, because vLLM reads every safetensors file beside a model.
 HEADS = "heads/heads.safetensors"
 
 
 def export_model(
-    folder: str | os.PathLike[str], engine: Engine, state: TrainState, *, dtype: Any = None, tokenizer: Any = None
+    folder: Folder, engine: Engine, state: TrainState, *, dtype: Any = None, tokenizer: Any = None
 ) -> None:
     """Write the weights, config, tokenizer, chat template and stop tokens, for transformers and vLLM.
 
@@ -42,20 +44,61 @@ def export_model(
     An adapter is merged into the weights.
     """
     engine._check(state)
-    model, folder = engine.model, Path(os.path.expanduser(folder)).resolve()
+    model, read = engine.model, functools.partial(host_tensor, engine._programs.layout, state)
+    _write_model(_resolved(folder), engine._group, model, read, model.architecture.head_tensors, dtype, tokenizer)
+
+
+def export_adapter(folder: Folder, engine: Engine, state: TrainState, *, tokenizer: Any = None) -> None:
+    """Write the LoRA adapter in float32, for PEFT, vLLM and `load_model`, and the chat template of a `tokenizer`."""
+    engine._check(state)
+    model, read = engine.model, functools.partial(host_tensor, engine._programs.layout, state)
+    if model.lora is None:
+        raise ConfigError("export_adapter: this model was loaded without lora; use export_model")
+    _write_adapter(_resolved(folder), engine._group, model, read, model.architecture.head_tensors, tokenizer)
+
+
+def export_checkpoint(
+    source: Folder, folder: Folder, *, dtype: Any = None, adapter: bool = False, base: Folder | None = None
+) -> Checkpoint:
+    """As the two above, from a checkpoint's files and without a device."""
+    checkpoint, folder, alone = Checkpoint.find(source), _resolved(folder), Group((0,), 0)
+    if folder.is_relative_to(checkpoint.folder):
+        raise CheckpointError(f"{folder} is part of the checkpoint; export to another folder")
+    checkpoint.verify(alone, ("weights", "base", saved_model.FOLDER))
+    model = saved_model.open_saved(checkpoint, base)
+    assert model.source is not None
+    _refuse_source(folder, Path(os.path.expanduser(model.name)))
+    read = functools.partial(model.source.read, index=())
+    heads = [name for name in checkpoint.contents["weights"] if name.startswith("heads.")]
+    if not adapter:
+        _write_model(folder, alone, model, read, heads, dtype, None)
+    elif model.lora is None:
+        raise ConfigError(f"{checkpoint.folder} holds no adapter")
+    else:
+        tokenizer = load_tokenizer(model.folder) if has_tokenizer(model.folder) else None
+        _write_adapter(folder, alone, model, read, heads, tokenizer)
+    return checkpoint
+
+
+def _write_model(
+    folder: Path, group: Group, model: Model, read: Read, heads: Collection[str], dtype: Any, tokenizer: Any
+) -> None:
     dtype = model.dtype if dtype is None else float_type(dtype, ("float32", "bfloat16", "float16"))
-    group = engine._group
     group.together(lambda: check_export_folder(folder, model))
     with staging(folder, group) as scratch:
         files, size = _plan_files(model, dtype)
         for file, names in files.items():
-            tensors: dict[str, np.ndarray] = {}
-            for name in names:  # Every process takes part in gathering a tensor, and the first writes it.
-                value = _merged(engine, state, name).astype(_type(model, name, dtype), copy=False)
-                tensors |= model.as_stored(name, value)
-            write_once(folder, group, functools.partial(_write_tensors, scratch / file, tensors))
-            del tensors
-        _export_heads(folder, scratch, engine, state)
+            shapes = {
+                stored: (piece_shape(model.architecture.tensors[name].shape, index), _type(model, name, dtype))
+                for name in names
+                for stored, index in model.spelling(name).items()
+            }
+            write_once(folder, group, functools.partial(start_tensors, scratch / file, shapes))
+            for name in names:
+                pieces = model.as_stored(name, _merged(model, read, name).astype(_type(model, name, dtype), copy=False))
+                write_once(folder, group, functools.partial(append_tensors, scratch / file, pieces.values()))
+                del pieces
+        _write_heads(folder, scratch, group, read, heads)
 
         def finish() -> None:
             if len(files) > 1:
@@ -70,19 +113,16 @@ def export_model(
         write_once(folder, group, finish)
 
 
-def export_adapter(folder: str | os.PathLike[str], engine: Engine, state: TrainState, *, tokenizer: Any = None) -> None:
-    """Write the LoRA adapter in float32, for PEFT, vLLM and `load_model`, and the chat template of a `tokenizer`."""
-    engine._check(state)
-    model, folder, group = engine.model, Path(os.path.expanduser(folder)).resolve(), engine._group
-    if model.lora is None:
-        raise ConfigError("export_adapter: this model was loaded without lora; use export_model")
+def _write_adapter(
+    folder: Path, group: Group, model: Model, read: Read, heads: Collection[str], tokenizer: Any
+) -> None:
     group.together(lambda: _refuse_other_kind(folder, "config.json", "a whole model"))
     with staging(folder, group) as scratch:
-        weights = {name: to_host(state.params[name]) for name in sorted(model.architecture.adapter_tensors)}
-        _export_heads(folder, scratch, engine, state)
+        weights = {name: read(name) for name in sorted(model.architecture.adapter_tensors)}
+        _write_heads(folder, scratch, group, read, heads)
 
         def finish() -> None:
-            _write_tensors(scratch / peft.WEIGHTS, peft.adapter_tensors(model.architecture, weights))
+            write_tensors(scratch / peft.WEIGHTS, peft.adapter_tensors(model.architecture, weights))
             write_json(scratch / peft.CONFIG, peft.adapter_config(model))
             if tokenizer is not None and tokenizer.chat_template:
                 (scratch / peft.TEMPLATE).write_text(tokenizer.get_chat_template(), encoding="utf-8")
@@ -94,21 +134,25 @@ def export_adapter(folder: str | os.PathLike[str], engine: Engine, state: TrainS
         write_once(folder, group, finish)
 
 
-def _merged(engine: Engine, state: TrainState, name: str) -> np.ndarray:
-    read, lora = functools.partial(host_tensor, engine._programs.layout, state), engine.model.lora
-    if lora is None or name not in engine.model.architecture.adapters:
+def _resolved(folder: Folder) -> Path:
+    return Path(os.path.expanduser(folder)).resolve()
+
+
+def _merged(model: Model, read: Read, name: str) -> np.ndarray:
+    if model.lora is None or name not in model.architecture.adapters:
         return read(name)
-    a, b = map(read, engine.model.architecture.adapters[name])
-    return read(name) + np.float32(lora.scale) * (b @ a)
+    a, b = map(read, model.architecture.adapters[name])
+    return read(name) + np.float32(model.lora.scale) * (b @ a)
 
 
-def _export_heads(folder: Path, scratch: Path, engine: Engine, state: TrainState) -> None:
-    if heads := {name: to_host(state.params[name]) for name in sorted(engine.model.architecture.head_tensors)}:
-        write_once(folder, engine._group, lambda: _write_tensors(scratch / HEADS, heads))
+def _write_heads(folder: Path, scratch: Path, group: Group, read: Read, names: Collection[str]) -> None:
+    if heads := {name: read(name) for name in sorted(names)}:
+        write_once(folder, group, lambda: write_tensors(scratch / HEADS, heads))
 
 
 def _move_into_place(scratch: Path, folder: Path, stale: tuple[str, ...]) -> None:
     written = {file.relative_to(scratch) for file in scratch.rglob("*") if file.is_file()}
+    sync(*(scratch / file for file in written))
     for file in written:
         (folder / file).parent.mkdir(exist_ok=True)
         (scratch / file).replace(folder / file)
@@ -120,9 +164,14 @@ def _move_into_place(scratch: Path, folder: Path, stale: tuple[str, ...]) -> Non
 
 
 def check_export_folder(folder: Path, model: Model) -> None:
-    if model.source is not None and folder.resolve() == model.folder.resolve():
-        raise CheckpointError(f"{folder} holds the weights that the model was loaded from; export to another folder")
+    if model.source is not None:
+        _refuse_source(folder, model.folder)
     _refuse_other_kind(folder, peft.CONFIG, "an adapter")
+
+
+def _refuse_source(folder: Path, source: Path) -> None:
+    if folder.resolve() == source.resolve():
+        raise CheckpointError(f"{folder} holds the weights that the model was loaded from; export to another folder")
 
 
 def _refuse_other_kind(folder: Path, marker: str, kind: str) -> None:
@@ -137,7 +186,7 @@ def _type(model: Model, name: str, dtype: jnp.dtype) -> jnp.dtype:
 
 def _plan_files(model: Model, dtype: jnp.dtype) -> tuple[dict[str, list[str]], int]:
     """The model's tensors in each weight file, and the bytes of them all."""
-    added = model.architecture.adapter_tensors | model.architecture.head_tensors
+    added = model.architecture.adapter_tensors | model.architecture.head_tensors | model.architecture.derived
     tensors = {name: spec for name, spec in model.architecture.tensors.items() if name not in added}
     sizes = {name: math.prod(spec.shape) * _type(model, name, dtype).itemsize for name, spec in tensors.items()}
     groups: list[list[str]] = [[]]
@@ -145,25 +194,16 @@ def _plan_files(model: Model, dtype: jnp.dtype) -> tuple[dict[str, list[str]], i
         if groups[-1] and size + sum(sizes[member] for member in groups[-1]) > FILE_BYTES:
             groups.append([])
         groups[-1].append(name)
+    for names in groups:  # Wider types first, so that each tensor is aligned.
+        names.sort(key=lambda name: -_type(model, name, dtype).itemsize)
     file = "model.safetensors" if len(groups) == 1 else "model-{:05}-of-{:05}.safetensors"
     return {file.format(number, len(groups)): names for number, names in enumerate(groups, 1)}, sum(sizes.values())
-
-
-def _write_tensors(file: Path, tensors: dict[str, np.ndarray]) -> None:
-    file.parent.mkdir(exist_ok=True)
-    try:
-        save_file(tensors, file, metadata={"format": "pt"})
-    except safetensors.SafetensorError as error:
-        raise OSError(str(error)) from None
 
 
 def _write_companions(folder: Path, model: Model, tokenizer: Any) -> None:
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)
     else:
-        for file in (file for pattern in COMPANION_FILES for file in model.folder.glob(pattern)):
-            target = folder / file.relative_to(model.folder)
-            target.parent.mkdir(exist_ok=True)
-            shutil.copyfile(file, target)
+        saved_model.copy_companions(model.folder, folder)
         tokenizer = load_tokenizer(model.folder) if has_tokenizer(model.folder) else None
     write_json(folder / GENERATION_FILE, generation_settings(model, tokenizer))

@@ -1,6 +1,7 @@
 """Write into a folder without harming what it holds if the write fails."""
 
 import contextlib
+import errno
 import json
 import os
 import shutil
@@ -12,6 +13,8 @@ from typing import Any
 from jengine.errors import CheckpointError
 from jengine.parallel.group import Group, Result
 
+PARTIAL = ".partial-"
+
 
 @contextlib.contextmanager
 def staging(folder: Path, group: Group) -> Iterator[Path]:
@@ -19,7 +22,7 @@ def staging(folder: Path, group: Group) -> Iterator[Path]:
 
     def make() -> str:
         folder.mkdir(parents=True, exist_ok=True)
-        return Path(tempfile.mkdtemp(prefix=".partial-", dir=folder)).name
+        return Path(tempfile.mkdtemp(prefix=PARTIAL, dir=folder)).name
 
     def check_visible() -> None:
         if not scratch.is_dir():
@@ -27,7 +30,7 @@ def staging(folder: Path, group: Group) -> Iterator[Path]:
 
     scratch = folder / write_once(folder, group, make)
     try:
-        with _writing(folder):
+        with writing(folder):
             group.together(check_visible)
             yield scratch
     finally:
@@ -35,17 +38,36 @@ def staging(folder: Path, group: Group) -> Iterator[Path]:
             shutil.rmtree(scratch, ignore_errors=True)
 
 
+def remove_partial(folder: Path) -> None:
+    """Delete the scratch folders that killed processes left."""
+    for scratch in folder.glob(f"{PARTIAL}*"):
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
 def write_once(folder: Path, group: Group, write: Callable[[], Result]) -> Result:
     """Run `write` on the first process. The others wait for it, and share its result or its failure."""
-    return group.on_first(_writing(folder)(write))
+    return group.on_first(writing(folder)(write))
 
 
 @contextlib.contextmanager
-def _writing(folder: Path) -> Iterator[None]:
+def writing(folder: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
         raise CheckpointError(f"cannot write to {folder}: {error}") from None
+
+
+def sync(*paths: Path) -> None:
+    """Bring files, and folders' lists of names, to the disk, so that they outlast a power cut."""
+    for path in paths:
+        handle = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(handle)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some file systems cannot do it for a folder.
+                raise
+        finally:
+            os.close(handle)
 
 
 def write_json(path: Path, content: Any) -> None:

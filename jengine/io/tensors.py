@@ -1,7 +1,9 @@
-"""Read a folder of safetensors, a slice at a time."""
+"""Read a folder of safetensors a slice at a time, and write a file a tensor at a time."""
 
+import json
 import logging
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +15,7 @@ from jengine.model import Architecture
 from jengine.spellings import Spelling, assemble, piece_shape
 
 logger = logging.getLogger(__name__)
-_FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
+_FLOAT_TYPES = {"float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 # Old checkpoints store RoPE's frequencies, which follow from the config.
 _DERIVED = "rotary_emb.inv_freq"
 _ROWS_COMPARED_AT_ONCE = 4096
@@ -68,7 +70,7 @@ class SafetensorsSource:
         copies = {alias: name for alias, name in architecture.aliases.items() if alias in self._files}
         for name in (*expected, *copies):
             (shape, dtype), wanted = self._headers[name], expected[copies.get(name, name)]
-            if shape != wanted or dtype not in _FLOAT_TYPES:
+            if shape != wanted or dtype not in _FLOAT_TYPES.values():
                 raise ConfigError(
                     f"{self._folder}: tensor {name!r}: expected floats of shape {wanted}, got {dtype} of shape {shape}"
                 )
@@ -109,6 +111,31 @@ def open_tensors(file: Path) -> safetensors.safe_open:
         return safetensors.safe_open(file, framework="numpy")
     except (OSError, safetensors.SafetensorError) as error:
         raise ConfigError(f"{file}: cannot be read as safetensors: {error}") from None
+
+
+def start_tensors(path: Path, tensors: Mapping[str, tuple[tuple[int, ...], np.dtype]]) -> None:
+    """Write the header for these shapes and types. The library's own writer needs every tensor in memory at once."""
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, (shape, dtype) in tensors.items():
+        start, end = end, end + math.prod(shape) * dtype.itemsize
+        header[name] = {"dtype": _FLOAT_TYPES[dtype.name], "shape": shape, "data_offsets": (start, end)}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    path.parent.mkdir(exist_ok=True)
+    path.write_bytes(len(text).to_bytes(8, "little") + text)
+
+
+def append_tensors(path: Path, tensors: Iterable[np.ndarray]) -> None:
+    """In the header's order."""
+    with path.open("ab") as file:
+        for tensor in tensors:
+            file.write(np.ascontiguousarray(tensor).reshape(-1).view(np.uint8).data)
+
+
+def write_tensors(path: Path, tensors: Mapping[str, np.ndarray]) -> None:
+    start_tensors(path, {name: (x.shape, x.dtype) for name, x in tensors.items()})
+    append_tensors(path, tensors.values())
 
 
 def listing(verb: str, names: set[str]) -> str:

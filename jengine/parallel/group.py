@@ -33,6 +33,7 @@ class Group:
 
     members: tuple[int, ...]
     own: int
+    lane: str | None = None
 
     @classmethod
     def of(cls, mesh: Mesh) -> "Group":
@@ -47,6 +48,10 @@ class Group:
     @property
     def first(self) -> bool:
         return self.own == self.members[0]
+
+    def on_lane(self, lane: str) -> "Group":
+        """The same members, for calls that keep their order among themselves but not with the others."""
+        return dataclasses.replace(self, lane=lane)
 
     def share_of(self, items: list[Result]) -> list[Result]:
         """This process's part of a list that all hold."""
@@ -106,7 +111,7 @@ class Group:
     def _lane(self) -> str:
         """The main thread and one other may talk at once, since the order of their calls differs between processes."""
         main = threading.current_thread() is threading.main_thread()
-        return f"jengine/{zlib.crc32(repr(self.members).encode())}/{'main' if main else 'other'}"
+        return f"jengine/{zlib.crc32(repr(self.members).encode())}/{self.lane or ('main' if main else 'other')}"
 
     def _next_round(self) -> str:
         return f"{self._lane}/{next(_rounds[self._lane])}"
@@ -137,7 +142,7 @@ def to_host(x: jax.Array) -> np.ndarray:
 
 
 def _rebuild(member: int, message: Mapping[str, str]) -> Exception:
-    kinds = {kind.__name__: kind for kind in errors.JengineError.__subclasses__()}
+    kinds = {x.__name__: x for kind in errors.JengineError.__subclasses__() for x in (kind, *kind.__subclasses__())}
     if message["error"] in kinds:
         return kinds[message["error"]](f"process {member}: {message['text']}")
     return errors.JengineError(f"process {member} failed with {message['error']}: {message['text']}")
