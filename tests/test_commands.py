@@ -101,7 +101,7 @@ def test_dpo_with_lora_starts_at_log_2_learns_and_resumes_against_the_same_refer
     with pytest.raises(jengine.ConfigError, match="a finished run .train.dpo_beta was 0.1"):
         jengine.train(settings | {"train.dpo_beta": 0.5})
     save_file({name: 2 * x for name, x in load_file(base / "model.safetensors").items()}, base / "model.safetensors")
-    with pytest.raises(jengine.ConfigError, match="a different run .the checksum of DPO's reference was"):
+    with pytest.raises(jengine.ConfigError, match="a different run .the checksum of the model's weights was"):
         jengine.train(settings)
 
 
@@ -214,8 +214,8 @@ def test_the_documented_python_runs(page, finished, tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_the_quickstart_learns_and_its_export_agrees_with_transformers(tmp_path):
+    from data_support import load
     from jengine.data.chat import Renderer
-    from jengine.data.dataset import load_samples
     from transformers_reference import score
 
     command = [
@@ -231,7 +231,7 @@ def test_the_quickstart_learns_and_its_export_agrees_with_transformers(tmp_path)
     lines = metrics(tmp_path)
     assert lines[-1]["eval_loss"] < 0.5 * lines[0]["initial_eval_loss"]
     render = Renderer(transformers.AutoTokenizer.from_pretrained(tmp_path / "model"))
-    datums = [x for [x] in load_samples(ROOT / "examples/quickstart/eval.jsonl", render, max_length=2048).values()]
+    datums = [x for [x] in load(ROOT / "examples/quickstart/eval.jsonl", render, max_length=2048).values()]
     logprobs = np.concatenate(list(score(tmp_path / "model", datums, backward=False)[0].values()))
     weights = np.concatenate([datum.loss_fn_inputs["weights"] for datum in datums])
     assert -np.average(logprobs, weights=weights) == pytest.approx(lines[-1]["eval_loss"], rel=1e-4)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jengine.batching.batch import Batch
-from jengine.data.dataset import Sample
+from jengine.data.samples import Sample
 from jengine.datum import Datum
 from jengine.engine.engine import Engine
 from jengine.engine.results import ForwardBackwardResult

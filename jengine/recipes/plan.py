@@ -28,7 +28,8 @@ def plan(config: Config, devices: int) -> dict[str, Any]:
         if not 0 < value <= most:
             raise ConfigError(f"{setting}: plan takes 1 to {most:,}, got {value}")
     sizes = resolve_sizes(config.mesh.model_dump(), devices)
-    model = open_model(config.model.model_copy(update={"dtype": config.model.dtype or "bfloat16"}), pretrained=False)
+    without_gpu = {"dtype": config.model.dtype or "bfloat16", "kernels": "auto"}
+    model = open_model(config.model.model_copy(update=without_gpu), pretrained=False)
     settings = train.microbatch_tokens, train.recompute, train.pipeline_chunks, train.context_strategy
     # A sample's last token is only a target.
     run = Run(model, sizes, train.batch_size, config.data.max_length - 1, *settings)

@@ -1,0 +1,148 @@
+"""Kill a run's own processes again and again. JENGINE_KILLS sets how often, and JENGINE_KILL_SEED when."""
+
+import collections
+import contextlib
+import json
+import multiprocessing
+import os
+import random
+import signal
+import socket
+import time
+from pathlib import Path
+
+import pytest
+from safetensors.numpy import load_file
+
+from jengine.io.arrays import read_on_host
+from jengine.io.manifest import Checkpoint, saved_steps
+from jengine.parallel.group import Group
+from resharding import write_model
+from support import TINY, chat, write_rows, write_tokenizer
+
+pytestmark = pytest.mark.slow
+KILLS, SEED = int(os.environ.get("JENGINE_KILLS", "2")), int(os.environ.get("JENGINE_KILL_SEED", "0"))
+STEPS = 8 * KILLS + 16
+PATIENCE = 300
+MEASURED = {"tokens_per_second", "tflops_per_device", "data_wait_share", "host_memory_gib"}
+
+
+@pytest.fixture(scope="module")
+def settings(tmp_path_factory):
+    folder = write_tokenizer(write_model(tmp_path_factory.mktemp("faults"), TINY | {"num_hidden_layers": 1}))
+    # An epoch's last batch holds one sample, which leaves a process with none.
+    rows = write_rows(folder / "rows.jsonl", [chat("n" * n, "yes " * (1 + n % 3)) for n in range(1, 11)])
+    sizes = {"train.steps": STEPS, "train.batch_size": 3, "train.recompute": "none", "optimizer.warmup_steps": 10}
+    return {"model.name": folder, "data.train": rows, "checkpoint.every": 2, "checkpoint.keep": 1} | sizes
+
+
+@pytest.fixture
+def start(settings, monkeypatch):
+    import fault_child
+
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
+    context, children = multiprocessing.get_context("forkserver"), []
+    context.set_forkserver_preload(["fault_child"])
+
+    def start(folder, count):
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            address = f"127.0.0.1:{probe.getsockname()[1]}"
+        for own in range(count):
+            words = ["train", f"output_dir={folder}", *(f"{key}={value}" for key, value in settings.items())]
+            words += [f"--coordinator-address={address}", f"--num-processes={count}", f"--process-id={own}"]
+            arguments = words, f"{folder}-{own}.log", str(settings["model.name"] / "cache"), 1
+            children.append(context.Process(target=fault_child.run, args=arguments))
+            children[-1].start()
+        return children[-count:]
+
+    yield start
+    for child in children:
+        child.kill()
+
+
+def statuses(job):
+    for child in job:
+        child.join(PATIENCE)
+    return [child.exitcode for child in job]
+
+
+def logs(folder):
+    return "\n".join(path.read_text() for path in sorted(folder.parent.glob(f"{folder.name}-*.log")))
+
+
+def wait_for(condition, job, folder):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert all(child.is_alive() for child in job) and time.monotonic() < deadline, logs(folder)
+        time.sleep(0.003)
+
+
+def wait_for_step(step, job, folder):
+    def reached():
+        with contextlib.suppress(FileNotFoundError):
+            return f"step {step}/" in Path(f"{folder}-0.log").read_text()
+
+    wait_for(reached, job, folder)
+
+
+def newest(folder):
+    return max(saved_steps(folder / "checkpoints"), default=0)
+
+
+def saving(folder):
+    return any((folder / "checkpoints").glob(".partial-step-*"))
+
+
+def outcome(folder):
+    lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    assert [line["step"] for line in lines] == list(range(1, STEPS + 1))
+    assert [path.name for path in (folder / "checkpoints").iterdir()] == [f"step-{STEPS}"]
+    assert not list(folder.rglob(".partial-*"))
+    last = Checkpoint.find(folder)
+    moments = {name: read_on_host(last.path("optimizer"), name).tobytes() for name in last.contents["optimizer"]}
+    weights = {name: x.tobytes() for name, x in load_file(folder / "model/model.safetensors").items()}
+    return [{name: x for name, x in line.items() if name not in MEASURED} for line in lines], weights, moments
+
+
+@pytest.mark.parametrize("count", [1, 2], ids=["one-process", "two-processes"])
+def test_a_run_that_is_killed_at_random_moments_ends_as_the_unbroken_one(start, tmp_path, count):
+    unbroken, folder, rng = tmp_path / "unbroken", tmp_path / "broken", random.Random(SEED + count)
+    assert statuses(start(unbroken, count)) == [0] * count, logs(unbroken)
+
+    # A signal to one process stops all, with the last logged step saved.
+    job, number = start(folder, count), signal.SIGTERM if count == 2 else signal.SIGINT
+    wait_for_step(1, job, folder)
+    os.kill(job[-1].pid, number)
+    assert statuses(job) == [128 + number] * count and "Traceback" not in logs(folder), logs(folder)
+    assert newest(folder) == len((folder / "metrics.jsonl").read_text().splitlines()) > 0
+
+    moments, hit = ["save", "step", "save", "start", "step"], collections.Counter()
+    for kill in range(KILLS):
+        before, moment = newest(folder), moments[kill % len(moments)]
+        Path(f"{folder}-0.log").unlink(missing_ok=True)
+        job = start(folder, count)
+        if moment == "start":
+            time.sleep(rng.uniform(0, 3))
+        elif kill == KILLS - 1 > 1:
+            wait_for(lambda: any((folder / "model").glob(".partial-*")), job, folder)
+        else:
+            wait_for_step(before + rng.randint(1, 4), job, folder)
+            if moment == "save":
+                wait_for(lambda: saving(folder), job, folder)
+            time.sleep(rng.uniform(0, 0.03 if moment == "save" else 0.3))
+        victim = job[-1] if kill == 0 else rng.choice(job)
+        victim.kill()
+        if kill > 0:  # The first time, the other must notice by itself.
+            time.sleep(rng.uniform(0, 0.2))
+            for child in job:
+                child.kill()
+        assert not {0, None} & set(statuses(job)), logs(folder)
+        hit["a save" if saving(folder) else "the export" if (folder / "model").exists() else "elsewhere"] += 1
+        assert newest(folder) >= before
+        Checkpoint.find(folder).verify(Group((0,), 0))
+    print(f"kills: {dict(hit)}")
+
+    assert statuses(start(folder, count)) == [0] * count and "resuming after" in logs(folder), logs(folder)
+    assert outcome(folder) == outcome(unbroken)
+    assert hit["a save"]
