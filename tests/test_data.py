@@ -68,6 +68,21 @@ def test_a_template_without_a_special_end_token_trains_its_plain_ending(tmp_path
     assert trained_text(render, chat("a", "b", "c", "d")) == ["b\n\n", "d\n\n"]
 
 
+@pytest.mark.parametrize(
+    ("closing", "expected"),
+    [
+        ("{{ '<|eos|>' if loop.last else '<|end|>' }}", ["b<|end|>", "d<|end|>", "f<|eos|>"]),
+        ("{{ '<|eos|>' if loop.last }}", ["b", "d", "f<|eos|>"]),
+        ("<|call|><|end|>", ["b<|call|><|end|>", "d<|call|><|end|>", "f<|call|><|end|>"]),
+        ("{{ '.' if loop.last }}\n", ["b", "d", "f.\n"]),
+    ],
+    ids=["the last turn ends otherwise", "only the last turn is closed", "two tokens close a turn", "no end token"],
+)
+def test_no_user_turn_is_trained_however_turns_are_closed(tmp_path, closing, expected):
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}" + closing + "{% endfor %}"
+    assert trained_text(renderer(tmp_path, template), chat(*"abcdef")) == expected
+
+
 def tool_chat(arguments):
     calls = [{"type": "function", "function": {"name": name, "arguments": arguments}} for name in "fg"]
     messages = [
@@ -83,6 +98,17 @@ def tool_chat(arguments):
 def test_reasoning_and_tool_calls_are_trained_and_tool_results_are_not(tmp_path, arguments):
     found = trained_text(renderer(tmp_path, REASONING), tool_chat(arguments))
     assert found == ['<think>hm</think>[f {"x": 1}][g {"x": 1}]<|call|>', "<think>so</think>14<|end|>"]
+
+
+def test_a_parallel_call_that_the_template_leaves_out_is_an_error(tmp_path):
+    render = renderer(tmp_path, REASONING.replace("in m.tool_calls", "in m.get('tool_calls', [])[:1]"))
+    with pytest.raises(jengine.DatumError, match="does not render parallel calls"):
+        rendered(render, tool_chat({}))
+
+
+def test_a_template_that_wants_arguments_as_text_gets_them_so(tmp_path):
+    render = renderer(tmp_path, REASONING.replace("call.function.arguments | tojson", "'' + call.function.arguments"))
+    assert trained_text(render, tool_chat({"x": 1}))[0] == '<think>hm</think>[f {"x": 1}][g {"x": 1}]<|call|>'
 
 
 def test_a_tool_chat_has_the_ids_of_its_whole_rendering_in_each_spelling(tmp_path):

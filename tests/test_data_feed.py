@@ -1,6 +1,7 @@
 """Which samples each step gets. A row's first token is its id."""
 
 import collections
+import datetime
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -10,16 +11,18 @@ import pytest
 from flax import serialization
 
 import jengine
-from data_support import renderer_of
+from data_support import marked, renderer_of
 from jengine.cli.main import main
 from jengine.data import figures, survey
+from jengine.data.chat import Renderer
 from jengine.data.dataset import Dataset
 from jengine.data.order import Order
 from jengine.engine.platform import GPU_SIZES
+from jengine.io.tokenizer import load_tokenizer
 from jengine.parallel.group import Group
 from jengine.recipes.feed import Feed, check_files
 from jengine.recipes.load_config import load_config
-from support import VOCAB, write_rows
+from support import CHATML, VOCAB, chat, write_rows, write_tokenizer
 
 ALONE = Group((0,), 0)
 
@@ -149,6 +152,19 @@ def test_a_large_file_is_known_by_every_row_and_not_by_its_name_or_line_ends(tmp
     identity = json.loads(json.dumps(make(path).identity))
     assert make(tmp_path / "copy.jsonl").identity == identity != make(path, "data.max_length=9").identity
     assert make(write_rows(path, rows_of([0, 7, 2]))).identity != identity
+
+
+def test_a_template_that_shows_the_date_keeps_the_first_day_of_a_run(tmp_path):
+    tokenizer = load_tokenizer(write_tokenizer(tmp_path, "{{ strftime_now('%d %b %Y') }}" + CHATML))
+    rows = write_rows(tmp_path / "rows.jsonl", [chat("a", "b")])
+    config = load_config({"model.name": "m", "data.train": rows, "output_dir": tmp_path})
+    first, later = Renderer(tokenizer), Renderer(tokenizer)
+    first.template.date = datetime.date(2020, 2, 3)
+    identity = Feed(config, first, VOCAB, ALONE).identity
+    assert Feed(config, later, VOCAB, ALONE).identity != identity
+    (tmp_path / "run.json").write_text(json.dumps({"identity": identity}))
+    resumed = Feed(config, later, VOCAB, ALONE)
+    assert resumed.identity == identity and marked(resumed.checked[0][0], later).startswith("03 Feb 2020")
 
 
 def test_held_out_rows_come_once_in_order(tmp_path, make, request):

@@ -44,6 +44,7 @@ TEXTS = {
     "comma.csv": as_csv(","),
     "semicolon.CSV": as_csv(";") + ";\n\n",
     "hint.csv": "sep=;\n" + as_csv(";"),
+    "spaced.csv": as_csv("|").replace("|", ", "),
     "tab.tsv": as_csv("\t"),
     "joined.csv": as_csv(",", ROWS[:1]) + "\ufeff" + as_csv(",", ROWS[1:]),
 }

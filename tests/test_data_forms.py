@@ -62,7 +62,7 @@ def test_without_a_template_a_completion_follows_its_prompt(tmp_path):
     [
         ({"input_ids": [5, 257, 7, 8]}, [1, 1, 1]),
         ({"input_ids": [5, 257, 7, 8], "labels": [-100, -100, 7, 8], "text": "other"}, [0, 1, 1]),
-        ({"input_ids": "[5, 257, 7, 8]", "weights": [9, 0.5, 0, 2]}, [0.5, 0, 2]),
+        ({"input_ids": "[5.0, 257, 7, 8]", "weights": [9, 0.5, 0, 2]}, [0.5, 0, 2]),
         ({"input_ids": [5, 257, 7, 8], "loss_mask": [False, True, True, False]}, [1, 1, 0]),
         ({"input_ids": [257, 5, 257, 7, 8, 257], "attention_mask": [0, 1, 1, 1, 1, 0]}, [1, 1, 1]),
         ({"input_ids": [5, 257, 7], "target_tokens": [257, 7, 8], "weights": [1, 0, 3]}, [1, 0, 3]),
@@ -79,6 +79,7 @@ def test_token_ids_are_trained_as_they_are(tmp_path, render, row, weights):
     [
         ({"question": "a", "answer": "b", "response": "c"}, "either 'response' or 'answer' .* data.columns.completion"),
         ({"instruction": "a", "output": None, "text": "a"}, "output: expected a string, got None"),
+        ({"question": None, "answer": "b"}, "question: expected a string"),
         ({"question": "a", "answer": 1.5}, "answer: expected a string"),
         ({"instruction": "a", "output": "b", "history": ["c"]}, "history: expected"),
         ({"text": "a", "Text": "b"}, "differ only in case"),

@@ -34,6 +34,8 @@ def examples_of(given: Row, columns: Mapping[str, str]) -> list[Row]:
         return [_exchange(row, prompt)]
     if "text" in row:
         return [{"text": _string(row, "text")}]
+    if row.keys() & _REPLIES and (empty := [key for key in _PROMPTS if key in row]):
+        raise DatumError(f"{empty[0]}: expected a string or a list of messages, got None")
     absent = "".join(f"; there is no column {x!r}" for x in columns.values() if column_name(x) not in names_in(given))
     raise DatumError(
         "expected a value under 'messages', 'conversations', 'prompt' and 'completion', 'instruction' and 'output', "

@@ -36,12 +36,19 @@ def as_tokens(row: Row) -> Row:
 
 def _numbers(row: Row, key: str, length: int | None) -> np.ndarray:
     values = try_array(decoded(row[key], key))
+    if _is_whole(values):
+        values = values.astype(int)  # Such as 7.0, from a table.
     kinds, name = ("biuf", "numbers") if key in (*_MASKS, "attention_mask") else ("iu", "integers")
     if not isinstance(values, np.ndarray) or values.ndim != 1 or values.dtype.kind not in kinds:
         raise DatumError(f"{key}: expected a list of {name}, got {row[key]!r:.80}")
     if length not in (None, len(values)):
         raise DatumError(f"{key}: expected {length} values, like input_ids, got {len(values)}")
     return values
+
+
+def _is_whole(values: Any) -> bool:
+    is_float = isinstance(values, np.ndarray) and values.dtype.kind == "f"
+    return is_float and bool(np.all((abs(values) < 2**31) & (values == values.round())))
 
 
 def _refuse(key: str, values: np.ndarray, bad: Any, expected: str) -> None:

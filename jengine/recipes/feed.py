@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import datetime
 import functools
 import logging
 import zlib
@@ -20,12 +21,14 @@ from jengine.data.survey import survey
 from jengine.data.tally import Tally
 from jengine.datum import Datum
 from jengine.errors import ConfigError, DatumError
+from jengine.io.hub import read_json
 from jengine.parallel.group import Group
 from jengine.recipes.config import Config
 from jengine.recipes.data_config import SourceConfig, listed
 
 logger = logging.getLogger(__name__)
 _EVAL_CALL_SAMPLES = 256
+_DATE = "the date that the chat template shows"
 
 
 def check_files(config: Config) -> None:
@@ -47,6 +50,9 @@ class Feed:
         data, train, sources = config.data, config.train, listed(config.data.train)
         settings = data.model_dump(include={"max_length", "overlong", "skip_broken", "weighting"})
         rules = Rules(**settings, vocab_size=vocab_size, microbatch_tokens=train.microbatch_tokens)
+        with contextlib.suppress(ConfigError, LookupError, TypeError, ValueError):  # A resumed run keeps its first day.
+            before = read_json(config.output_dir / "run.json")["identity"]
+            renderer.template.date = datetime.date.fromisoformat(before[_DATE])
 
         def open_part(key: str, sources: list[SourceConfig]) -> _Part:
             files = [Source(x.path, data.columns if x.columns is None else x.columns) for x in sources]
@@ -70,6 +76,7 @@ class Feed:
             "train.batch_size": train.batch_size,
             "train.seed": train.seed,
             "the samples that an epoch draws from each source": self._order.shares if weights else None,
+            _DATE: renderer.template.date.isoformat() if renderer.template.shows_date else None,
         }
         if not self._train.whole:  # The rows that were checked need not show a change in these.
             self.identity |= {"data.max_length": data.max_length, "skipping long rows": data.overlong == "skip"}

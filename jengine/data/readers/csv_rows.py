@@ -41,7 +41,8 @@ def _table(path: Path, lines: Iterator[str]) -> Iterator[tuple[int, list[str]]]:
         delimiter, first = declared[1], "\n"
     else:
         delimiter = max(_DELIMITERS, key=re.sub('"[^"]*"', "", first).count)
-    reader = csv.reader(itertools.chain([first], lines), delimiter=delimiter, strict=True)
+    spaced = f"{delimiter} " in first  # Otherwise a space that begins a cell is a part of it.
+    reader = csv.reader(itertools.chain([first], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
     line = before + 1
     try:
         for cells in reader:

@@ -1,0 +1,150 @@
+"""Find an assistant turn in a rendered chat, by rendering the chat again with small changes."""
+
+import datetime
+import json
+from typing import Any
+
+from jengine.data.messages import Message
+from jengine.errors import DatumError
+from jengine.io.tokenizer import end_of_turn
+
+_MARK = "\ue000jengine\ue000"
+_STAND_IN = {"role": "assistant", "content": _MARK}
+
+
+class Template:
+    """A tokenizer's chat template, and how it closes an assistant turn."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer, self.added_tokens = tokenizer, sorted(tokenizer.get_added_vocab(), key=len, reverse=True)
+        # Some templates write the date. It is fixed, so that a row's tokens do not change at midnight.
+        self.date, self.shows_date = datetime.date.today(), "strftime_now" in str(tokenizer.chat_template)
+        self.end_of_turn = end_of_turn(tokenizer)
+        self.closer = None if self.end_of_turn is None else tokenizer.convert_ids_to_tokens(self.end_of_turn)
+        question = {"role": "user", "content": "?"}
+        self.ending, gap = (
+            (self.try_render([question, _STAND_IN, *more], None) or "").partition(_MARK)[2] for more in ([], [question])
+        )
+        if self.closer and tokenizer.eos_token and gap.startswith(self.closer + tokenizer.eos_token):
+            self.closer += tokenizer.eos_token
+        # Some templates close the last turn with one token, and earlier turns with another.
+        inner = min(filter(gap.__contains__, self.added_tokens), key=gap.index, default=None)
+        self.closers = [self.closer, *filter(None, [inner])] if self.closer else []
+
+    def render(self, messages: list[Message], tools: Any, *, prompt: bool = False) -> str:
+        try:
+            return self._tokenizer.apply_chat_template(
+                messages, tools=tools, tokenize=False, add_generation_prompt=prompt, strftime_now=self.date.strftime
+            )
+        except Exception as error:  # A template is a program, and may refuse a chat in any way.
+            raise DatumError(f"the chat template refuses these messages: {error}") from None
+
+    def try_render(self, messages: list[Message], tools: Any) -> str | None:
+        try:
+            return self.render(messages, tools)
+        except DatumError:
+            return None
+
+
+class Chat:
+    """It is rendered whole, as a server would render it, because a template may depend on the history."""
+
+    def __init__(self, template: Template, messages: list[Message], tools: Any) -> None:
+        self._template, self._messages, self._tools = template, messages, tools
+        try:
+            self.text = template.render(messages, tools)
+        except DatumError:
+            self._messages = list(map(_with_arguments_as_text, messages))  # As a few templates want them.
+            if self._messages == messages or (text := template.try_render(self._messages, tools)) is None:
+                raise
+            self.text = text
+
+    def trained_spans(self) -> list[tuple[int, int]]:
+        turns = [at for at, x in enumerate(self._messages) if x["role"] == "assistant" and x.get("weight", 1)]
+        return [(start := self._start(index), self._end(index, start)) for index in turns]
+
+    def dropped(self) -> set[str]:
+        """What the template leaves out. Losing a tool call is an error, as the turn would teach not to make it."""
+        messages = self._messages
+        dropped = {"tools"} if self._tools and self._template.try_render(messages, None) == self.text else set()
+        for index, message in enumerate(messages):
+            if not (calls := message.get("tool_calls")):
+                continue
+            without = {key: value for key, value in message.items() if key != "tool_calls"}
+            if self._with(index, without) == self.text:
+                raise DatumError(f"messages[{index}].tool_calls: the chat template does not render tool calls")
+            if len(calls) > 1 and self._with(index, message | {"tool_calls": calls[:-1]}) == self.text:
+                raise DatumError(f"messages[{index}].tool_calls: the chat template does not render parallel calls")
+        squeezed = "".join(self.text.split())  # Templates may change whitespace, and may quote a tool's result.
+        return dropped | {
+            f"{message['role']} {key}"
+            for message in messages
+            for key in ("content", "reasoning_content")
+            if message["role"] != "tool" and "".join(str(message.get(key, "")).split()) not in squeezed
+        }
+
+    def _start(self, index: int) -> int:
+        """After the prompt that a server would send, or failing that after the turn's header."""
+        render, history = self._template.render, self._messages[:index]
+        if index:
+            prompt = render(history, self._tools, prompt=True)
+            if self.text.startswith(prompt) and prompt != render(history, self._tools):
+                return len(prompt)
+        before, found, _ = render([*history, _STAND_IN, *self._messages[index + 1 :]], self._tools).partition(_MARK)
+        if not found:
+            raise DatumError(f"messages[{index}]: the chat template leaves this assistant turn out")
+        return _shared_length(before, self.text)
+
+    def _end(self, index: int, start: int) -> int:
+        """After the turn's closing token, and before the whitespace that follows."""
+        template, is_last = self._template, index + 1 == len(self._messages)
+        as_last = self.text if is_last else template.render(self._messages[: index + 1], self._tools)
+        if not self.text.startswith(as_last):
+            return self._end_of_rewritten(index, start, as_last)
+        if template.closer is None:
+            return len(as_last)
+        at = as_last.rfind(template.closer, start)
+        return len(as_last.rstrip()) if at < 0 else at + len(template.closer)
+
+    def _end_of_rewritten(self, index: int, start: int, as_last: str) -> int:
+        """The template rewrites the turn once others follow it. Its closing token lies between its text and theirs."""
+        message, following = self._messages[index : index + 2]
+        changes: list[Message] = [{"content": message["content"] + _MARK}]
+        closers = list(self._template.closers)
+        if calls := message.get("tool_calls"):
+            last = calls[-1] | {"function": calls[-1]["function"] | {"name": calls[-1]["function"]["name"] + _MARK}}
+            changes.append({"tool_calls": [*calls[:-1], last]})
+            closers += filter(as_last.rstrip().endswith, self._template.added_tokens)  # A call may have its own.
+        high = self._first_change(index + 1, following | {"content": _MARK + following["content"]})
+        high = high if high >= start else len(self.text)
+        low = max(at for at in (start, *(self._first_change(index, message | x) for x in changes)) if at <= high)
+        between = self.text[low:high]
+        if closer := min(filter(between.__contains__, closers), key=between.index, default=None):
+            return low + between.index(closer) + len(closer)
+        if calls or (low == start and message["content"].strip()):
+            raise DatumError(f"messages[{index}]: cannot tell where the chat template ends this assistant turn")
+        return low + len(self._template.ending) * between.startswith(self._template.ending)
+
+    def _with(self, index: int, message: Message) -> str | None:
+        return self._template.try_render([*self._messages[:index], message, *self._messages[index + 1 :]], self._tools)
+
+    def _first_change(self, index: int, message: Message) -> int:
+        """Where the text changes with this message in place, or -1 if that cannot be seen."""
+        changed = self._with(index, message)
+        return -1 if changed is None or changed == self.text else _shared_length(changed, self.text)
+
+
+def _shared_length(one: str, other: str) -> int:
+    low, high = 0, min(len(one), len(other))
+    while low < high:  # By halves, as a loop over a long chat's characters would take longer than the template.
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if one[low:middle] == other[low:middle] else (low, middle - 1)
+    return low
+
+
+def _with_arguments_as_text(message: Message) -> Message:
+    def as_text(function: dict[str, Any]) -> dict[str, Any]:
+        return function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False, default=str)}
+
+    calls = [call | {"function": as_text(call["function"])} for call in message.get("tool_calls", ())]
+    return message | {"tool_calls": calls} if calls else message
