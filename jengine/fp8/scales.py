@@ -47,4 +47,4 @@ def advance_scales(layers: Sequence[Names]) -> optax.GradientTransformationExtra
 
 
 def cast_weight(scales: str, row: int, name: str, masters: Tensors) -> jax.Array:
-    return cast(masters[name], masters[scales][row, WEIGHT], E4M3).values
+    return cast(masters[name], masters[scales][row, WEIGHT], E4M3)

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.ad_checkpoint import checkpoint_name
 
 E4M3, E5M2 = jnp.dtype(jnp.float8_e4m3fn), jnp.dtype(jnp.float8_e5m2)
 # cuBLAS takes FP8 matrices whose sides are multiples of this.
@@ -41,11 +40,10 @@ def scale_for(maximum: jax.Array, dtype: jnp.dtype) -> jax.Array:
     return lax.bitcast_convert_type((lax.bitcast_convert_type(least, jnp.int32) + _MANTISSA) & ~_MANTISSA, jnp.float32)
 
 
-def cast(x: jax.Array, scale: jax.Array, dtype: jnp.dtype) -> Scaled:
+def cast(x: jax.Array, scale: jax.Array, dtype: jnp.dtype) -> jax.Array:
     """A value past the range saturates. Infinity becomes NaN, so that the step is skipped as it is without FP8."""
     limit, wide = float(jnp.finfo(dtype).max), x.astype(jnp.float32)
-    values = jnp.where(jnp.isinf(wide), jnp.nan, jnp.clip(wide * (1 / scale), -limit, limit))
-    return Scaled(values.astype(dtype), scale)
+    return jnp.where(jnp.isinf(wide), jnp.nan, jnp.clip(wide * (1 / scale), -limit, limit)).astype(dtype)
 
 
 def has_hardware(device: Any = None) -> bool:
@@ -81,17 +79,21 @@ class Recipe(NamedTuple):
 class Rounded(NamedTuple):
     """An input or a gradient in FP8, and its largest value before the cast."""
 
-    cast: Scaled
+    # As bytes: JAX rounds the floats that it keeps for a backward pass by IEEE's rules, which make e4m3's 256 a NaN.
+    bits: jax.Array
+    scale: jax.Array
     maximum: jax.Array
 
     @classmethod
     def of(cls, x: jax.Array, maximum: jax.Array, scale: jax.Array | None, dtype: jnp.dtype) -> "Rounded":
         """Without a scale, `maximum` gives it."""
-        if scale is None:
-            return cls(cast(x, scale_for(maximum, dtype), dtype), maximum)
+        scale = scale_for(maximum, dtype) if scale is None else scale
         # Tied together, the two take one pass over `x`. XLA would leave the maximum for later, and keep `x` for it.
-        values, maximum = lax.optimization_barrier((cast(x, scale, dtype).values, maximum))
-        return cls(Scaled(values, scale), maximum)
+        bits, maximum = lax.optimization_barrier((lax.bitcast_convert_type(cast(x, scale, dtype), jnp.uint8), maximum))
+        return cls(bits, scale, maximum)
+
+    def read(self, dtype: jnp.dtype) -> Scaled:
+        return Scaled(lax.bitcast_convert_type(self.bits, dtype), self.scale)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
@@ -107,22 +109,20 @@ def linear(
 
 
 def _forward(recipe: Recipe, ready: bool, x: jax.Array, rounded: Rounded, weight: jax.Array, scales: jax.Array) -> Any:
-    # Named, so that without recomputation these are kept, and not the float32 values that they were cast from.
-    rounded = checkpoint_name(rounded, "input")
-    return recipe.multiply(rounded.cast, _narrow(ready, weight, scales), (1, 1), x.dtype), (rounded, weight, scales)
+    return recipe.multiply(rounded.read(E4M3), _narrow(ready, weight, scales), (1, 1), x.dtype), (rounded, weight, scales)
 
 
 def _backward(recipe: Recipe, ready: bool, saved: tuple[Rounded, jax.Array, jax.Array], dy: jax.Array) -> Any:
-    (x, x_maximum), weight, scales = saved
+    x, weight, scales = saved
     # Padding has no gradient, so it needs no mask.
-    gradient, maximum = Rounded.of(dy, largest(dy), scales[GRADIENT] if recipe.delayed else None, E5M2)
-    dx = recipe.multiply(gradient, _narrow(ready, weight, scales), (1, 0), dy.dtype)
-    d_weight = recipe.multiply(gradient, x, (0, 0), dy.dtype).astype(jnp.float32)
-    return dx, None, d_weight, jnp.stack([x_maximum, 0.0, maximum])
+    gradient = Rounded.of(dy, largest(dy), scales[GRADIENT] if recipe.delayed else None, E5M2)
+    dx = recipe.multiply(gradient.read(E5M2), _narrow(ready, weight, scales), (1, 0), dy.dtype)
+    d_weight = recipe.multiply(gradient.read(E5M2), x.read(E4M3), (0, 0), dy.dtype).astype(jnp.float32)
+    return dx, None, d_weight, jnp.stack([x.maximum, 0.0, gradient.maximum])
 
 
 def _narrow(ready: bool, weight: jax.Array, scales: jax.Array) -> Scaled:
-    return Scaled(weight.astype(E4M3), scales[WEIGHT]) if ready else cast(weight, scales[WEIGHT], E4M3)
+    return Scaled(weight.astype(E4M3) if ready else cast(weight, scales[WEIGHT], E4M3), scales[WEIGHT])
 
 
 linear.defvjp(_forward, _backward)
