@@ -14,16 +14,16 @@ from jengine.cli.main import main
 from jengine.parallel import launch
 
 
-def run(words, log, cache, devices):
+def run(words, variables, log, cache):
     with open(log, "w") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
     for name in [name for name in os.environ if name.startswith(("SLURM_", "OMPI_", "JAX_"))]:
         del os.environ[name]
     quick = quick_compile.FLAGS + " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11))
-    os.environ.update(XLA_FLAGS=quick, XDG_CACHE_HOME=cache, MPLCONFIGDIR=cache)
+    os.environ.update(variables, XLA_FLAGS=quick, XDG_CACHE_HOME=cache, MPLCONFIGDIR=cache)
     jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_num_cpu_devices", devices)
+    jax.config.update("jax_num_cpu_devices", 1)
     jax.config.update("jax_enable_compilation_cache", True)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     launch.HEARTBEAT_SECONDS = 10

@@ -113,15 +113,16 @@ def extra_bytes(function):
 
 
 def test_import_and_export_of_sixteen_shards_hold_about_one_in_host_memory(tmp_path):
-    config = TINY | {"num_hidden_layers": 16, "hidden_size": 128, "intermediate_size": 1024}
+    config = TINY | {"num_hidden_layers": 5, "hidden_size": 256, "intermediate_size": 4096}
     whole = write_model(tmp_path / "base", config) / "model.safetensors"
     tensors = load_file(whole)
-    homes = {name: f"model-{name.split('.')[2] if 'layers' in name else 0}.safetensors" for name in tensors}
+    homes = {name: f"model-{name if 'mlp' in name else 'rest'}.safetensors" for name in tensors}
     for file in set(homes.values()):
         save_file({name: x for name, x in tensors.items() if homes[name] == file}, whole.with_name(file))
     whole.with_name("model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
     whole.unlink()
     shard = max(file.stat().st_size for file in whole.parent.glob("*.safetensors"))
+    assert len(set(homes.values())) == 16
 
     engine = make_engine(jengine.load_model(whole.parent))
     jengine.save_checkpoint(tmp_path / "saved", engine, engine.init())  # It also does the compiling.

@@ -6,6 +6,8 @@ import json
 import multiprocessing
 import os
 import random
+import resource
+import shutil
 import signal
 import socket
 import time
@@ -22,7 +24,7 @@ from support import TINY, chat, write_rows, write_tokenizer
 
 pytestmark = pytest.mark.slow
 KILLS, SEED = int(os.environ.get("JENGINE_KILLS", "2")), int(os.environ.get("JENGINE_KILL_SEED", "0"))
-STEPS = 8 * KILLS + 16
+STEPS = 6 * KILLS + 10
 PATIENCE = 300
 MEASURED = {"tokens_per_second", "tflops_per_device", "data_wait_share", "host_memory_gib"}
 
@@ -44,14 +46,21 @@ def start(settings, monkeypatch):
     context, children = multiprocessing.get_context("forkserver"), []
     context.set_forkserver_preload(["fault_child"])
 
-    def start(folder, count):
+    def start(folder, count, *, slurm=False, last=None):
+        """`last` has settings for the last process alone."""
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
-            address = f"127.0.0.1:{probe.getsockname()[1]}"
+            port = probe.getsockname()[1]
         for own in range(count):
-            words = ["train", f"output_dir={folder}", *(f"{key}={value}" for key, value in settings.items())]
-            words += [f"--coordinator-address={address}", f"--num-processes={count}", f"--process-id={own}"]
-            arguments = words, f"{folder}-{own}.log", str(settings["model.name"] / "cache"), 1
+            given = settings | {"output_dir": folder} | (last if last and own == count - 1 else {})
+            words, variables = ["train", *(f"{key}={value}" for key, value in given.items())], {}
+            if slurm:
+                step = {"STEP_NUM_TASKS": count, "STEP_NODELIST": "127.0.0.[1-2]", "STEP_TASKS_PER_NODE": "1(x2)"}
+                step |= {"JOB_ID": 7, "PROCID": own, "NODEID": own, "LOCALID": 0}
+                variables = {f"SLURM_{name}": str(x) for name, x in step.items()} | {"JAX_COORDINATOR_PORT": str(port)}
+            else:
+                words += [f"--coordinator-address=127.0.0.1:{port}", f"--num-processes={count}", f"--process-id={own}"]
+            arguments = words, variables, f"{folder}-{own}.log", str(settings["model.name"] / "cache")
             children.append(context.Process(target=fault_child.run, args=arguments))
             children[-1].start()
         return children[-count:]
@@ -108,7 +117,8 @@ def outcome(folder):
 @pytest.mark.parametrize("count", [1, 2], ids=["one-process", "two-processes"])
 def test_a_run_that_is_killed_at_random_moments_ends_as_the_unbroken_one(start, tmp_path, count):
     unbroken, folder, rng = tmp_path / "unbroken", tmp_path / "broken", random.Random(SEED + count)
-    assert statuses(start(unbroken, count)) == [0] * count, logs(unbroken)
+    assert statuses(start(unbroken, count, slurm=True)) == [0] * count, logs(unbroken)
+    assert logs(unbroken).count("step 2/") == 1
 
     # A signal to one process stops all, with the last logged step saved.
     job, number = start(folder, count), signal.SIGTERM if count == 2 else signal.SIGINT
@@ -116,6 +126,20 @@ def test_a_run_that_is_killed_at_random_moments_ends_as_the_unbroken_one(start, 
     os.kill(job[-1].pid, number)
     assert statuses(job) == [128 + number] * count and "Traceback" not in logs(folder), logs(folder)
     assert newest(folder) == len((folder / "metrics.jsonl").read_text().splitlines()) > 0
+
+    if count == 2:  # One process can take over from two.
+        alone = shutil.copytree(folder, tmp_path / "alone")
+        assert statuses(start(alone, 1)) == [0], logs(alone)
+        for found, expected in zip(outcome(alone)[0], outcome(unbroken)[0], strict=True):
+            for name in ("loss", "grad_norm", "step_consumed_tokens"):
+                assert found[name] == pytest.approx(expected[name], rel=1e-4)
+
+    # A write that fails on one process stops all, with the reason.
+    before, job = newest(folder), start(folder, count)
+    wait_for(lambda: "resuming after" in logs(folder), job, folder)
+    resource.prlimit(job[-1].pid, resource.RLIMIT_FSIZE, (12_000, 12_000))
+    assert statuses(job) == [2] * count and "Traceback" not in logs(folder), logs(folder)
+    assert logs(folder).count(f"File too large; the same command resumes after step {before}") == count
 
     moments, hit = ["save", "step", "save", "start", "step"], collections.Counter()
     for kill in range(KILLS):
@@ -146,3 +170,16 @@ def test_a_run_that_is_killed_at_random_moments_ends_as_the_unbroken_one(start, 
     assert statuses(start(folder, count)) == [0] * count and "resuming after" in logs(folder), logs(folder)
     assert outcome(folder) == outcome(unbroken)
     assert hit["a save"]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"data.train": "absent.jsonl"}, "process 1: absent.jsonl: no such file"),
+        ({"train.seed": 1}, "process 1 was given another run"),
+        ({"output_dir": "elsewhere"}, "process 1: elsewhere must be on a file system that every process shares"),
+    ],
+)
+def test_a_run_that_is_wrong_on_one_process_exits_with_status_2_on_both(start, tmp_path, change, message):
+    assert statuses(start(folder := tmp_path / "run", 2, last=change)) == [2, 2], logs(folder)
+    assert logs(folder).count(f"jengine: error: {message}") == 2 and "Traceback" not in logs(folder)

@@ -125,35 +125,11 @@ def test_the_window_survives_mistakes_a_checkpoint_and_a_users_jit(job, model, e
 @pytest.fixture(scope="module")
 def settings(saved, tmp_path_factory):
     rows = write_rows(tmp_path_factory.mktemp("data") / "rows.jsonl", [chat("n" * n, "yes" * n) for n in range(1, 8)])
-    # The third batch holds one sample, which leaves a process with none.
-    sizes = {"train.batch_size": 3, "train.steps": 4, "optimizer.learning_rate": 0.01, "optimizer.decay": "constant"}
-    return {"model.name": saved, "data.train": rows, "data.eval": rows} | sizes
+    return {"model.name": saved, "data.train": rows}
 
 
 def command(name, settings):
     return ["-m", "jengine", name, *(f"{key}={value}" for key, value in settings.items())]
-
-
-@pytest.mark.slow
-def test_training_under_slurm_and_resuming_with_flags_matches_one_process(settings, tmp_path):
-    def slurm(address, own):
-        step = {"STEP_NUM_TASKS": 2, "STEP_NODELIST": "127.0.0.[1-2]", "STEP_TASKS_PER_NODE": "1(x2)", "JOB_ID": 7}
-        step |= {"PROCID": own, "NODEID": own, "LOCALID": 0}
-        return {f"SLURM_{name}": str(x) for name, x in step.items()} | {"JAX_COORDINATOR_PORT": address.split(":")[1]}
-
-    two = settings | {"output_dir": tmp_path / "two"}
-    statuses, logs = run_two(tmp_path, lambda *_: command("train", two | {"train.steps": 2, "mesh.pipeline": 2}), slurm)
-    assert statuses == [0, 0], "\n".join(logs)
-    assert "step 2/2" in logs[0] and "step 2/2" not in logs[1]
-    statuses, logs = run_two(tmp_path, lambda *own: command("train", two | {"mesh.context": 2}) + flags(*own))
-    assert statuses == [0, 0] and "resuming after step 2" in logs[0], "\n".join(logs)
-
-    jengine.train(settings | {"output_dir": tmp_path / "one"})
-    one, two = ((tmp_path / name / "metrics.jsonl").read_text().splitlines() for name in ("one", "two"))
-    for key in ("step", "loss", "grad_norm", "step_consumed_tokens"):
-        assert [json.loads(x)[key] for x in two] == pytest.approx([json.loads(x)[key] for x in one], rel=1e-4)
-    assert json.loads(two[-1])["eval_loss"] == pytest.approx(json.loads(one[-1])["eval_loss"], rel=1e-4)
-    assert jengine.load_model(tmp_path / "two/model").source is not None
 
 
 @pytest.mark.slow
@@ -186,19 +162,3 @@ def test_verify_passes_on_two_processes_and_one_of_them_says_so(settings, tmp_pa
     statuses, logs = run_two(tmp_path, lambda *own: command("verify", settings | {"mesh.pipeline": 2}) + flags(*own))
     assert statuses == [0, 0], "\n".join(logs)
     assert ["PASSED" in log for log in logs] == [True, False]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        ({"data.train": "absent.jsonl"}, "process 1: absent.jsonl: no such file"),
-        ({"train.seed": 1}, "process 1 was given another run"),
-        ({"output_dir": "elsewhere"}, "process 1: elsewhere must be on a file system that every process shares"),
-    ],
-)
-def test_a_run_that_is_wrong_on_one_process_exits_with_status_2_on_both(settings, tmp_path, change, message):
-    own_settings = [settings | {"output_dir": tmp_path / "run"} | changes for changes in ({}, change)]
-    statuses, logs = run_two(tmp_path, lambda address, own: command("train", own_settings[own]) + flags(address, own))
-    assert statuses == [2, 2]
-    assert all(f"jengine: error: {message}" in log and "Traceback" not in log for log in logs)

@@ -164,6 +164,8 @@ def test_the_best_checkpoint_outlives_newer_ones_and_a_restart(run, settings, tm
         run(train__steps=steps, data__eval=settings["data.train"], **best)
         assert kept(tmp_path) == ["best", "step-2", f"step-{steps}"]
         assert (tmp_path / "checkpoints/best").resolve().name == "step-2"
+    run(train__steps=6, checkpoint__keep=1)  # A forgotten setting deletes nothing.
+    assert "step-2" in kept(tmp_path)
 
 
 def test_a_run_saves_when_enough_time_has_passed(run, tmp_path):

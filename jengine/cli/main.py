@@ -6,15 +6,39 @@ import json
 import logging
 import os
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from jengine.cli.data_options import add_inspect
-from jengine.cli.terminal import LogHandler, plain
+from jengine.cli.terminal import LogHandler, plain, without_orbax_tracebacks
 from jengine.errors import JengineError, memory_advice
+
+_LEAVING_SECONDS = 20
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    status = 1
+    try:
+        status = _run(argv)
+    except SystemExit as stop:
+        status = stop.code if isinstance(stop.code, int) else 1
+        raise
+    finally:
+        if status:
+            _leave_soon(status)
+    return status
+
+
+def _leave_soon(status: int) -> None:
+    """At exit JAX waits minutes for the job's other processes, which may be waiting for this one."""
+    if "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized():
+        timer = threading.Timer(_LEAVING_SECONDS, os._exit, [status])
+        timer.daemon = True
+        timer.start()
+
+
+def _run(argv: Sequence[str] | None) -> int:
     parser = _parser()
     args, extra = parser.parse_known_args(argv)
     # argparse stops collecting positional arguments at the first option.
@@ -70,6 +94,15 @@ def _parser() -> argparse.ArgumentParser:
     plan.add_argument("--json", action="store_true", help="print the figures as JSON, in bytes")
 
     add_inspect(commands)
+
+    export = commands.add_parser("export", help="write a checkpoint as a Hugging Face model, without a GPU")
+    export.add_argument("checkpoint", help="a checkpoint, or a run's output_dir for its newest")
+    export.add_argument("folder", help="where to write")
+    kind = export.add_mutually_exclusive_group()
+    kind.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), help="default: the run's compute type")
+    kind.add_argument("--adapter", action="store_true", help="write the LoRA adapter, and not the merged model")
+    export.add_argument("--base", metavar="NAME", help="where the adapter's base model is, if it has moved")
+    export.set_defaults(run=_export)
 
     chat = commands.add_parser("chat", help="talk to a model: each line of standard input gets a reply")
     chat.add_argument("folder", help="a model or a LoRA adapter, as a folder or a Hub name")
@@ -138,7 +171,8 @@ def _train(args: argparse.Namespace) -> None:
 
     from jengine.recipes.train import train
 
-    train(config)
+    with without_orbax_tracebacks():
+        train(config)
 
 
 def _verify(args: argparse.Namespace) -> int:
@@ -167,6 +201,16 @@ def _plan(args: argparse.Namespace) -> None:
     jax.config.update("jax_platforms", "cpu")  # A GPU here may be someone else's.
     figures = plan(config, args.devices)
     print(json.dumps(figures) if args.json else plan_text(figures))
+
+
+def _export(args: argparse.Namespace) -> None:
+    import jax
+
+    from jengine.io.export import export_checkpoint
+
+    jax.config.update("jax_platforms", "cpu")  # A GPU here may be busy with the run.
+    found = export_checkpoint(args.checkpoint, args.folder, dtype=args.dtype, adapter=args.adapter, base=args.base)
+    logging.getLogger(__name__).info("exported %s to %s", found.folder, args.folder)
 
 
 def _chat(args: argparse.Namespace) -> None:

@@ -1,8 +1,11 @@
 """Write users' text to a terminal as text."""
 
+import contextlib
 import logging
 import re
 import sys
+from collections.abc import Iterator
+from typing import Any
 
 from tqdm import tqdm
 
@@ -20,3 +23,24 @@ class LogHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         level = "warning: " if record.levelno >= logging.WARNING else ""
         tqdm.write(plain(level + record.getMessage()), file=sys.stderr)
+
+
+@contextlib.contextmanager
+def without_orbax_tracebacks() -> Iterator[None]:
+    """A failed save is reported as one error. Orbax's threads would add a traceback for each write that it stopped."""
+
+    def wanted(record: logging.LogRecord) -> bool:
+        return not (record.exc_info and "orbax" in record.pathname)
+
+    def report(unraisable: Any) -> None:
+        if str(unraisable.exc_value) != "Event loop is closed":
+            hook(unraisable)
+
+    logger, hook = logging.getLogger("absl"), sys.unraisablehook
+    logger.addFilter(wanted)
+    sys.unraisablehook = report
+    try:
+        yield
+    finally:
+        logger.removeFilter(wanted)
+        sys.unraisablehook = hook

@@ -7,6 +7,8 @@ one fails. The caller keeps the processes in step.
 import asyncio
 import concurrent.futures
 import contextlib
+import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -39,7 +41,8 @@ class Writer:
     """Every process calls `start` and `wait`, and then the first calls `finish`. A failure is an OSError."""
 
     def __init__(self, folder: Path, items: Mapping[str, Mapping[str, jax.Array]]) -> None:
-        self._handler, self._writes = ocp.PyTreeCheckpointHandler(), list[Any]()
+        # Trained float32 values hardly compress, and trying takes cores from the run.
+        self._handler, self._writes = ocp.PyTreeCheckpointHandler(use_compression=False), list[Any]()
         self._items = {epath.Path(folder / item): arrays for item, arrays in items.items()}
         self._folders = list(self._items)
 
@@ -92,5 +95,6 @@ def _name(path: Any) -> str:
 def _as_os_error() -> Iterator[None]:
     try:
         yield
-    except ValueError as error:  # How TensorStore reports a full disk, followed by pages of detail.
-        raise OSError(str(error).partition(" [source locations")[0][:600]) from None
+    except ValueError as error:  # How TensorStore reports a full disk, among pages of detail.
+        code = re.search(r"os_error_code='(\d+)'", str(error))
+        raise OSError(os.strerror(int(code[1])) if code else f"{error!s:.600}") from None

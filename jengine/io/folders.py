@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from jengine.errors import CheckpointError
+from jengine.errors import CheckpointError, unboxed
 from jengine.parallel.group import Group, Result
 
 PARTIAL = ".partial-"
@@ -72,6 +72,6 @@ def sync(*paths: Path) -> None:
 
 def write_json(path: Path, content: Any) -> None:
     with path.open("w", encoding="utf-8") as file:
-        file.write(json.dumps(content, indent=2) + "\n")
+        file.write(json.dumps(content, indent=2, default=unboxed) + "\n")
         file.flush()
         os.fsync(file.fileno())

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from jengine.errors import CheckpointError, ConfigError
+from jengine.errors import CheckpointError, ConfigError, unboxed
 from jengine.io.folders import write_json
 from jengine.io.hub import read_json
 from jengine.parallel.group import Group
@@ -83,7 +83,7 @@ def saved_steps(folder: Path) -> dict[int, Path]:
 
 
 def write_manifest(path: Path, manifest: Mapping[str, Any]) -> None:
-    manifest = json.loads(json.dumps({"format_version": FORMAT_VERSION, **manifest}))
+    manifest = json.loads(json.dumps({"format_version": FORMAT_VERSION, **manifest}, default=unboxed))
     write_json(path, manifest | {"checksum": _checksum(manifest)})
 
 

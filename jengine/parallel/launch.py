@@ -13,6 +13,8 @@ from jengine.errors import ConfigError
 _ADDRESS = re.compile(r"(\[[0-9a-fA-F:.]+\]|[\w.-]+):([0-9]{1,5})")
 # The ports above Linux's ephemeral range. A job's id picks one, so that jobs which share a node do not collide.
 _FIRST_PORT, _PORTS = 61440, 4096
+# How long a dead process goes unnoticed, after which JAX ends the others. Its default is 100.
+HEARTBEAT_SECONDS = 30
 Environment = Mapping[str, str]
 
 
@@ -46,9 +48,14 @@ def initialize_distributed(
         address = str(launch.coordinator_address)
         # JAX listens on every interface unless told otherwise.
         bind = address if address.startswith(("127.", "localhost:", "[::1]")) else None
+        if "JAX_ENABLE_PREEMPTION_SERVICE" not in os.environ:
+            jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
         try:
             jax.distributed.initialize(
-                **launch._asdict(), coordinator_bind_address=bind, cluster_detection_method="deactivate"
+                **launch._asdict(),
+                coordinator_bind_address=bind,
+                cluster_detection_method="deactivate",
+                heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
             )
         except RuntimeError as error:
             raise ConfigError(f"cannot join the processes at {address}: {error}") from None

@@ -3,10 +3,14 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from jengine.recipes.data_config import DataConfig
 from jengine.recipes.fields import Beta, Count, Integer, Location, Name, Number, Positive, Section
+
+
+def _listed(value: Any) -> Any:
+    return [] if value is None else [value] if isinstance(value, int) else value
 
 
 class LoraConfig(Section):
@@ -19,6 +23,8 @@ class LoraConfig(Section):
 class ModelConfig(Section):
     name: Name
     dtype: Literal["float32", "bfloat16"] | None = None
+    fp8: Literal["delayed", "current"] | None = None
+    kernels: Literal["auto", "te"] = "auto"
     pretrained: bool = True
     lora: LoraConfig | None = None
     adapter: Name | None = None
@@ -31,6 +37,7 @@ class TrainConfig(Section):
     batch_size: Count = 8
     seed: Annotated[Integer, Field(ge=0, lt=2**31)] = 0
     eval_every: Count | None = None
+    max_skipped_steps: Count | None = 10
     dpo_beta: Positive = 0.1
     microbatch_tokens: Count | None = None
     packing: bool = True
@@ -40,6 +47,7 @@ class TrainConfig(Section):
 
 
 class OptimizerConfig(Section):
+    name: Literal["adamw", "muon"] = "adamw"
     learning_rate: Number = 2e-5
     warmup_steps: Annotated[Integer, Field(ge=0)] | None = None
     decay: Literal["cosine", "linear", "constant"] = "cosine"
@@ -62,6 +70,17 @@ class MeshConfig(Section):
 
 class CheckpointConfig(Section):
     every: Count | None = None
+    minutes: Positive | None = 30
+    keep: Count | None = 3
+    keep_best: bool = False
+    weights_from: Location | None = None
+
+
+class LogConfig(Section):
+    tensorboard: bool = False
+    wandb: Annotated[str, Field(min_length=1)] | None = None
+    profile: Annotated[list[Count], BeforeValidator(_listed)] = Field(default_factory=list)
+    peak_tflops: Positive | None = None
 
 
 class Config(Section):
@@ -71,4 +90,5 @@ class Config(Section):
     optimizer: OptimizerConfig = OptimizerConfig()
     mesh: MeshConfig = MeshConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
+    log: LogConfig = LogConfig()
     output_dir: Location = Path("runs/default")

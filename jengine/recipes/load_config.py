@@ -13,7 +13,15 @@ from jengine.recipes.config import Config, LoraConfig, Section
 from jengine.recipes.settings import merge, parse_assignments, read_yaml
 
 ConfigLike = Config | Mapping[str, Any] | str | os.PathLike[str]
-_TEXT_KEYS = ("model.name", "model.adapter", "data.train", "data.eval", "data.chat_template", "output_dir")
+_TEXT_KEYS: tuple[str, ...] = (
+    "model.name",
+    "model.adapter",
+    "data.train",
+    "data.eval",
+    "data.chat_template",
+    "output_dir",
+)
+_TEXT_KEYS += ("checkpoint.weights_from", "log.wandb")
 _SECTIONS = {
     name: field.annotation
     for name, field in Config.model_fields.items()

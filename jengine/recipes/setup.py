@@ -6,7 +6,6 @@ import optax
 from jax.sharding import Mesh
 
 from jengine.data.chat import Renderer
-from jengine.data.dataset import Sample
 from jengine.engine.engine import Engine
 from jengine.errors import ConfigError
 from jengine.io.load import load_model
@@ -24,7 +23,6 @@ from jengine.recipes.feed import Feed, check_files
 class Inputs(NamedTuple):
     model: Model
     renderer: Renderer
-    checked: list[Sample]
     feed: Feed
 
 
@@ -36,24 +34,27 @@ def join_mesh(config: Config) -> Mesh:
 
 
 def load_inputs(config: Config, mesh: Mesh) -> Inputs:
-    # Both are said before a long download.
+    # These are said before a long download.
     check_files(config)
+    if config.checkpoint.keep_best and config.data.eval is None:
+        raise ConfigError("checkpoint.keep_best needs data.eval")
     model = open_model(config.model, pretrained=False)
     check_layout(model.architecture, mesh.shape, config.train.pipeline_chunks)
     if config.model.pretrained:
         model = open_model(config.model, pretrained=True)
     renderer = Renderer(load_tokenizer(model.folder, config.data.chat_template))
     feed = Feed(config, renderer, model.architecture.vocab_size, Group.of(mesh))
-    return Inputs(model, renderer, feed.checked, feed)
+    return Inputs(model, renderer, feed)
 
 
 def open_model(section: ModelConfig, *, pretrained: bool) -> Model:
-    for key in section.overrides.keys() & {"dtype", "pretrained", "name_or_folder", "lora", "heads", "fp8"}:
+    for key in section.overrides.keys() & {"dtype", "pretrained", "name_or_folder", "lora", "heads", "fp8", "kernels"}:
         raise ConfigError(f"model.overrides: {key!r} is not a key of the model's config")
     if section.lora is not None and section.adapter is not None:
         raise ConfigError("model.lora starts a new adapter and model.adapter goes on with one; set only one of them")
     lora = section.adapter if section.lora is None else Lora(**section.lora.model_dump())
-    return load_model(section.name, dtype=section.dtype, pretrained=pretrained, lora=lora, **section.overrides)
+    settings = section.overrides | ({} if section.kernels == "auto" else {"kernels": section.kernels})
+    return load_model(section.name, dtype=section.dtype, pretrained=pretrained, fp8=section.fp8, lora=lora, **settings)
 
 
 def build_engine(config: Config, model: Model, mesh: Mesh, optimizer: optax.GradientTransformation | None) -> Engine:

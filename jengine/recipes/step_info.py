@@ -28,12 +28,18 @@ class TrainStepInfo:
     data_info: DataBatchInfo
     forward_info: BatchForwardInfo
     statistics: dict[str, float]  # The loss's own, such as DPO's.
+    data_wait_share: float
+    tflops_per_device: float
+    mfu: float | None  # None where the device's peak is not known.
+    device_memory_gib: float | None  # None on a CPU.
+    host_memory_gib: float
     eval_loss: float | None = None  # After this step.
     initial_eval_loss: float | None = None  # Before step 1, and given with it.
 
     @classmethod
-    def of(cls, step: int, result: OptimStepResult, statistics: dict[str, Any], seconds: float) -> "TrainStepInfo":
-        result = jax.device_get(result)
+    def of(
+        cls, step: int, result: OptimStepResult, statistics: dict[str, Any], seconds: float, **usage: Any
+    ) -> "TrainStepInfo":
         auxiliary = {name: float(value) for name, value in result.info.auxiliary_losses.items()}
         return cls(
             step=step,
@@ -48,6 +54,7 @@ class TrainStepInfo:
             data_info=result.info.data,
             forward_info=result.info.forward,
             statistics={name: float(value) for name, value in statistics.items()},
+            **usage,
         )
 
     def as_dict(self) -> dict[str, Any]:

@@ -22,8 +22,8 @@ from jengine.recipes.objectives import datums_of
 from jengine.recipes.setup import build_engine, join_mesh, load_inputs
 
 # The measure that is judged, and its limit. In bfloat16, rounding alone moves single entries of a real model's
-# gradient by a third of the largest.
-_LIMITS = {"float32": ("largest", 1e-4), "bfloat16": ("rms", 0.25)}
+# gradient by a third of the largest. FP8 rounds far more coarsely.
+_LIMITS = {"float32": ("largest", 1e-4), "bfloat16": ("rms", 0.25), "fp8": ("rms", 0.5)}
 
 
 class Difference(NamedTuple):
@@ -57,7 +57,8 @@ def verify(config: Config, *, samples: int | None = None, tolerance: float | Non
             require_positive(setting, value)
     mesh = join_mesh(config)
     group = Group.of(mesh)
-    model, _, rows, _ = group.together(lambda: load_inputs(config, mesh))
+    model, _, feed = group.together(lambda: load_inputs(config, mesh))
+    rows = feed.checked
     datums = _choose(datums_of(rows), samples or max(8, mesh.size), config.train.seed)
     own = group.share_of(list(range(len(datums))))
     engine = build_engine(config, model, mesh, None)
@@ -79,7 +80,7 @@ def verify(config: Config, *, samples: int | None = None, tolerance: float | Non
         "gradients": _worst(x for _, own_gradients in others for x in own_gradients),
     }
     layouts = describe(mesh.shape), describe(reference.mesh.shape)
-    measure, limit = _LIMITS[model.dtype.name]
+    measure, limit = _LIMITS["fp8" if model.architecture.derived else model.dtype.name]
     return Verdict(len(datums), layouts, differences, measure, tolerance or limit)
 
 

@@ -1,0 +1,46 @@
+"""JAX's persistent compilation cache, where it is safe."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import jax
+from jax.experimental.compilation_cache import compilation_cache
+from jax.sharding import Mesh
+
+logger = logging.getLogger(__name__)
+
+
+@contextlib.contextmanager
+def cached_compilation(mesh: Mesh) -> Iterator[None]:
+    """In JAX's own folder if one is set, and otherwise in the user's cache. Never in output_dir: it holds code."""
+    given = jax.config.values["jax_compilation_cache_dir"]
+    safe = is_safe(mesh.devices.flat[0].platform, mesh.size, jax.__version_info__)
+    if given and not safe:
+        logger.warning("the compilation cache is off: before JAX 0.12, its programs abort on several CPU devices")
+    wanted = safe and jax.config.values["jax_enable_compilation_cache"]
+    _use((given or _own_folder()) if wanted else None)
+    try:
+        yield
+    finally:
+        _use(given)
+
+
+def is_safe(platform: str, devices: int, jax_version: tuple[int, ...]) -> bool:
+    return platform != "cpu" or devices == 1 or jax_version >= (0, 12)
+
+
+def _own_folder() -> str | None:
+    try:
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jengine" / "compiled"
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except (OSError, RuntimeError):  # There is no home.
+        return None
+    return str(folder) if os.access(folder, os.W_OK) else None
+
+
+def _use(folder: str | None) -> None:
+    jax.config.update("jax_compilation_cache_dir", folder)
+    compilation_cache.reset_cache()

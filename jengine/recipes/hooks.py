@@ -1,0 +1,42 @@
+"""The user's hooks, and the state of those that have one."""
+
+import collections
+import logging
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from jengine.errors import ConfigError
+from jengine.io.user_state import encode
+from jengine.recipes.step_info import TrainStepInfo
+
+logger = logging.getLogger(__name__)
+Hook = Callable[[TrainStepInfo], object]
+
+
+class Hooks:
+    def __init__(self, hooks: Iterable[Hook]) -> None:
+        if not isinstance(hooks, Iterable) or not all(map(callable, listed := list(hooks))):
+            raise ConfigError(f"hooks: expected a list of functions, got {hooks!r}")
+        self._hooks, self._with_state = listed, dict[str, Any]()
+        seen = collections.Counter[str]()
+        for hook in listed:
+            if hasattr(hook, "state_dict") and hasattr(hook, "load_state_dict"):
+                seen[name := type(hook).__name__] += 1
+                self._with_state[name + f" {seen[name]}" * (seen[name] > 1)] = hook
+        encode(self.state())  # What cannot be saved is refused now, and not at the first checkpoint.
+
+    def __call__(self, info: TrainStepInfo) -> None:
+        for hook in self._hooks:
+            hook(info)
+
+    def state(self) -> dict[str, Any]:
+        return {name: hook.state_dict() for name, hook in self._with_state.items()}
+
+    def load(self, saved: dict[str, Any]) -> None:
+        for name in saved | self._with_state:
+            if name not in self._with_state:
+                logger.warning("the checkpoint has the state of a hook %s, which this run lacks", name)
+            elif name not in saved:
+                logger.warning("the checkpoint has no state for the hook %s", name)
+            else:
+                self._with_state[name].load_state_dict(saved[name])

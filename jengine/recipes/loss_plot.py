@@ -1,0 +1,37 @@
+"""Draw a run's loss."""
+
+import logging
+import math
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+logger = logging.getLogger(__name__)
+
+
+def plot_loss(lines: Iterable[Mapping[str, Any]], path: Path) -> None:
+    """From the lines of the metrics. A failure is only a warning, as the run is done."""
+    try:
+        loss_figure(lines).savefig(path, dpi=120)
+    except (ImportError, OSError) as error:
+        logger.warning("%s was not written: %s", path, error)
+
+
+def loss_figure(lines: Iterable[Mapping[str, Any]]) -> Any:
+    from matplotlib.figure import Figure  # Not pyplot, which would choose a backend for the whole process.
+
+    training, held_out = {}, {}
+    for line in lines:
+        training[line["step"]] = math.nan if line["loss"] is None else line["loss"]
+        for step, name in ((0, "initial_eval_loss"), (line["step"], "eval_loss")):
+            if line.get(name) is not None:
+                held_out[step] = line[name]
+    figure = Figure(figsize=(8, 4.5), layout="constrained")
+    axes = figure.add_subplot(xlabel="step", ylabel="loss")
+    axes.plot(list(training), list(training.values()), ".-" if len(training) < 50 else "-", lw=1, label="training")
+    if held_out:
+        axes.plot(list(held_out), list(held_out.values()), "o--", label="held out")
+    axes.locator_params("x", integer=True)
+    axes.grid(alpha=0.3)
+    axes.legend(loc="upper right")
+    return figure

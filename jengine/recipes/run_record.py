@@ -1,0 +1,85 @@
+"""What makes a run the same run, and what may change when it is resumed."""
+
+import json
+import logging
+from typing import Any
+
+from jengine.errors import ConfigError
+from jengine.io.manifest import Checkpoint
+from jengine.model import Model
+from jengine.parallel.group import Group
+from jengine.recipes.config import Config
+from jengine.recipes.feed import Feed
+
+logger = logging.getLogger(__name__)
+Record = dict[str, Any]
+
+
+def describe_run(config: Config, model: Model, feed: Feed, group: Group) -> Record:
+    """The `identity`, on which a resumed run must agree, and the `config`. All processes must have the same."""
+
+    def describe() -> Record:
+        record = {"identity": _identity(config, model, feed), "config": config.model_dump(mode="json")}
+        return json.loads(json.dumps(record))
+
+    record = group.together(describe)
+    # Processes that differ in these would wait for each other at different places.
+    shared = record["identity"] | {name: record["config"][name] for name in ("train", "optimizer", "checkpoint")}
+    everyone = [json.loads(text) for text in group.gather(lambda: json.dumps(shared))]
+    for member, found in zip(group.members, everyone, strict=True):
+        if changes := _changes(everyone[0], found):
+            raise ConfigError(f"process {member} was given another run than the first process ({changes})")
+    return record
+
+
+def check_same_run(before: Record | None, now: Record, steps: int) -> None:
+    where, advice = f"output_dir {now['config']['output_dir']}", "choose another output_dir"
+    if before is None:
+        raise ConfigError(f"{where} holds a checkpoint that `jengine train` did not write; {advice}")
+    advice += ", with checkpoint.weights_from to start from this run's weights"
+    if changes := _changes(before["identity"], now["identity"]):
+        raise ConfigError(f"{where} holds a different run ({changes}); {advice}")
+    if before["step"] > steps:
+        raise ConfigError(f"{where} holds a run of {before['step']} steps, past the {steps} asked for")
+    if before["step"] == steps and (changes := _changes(*(_learning(x["config"]) for x in (before, now)))):
+        raise ConfigError(f"{where} holds a finished run ({changes}); {advice}")
+
+
+def report_changes(before: Record, now: Record) -> None:
+    if changes := _changes(before["config"], now["config"]):
+        logger.warning("resuming with changed settings: %s", changes)
+
+
+def _learning(config: Record) -> Record:
+    return {"optimizer": config["optimizer"], "train": {"dpo_beta": config["train"]["dpo_beta"]}}
+
+
+def _identity(config: Config, model: Model, feed: Feed) -> Record:
+    """What decides the model, the optimizer's state and the samples of each step."""
+    start = config.checkpoint.weights_from
+    return {
+        "model.name": model.name,
+        "model.pretrained": config.model.pretrained,
+        "model.lora": config.model.lora and config.model.lora.model_dump(),
+        "model.adapter": config.model.adapter,
+        "the model's config": dict(model.config),
+        "the checksum of the model's weights": model.checksum(model.architecture.tensors),
+        "optimizer.name": config.optimizer.name,
+        "checkpoint.weights_from": start and str(start),
+        # A resumed run reads it again.
+        "DPO's reference": Checkpoint.find(start).manifest["arrays"] if start and feed.pairs else None,
+        **feed.identity,
+    }
+
+
+def _changes(before: Record, now: Record, prefix: str = "") -> str:
+    """A key that only `now` has at the top is a newer jengine's, and no change."""
+    keys = [key for key in before | now if prefix or key in before]
+    changes = [
+        _changes(before[key], now[key], f"{prefix}{key}{': ' if ' ' in key else '.'}")
+        if isinstance(now.get(key), dict) and isinstance(before.get(key), dict)
+        else f"{prefix}{key} was {before.get(key)!r} and is now {now.get(key)!r}"
+        for key in keys
+        if before.get(key) != now.get(key)
+    ]
+    return "; ".join(filter(None, changes))

@@ -1,0 +1,31 @@
+"""Put off SIGTERM and Ctrl-C until the step is saved."""
+
+import signal
+import threading
+from typing import Any, NoReturn
+
+
+class StopSignals:
+    """Within its block, `received` is the first such signal's number, or 0. A second Ctrl-C ends the process."""
+
+    def __init__(self) -> None:
+        self.received = 0
+        self._before: dict[int, Any] = {}
+
+    def __enter__(self) -> "StopSignals":
+        if threading.current_thread() is threading.main_thread():
+            self._before = {number: signal.signal(number, self._note) for number in (signal.SIGTERM, signal.SIGINT)}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._before.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def _note(self, number: int, _: object) -> None:
+        self.received = self.received or number
+        if number == signal.SIGINT:  # Not SIGTERM, which launchers repeat.
+            signal.signal(number, signal.SIG_DFL)
+
+
+def stop_for(number: int) -> NoReturn:
+    raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)

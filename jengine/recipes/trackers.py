@@ -1,0 +1,101 @@
+"""Send the metrics to TensorBoard and to Weights & Biases. Neither can end a run that has started."""
+
+import contextlib
+import functools
+import importlib
+import logging
+import time
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from jengine.errors import ConfigError
+from jengine.parallel.group import Group
+from jengine.recipes.config import Config, LogConfig
+
+logger = logging.getLogger(__name__)
+_FLUSH_SECONDS = 10
+
+
+class _Tracker(NamedTuple):
+    log: Callable[[Mapping[str, float], int], object]
+    close: Callable[[], object]
+
+
+def check_extras(config: LogConfig) -> None:
+    for extra, module in (("tensorboard", "tensorboardX"), ("wandb", "wandb")):
+        if getattr(config, extra):
+            try:
+                importlib.import_module(module)
+            except ImportError:
+                raise ConfigError(f"log.{extra} needs an extra: pip install 'jengine[{extra}]'") from None
+
+
+@contextlib.contextmanager
+def tracking(config: Config, done: int, group: Group) -> Iterator[Callable[[Mapping[str, Any]], None]]:
+    """A function that takes a line of the metrics. Only the first process sends anything."""
+    trackers: dict[str, _Tracker] = {}
+
+    def start(name: str, open_: Callable[[Config, int], _Tracker]) -> None:
+        try:
+            trackers[name] = open_(config, done)
+        except Exception as error:  # Each library has its own.
+            raise ConfigError(f"log.{name} cannot start: {error}") from None
+
+    def log(figures: Mapping[str, Any]) -> None:
+        scalars = {name: float(x) for name, x in figures.items() if name != "step" and x is not None}
+        for name, tracker in list(trackers.items()):
+            try:
+                tracker.log(scalars, figures["step"])
+            except Exception as error:
+                logger.warning("log.%s failed, and is off for the rest of the run: %s", name, error)
+                del trackers[name]
+
+    try:
+        for name, open_ in (("tensorboard", _tensorboard), ("wandb", _wandb)):
+            if getattr(config.log, name):
+                group.on_first(functools.partial(start, name, open_))
+        yield log
+    finally:
+        for name, tracker in trackers.items():
+            try:
+                tracker.close()
+            except Exception as error:
+                logger.warning("log.%s did not close: %s", name, error)
+
+
+def _tensorboard(config: Config, done: int) -> _Tracker:
+    """Without the library's writing thread, for which `close` and a full queue wait for ever once a write fails."""
+    from tensorboardX.event_file_writer import EventsWriter
+    from tensorboardX.proto.event_pb2 import Event, SessionLog
+    from tensorboardX.proto.summary_pb2 import Summary
+
+    (folder := config.output_dir.resolve() / "tensorboard").mkdir(exist_ok=True)
+    writer = EventsWriter(str(folder / "events"), filename_suffix=f".{done}")
+    flushed = 0.0
+
+    def write(step: int, **content: Any) -> None:
+        nonlocal flushed
+        writer.write_event(Event(wall_time=(now := time.time()), step=step, **content))
+        if now > flushed + _FLUSH_SECONDS:  # It waits for the disk.
+            writer.flush()
+            flushed = now
+
+    def log(scalars: Mapping[str, float], step: int) -> None:
+        write(step, summary=Summary(value=[Summary.Value(tag=name, simple_value=x) for name, x in scalars.items()]))
+
+    # TensorBoard then hides what an earlier start logged from this step on.
+    write(done + 1, session_log=SessionLog(status=SessionLog.START))
+    return _Tracker(log, writer.close)
+
+
+def _wandb(config: Config, done: int) -> _Tracker:
+    import wandb
+
+    folder = config.output_dir.resolve()
+    kept = folder / "wandb-id"
+    if not done or not kept.exists():
+        kept.write_text(uuid.uuid4().hex)
+    settings = {"project": config.log.wandb, "name": folder.name, "config": config.model_dump(mode="json")}
+    run = wandb.init(id=kept.read_text().strip(), resume="allow", dir=folder, **settings)
+    return _Tracker(lambda scalars, step: run.log(dict(scalars), step=step, commit=True), run.finish)

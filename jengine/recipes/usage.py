@@ -1,0 +1,32 @@
+"""How much of the machine a step used."""
+
+import resource
+import sys
+from typing import Any
+
+from jax.sharding import Mesh
+
+from jengine.model import Model
+
+# The makers' figures for dense bfloat16, by a part of the device's name. The first that fits counts.
+PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
+_GIB = 2**30
+
+
+def model_flops(model: Model, tokens: float, squared_lengths: float) -> float:
+    """Forward and backward, without recomputation. Causal attention counts as half, and a frozen weight as 2/3."""
+    flops = model.architecture.flops_per_token
+    return tokens * flops(0) * (1 if model.lora is None else 2 / 3) + squared_lengths / 2 * (flops(1) - flops(0))
+
+
+def speed(flops_per_second: float, mesh: Mesh, peak_tflops: float | None) -> dict[str, float | None]:
+    kind, tflops = mesh.devices.flat[0].device_kind, flops_per_second / mesh.size / 1e12
+    peak = peak_tflops or next((peak for name, peak in PEAK_TFLOPS.items() if name in kind), None)
+    return {"tflops_per_device": tflops, "mfu": peak and tflops / peak}
+
+
+def memory(devices: list[Any]) -> dict[str, float | None]:
+    """The most so far, of this process and of its fullest device. A CPU device reports nothing."""
+    peaks = [stats["peak_bytes_in_use"] for device in devices if (stats := device.memory_stats())]
+    host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return {"device_memory_gib": max(peaks) / _GIB if peaks else None, "host_memory_gib": host / _GIB}
