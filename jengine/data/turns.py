@@ -1,7 +1,9 @@
 """Find an assistant turn in a rendered chat, by rendering the chat again with small changes."""
 
 import datetime
+import functools
 import json
+import re
 from typing import Any
 
 from jengine.data.messages import Message
@@ -9,6 +11,7 @@ from jengine.errors import DatumError
 from jengine.io.tokenizer import end_of_turn
 
 _MARK = "\ue000jengine\ue000"
+_NOW = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
 _STAND_IN = {"role": "assistant", "content": _MARK}
 
 
@@ -33,8 +36,9 @@ class Template:
 
     def render(self, messages: list[Message], tools: Any, *, prompt: bool = False) -> str:
         try:
+            dated = _with_date(self._tokenizer.get_chat_template(tools=tools), self.date) if self.shows_date else None
             return self._tokenizer.apply_chat_template(
-                messages, tools=tools, tokenize=False, add_generation_prompt=prompt, strftime_now=self.date.strftime
+                messages, tools=tools, chat_template=dated, tokenize=False, add_generation_prompt=prompt
             )
         except Exception as error:  # A template is a program, and may refuse a chat in any way.
             raise DatumError(f"the chat template refuses these messages: {error}") from None
@@ -132,6 +136,12 @@ class Chat:
         """Where the text changes with this message in place, or -1 if that cannot be seen."""
         changed = self._with(index, message)
         return -1 if changed is None or changed == self.text else _shared_length(changed, self.text)
+
+
+@functools.lru_cache(maxsize=8)
+def _with_date(template: str, date: datetime.date) -> str:
+    """In the template's text, as transformers passes it no functions."""
+    return _NOW.sub(lambda call: call[1] + date.strftime(call[2]) + call[1], template)
 
 
 def _shared_length(one: str, other: str) -> int:
