@@ -181,6 +181,13 @@ def assert_matches(actual, expected, tolerance=1e-5):
         assert error <= tolerance, name
 
 
+def rms_error(actual, expected):
+    """The length of the difference, as a share of the reference's, over all tensors."""
+    assert actual.keys() == expected.keys()
+    errors, sizes = np.sum([(np.square(actual[name] - x).sum(), np.square(x).sum()) for name, x in expected.items()], 0)
+    return math.sqrt(errors / sizes)
+
+
 def logprobs_by_datum(outputs):
     return {index: output["logprobs"] for index, output in enumerate(outputs)}
 

@@ -14,7 +14,7 @@ import jengine
 from jengine.kernels import fp8, transformer_engine
 from jengine.kernels.attention import TRANSFORMER_ENGINE, choose_attention
 from jengine.kernels.fp8 import E4M3, E5M2
-from support import assert_matches, random_datums
+from support import assert_matches, random_datums, rms_error
 from test_attention import LENGTHS, check_kernel
 
 pytestmark = pytest.mark.quick
@@ -104,7 +104,7 @@ def test_a_step_on_the_gpu_has_only_fp8_products_in_its_layers_and_matches_the_e
         gradients.append(engine.gradients(step(*inputs)[0]))
     call = {"auto": r"__cublas\$lt\$matmul\$f8", "te": r"te_gemm\w*"}[kernels]
     assert len(re.findall(f'custom_call_target="{call}"', step.as_text())) == 2 * 7 * 3
-    assert_matches(gradients[1], gradients[0], 0.3)
+    assert rms_error(gradients[1], gradients[0]) < 0.3
 
 
 @pytest.mark.parametrize(("version", "expected"), [("8.0", False), ("8.9", True), ("10.0", True), ("gfx942", False)])

@@ -28,12 +28,13 @@ def load(folder):
     )
 
 
-def score(folder, datums, *, backward=True, fused=False, balance=0.0, adapter=None):
+def score(folder, datums, *, backward=True, fused=False, balance=0.0, adapter=None, change=lambda model: None):
     """Log-probabilities by Datum, and the gradient of the weighted mean loss by tensor name.
 
     With `balance`, each Datum's loss gains that much of transformers' own balance loss. `adapter` is PEFT's folder.
     """
     model = load(folder)
+    change(model)
     if adapter is not None:
         import peft
 

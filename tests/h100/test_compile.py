@@ -2,6 +2,7 @@
 
 import collections
 import math
+import os
 import re
 
 import numpy as np
@@ -33,6 +34,15 @@ def mosaic_calls(text):
     return collections.Counter(re.findall(r'custom_call_target="mosaic_gpu.*?op_name="[^"]*?(\w+)/\w+"', text))
 
 
+def moved(text, collective):
+    """Elements by type, in the results of a collective."""
+    total = collections.Counter()
+    for result in re.findall(rf"= (.*?) {collective}(?:-done)?\(", text):
+        for kind, size in re.findall(r"(\w+)\[([\d,]+)\]", result):
+            total[kind] += math.prod(map(int, size.split(",")))
+    return total
+
+
 def kernel_calls(text, kernel):
     """How often a Mosaic kernel's forward and backward pass are called."""
     calls = mosaic_calls(text)
@@ -56,6 +66,28 @@ def test_the_dense_step_fits_and_takes_the_fast_paths(tmp_path, monkeypatch, hop
     assert not re.search(r"= f32\[151936,2048\]\S* (add|broadcast|copy)\(", text)  # The head adds to the window too.
     largest = max(math.prod(map(int, size.split(","))) for size in re.findall(r"(?:bf16|f32)\[([\d,]+)\]", text))
     assert largest // 151936 == 4096  # One chunk of logits, of the 16,384 tokens.
+
+
+def fp8_products(text):
+    return text.count('custom_call_target="__cublas$lt$matmul$f8"')
+
+
+def test_every_product_of_the_fp8_step_is_fp8_without_any_option_and_each_cast_takes_one_pass(tmp_path, monkeypatch):
+    """JENGINE_QWEN_LAYERS=28 takes all the layers."""
+    monkeypatch.setattr(jengine.Engine, "compiler_options", {})
+    layers = int(os.environ.get("JENGINE_QWEN_LAYERS", "2"))
+    config = QWEN3_1_7B | {"num_hidden_layers": layers}
+    text, gib = compile_for_h100(tmp_path, config, "dense-fp8", microbatch_tokens=16384, recompute="none")
+    assert fp8_products(text) == layers * 7 * 3 and gib < USABLE_GIB
+    maxima = re.findall(r'= (.*?) fusion\(.*kind=kInput.*op_name="[^"]*/(?:attention|mlp)/reduce_max"', text)
+    assert maxima and all("f8e" in result for result in maxima if re.search(r"\d{4}", result))
+
+
+def test_sharded_fp8_weights_travel_in_fp8(tmp_path):
+    text, _ = compile_for_h100(tmp_path, QWEN3_1_7B | {"num_hidden_layers": 1}, "dense-fp8", devices=2)
+    layer = 2048 * (2 * 2048 + 2 * 1024 + 3 * 6144)
+    assert moved(text, "all-gather") == {"f8e4m3fn": 2 * layer, "bf16": 2 * 151936 * 2048}
+    assert fp8_products(text) == 7 * 3
 
 
 def test_the_moe_step_runs_each_grouped_product_once_and_scatters_no_rows(tmp_path):
@@ -114,19 +146,11 @@ def test_the_qwen3_8b_config_fits_eight_cards_and_moves_no_more_than_it_must(tmp
     text, gib = compile_for_h100(tmp_path, QWEN3_8B, "chat", devices=config.mesh.data, **settings)
     assert gib < USABLE_GIB
 
-    def moved(collective):
-        """Elements by type, in the results of a collective."""
-        total = collections.Counter()
-        for result in re.findall(rf"= (.*?) {collective}(?:-done)?\(", text):
-            for kind, size in re.findall(r"(\w+)\[([\d,]+)\]", result):
-                total[kind] += math.prod(map(int, size.split(",")))
-        return total
-
     # A micro-batch gathers a layer for each pass and the two tables once, and reduces each gradient once.
     layers, tables = 36 * 4096 * (2 * 4096 + 2 * 1024 + 3 * 12288), 2 * 151936 * 4096
-    assert moved("all-gather") == {"bf16": 2 * layers + tables}
-    assert moved("reduce-scatter") == {"f32": (layers + tables) // 8}
-    assert moved("all-reduce").total() < 1e6  # The norms' gradients and the statistics.
+    assert moved(text, "all-gather") == {"bf16": 2 * layers + tables}
+    assert moved(text, "reduce-scatter") == {"f32": (layers + tables) // 8}
+    assert moved(text, "all-reduce").total() < 1e6  # The norms' gradients and the statistics.
     overlapped, waited_for = text.count(" all-gather-done("), text.count(" all-gather(")
     print(f"{overlapped} gathers overlap other work, and {waited_for} do not")
     assert overlapped > 10 * waited_for
