@@ -14,7 +14,7 @@ import pytest
 
 import jengine
 from data_support import exchange, load, renderer_of, texts
-from jengine.data.readers import json_rows
+from jengine.data.readers import csv_rows, json_rows, text
 from jengine.data.readers.records import Spool
 from jengine.data.rows import open_rows
 from support import chat, write_rows
@@ -29,10 +29,10 @@ def render(tiny_folder):
 
 
 def as_csv(delimiter, rows=ROWS):
-    writer = csv.DictWriter(text := io.StringIO(), rows[0], delimiter=delimiter, lineterminator="\n")
+    writer = csv.DictWriter(file := io.StringIO(), rows[0], delimiter=delimiter, lineterminator="\n")
     writer.writeheader()
     writer.writerows(rows)
-    return text.getvalue()
+    return file.getvalue()
 
 
 TEXTS = {
@@ -72,9 +72,19 @@ def test_an_array_is_read_alike_wherever_its_pieces_end(tmp_path, monkeypatch):
     values = ['a"]\\', "😀\n", True, None, -1.5e-7, float("-inf"), [], {"b": [1, {}]}]
     rows = [{"x" * n: rng.choice(values) for n in range(rng.randrange(6))} for _ in range(40)]
     for chunk in range(1, 60):
-        monkeypatch.setattr(json_rows, "_CHUNK", chunk)
+        monkeypatch.setattr(json_rows, "PIECE", chunk)
         (tmp_path / "a.json").write_text(json.dumps(rows, indent=rng.choice([None, 1]), ensure_ascii=chunk % 2))
         assert list(open_rows(tmp_path / "a.json", Spool())) == rows
+
+
+@pytest.mark.parametrize("name", ["lines.jsonl", "comma.csv"])
+def test_lines_are_counted_alike_wherever_a_piece_ends(tmp_path, monkeypatch, name):
+    (tmp_path / name).write_bytes(TEXTS[name].replace("\n", "\r\n").encode("utf-8-sig"))
+    for size in range(1, 70):
+        for module in (text, csv_rows):
+            monkeypatch.setattr(module, "PIECE", size)
+        rows = open_rows(tmp_path / name, Spool())
+        assert list(rows) == ROWS and rows.place(1) == ("line", 4 if name == "comma.csv" else 3)
 
 
 def tool_row(name):

@@ -1,4 +1,4 @@
-"""Check data before training: as much of it as a few seconds allow."""
+"""Check data before training: as much of it as seconds allow."""
 
 import itertools
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from jengine.data.tally import Tally
 from jengine.errors import ConfigError, DatumError
 
 # The most rows and bytes. They are sizes and not times, so that every process and every launch decides alike.
-RENDER_ALL, PARSE_ALL = (5_000, 2**23), (200_000, 2**27)
+RENDER_ALL, PARSE_ALL = (5_000, 2**23), (60_000, 2**26)
 _SPREAD_ROWS, _SPREAD_ROWS_A_SOURCE = 256, 32
 
 

@@ -36,7 +36,7 @@ class ParquetRows:
     def _add(self, block: Any) -> None:
         with pa.ipc.new_stream(sink := pa.BufferOutputStream(), block.schema) as writer:
             writer.write_batch(block)
-        self._blocks.add(sink.getvalue().to_pybytes())
+        self._blocks.extend([sink.getvalue().to_pybytes()])
         self._starts.append(self._starts[-1] + len(block))
 
     def __len__(self) -> int:

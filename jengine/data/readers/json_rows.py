@@ -1,18 +1,30 @@
 """JSONL, and JSON arrays."""
 
+import contextlib
 import gzip
+import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
 from jengine.data.readers.records import Row, Spool
-from jengine.data.readers.text import BLANK, MAX_ROW_BYTES, TextRows, lines_of, open_text, to_bytes, too_long
+from jengine.data.readers.text import (
+    BLANK,
+    MAX_ROW_BYTES,
+    PIECE,
+    Block,
+    TextRows,
+    open_text,
+    pieces_of,
+    refuse_long,
+    to_bytes,
+    too_long,
+)
 from jengine.errors import DatumError
 
-_CHUNK = 2**16
-_GAP = re.compile(f"[{BLANK}]*")
+_GAP, _COMMA = re.compile(f"[{BLANK}]*"), re.compile(r"[ \t\n]*,[ \t\n]*")
 # An array, or objects that are each printed over several lines.
 _NOT_BY_LINE = re.compile(f"[{BLANK}]*" r"(\[|\{[ \t]*\n)")
 _BLANK_BYTES = BLANK.replace("\ufeff", "").encode()
@@ -21,8 +33,8 @@ _MARK = "\ufeff".encode()
 
 def read_json(path: Path, spool: Spool) -> TextRows:
     with open_text(path) as file:
-        if _NOT_BY_LINE.match(start := file.read(_CHUNK)):
-            return TextRows(path, spool, _Values(path, file, start).rows(), _parser("a JSON object for each row"))
+        if _NOT_BY_LINE.match(start := file.read(PIECE)):
+            return TextRows(path, spool, _Values(path, file, start).blocks(), _parser("a JSON object for each row"))
     with open_text(path, newline="") as file:
         in_place = file.encoding == "utf-8" and not isinstance(file.buffer, gzip.GzipFile)
         return TextRows(
@@ -30,13 +42,17 @@ def read_json(path: Path, spool: Spool) -> TextRows:
         )
 
 
-def _lines(path: Path, file: TextIO) -> Iterator[tuple[int, bytes, int]]:
-    end = 0
-    for number, line in enumerate(map(to_bytes, lines_of(file, path)), 1):
-        end += len(line)
-        line = line.removeprefix(_MARK)
-        if record := line.rstrip(_BLANK_BYTES):
-            yield number, record, end - len(line)
+def _lines(path: Path, file: TextIO) -> Iterator[Block]:
+    first, start = 1, 0
+    for piece in map(to_bytes, pieces_of(file)):
+        lines = piece.splitlines(keepends=True)
+        refuse_long(path, itertools.count(first), lines, slack=len("\r\n"))
+        records = [line.rstrip(_BLANK_BYTES) for line in lines]
+        offsets = list(itertools.accumulate(map(len, lines), initial=start))
+        for at in (at for at, record in enumerate(records) if record.startswith(_MARK)) if _MARK in piece else ():
+            records[at], offsets[at] = records[at].removeprefix(_MARK), offsets[at] + len(_MARK)
+        yield Block(*(list(itertools.compress(x, records)) for x in (itertools.count(first), records, offsets)))
+        first, start = first + len(lines), start + len(piece)
 
 
 class _Values:
@@ -46,7 +62,7 @@ class _Values:
         self._path, self._file, self._text = path, file, start
         self._at, self._line, self._decode = 0, 1, json.JSONDecoder().raw_decode
 
-    def rows(self) -> Iterator[tuple[int, bytes, int]]:
+    def blocks(self) -> Iterator[Block]:
         while self._next():
             if not self._take("["):
                 yield self._value()
@@ -55,8 +71,20 @@ class _Values:
                 yield self._value()
                 if not self._take(",") and self._next() != "]":
                     raise self._error("expected ',' or ']'" if self._next() else "the file ends inside its array")
+                yield self._run()
 
-    def _value(self) -> tuple[int, bytes, int]:
+    def _run(self) -> Block:
+        """The quick way, for as long as the piece holds a sound value and its comma."""
+        self._next()
+        block, text = Block([], [], []), self._text
+        with contextlib.suppress(ValueError, RecursionError):
+            while comma := _COMMA.match(text, end := self._decode(text, self._at)[1]):
+                block.lines.append(self._line)
+                block.records.append(to_bytes(text[self._at : end]))
+                self._advance(comma.end())
+        return block
+
+    def _value(self) -> Block:
         while True:
             try:
                 end = self._decode(self._text, self._at)[1]
@@ -69,7 +97,7 @@ class _Values:
                 raise self._error(error.msg.removesuffix(" at")) from None
             except (ValueError, RecursionError) as error:
                 raise self._error(str(error)) from None
-            found = self._line, to_bytes(self._text[self._at : end]), 0
+            found = Block([self._line], [to_bytes(self._text[self._at : end])], [])
             self._advance(end)
             return found
 
@@ -92,7 +120,7 @@ class _Values:
     def _more(self) -> bool:
         if (held := len(self._text) - self._at) > MAX_ROW_BYTES:
             raise too_long(self._path, self._line)
-        if more := self._file.read(max(_CHUNK, held)):
+        if more := self._file.read(max(PIECE, held)):
             self._text, self._at = self._text[self._at :] + more, 0
         return bool(more)
 
@@ -101,7 +129,7 @@ class _Values:
         return DatumError(f"{self._path}, line {self._line}: not valid JSON: {cause}{f', at {near!r}' * bool(near)}")
 
 
-def _parser(expected: str) -> Any:
+def _parser(expected: str) -> Callable[[str], Row]:
     def parse(text: str) -> Row:
         try:
             row = _DECODER.decode(text)

@@ -3,11 +3,12 @@
 import array
 import contextlib
 import functools
+import itertools
 import os
 import tempfile
 import weakref
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, Protocol
 
@@ -70,11 +71,14 @@ class Records:
         self._home = home.absolute() if isinstance(home, Path) else home
         self._offsets, self._sizes, self._checksums = array.array("q"), array.array("I"), array.array("I")
 
-    def add(self, record: bytes, offset: int = 0) -> None:
-        """`offset` is where it lies in the user's file."""
-        self._offsets.append(self._home.append(record) if isinstance(self._home, Spool) else offset)
-        self._sizes.append(len(record))
-        self._checksums.append(zlib.crc32(record))
+    def extend(self, records: Sequence[bytes], offsets: Sequence[int] = ()) -> None:
+        """`offsets` are where they lie in the user's file."""
+        sizes = list(map(len, records))
+        if isinstance(self._home, Spool):
+            offsets = list(itertools.accumulate(sizes, initial=self._home.append(b"".join(records))))[:-1]
+        self._offsets.extend(offsets)
+        self._sizes.extend(sizes)
+        self._checksums.extend(map(zlib.crc32, records))
 
     def totals(self) -> tuple[int, int]:
         """The size and the checksum of them all."""

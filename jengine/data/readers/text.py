@@ -4,35 +4,39 @@ import array
 import contextlib
 import gzip
 import io
+import itertools
 import json
+import operator
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, NamedTuple, TextIO
 
 from jengine.data.readers.records import Records, Row, Spool
 from jengine.errors import DatumError
 
-MAX_ROW_BYTES = 2**24
+MAX_ROW_BYTES, PIECE = 2**24, 2**18
 # Joining files leaves a byte-order mark at the start of a line, and DOS ends a file with Ctrl-Z.
 BLANK = " \t\r\n\ufeff\x1a"
 
 
+class Block(NamedTuple):
+    """Rows are indexed many at a time, as a million of them leave Python only microseconds for each."""
+
+    lines: list[int]
+    records: list[bytes]
+    offsets: list[int]  # In the user's file; needed only where rows are read from there.
+
+
 class TextRows:
-    def __init__(
-        self, path: Path, home: Spool | Path, found: Iterable[tuple[int, bytes, int]], parse: Callable[[str], Row]
-    ) -> None:
-        """`found` has each row's line, bytes and offset."""
-        self.name, self._parse = str(path), parse
-        self._records, self._lines, self._by_line = Records(home), array.array("q"), True
-        last = 0
-        for line, record, offset in found:
-            if len(record) > MAX_ROW_BYTES:
-                raise too_long(path, line)
-            self._records.add(record, offset)
-            self._lines.append(line)
-            self._by_line &= line != last  # A whole array may be on one line.
-            last = line
+    def __init__(self, path: Path, home: Spool | Path, blocks: Iterable[Block], parse: Callable[[str], Row]) -> None:
+        self.name, self._parse, self._records, self._lines = str(path), parse, Records(home), array.array("q")
+        for block in blocks:
+            refuse_long(path, block.lines, block.records)
+            self._records.extend(block.records, block.offsets)
+            self._lines.extend(block.lines)
+        # A whole array may be on one line.
+        self._by_line = not any(itertools.starmap(operator.eq, itertools.pairwise(self._lines)))
         self.size, self.checksum = self._records.totals()
 
     def __len__(self) -> int:
@@ -65,12 +69,15 @@ def open_text(path: Path, *, newline: str | None = None) -> Iterator[TextIO]:
             raise DatumError(f"{path}: not valid {error.encoding}: {error.reason}") from None
 
 
-def lines_of(file: TextIO, path: Path) -> Iterator[str]:
-    """Never reads far into a line that is too long."""
-    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_BYTES + 3), ""), 1):
-        if len(line) > MAX_ROW_BYTES + 2:
-            raise too_long(path, number)
-        yield line
+def pieces_of(file: TextIO) -> Iterator[str]:
+    """Runs of whole lines. A line that is too long is read only as far as it takes to tell."""
+    while piece := file.read(PIECE):
+        yield piece + file.readline(MAX_ROW_BYTES + 3)
+
+
+def refuse_long(path: Path, lines: Iterable[int], texts: list[bytes] | list[str], slack: int = 0) -> None:
+    if max(map(len, texts), default=0) > MAX_ROW_BYTES + slack:
+        raise too_long(path, next(n for n, x in zip(lines, texts, strict=False) if len(x) > MAX_ROW_BYTES + slack))
 
 
 def to_bytes(text: str) -> bytes:
