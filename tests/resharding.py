@@ -60,3 +60,4 @@ def assert_continues(saved, mesh, tolerance=1e-5):
     state = finish(engine, state)
     assert state.step == 2
     assert_matches(engine.weights(state), saved.engine.weights(saved.expected), tolerance)
+    return state

@@ -12,12 +12,15 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
+from safetensors.numpy import load_file
 
 import jengine
+from checkpoint_v1 import make as version_1
 from jengine import CheckpointError
+from jengine.cli.main import main
 from jengine.io import arrays
 from resharding import ELSEWHERE, OPTIMIZER, assert_continues, finish, save_in_a_window, write_model
-from support import DEEPSEEK, TINY, make_engine
+from support import DEEPSEEK, TINY, assert_matches, make_engine
 
 
 @pytest.fixture(scope="module")
@@ -46,6 +49,23 @@ def test_a_mixture_of_experts_continues_on_other_meshes(tmp_path):
     assert saved.kept[0]["model.layers.1.mlp.gate.e_score_correction_bias"].any()
     for mesh in ELSEWHERE:
         assert_continues(saved, mesh)
+
+
+@pytest.mark.quick
+def test_the_committed_checkpoint_of_format_version_1_continues_and_exports(tmp_path):
+    folder, expected = version_1.HERE / "saved", load_file(version_1.HERE / "expected.safetensors")
+    weights, after = (
+        {name.removeprefix(start): x for name, x in expected.items() if name.startswith(start)}
+        for start in ("saved/", "next/")
+    )
+    assert main(["export", str(folder), str(tmp_path)]) == 0
+    np.testing.assert_equal(load_file(tmp_path / "model.safetensors"), weights)
+    engine = version_1.build_engine(tmp_path, jax.devices()[:1])
+    state = version_1.finish(engine, jengine.load_checkpoint(folder, engine))
+    assert state.step == 2
+    assert_matches(engine.weights(state), after)
+    own = jengine.load_user_state(folder)
+    assert (own["seen"], own["key"], own["sums"].tolist()) == ((1, 2), jax.random.key(7), [0.5, 2])
 
 
 def test_weights_only_starts_afresh_with_any_optimizer(saved, engine, state):
@@ -90,6 +110,7 @@ def test_saving_again_replaces_the_checkpoint_only_once_it_has_succeeded(engine,
     assert sorted(path.name[:6] for path in tmp_path.iterdir()) == ["arrays", "jengin", "notes."]
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # From Orbax's other writes.
 def test_a_write_that_the_system_refuses_leaves_the_last_checkpoint(engine, state, tmp_path):
     jengine.save_checkpoint(tmp_path, engine, state)
     later, limits = finish(engine, state), resource.getrlimit(resource.RLIMIT_FSIZE)

@@ -68,20 +68,6 @@ def test_a_run_writes_metrics_checkpoints_and_a_model_that_loads(finished):
     assert jengine.load_model(finished / "model").source is not None
 
 
-def test_an_interrupted_run_resumes_to_the_same_bits(settings, finished, tmp_path):
-    def stop(info):
-        if info.step == 6:
-            raise KeyboardInterrupt
-
-    with pytest.raises(KeyboardInterrupt):
-        jengine.train(settings | {"output_dir": tmp_path}, hooks=[stop])
-    steps = []
-    jengine.train(settings | {"output_dir": tmp_path}, hooks=[lambda info: steps.append(info.step)])
-    assert steps == [5, 6, 7, 8, 9]
-    assert [(x["step"], x["loss"]) for x in metrics(tmp_path)] == [(x["step"], x["loss"]) for x in metrics(finished)]
-    np.testing.assert_equal(*(load_file(folder / "model/model.safetensors") for folder in (tmp_path, finished)))
-
-
 def test_dpo_with_lora_starts_at_log_2_learns_and_resumes_against_the_same_reference(settings, finished, tmp_path):
     rows = [{"prompt": "n" * n, "chosen": "no", "rejected": "yes yes"} for n in range(1, 7)]
     pairs = write_rows(tmp_path / "pairs.jsonl", rows)
@@ -105,11 +91,14 @@ def test_dpo_with_lora_starts_at_log_2_learns_and_resumes_against_the_same_refer
         jengine.train(settings)
 
 
-def test_the_mesh_changes_no_loss(settings, finished, tmp_path):
-    changes = {"output_dir": tmp_path, "mesh.data": 2, "mesh.replica": 4, "train.packing": False, "train.steps": 3}
-    jengine.train(settings | changes | {"data.eval": None})
-    for key in ("loss", "grad_norm"):
-        assert [x[key] for x in metrics(tmp_path)] == pytest.approx([x[key] for x in metrics(finished)[:3]], rel=1e-4)
+def test_a_run_goes_on_with_the_same_losses_on_another_mesh(settings, finished, tmp_path):
+    shutil.copytree(finished, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("step-[89]"))
+    changes = {"output_dir": tmp_path, "mesh.data": 2, "mesh.replica": 4, "train.packing": False, "data.eval": None}
+    steps = []
+    jengine.train(settings | changes, hooks=[lambda info: steps.append(info.step)])
+    assert steps == [5, 6, 7, 8, 9]
+    for key in ("loss", "grad_norm", "step_consumed_tokens"):
+        assert [x[key] for x in metrics(tmp_path)] == pytest.approx([x[key] for x in metrics(finished)], rel=1e-4)
 
 
 @pytest.mark.parametrize(

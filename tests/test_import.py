@@ -108,7 +108,7 @@ def test_an_unsupported_config_value_is_named(tmp_path, settings, message):
         ({"num_hiden_layers": 1}, "did you mean 'num_hidden_layers'"),
         ({"dtype": "float16"}, "dtype: 'float16'"),
         ({"dtype": "bf16"}, "did you mean 'bfloat16'"),
-        ({"fp8": "delayed"}, "fp8"),
+        ({"fp8": "e4m3"}, "fp8"),
     ],
 )
 def test_a_bad_argument_is_named(tiny_folder, arguments, message):

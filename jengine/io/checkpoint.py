@@ -4,7 +4,6 @@ A folder holds `jengine.json` and the arrays folder that it names. Replacing tha
 good state survives a failure at any moment.
 """
 
-import concurrent.futures
 import contextlib
 import functools
 import os
@@ -22,16 +21,13 @@ from jengine.engine.lifecycle import Ledger
 from jengine.engine.state import TrainState, Window
 from jengine.engine.weights import as_key, derived_tensors, fixed_view, initial_tensor
 from jengine.errors import CheckpointError
-from jengine.io import arrays, saved_model
+from jengine.io import arrays, background, saved_model
+from jengine.io.background import Saving
 from jengine.io.folders import remove_partial, staging, sync, write_once, writing
 from jengine.io.manifest import ARRAYS, MANIFEST, Checkpoint, describe_files, write_manifest
 from jengine.io.user_state import decode, encode
 from jengine.model import Tensors
 from jengine.parallel.group import Group, place
-
-Saving = concurrent.futures.Future[None]
-# One save at a time: each holds a copy of the state in host memory, and all processes must finish them in one order.
-_BACKGROUND = concurrent.futures.ThreadPoolExecutor(1, "jengine-save")
 
 
 def save_checkpoint(
@@ -45,6 +41,8 @@ def save_checkpoint(
     saving = start_save(Path(os.path.expanduser(folder)).resolve(), engine, state, user_state)
     if wait:
         saving.result()
+    else:  # In case nobody asks.
+        saving.add_done_callback(background.log_failure)
     return saving
 
 
@@ -61,7 +59,7 @@ def start_save(
     """`run` is the training loop's record. `then` runs on the first process, once the save is committed."""
     engine._check(state)
     group = _whole_job(engine).on_lane("save")
-    _BACKGROUND.submit(lambda: None).result()
+    background.wait()
     notes = group.together(lambda: {"user_state": encode(user_state), "run": run} | saved_model.notes(engine.model))
     items = {item: flat for item, tree in _items(engine, state).items() if (flat := arrays.flatten(tree))}
     notes["contents"] = {item: arrays.describe(flat) for item, flat in items.items()}
@@ -86,7 +84,7 @@ def start_save(
             write_once(folder, group, lambda: _commit(scratch, folder, notes | {"files": files}))
         write_once(folder, group, then)
 
-    return _BACKGROUND.submit(finish)
+    return background.start(finish)
 
 
 def _items(engine: Engine, state: TrainState) -> dict[str, Any]:
@@ -138,7 +136,7 @@ def load_checkpoint(folder: str | os.PathLike[str], engine: Engine, *, weights_o
     `weights_only` starts afresh from the saved weights: at step 0, with a new optimizer state and no window.
     """
     group = _whole_job(engine)
-    _BACKGROUND.submit(lambda: None).result()
+    background.wait()
     checkpoint = group.together(lambda: Checkpoint.find(folder))
     checkpoint.verify(
         group, [item for item, tree in _wanted(checkpoint, engine, weights_only).items() if tree is not None]
@@ -148,7 +146,7 @@ def load_checkpoint(folder: str | os.PathLike[str], engine: Engine, *, weights_o
 
 def load_user_state(folder: str | os.PathLike[str]) -> Any:
     """The `user_state` that a checkpoint was saved with. Arrays come back in NumPy."""
-    _BACKGROUND.submit(lambda: None).result()
+    background.wait()
     return decode(Checkpoint.find(folder).manifest["user_state"])
 
 

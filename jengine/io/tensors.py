@@ -44,6 +44,10 @@ class SafetensorsSource:
         self._check(architecture)
 
     def read(self, name: str, index: tuple[slice, ...]) -> np.ndarray:
+        (stored, part), *others = self.spellings[name].items()
+        if not part and not others:  # Stored whole, so it needs no second copy.
+            box = tuple(slice(*at.indices(size)) for at, size in zip(index, self._shapes[name], strict=False))
+            return self._read_stored(stored, box or (slice(None),)).astype(np.float32, copy=False)
         return assemble(self.spellings[name], self._shapes[name], index, self._read_stored)
 
     def _read_stored(self, name: str, index: tuple[slice, ...]) -> np.ndarray:

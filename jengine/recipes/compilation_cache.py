@@ -10,6 +10,10 @@ import jax
 from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Mesh
 
+from jengine.errors import CheckpointError
+from jengine.io.folders import staging
+from jengine.parallel.group import Group
+
 logger = logging.getLogger(__name__)
 
 
@@ -21,7 +25,7 @@ def cached_compilation(mesh: Mesh) -> Iterator[None]:
     if given and not safe:
         logger.warning("the compilation cache is off: before JAX 0.12, its programs abort on several CPU devices")
     wanted = safe and jax.config.values["jax_enable_compilation_cache"]
-    _use((given or _own_folder()) if wanted else None)
+    _use((given or _own_folder(Group.of(mesh))) if wanted else None)
     try:
         yield
     finally:
@@ -32,13 +36,15 @@ def is_safe(platform: str, devices: int, jax_version: tuple[int, ...]) -> bool:
     return platform != "cpu" or devices == 1 or jax_version >= (0, 12)
 
 
-def _own_folder() -> str | None:
+def _own_folder(group: Group) -> str | None:
+    """Only the first process writes, and GPUs share their autotuning: a hit on one alone would stall the others."""
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "jengine" / "compiled"
     try:
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jengine" / "compiled"
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    except (OSError, RuntimeError):  # There is no home.
+        with staging(folder, group):
+            return str(folder)
+    except CheckpointError as error:
+        logger.info("the compilation cache is off: %s", error)
         return None
-    return str(folder) if os.access(folder, os.W_OK) else None
 
 
 def _use(folder: str | None) -> None:

@@ -15,7 +15,8 @@ from typing import Any
 from jengine.engine.engine import Engine
 from jengine.engine.state import TrainState
 from jengine.errors import CheckpointError, ConfigError
-from jengine.io.checkpoint import Saving, start_save
+from jengine.io.background import Saving
+from jengine.io.checkpoint import start_save
 from jengine.io.folders import PARTIAL, remove_partial, sync, write_once
 from jengine.io.manifest import Checkpoint, DamagedCheckpointError, saved_steps
 from jengine.parallel.group import Group

@@ -41,7 +41,7 @@ def check_same_run(before: Record | None, now: Record, steps: int) -> None:
         raise ConfigError(f"{where} holds a different run ({changes}); {advice}")
     if before["step"] > steps:
         raise ConfigError(f"{where} holds a run of {before['step']} steps, past the {steps} asked for")
-    if before["step"] == steps and (changes := _changes(*(_learning(x["config"]) for x in (before, now)))):
+    if before["step"] == steps and (changes := _changes(_learning(before), _learning(now))):
         raise ConfigError(f"{where} holds a finished run ({changes}); {advice}")
 
 
@@ -50,7 +50,8 @@ def report_changes(before: Record, now: Record) -> None:
         logger.warning("resuming with changed settings: %s", changes)
 
 
-def _learning(config: Record) -> Record:
+def _learning(record: Record) -> Record:
+    config = record["config"]
     return {"optimizer": config["optimizer"], "train": {"dpo_beta": config["train"]["dpo_beta"]}}
 
 

@@ -1,6 +1,6 @@
 """From a config to its mesh, model, Datums and engine."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import optax
 from jax.sharding import Mesh
@@ -53,7 +53,7 @@ def open_model(section: ModelConfig, *, pretrained: bool) -> Model:
     if section.lora is not None and section.adapter is not None:
         raise ConfigError("model.lora starts a new adapter and model.adapter goes on with one; set only one of them")
     lora = section.adapter if section.lora is None else Lora(**section.lora.model_dump())
-    settings = section.overrides | ({} if section.kernels == "auto" else {"kernels": section.kernels})
+    settings: dict[str, Any] = section.overrides | ({} if section.kernels == "auto" else {"kernels": section.kernels})
     return load_model(section.name, dtype=section.dtype, pretrained=pretrained, fp8=section.fp8, lora=lora, **settings)
 
 

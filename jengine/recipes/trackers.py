@@ -96,6 +96,10 @@ def _wandb(config: Config, done: int) -> _Tracker:
     kept = folder / "wandb-id"
     if not done or not kept.exists():
         kept.write_text(uuid.uuid4().hex)
-    settings = {"project": config.log.wandb, "name": folder.name, "config": config.model_dump(mode="json")}
+    settings: dict[str, Any] = {
+        "project": config.log.wandb,
+        "name": folder.name,
+        "config": config.model_dump(mode="json"),
+    }
     run = wandb.init(id=kept.read_text().strip(), resume="allow", dir=folder, **settings)
     return _Tracker(lambda scalars, step: run.log(dict(scalars), step=step, commit=True), run.finish)
