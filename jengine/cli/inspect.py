@@ -38,7 +38,7 @@ def inspect(dataset: Dataset, tokenizer: Any, *, as_json: bool, limit: int | Non
     for count, (number, sample) in enumerate(samples, 1):
         for datum, side in zip(sample, [""] if len(sample) == 1 else [f", {side}" for side in SIDES], strict=True):
             lengths.append(len(datum.loss_fn_inputs["weights"]) + 1)
-            targets.append(np.count_nonzero(datum.loss_fn_inputs["weights"]))
+            targets.append(int(np.count_nonzero(datum.loss_fn_inputs["weights"])))
             if count <= (_SHOWN if limit is None else limit):
                 place = dataset.place(number)
                 name = plain(str(place)) if len(dataset.file_spans) > 1 else f"{place.unit} {place.number}"

@@ -19,6 +19,8 @@ from jengine.data.samples import Note, Rules, Sample
 from jengine.data.tally import Place
 from jengine.errors import DatumError
 
+_ADVICE = " (data.skip_broken=true skips such rows)"
+
 
 class Source(NamedTuple):
     """A file, a glob or a Hub data set."""
@@ -57,14 +59,14 @@ class Dataset:
                 self.rules.check_ids(parts)
             except DatumError as error:
                 if not self.rules.skip_broken:
-                    raise
+                    raise DatumError(f"{error}{_ADVICE}") from None
                 # A note may be sent to other processes, as UTF-8.
                 return Outcome(None, [Note("skipped as broken", 0, str(error).encode(errors="replace").decode())])
             return Outcome(*self.rules.apply(parts))
 
     def check_form(self, number: int) -> None:
         """Finds most of what can be wrong with a row, in a small share of the time that rendering takes."""
-        with self._blaming(number):
+        with self._blaming(number, _ADVICE):
             self._examples(number)
 
     def columns(self, number: int) -> set[str]:
@@ -95,11 +97,11 @@ class Dataset:
         return *self._files[at], number - self.file_spans[at].start
 
     @contextlib.contextmanager
-    def _blaming(self, number: int) -> Iterator[None]:
+    def _blaming(self, number: int, advice: str = "") -> Iterator[None]:
         try:
             yield
         except DatumError as error:
-            raise DatumError(f"{self.place(number)}: {error}") from None
+            raise DatumError(f"{self.place(number)}: {error}{advice}") from None
 
 
 def _spans(sizes: list[int]) -> list[range]:

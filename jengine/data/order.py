@@ -1,4 +1,4 @@
-"""Which samples a step trains on."""
+"""Which samples a step trains on. An epoch is shuffled whole: Grain's shuffle by index measured far slower."""
 
 import functools
 import itertools

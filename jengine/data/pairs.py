@@ -5,11 +5,12 @@ from jengine.data.readers.records import Row
 from jengine.errors import DatumError
 
 SIDES = ("chosen", "rejected")
+_OTHER_FORMS = ("messages", "conversations", "text", "completion", "output", "response", "answer")
 
 
 def is_pair(row: Row) -> bool:
     """Beside the columns of another form, a column such as `rejected` may be only a label."""
-    if any(row.get(key) is not None for key in ("messages", "conversations", "text", "completion", "output")):
+    if any(row.get(key) is not None for key in _OTHER_FORMS):
         return all(isinstance(row.get(side), str | list | dict) for side in SIDES)
     return any(row.get(side) is not None for side in SIDES)
 

@@ -78,8 +78,8 @@ class Feed:
             "the samples that an epoch draws from each source": self._order.shares if weights else None,
             _DATE: renderer.template.date.isoformat() if renderer.template.shows_date else None,
         }
-        if not self._train.whole:  # The rows that were checked need not show a change in these.
-            self.identity |= {"data.max_length": data.max_length, "skipping long rows": data.overlong == "skip"}
+        if not self._train.whole:  # The rows that were checked need not show this change.
+            self.identity |= {"data.max_length": data.max_length}
 
     def batches(self, first: int, last: int) -> Generator[list[Sample], None, None]:
         """This process's samples for each of the steps `first` to `last`, counted from 1. Close it when done.
@@ -154,10 +154,8 @@ def _summary(future: Future[list[tuple[int, Outcome]]]) -> list[Any]:
     """The number of samples, and the notes."""
     try:
         outcomes = future.result()
-    except DatumError as error:
-        raise DatumError(
-            f"{error}. A changed file cannot be resumed; data.skip_broken=true passes over broken rows"
-        ) from None
+    except DatumError as error:  # Mending the row is the obvious remedy, and would cost the run.
+        raise DatumError(f"{error}. A run cannot be resumed once its training files have changed") from None
     notes = [[number, *note] for number, outcome in outcomes for note in outcome.notes]
     return [sum(outcome.sample is not None for _, outcome in outcomes), notes]
 

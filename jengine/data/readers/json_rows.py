@@ -49,9 +49,11 @@ def _lines(path: Path, file: TextIO) -> Iterator[Block]:
         refuse_long(path, itertools.count(first), lines, slack=len("\r\n"))
         records = [line.rstrip(_BLANK_BYTES) for line in lines]
         offsets = list(itertools.accumulate(map(len, lines), initial=start))
-        for at in (at for at, record in enumerate(records) if record.startswith(_MARK)) if _MARK in piece else ():
-            records[at], offsets[at] = records[at].removeprefix(_MARK), offsets[at] + len(_MARK)
-        yield Block(*(list(itertools.compress(x, records)) for x in (itertools.count(first), records, offsets)))
+        for at, record in enumerate(records):
+            if record.startswith(_MARK):
+                records[at], offsets[at] = record.removeprefix(_MARK), offsets[at] + len(_MARK)
+        numbers = itertools.compress(itertools.count(first), records)  # Of the lines that are not blank.
+        yield Block(list(numbers), list(filter(None, records)), list(itertools.compress(offsets, records)))
         first, start = first + len(lines), start + len(piece)
 
 

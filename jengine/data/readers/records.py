@@ -59,8 +59,8 @@ class Spool:
 
     @functools.cached_property
     def _file(self) -> IO[bytes]:
-        file = tempfile.TemporaryFile(buffering=2**20)  # noqa: SIM115
-        weakref.finalize(self, file.raw.close)
+        file: Any = tempfile.TemporaryFile(buffering=2**20)  # noqa: SIM115
+        weakref.finalize(self, file.raw.close)  # Without a flush, which a full disk would fail.
         return file
 
 
