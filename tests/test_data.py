@@ -100,6 +100,14 @@ def test_reasoning_and_tool_calls_are_trained_and_tool_results_are_not(tmp_path,
     assert found == ['<think>hm</think>[f {"x": 1}][g {"x": 1}]<|call|>', "<think>so</think>14<|end|>"]
 
 
+def test_a_file_that_was_once_a_table_teaches_no_other_tools_keys(tmp_path):
+    row = tool_chat({"x": None, "y": None, "z": 1})
+    row["tools"] = [{"name": name, "parameters": {"properties": {"x": {}, "y": None}}} for name in "fg"]
+    render = renderer(tmp_path, REASONING)
+    assert '[f {"x": null, "z": 1}][g {"x": null, "z": 1}]' in trained_text(render, row)[0]
+    assert '"y"' not in render.tokenizer.decode(rendered(render, row).tokens)
+
+
 def test_a_parallel_call_that_the_template_leaves_out_is_an_error(tmp_path):
     render = renderer(tmp_path, REASONING.replace("in m.tool_calls", "in m.get('tool_calls', [])[:1]"))
     with pytest.raises(jengine.DatumError, match="does not render parallel calls"):

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from jengine.data.messages import Message, check_messages, check_tools, decoded
+from jengine.data.messages import Message, as_chat, check_messages, decoded
 from jengine.data.pairs import SIDES, as_chats, is_pair
 from jengine.data.readers.records import Row
 from jengine.data.token_rows import TOKEN_COLUMNS, as_tokens
@@ -114,7 +114,7 @@ def _history(row: Row) -> list[Message]:
 def _chat(row: Row, messages: list[Message]) -> Row:
     if row.get("system") and messages[0]["role"] != "system":
         messages = [{"role": "system", "content": _string(row, "system")}, *messages]
-    return {"messages": messages, "tools": check_tools(row.get("tools"))}
+    return as_chat(messages, row.get("tools"))
 
 
 def _string(row: Row, key: str) -> str:

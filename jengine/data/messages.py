@@ -1,5 +1,6 @@
 """Check the messages of a chat, and bring them into the form that templates expect."""
 
+import contextlib
 import json
 from typing import Any
 
@@ -23,7 +24,18 @@ def check_messages(messages: Any, key: str = "messages") -> list[Message]:
     return [_check(message, f"{key}[{index}]") for index, message in enumerate(messages)]
 
 
-def check_tools(tools: Any) -> list[Any] | None:
+def as_chat(messages: list[Message], tools: Any) -> dict[str, Any]:
+    """Checked messages with their tools. A null argument that its tool lacks was borrowed from another row."""
+    tools = _check_tools(tools)
+    for function in (call["function"] for message in messages for call in message.get("tool_calls", ())):
+        with contextlib.suppress(LookupError, TypeError, AttributeError, StopIteration):  # Tools have no fixed form.
+            declared = next(x for x in (t.get("function", t) for t in tools or ()) if x["name"] == function["name"])
+            known = declared["parameters"].get("properties", ())
+            function["arguments"] = {k: v for k, v in function["arguments"].items() if v is not None or k in known}
+    return {"messages": messages, "tools": tools}
+
+
+def _check_tools(tools: Any) -> list[Any] | None:
     if not (tools := decoded(tools, "tools")):
         return None
     if isinstance(tools, list):

@@ -1,6 +1,6 @@
 """A row of `prompt`, `chosen` and `rejected` as two chats."""
 
-from jengine.data.messages import check_messages, check_tools
+from jengine.data.messages import as_chat, check_messages
 from jengine.data.readers.records import Row
 from jengine.errors import DatumError
 
@@ -30,7 +30,7 @@ def as_chats(row: Row) -> list[Row]:
     history = [{**message, "weight": 0} for message in sides[0][:shared]]
     if row.get("system") and history[0]["role"] != "system":
         history = _messages(row, "system", "system") + history
-    return [{"messages": history + side[shared:], "tools": check_tools(row.get("tools"))} for side in sides]
+    return [as_chat(history + side[shared:], row.get("tools")) for side in sides]
 
 
 def _messages(row: Row, key: str, role: str) -> list[Row]:
