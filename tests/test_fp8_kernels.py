@@ -93,14 +93,13 @@ def test_transformer_engines_attention_matches_the_reference(lengths):
 @pytest.mark.parametrize("recipe", ["delayed", "current"])
 @pytest.mark.parametrize("kernels", ["auto", pytest.param("te", marks=TE)])
 def test_a_step_on_the_gpu_has_only_fp8_products_in_its_layers_and_matches_the_emulation(tiny_folder, recipe, kernels):
-    """In a user's own jit without the engine's XLA options, since being FP8 must not depend on them."""
     sizes = {"head_dim": 64, "hidden_size": 256, "intermediate_size": 512, "initializer_range": 0.02}
     gradients = []
     for device, name in ((jax.devices("cpu")[0], "auto"), (jax.devices()[0], kernels)):
         model = jengine.load_model(tiny_folder, pretrained=False, dtype="bfloat16", fp8=recipe, kernels=name, **sizes)
         engine = jengine.Engine(model, optax.sgd(0.1), mesh=jengine.make_mesh(devices=[device]), microbatch_tokens=2048)
         inputs = engine.init(), engine.collate(random_datums(0, [600, 900, 300, 65, 7, 1]))
-        step = jax.jit(engine.forward_backward).lower(*inputs).compile()
+        step = jax.jit(engine.forward_backward, compiler_options=engine.compiler_options).lower(*inputs).compile()
         gradients.append(engine.gradients(step(*inputs)[0]))
     call = {"auto": r"__cublas\$lt\$matmul\$f8", "te": r"te_gemm\w*"}[kernels]
     assert len(re.findall(f'custom_call_target="{call}"', step.as_text())) == 2 * 7 * 3

@@ -5,7 +5,6 @@ inputs reach thousands where a random one's stay below 1. So each layer runs onc
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -16,6 +15,7 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 from jengine.batching.batch import Tokens
+from jengine.engine.platform import compiler_options
 from jengine.fp8.layer import HISTORY_STEPS, attach
 from jengine.fp8.scales import Names, scales_for
 from jengine.kernels.attention import BLOCKWISE_CPU
@@ -34,9 +34,9 @@ Read = Callable[[str], jax.Array]
 
 
 def first_state(
-    plain: Architecture, layers: Mapping[int, Names], start_token: int | None, mesh: Mesh, dtype: jnp.dtype, read: Read
+    plain: Architecture, layers: Mapping[int, Names], start_token: Any, mesh: Mesh, dtype: jnp.dtype, read: Read
 ) -> dict[str, np.ndarray]:
-    """`plain` is the architecture without FP8, and `layers` are by their number in it."""
+    """`plain` is the architecture without FP8, and `layers` are by number, and `start_token` is the config's."""
     delayed = any(names.history for names in layers.values())
     inputs = _input_maxima(plain, layers, _tokens(plain.vocab_size, start_token), mesh, dtype, read) if delayed else {}
     state = {}
@@ -49,11 +49,11 @@ def first_state(
     return state
 
 
-def _tokens(vocab_size: int, start_token: int | None) -> Any:
+def _tokens(vocab_size: int, start_token: Any) -> Tokens:
     """Many short Datums, because the largest inputs come at a Datum's first token, and depend on which it is."""
     datum, positions = np.divmod(np.arange(_DATUMS * _LENGTH, dtype=np.int32), _LENGTH)
     ids = np.random.RandomState(0).randint(vocab_size, size=len(datum), dtype=np.int32)
-    if start_token is not None:
+    if isinstance(start_token, int) and 0 <= start_token < vocab_size:
         ids[0] = start_token
     arrays: Any = ids, positions, datum, np.ones(len(ids), np.float32), np.full((1, _DATUMS), _LENGTH, np.int32)
     return Tokens(*arrays)
@@ -64,8 +64,10 @@ def _input_maxima(
 ) -> dict[int, np.ndarray]:
     def run(part: Part, paths: tuple[str, ...], *hidden: jax.Array) -> Any:
         weights = {path: read(name) for path, name in part.names.items()}
-        return _run_part(part.blueprint, paths, plain.positional, mesh, dtype, weights, tokens, hidden)
+        return compiled(part.blueprint, paths, plain.positional, mesh, dtype, weights, tokens, hidden)
 
+    # A layer at a time, so that equal layers compile once, and a device gathers only one.
+    compiled = jax.jit(_run_part, static_argnums=range(5), compiler_options=compiler_options(mesh))
     hidden, maxima = run(plain.embed, ())[0], {}
     for number, layer in enumerate(plain.layers):
         output, seen = run(layer, tuple(layers[number].weights) if number in layers else (), hidden)
@@ -73,8 +75,6 @@ def _input_maxima(
     return maxima
 
 
-# A layer at a time, so that equal layers compile once, and a device gathers only one. Every device does the same work.
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3, 4))
 def _run_part(
     blueprint: Blueprint,
     paths: tuple[str, ...],
@@ -85,6 +85,8 @@ def _run_part(
     tokens: Tokens,
     hidden: tuple[jax.Array, ...],
 ) -> Any:
+    """Every device does the same work, but for its own experts."""
+
     def on_device(weights: Tensors, tokens: Tokens, hidden: tuple[jax.Array, ...]) -> Any:
         splits = ContextSplit(BLOCKWISE_CPU, 1, "all_to_all"), ExpertSplit(mesh.shape["expert"])
         module = blueprint.bind({path: x.astype(jnp.float32) for path, x in weights.items()})

@@ -19,7 +19,7 @@ RECIPES = ("delayed", "current")
 _SPLIT = "fp8=current: each micro-batch and shard has scales of its own, so results depend on how Datums are split"
 
 
-def with_fp8(plain: Architecture, recipe: Recipe, start_token: int | None) -> Architecture:
+def with_fp8(plain: Architecture, recipe: Recipe, start_token: Any) -> Architecture:
     """It comes after anything that freezes or adapts tensors."""
     convert = functools.cache(functools.partial(_convert, recipe))
     layers, scaled = list(plain.layers), {}

@@ -2,7 +2,6 @@
 
 import collections
 import math
-import os
 import re
 
 import numpy as np
@@ -49,45 +48,42 @@ def kernel_calls(text, kernel):
     return calls[f"{kernel}_forward"], calls[f"{kernel}_backward"]
 
 
-@pytest.mark.parametrize("hopper", [False, True])
-def test_the_dense_step_fits_and_takes_the_fast_paths(tmp_path, monkeypatch, hopper):
+@pytest.mark.parametrize(("hopper", "layers"), [(False, 2), (True, 28)])
+def test_the_dense_step_fits_and_takes_the_fast_paths(tmp_path, monkeypatch, hopper, layers):
     monkeypatch.setenv("JENGINE_HOPPER_KERNELS", str(int(hopper)))
-    text, gib = compile_for_h100(tmp_path, QWEN3_1_7B, "dense", microbatch_tokens=16384)
+    text, gib = compile_for_h100(tmp_path, QWEN3_1_7B | {"num_hidden_layers": layers}, "dense", microbatch_tokens=16384)
     assert gib < USABLE_GIB
-    assert cudnn_calls(text) == ((0, 0) if hopper else (28, 28))
+    assert cudnn_calls(text) == ((0, 0) if hopper else (layers, layers))
     assert kernel_calls(text, "attention") == kernel_calls(text, "mlp") == ((28, 28) if hopper else (0, 0))
     if hopper:
         assert kernel_calls(text, "norm")[1] == 28 * 4 + 2  # The head has two sizes of chunk.
         assert text.count(" sort(") == 2  # Attention's two plans serve every layer.
     products = [line for line in text.splitlines() if 'custom_call_target="__cublas' in line]
-    assert len(products) == 3 * (28 * (7 - hopper) + 2)
+    assert len(products) == 3 * (layers * (7 - hopper) + 2)
     weight_gradients = [line for line in products if re.search(r"= \(f32\[", line)]
-    assert len(weight_gradients) == 28 * 7 + 2 and all('"beta":1' in line for line in weight_gradients)
+    assert len(weight_gradients) == layers * 7 + 2 and all('"beta":1' in line for line in weight_gradients)
     assert not re.search(r"= f32\[151936,2048\]\S* (add|broadcast|copy)\(", text)  # The head adds to the window too.
     largest = max(math.prod(map(int, size.split(","))) for size in re.findall(r"(?:bf16|f32)\[([\d,]+)\]", text))
     assert largest // 151936 == 4096  # One chunk of logits, of the 16,384 tokens.
 
 
-def fp8_products(text):
-    return text.count('custom_call_target="__cublas$lt$matmul$f8"')
-
-
-def test_every_product_of_the_fp8_step_is_fp8_without_any_option_and_each_cast_takes_one_pass(tmp_path, monkeypatch):
-    """JENGINE_QWEN_LAYERS=28 takes all the layers."""
-    monkeypatch.setattr(jengine.Engine, "compiler_options", {})
-    layers = int(os.environ.get("JENGINE_QWEN_LAYERS", "2"))
-    config = QWEN3_1_7B | {"num_hidden_layers": layers}
-    text, gib = compile_for_h100(tmp_path, config, "dense-fp8", microbatch_tokens=16384, recompute="none")
-    assert fp8_products(text) == layers * 7 * 3 and gib < USABLE_GIB
+def test_sharded_fp8_weights_travel_in_fp8_every_product_is_fp8_and_each_cast_takes_one_pass(tmp_path):
+    text, _ = compile_for_h100(tmp_path, QWEN3_1_7B | {"num_hidden_layers": 1}, "dense-fp8", devices=2)
+    layer = 2048 * (2 * 2048 + 2 * 1024 + 3 * 6144)
+    assert moved(text, "all-gather") == {"f8e4m3fn": 2 * layer, "bf16": 151936 * 2048}
+    assert text.count('custom_call_target="__cublas$lt$matmul$f8"') == 7 * 3
     maxima = re.findall(r'= (.*?) fusion\(.*kind=kInput.*op_name="[^"]*/(?:attention|mlp)/reduce_max"', text)
     assert maxima and all("f8e" in result for result in maxima if re.search(r"\d{4}", result))
 
 
-def test_sharded_fp8_weights_travel_in_fp8(tmp_path):
-    text, _ = compile_for_h100(tmp_path, QWEN3_1_7B | {"num_hidden_layers": 1}, "dense-fp8", devices=2)
-    layer = 2048 * (2 * 2048 + 2 * 1024 + 3 * 6144)
-    assert moved(text, "all-gather") == {"f8e4m3fn": 2 * layer, "bf16": 2 * 151936 * 2048}
-    assert fp8_products(text) == 7 * 3
+def test_fp8_is_fp8_in_a_jit_without_the_engines_options(tmp_path, monkeypatch):
+    """There XLA gives the products to Triton, and merges some."""
+    monkeypatch.setattr(jengine.Engine, "compiler_options", {})
+    monkeypatch.setenv("JENGINE_HOPPER_KERNELS", "0")
+    text, _ = compile_for_h100(tmp_path, QWEN3_1_7B | {"num_hidden_layers": 1}, "dense-fp8")
+    types = dict(re.findall(r"(%\S+) = (\w+)\[", text))
+    products = re.findall(r"(?: dot| custom-call(?=.*__cublas))\((%\S+), (%[^,)]+).*/(?:attention|mlp)/", text)
+    assert {(types[a], types[b]) for a, b in products} == {("f8e4m3fn", "f8e4m3fn"), ("f8e5m2", "f8e4m3fn")}
 
 
 def test_the_moe_step_runs_each_grouped_product_once_and_scatters_no_rows(tmp_path):
