@@ -3,10 +3,9 @@
 Each holds a copy of the state in host memory, and all processes must finish them in one order.
 """
 
-import concurrent.futures.thread
+import concurrent.futures
 import logging
 import os
-import threading
 from collections.abc import Callable
 
 logger = logging.getLogger(__name__)
@@ -31,6 +30,4 @@ def log_failure(saving: Saving) -> None:
         logger.error("a save failed: %s", error)
 
 
-# `atexit` would come too late: by then, the thread pools that Orbax writes with are shut.
-getattr(threading, "_register_atexit", lambda _: None)(wait)
 os.register_at_fork(after_in_child=_latest.clear)

@@ -138,9 +138,8 @@ def load_checkpoint(folder: str | os.PathLike[str], engine: Engine, *, weights_o
     group = _whole_job(engine)
     background.wait()
     checkpoint = group.together(lambda: Checkpoint.find(folder))
-    checkpoint.verify(
-        group, [item for item, tree in _wanted(checkpoint, engine, weights_only).items() if tree is not None]
-    )
+    wanted = _wanted(checkpoint, engine, weights_only)
+    checkpoint.verify(group, [item for item, tree in wanted.items() if tree is not None])
     return restore(checkpoint, engine, weights_only=weights_only)
 
 

@@ -24,7 +24,7 @@ def describe_run(config: Config, model: Model, feed: Feed, group: Group) -> Reco
 
     record = group.together(describe)
     # Processes that differ in these would wait for each other at different places.
-    shared = record["identity"] | {name: record["config"][name] for name in ("train", "optimizer", "checkpoint")}
+    shared = record["identity"] | {x: record["config"][x] for x in ("train", "optimizer", "checkpoint", "log")}
     everyone = [json.loads(text) for text in group.gather(lambda: json.dumps(shared))]
     for member, found in zip(group.members, everyone, strict=True):
         if changes := _changes(everyone[0], found):
