@@ -320,8 +320,9 @@ def test_the_profile_holds_the_chosen_steps(run, unbroken, tmp_path):
 
 
 def test_compiled_programs_are_cached_only_where_that_is_safe(tmp_path, monkeypatch):
-    cases = [("gpu", 8, (0, 11, 2)), ("cpu", 1, (0, 10, 2)), ("cpu", 2, (0, 12, 0)), ("cpu", 2, (0, 11, 2))]
-    assert [compilation_cache.is_safe(*case) for case in cases] == [True, True, True, False]
+    safe = [("gpu", 16, 2, (0, 11, 2)), ("cpu", 1, 1, (0, 10, 2)), ("cpu", 2, 1, (0, 12, 0))]
+    unsafe = [("cpu", 2, 1, (0, 11, 2)), ("cpu", 2, 2, (0, 12, 1))]
+    assert [case for case in safe + unsafe if compilation_cache.is_safe(*case)] == safe
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(jax, "__version_info__", (0, 11, 2))
     for data, folder in ((1, str(tmp_path / "jengine/compiled")), (2, None)):
