@@ -22,7 +22,6 @@ def run(engine, state, tmp_path, monkeypatch):
     return run
 
 
-@pytest.mark.quick
 @pytest.mark.parametrize("name", ["jitted_training", "custom_loss", "dpo"])
 def test_the_loss_falls(run, name):
     losses = run(name, "8")
@@ -30,7 +29,6 @@ def test_the_loss_falls(run, name):
     assert name != "dpo" or losses[0] == pytest.approx(0.693147, abs=1e-6)
 
 
-@pytest.mark.quick
 def test_grpo_raises_a_reward_that_a_random_model_can_reach(run):
     rewards = run("grpo", "60", lambda text, _: np.mean([letter.isascii() for letter in text] or 0))
     assert np.mean(rewards[-5:]) > np.mean(rewards[:5]) + 0.05

@@ -27,7 +27,7 @@ def reference(engine, state, datums):
     [
         ({}, {"microbatch_tokens": 70, "recompute": "none"}),
         ({}, {"microbatch_tokens": 600, "packing": False, "recompute": "full"}),
-        pytest.param({"data": 8}, {}, marks=pytest.mark.quick),
+        ({"data": 8}, {}),
         ({"data": 8}, {"microbatch_tokens": 71, "packing": False, "recompute": "none"}),
         pytest.param(
             {"data": 4, "replica": 2}, {"microbatch_tokens": 96, "recompute": "full"}, marks=pytest.mark.quick
@@ -64,7 +64,6 @@ def test_skipping_unweighted_tokens_in_the_head_changes_no_gradient(model, datum
     assert result.outputs == []
 
 
-@pytest.mark.quick
 def test_bfloat16_stays_within_its_documented_tolerance(tiny_folder, datums, reference):
     model = jengine.load_model(tiny_folder, pretrained=False, dtype="bfloat16")
     found = []
@@ -99,8 +98,9 @@ def test_optimizers_that_look_at_whole_tensors_agree_across_meshes(model, datums
     assert_matches(*weights)
 
 
-@pytest.mark.quick
-def test_fifty_random_calls_compile_at_most_eight_programs(model, tmp_path):
+def test_fifty_random_calls_compile_at_most_eight_programs(tiny_folder, tmp_path):
+    sizes = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 2}
+    model = jengine.load_model(tiny_folder, pretrained=False, vocab_size=8, hidden_size=8, intermediate_size=8, **sizes)
     engine = make_engine(model, optax.inject_hyperparams(optax.adamw)(1e-3), {"data": 8})
     state, rng = engine.init(), np.random.default_rng(0)
     jengine.save_checkpoint(tmp_path, engine, state)
@@ -115,7 +115,7 @@ def test_fifty_random_calls_compile_at_most_eight_programs(model, tmp_path):
         for call in range(50):
             lengths = rng.integers(1, rng.choice([10, 100, 600]), size=rng.integers(1, 60))
             state, result = engine.forward_backward(
-                restored if call == 25 else state, random_datums(call, lengths), loss
+                restored if call == 25 else state, random_datums(call, lengths, vocab=8), loss
             )
             for output, length in zip(result.outputs, lengths, strict=True):
                 chex.assert_shape(output["logprobs"], (length,))

@@ -40,7 +40,7 @@ LAYOUTS = [
 
 @pytest.mark.parametrize(
     ("seed", "mesh", "settings"),
-    [pytest.param(n, *layout, marks=[pytest.mark.quick] * (n in (4, 6))) for n, layout in enumerate(LAYOUTS)],
+    [pytest.param(n, *layout, marks=[pytest.mark.quick] * (n == 6)) for n, layout in enumerate(LAYOUTS)],
     ids=str,
 )
 def test_random_datums_match_one_device_running_one_at_a_time(deep, plain, seed, mesh, settings):
