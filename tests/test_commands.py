@@ -163,13 +163,13 @@ def test_inspect_json_prints_only_datums_and_needs_no_jax(tiny_folder, tmp_path)
     assert datums[0]["weights"] == [0] * 19 + [1] * 9 + [0]
 
 
-@pytest.mark.parametrize(("workload", "flags"), [("dense", []), ("chat", ["--own-jit"])])
+@pytest.mark.parametrize(("workload", "flags"), [("dense-fp8", []), ("chat", ["--own-jit"])])
 def test_bench_prints_its_figures_and_what_was_changed(capsys, workload, flags):
     sizes = [f"{key}={value}" for key, value in TINY.items() if key != "model_type"]
     flags = [*flags, "--steps", "3", "--max-length", "16", "--microbatch-tokens", "256"]
     assert main(["bench", workload, *flags, *sizes]) == 0
     figures = json.loads(capsys.readouterr().out)
-    tokens = 8 * {"dense": 16, "chat": 80}[workload] * 16
+    tokens = 8 * {"dense-fp8": 16, "chat": 80}[workload] * 16
     assert figures["tokens_per_second"] == pytest.approx(tokens / figures["step_seconds"][-1], rel=0.1)
     assert (
         figures["tflops_per_second"] > 0 and figures["compile_seconds"] > 0 and figures["changes"]["max_length"] == 16

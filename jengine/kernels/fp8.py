@@ -109,11 +109,8 @@ def linear(
 
 
 def _forward(recipe: Recipe, ready: bool, x: jax.Array, rounded: Rounded, weight: jax.Array, scales: jax.Array) -> Any:
-    return recipe.multiply(rounded.read(E4M3), _narrow(ready, weight, scales), (1, 1), x.dtype), (
-        rounded,
-        weight,
-        scales,
-    )
+    y = recipe.multiply(rounded.read(E4M3), _narrow(ready, weight, scales), (1, 1), x.dtype)
+    return y, (rounded, weight, scales)
 
 
 def _backward(recipe: Recipe, ready: bool, saved: tuple[Rounded, jax.Array, jax.Array], dy: jax.Array) -> Any:
