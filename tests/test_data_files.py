@@ -126,7 +126,7 @@ def test_a_hub_data_set_is_read_by_split_without_borrowed_keys(tmp_path, monkeyp
     with pytest.raises(jengine.ConfigError, match="cannot be loaded: .*dev"):
         open_rows(Path(f"hub:{folder}@dev"), Spool())
     monkeypatch.setitem(sys.modules, "datasets", None)
-    with pytest.raises(jengine.ConfigError, match=r"jengine\[hub\]"):
+    with pytest.raises(jengine.ConfigError, match="hub extra"):
         open_rows(Path(f"hub:{folder}"), Spool())
 
 

@@ -175,7 +175,8 @@ def test_lora_on_an_moe_trains_and_samples_alike_on_the_expert_axis_and_keeps_it
         gradients.append(engine.gradients(state))
     assert_matches(*gradients, FLIPS)
     narrow, wide = re.search(r"scaling: (.*)\. Not in FP8: (.*)", caplog.text).groups()
-    assert "mlp.shared_experts.up_proj" in narrow and "mlp.experts.gate_up_proj, mlp.gate, the adapters" in wide
+    assert "mlp.shared_experts.up_proj" in narrow
+    assert {"mlp.experts.gate_up_proj", "mlp.gate", "the adapters"} <= set(wide.split(", "))
     base, weights = load_file(folder / "model.safetensors"), engine.weights(state)
     chex.assert_trees_all_equal({name: weights[name] for name in base}, base)
 

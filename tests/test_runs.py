@@ -306,7 +306,7 @@ def test_tensorboard_and_wandb_get_each_step_of_a_resumed_run_and_cannot_end_it(
     assert [event.step for event in found if event.HasField("session_log")] == [1, 3]
 
     monkeypatch.setitem(sys.modules, "wandb", None)
-    with pytest.raises(jengine.ConfigError, match=r"log.wandb needs an extra: pip install 'jengine\[wandb\]'"):
+    with pytest.raises(jengine.ConfigError, match="log.wandb needs jengine's wandb extra"):
         run(log__wandb="mine")
 
 

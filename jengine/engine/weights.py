@@ -27,7 +27,7 @@ def initial_tensor(model: Model, layout: WeightLayout, key: jax.Array, name: str
     if model.source is not None and name in model.source.spellings:
         # Copies to a device do not wait, and each holds its host array until it is done.
         read = functools.partial(model.source.read, name)
-        return jax.make_array_from_callback(spec.shape, sharding, read).block_until_ready()
+        return jax.block_until_ready(jax.make_array_from_callback(spec.shape, sharding, read))
     # Keyed by name, so a tensor's values depend on neither the mesh nor the other tensors.
     return _sampler(spec, sharding)(key, jnp.uint32(zlib.crc32(name.encode())))
 

@@ -36,7 +36,7 @@ Read = Callable[[str], jax.Array]
 def first_state(
     plain: Architecture, layers: Mapping[int, Names], start_token: Any, mesh: Mesh, dtype: jnp.dtype, read: Read
 ) -> dict[str, np.ndarray]:
-    """`plain` is the architecture without FP8, and `layers` are by number, and `start_token` is the config's."""
+    """`plain` is the architecture without FP8, `layers` are by number, and `start_token` is the config's."""
     delayed = any(names.history for names in layers.values())
     inputs = _input_maxima(plain, layers, _tokens(plain.vocab_size, start_token), mesh, dtype, read) if delayed else {}
     state = {}

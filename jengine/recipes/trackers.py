@@ -28,7 +28,7 @@ def check_extras(config: LogConfig) -> None:
             try:
                 importlib.import_module(module)
             except ImportError:
-                raise ConfigError(f"log.{extra} needs an extra: pip install 'jengine[{extra}]'") from None
+                raise ConfigError(f"log.{extra} needs jengine's {extra} extra, or pip install {module}") from None
 
 
 @contextlib.contextmanager

@@ -59,7 +59,7 @@ class HubRows:
         try:
             import datasets
         except ImportError:
-            raise ConfigError(f"{name}: Hub data sets need `pip install 'jengine[hub]'`") from None
+            raise ConfigError(f"{name}: Hub data sets need jengine's hub extra, or pip install datasets") from None
         try:
             self._rows = datasets.load_dataset(parts[1], parts[2], split=parts[3] or "train").with_format("arrow")
         except Exception as error:  # The library passes on the errors of its readers and of its HTTP client.
