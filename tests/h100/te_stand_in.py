@@ -43,6 +43,9 @@ def install():
     sys.modules["transformer_engine"].__spec__ = SPEC
     sys.modules["transformer_engine.common"].decode_cudnn_version = lambda _: (9, 15, 0)
 
+    # JAX's CUDA plugin, once loaded, would refuse the library's handlers.
+    with mock.patch.multiple(jax.ffi, register_ffi_type=mock.DEFAULT, register_ffi_target=mock.DEFAULT):
+        importlib.import_module("transformer_engine.jax.cpp_extensions")
     gemm, attention = (
         importlib.import_module(f"transformer_engine.jax.cpp_extensions.{x}") for x in ("gemm", "attention")
     )

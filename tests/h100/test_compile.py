@@ -72,8 +72,9 @@ def test_sharded_fp8_weights_travel_in_fp8_every_product_is_fp8_and_each_cast_ta
     layer = 2048 * (2 * 2048 + 2 * 1024 + 3 * 6144)
     assert moved(text, "all-gather") == {"f8e4m3fn": 2 * layer, "bf16": 151936 * 2048}
     assert text.count('custom_call_target="__cublas$lt$matmul$f8"') == 7 * 3
-    maxima = re.findall(r'= (.*?) fusion\(.*kind=kInput.*op_name="[^"]*/(?:attention|mlp)/reduce_max"', text)
-    assert maxima and all("f8e" in result for result in maxima if re.search(r"\d{4}", result))
+    # A maximum's first stage gives a bfloat16 vector. There are four inputs and seven gradients.
+    maxima = [x for x in re.findall(r"= (.*?) fusion\(.*kind=kInput", text) if re.search(r"bf16\[\d+\]", x)]
+    assert all("f8e" in x for x in maxima) and len(re.findall(r"bf16\[\d+\]", "".join(maxima))) == 4 + 7
 
 
 def test_fp8_is_fp8_in_a_jit_without_the_engines_options(tmp_path, monkeypatch):
