@@ -36,7 +36,7 @@ def collation() -> None:
     engine = jengine.Engine(model, microbatch_tokens=workload.microbatch_tokens)
     lengths = np.concatenate([workload.lengths(rng) for _ in range(125)])
     for count in (80, 1000, 2000, 5000, 10000):
-        datums = workload.datums(lengths[:count], model.architecture.vocab_size, rng)
+        datums = workload.datums(lengths[:count], model, rng)
         seconds = median_seconds(lambda datums=datums: engine.collate(datums))
         tokens = int(lengths[:count].sum())
         figures = {"datums": count, "tokens": tokens, "collate_milliseconds": round(1e3 * seconds, 1)}

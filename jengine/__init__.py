@@ -1,4 +1,4 @@
-"""A training engine for language models: Datums in, and three pure verbs."""
+"""A training engine for language and vision-language models: Datums in, and three pure verbs."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from jengine.engine.engine import Engine
     from jengine.engine.results import ForwardBackwardResult, ForwardResult, OptimStepResult
     from jengine.engine.state import TrainState
-    from jengine.info import BatchForwardInfo, DataBatchInfo
+    from jengine.info import BatchForwardInfo, ComposeDataBatchInfo, DataBatchInfo
     from jengine.io.checkpoint import load_checkpoint, load_user_state, save_checkpoint
     from jengine.io.export import export_adapter, export_model
     from jengine.io.load import load_model
@@ -32,7 +32,7 @@ _HOMES = {
     "engine.engine": ("Engine",),
     "engine.results": ("ForwardBackwardResult", "ForwardResult", "OptimStepResult"),
     "engine.state": ("TrainState",),
-    "info": ("BatchForwardInfo", "DataBatchInfo"),
+    "info": ("BatchForwardInfo", "ComposeDataBatchInfo", "DataBatchInfo"),
     "io.checkpoint": ("load_checkpoint", "load_user_state", "save_checkpoint"),
     "io.export": ("export_adapter", "export_model"),
     "io.load": ("load_model",),
@@ -52,6 +52,7 @@ __all__ = [
     "BatchForwardInfo",
     "CheckpointError",
     "Completion",
+    "ComposeDataBatchInfo",
     "ConfigError",
     "DataBatchInfo",
     "Datum",

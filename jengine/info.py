@@ -34,6 +34,15 @@ class DataBatchInfo:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
+class ComposeDataBatchInfo(DataBatchInfo):
+    """A vision-language model's. Image tokens are among `step_consumed_tokens` too."""
+
+    step_consumed_img_tokens: jax.Array
+    squared_image_patches: jax.Array  # Float32.
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
 class BatchForwardInfo:
     """What the model derives from its layers' statistics."""
 

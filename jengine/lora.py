@@ -20,7 +20,7 @@ class Lora:
     """Train W + (alpha / rank) · B·A in place of W.
 
     `targets` are the ends of linear layers' names, such as "q_proj" or "layers.0.mlp.up_proj", and by default all of
-    those in the model's layers. `experts` also adapts each routed expert.
+    those in the language model's layers. `experts` also adapts each routed expert.
     """
 
     rank: int = 16
@@ -89,9 +89,9 @@ def with_adapters(architecture: Architecture, lora: Lora, ranks: Mapping[str, in
             for side, name in zip("ab", adapters[part.names[path]], strict=True)
         }
         own = tuple((path, (ranks or {}).get(part.names[path], int(lora.rank))) for path in paths)
-        return Part(attach(part.blueprint, own), {**part.names, **added})
+        return Part(attach(part.blueprint, own), {**part.names, **added}) if own else part
 
-    return dataclasses.replace(base, layers=[adapted(layer) for layer in base.layers], adapters=adapters)
+    return dataclasses.replace(base.map_parts(adapted), adapters=adapters)
 
 
 def frozen(architecture: Architecture) -> Architecture:
@@ -99,9 +99,7 @@ def frozen(architecture: Architecture) -> Architecture:
     def still(blueprint: Blueprint) -> Blueprint:
         return blueprint.with_specs({path: spec._replace(trainable=False) for path, spec in blueprint.tensors})
 
-    parts = architecture.embed, architecture.head, *architecture.layers
-    embed, head, *layers = (Part(still(part.blueprint), part.names) for part in parts)
-    return dataclasses.replace(architecture, embed=embed, layers=layers, head=head)
+    return architecture.map_parts(lambda part: Part(still(part.blueprint), part.names))
 
 
 def _choose(architecture: Architecture, lora: Lora) -> set[str]:
@@ -110,7 +108,8 @@ def _choose(architecture: Architecture, lora: Lora) -> set[str]:
     experts = adaptable.keys() - linears
     if lora.experts and not experts:
         raise ConfigError("lora.experts: this model has no experts")
-    chosen = set(linears if lora.targets is None else ()) | (experts if lora.experts else set())
+    of_layers = {name for layer in architecture.layers for name in layer.names.values()}.intersection(linears)
+    chosen = (of_layers if lora.targets is None else set()) | (experts if lora.experts else set())
     for target in lora.targets or ():
         if not (matches := [name for name in linears if f".{name}".endswith(f".{target}.weight")]):
             ends = {name.split(".")[-2] for name in linears}

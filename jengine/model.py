@@ -15,7 +15,9 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from jengine.batching.batch import Batch, Tokens
-from jengine.batching.samples import LayerInputs
+from jengine.batching.media import MediaFormat
+from jengine.batching.samples import Accepted, LayerInputs
+from jengine.encoder import Flow, Patches
 from jengine.info import BatchForwardInfo, DataBatchInfo, statistic_values, token_totals
 from jengine.kernels.experts import Experts
 from jengine.spellings import Spelling, whole
@@ -39,11 +41,12 @@ class TensorSpec(NamedTuple):
     narrow: jnp.dtype | None = None  # The type of its compute copy, where `Architecture.casts` makes that.
     derived: bool = False  # See `derived`.
     observed: bool = False  # Whether what comes back as its gradient is a maximum, which the window folds as one.
+    frozen: bool = False  # Whether `freeze` keeps it from training. It keeps its master, so that it is never rounded.
 
     @property
     def fixed(self) -> bool:
         """Whether nothing can change it, so that it is held in the compute type alone."""
-        return not (self.trainable or self.float32)
+        return not (self.trainable or self.float32 or self.frozen)
 
     def held_type(self, compute_type: jnp.dtype) -> jnp.dtype:
         if self.narrow is not None:
@@ -133,6 +136,7 @@ class Context:
     dtype: jnp.dtype = dataclasses.field(metadata={"static": True})
     token_split: SplitsTokens = dataclasses.field(metadata={"static": True})
     expert_split: SplitsExperts = dataclasses.field(metadata={"static": True})
+    patches: Patches | None = None  # For the encoder, in a batch that has media.
 
     def attend(self, q: jax.Array, k: jax.Array, v: jax.Array, scale: float) -> jax.Array:
         """Causal attention within each Datum, over [tokens, heads, width] arrays."""
@@ -141,6 +145,12 @@ class Context:
     def total(self, x: jax.Array, scope: Scope) -> jax.Array:
         """For each token, the sum of `x`, which is 0 on padding, over its Datum or micro-batch. It has no gradient."""
         return self.token_split.total(jax.lax.stop_gradient(x), self.tokens.segments if scope == "datum" else None)
+
+    def join(self, encoded: Flow | None, embedded: jax.Array) -> Flow:
+        """The first layer's input."""
+        if encoded is None or self.patches is None or self.tokens.media_rows is None:
+            return Flow(embedded)
+        return self.patches.join(encoded, embedded, self.tokens.media_rows)
 
     def mix_experts(self, x: jax.Array, chosen: jax.Array, weights: jax.Array, experts: Experts) -> jax.Array:
         """For each token, Σ weight · expert(x) over its [tokens, k] distinct `chosen` experts; -1 chooses none."""
@@ -169,6 +179,9 @@ class Architecture:
     final hidden states and `head.logits(hidden)` their logits. `positional(tokens)` runs once a micro-batch. `links`
     follow the optimizer in the Optax chain: they see every tensor, and as keywords the window's `statistics`, the
     `maxima` of its observed tensors, and the names that are `trainable`.
+
+    A batch with media first runs the `encoder`: each `part(flow, patches)` gives the next Flow, from None to one with a
+    row for each token that the media become.
     """
 
     embed: Part
@@ -184,6 +197,10 @@ class Architecture:
     auxiliary_gradient: bool = True  # False where the layers' auxiliary losses are all switched off.
     attends_only: bool = False  # Whether tokens meet only in `context.attend`, so that sampling can cache keys.
     layer_inputs: LayerInputs = dataclasses.field(default_factory=dict)
+    media: MediaFormat | None = None
+    encoder: Sequence[Part] = ()
+    encoder_flops: Callable[[Any], float] = lambda _: 0.0  # Of the forward pass, given the DataBatchInfo.
+    processor: Callable[..., Any] | None = None  # Opens what turns a chat's images into model inputs.
     links: Mapping[str, optax.GradientTransformation] = dataclasses.field(default_factory=dict)
     pre_batch_info: Callable[[Batch], DataBatchInfo] = dataclasses.field(default=jax.tree_util.Partial(token_totals))
     post_batch_info: Callable[[dict[str, Statistic]], BatchForwardInfo] = dataclasses.field(
@@ -206,9 +223,33 @@ class Architecture:
     adapters: Mapping[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
     heads: Mapping[str, Part] = dataclasses.field(default_factory=dict)
 
+    def map_parts(self, change: Callable[[Part], Part]) -> "Architecture":
+        encoder, layers = ([change(part) for part in parts] for parts in (self.encoder, self.layers))
+        embed, head, heads = change(self.embed), change(self.head), {name: change(x) for name, x in self.heads.items()}
+        return dataclasses.replace(self, encoder=encoder, embed=embed, layers=layers, head=head, heads=heads)
+
+    def flops(self, totals: DataBatchInfo) -> float:
+        """Of the forward and backward passes over the data with these totals, without recomputation.
+
+        Causal attention counts as half. Layers that are all frozen count as 2/3, and a frozen encoder as 1/3.
+        """
+
+        def trains(parts: Sequence[Part]) -> bool:
+            names = (name for part in parts for name in part.names.values())
+            return any(self.tensors[name].trainable and name not in self.adapter_tensors for name in names)
+
+        per_token, per_key = self.flops_per_token(0), self.flops_per_token(1) - self.flops_per_token(0)
+        weights = float(totals.step_consumed_tokens) * per_token * (1 if trains(self.layers) else 2 / 3)
+        encoder = self.encoder_flops(totals) * (3 if trains(self.encoder) else 1)
+        return weights + float(totals.squared_datum_lengths) / 2 * per_key + encoder
+
+    @property
+    def accepted(self) -> Accepted:
+        return Accepted(self.vocab_size, self.layer_inputs, self.media)
+
     @functools.cached_property
     def tensors(self) -> dict[str, TensorSpec]:
-        parts = (self.embed, *self.layers, self.head, *self.heads.values())
+        parts = (*self.encoder, self.embed, *self.layers, self.head, *self.heads.values())
         return {part.names[path]: spec for part in parts for path, spec in part.blueprint.tensors}
 
     @property
@@ -241,6 +282,15 @@ class Family:
     defaults: Mapping[str, Any]
     build: Callable[[Mapping[str, Any]], Architecture]
     synonyms: Mapping[str, str] = dataclasses.field(default_factory=dict)  # Other names of those keys.
+
+    @property
+    def sections(self) -> dict[str, Mapping[str, Any]]:
+        """The configs within the config, such as `text_config`, with their own defaults."""
+        return {key: value for key, value in self.defaults.items() if isinstance(value, Mapping)}
+
+    def with_defaults(self, config: Mapping[str, Any]) -> dict[str, Any]:
+        inner = {key: {**defaults, **(config.get(key) or {})} for key, defaults in self.sections.items()}
+        return {**self.defaults, **config, **inner}
 
 
 class LoraSettings(Protocol):

@@ -86,6 +86,17 @@ def test_attention(check, lengths, queries, heads, width):
     )
 
 
+@cases("sizes,heads,width", [([24, 300, 1, 1, 130], 1, 64)], [([1024] * 3 + [1] * 200, 16, 64), ([4000, 60], 16, 72)])
+def test_attention_both_ways_within_images(check, sizes, heads, width):
+    owner, scale = np.repeat(np.arange(len(sizes)), sizes), width**-0.5
+    spans = Spans(jnp.asarray(np.searchsorted(owner, owner)), jnp.asarray(np.searchsorted(owner, owner, "right") - 1))
+    check(
+        lambda *qkv: (HOPPER.over_spans(*qkv, spans, scale),),
+        lambda *qkv: (dense_attention(*qkv, owner[:, None] == owner[None, :], scale),),
+        [normal(seed, len(owner), heads, width) for seed in range(3)],
+    )
+
+
 def norm(x, weight):
     return x / jnp.sqrt(jnp.mean(x**2, axis=-1, keepdims=True) + EPS) * jnp.broadcast_to(weight, x.shape)
 

@@ -15,6 +15,7 @@ from safetensors.numpy import load_file
 
 import jengine
 import quick_compile
+import vision_worker
 from mixed import assert_outputs_match, mixed_loss
 from process_worker import MESHES, calls
 from support import (
@@ -22,12 +23,14 @@ from support import (
     TINY,
     assert_matches,
     chat,
+    logprobs_by_datum,
     make_engine,
     one_at_a_time,
     write_config,
     write_rows,
     write_tokenizer,
 )
+from vision_support import TINY_QWEN3_VL
 
 
 def run_two(folder, command, variables=lambda address, own: {}):
@@ -155,6 +158,29 @@ def test_dpo_with_lora_on_experts_that_cross_the_processes_matches_one_process(t
     for key in ("loss", "grad_norm", "z_loss", "maxvio"):
         assert [json.loads(x)[key] for x in two] == pytest.approx([json.loads(x)[key] for x in one], rel=1e-4)
     assert json.loads(two[-1])["eval_loss"] == pytest.approx(json.loads(one[-1])["eval_loss"], rel=1e-4)
+
+
+@pytest.mark.slow
+def test_a_process_without_images_matches_one_whichever_axis_crosses_them(tmp_path, monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", quick_compile.FLAGS)
+    folder, worker = write_config(tmp_path / "model", TINY_QWEN3_VL), Path(vision_worker.__file__)
+    statuses, logs = run_two(tmp_path, lambda address, own: [worker, folder, address, own])
+    assert statuses == [0, 0], "\n".join(logs)
+    engine = make_engine(jengine.load_model(folder, pretrained=False), donate=False)
+    calls = vision_worker.calls()
+    gradients, _, outputs = one_at_a_time(engine, engine.init(), [x for call in calls for own in call for x in own])
+    found = [pickle.loads((folder / f"{own}.pickle").read_bytes()) for own in range(2)]
+    for axis in vision_worker.MESHES:
+        mine = [x for call in range(len(calls)) for own in found for x in own[axis]["outputs"][call]]
+        assert_matches(logprobs_by_datum(mine), logprobs_by_datum(outputs))
+        for own in found:
+            assert_matches(own[axis]["gradients"], gradients)
+            assert own[axis]["image_tokens"] == [58, 6]
+    assert [own["pipeline"]["has_pixels"] for own in found] == [True, False]
+    assert (
+        found[0]["error"] == found[1]["error"]
+        and "process 1: Datum 0: input_ids: expected 0 image" in found[0]["error"]
+    )
 
 
 @pytest.mark.slow

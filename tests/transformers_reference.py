@@ -1,5 +1,7 @@
 """Expected values from transformers on PyTorch, one Datum at a time."""
 
+import copy
+
 import torch
 import transformers
 from transformers.core_model_loading import revert_weight_conversion
@@ -11,9 +13,9 @@ def save_random_model(folder, model_type, *, dtype=torch.float32, max_shard_size
     """Norms and biases are random too, so that leaving one out shows."""
     torch.manual_seed(0)
     sizes = {key: value for key, value in TINY.items() if key != "model_type"}
-    model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(model_type, **sizes | settings)
-    )
+    settings = copy.deepcopy(settings) if "vision_config" in settings else sizes | settings
+    config = transformers.AutoConfig.for_model(model_type, **settings)
+    model = _kind(config).from_config(config)
     with torch.no_grad():
         for tensor in model.state_dict().values():
             if tensor.ndim == 1:
@@ -22,8 +24,21 @@ def save_random_model(folder, model_type, *, dtype=torch.float32, max_shard_size
     return folder
 
 
+def _kind(config):
+    sees = hasattr(config, "vision_config")
+    return transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+
+
+def _media(model, inputs):
+    """With the batch axis that the processor gives."""
+    media = {name: torch.tensor(x) for name, x in inputs.items() if name.startswith(("pixel", "image"))}
+    if "image_grid_thw" not in media:
+        return {name: x[None] for name, x in media.items()}
+    return media | {"mm_token_type_ids": torch.tensor(inputs["input_ids"] == model.config.image_token_id).int()[None]}
+
+
 def load(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(
+    return _kind(transformers.AutoConfig.from_pretrained(folder)).from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
     )
 
@@ -34,6 +49,7 @@ def score(folder, datums, *, backward=True, fused=False, balance=0.0, adapter=No
     With `balance`, each Datum's loss gains that much of transformers' own balance loss. `adapter` is PEFT's folder.
     """
     model = load(folder)
+    inner = model.model
     change(model)
     if adapter is not None:
         import peft
@@ -46,8 +62,11 @@ def score(folder, datums, *, backward=True, fused=False, balance=0.0, adapter=No
             torch.tensor(datum.model_inputs["input_ids"]),
             torch.tensor(datum.loss_fn_inputs["target_tokens"]),
         )
+        if hasattr(inner, "rope_deltas"):  # Qwen3-VL would carry an image's positions over to the next text.
+            inner.rope_deltas = None
+        options = _media(model, datum.model_inputs) | ({"output_router_logits": True} if balance else {})
         with torch.set_grad_enabled(backward):
-            output = model(ids[None].long(), **({"output_router_logits": True} if balance else {}))
+            output = model(ids[None].long(), **options)
         # PyTorch's float32 softmax over a real vocabulary rounds enough to move gradients by several times 1e-4.
         picked = -torch.nn.functional.cross_entropy(output.logits[0].double(), targets.long(), reduction="none")
         if backward:

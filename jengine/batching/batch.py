@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jengine.errors import LifecycleError
+from jengine.kernels.spans import Spans
 from jengine.statistics import is_statistic
 
 _REDUCERS = {"sum": np.add, "max": np.maximum, "min": np.minimum}
@@ -24,6 +25,9 @@ class Tokens:
     segments: jax.Array
     # Each is [tokens, layers, ...], and within a layer [tokens, ...]. See `samples.LayerInputs`.
     layer_inputs: dict[str, jax.Array] = dataclasses.field(default_factory=dict)
+    # Both are None in a batch without media.
+    media_rows: jax.Array | None = None  # Which row of the encoder's result a token takes; -1 for text.
+    position_shifts: jax.Array | None = None  # See `Media`.
 
 
 class HasTokenOutputs(Protocol):
@@ -49,6 +53,9 @@ class Batch:
     microbatches: jax.Array  # How much of the capacity is in use.
     fingerprint: jax.Array
     datum_counts: jax.Array  # How many Datums each process passed. They are numbered in the order of the processes.
+    # [capacity, data shards, stages · patches, ...], and empty without media. Only the first stage's part is filled.
+    patches: dict[str, jax.Array] = dataclasses.field(default_factory=dict)
+    patch_spans: Spans | None = None  # [capacity, data shards, patches]
 
     def restore(self, result: HasTokenOutputs) -> list[dict[str, np.ndarray]]:
         """One dict of outputs for each of this process's Datums, in the caller's order and without padding."""

@@ -1,5 +1,6 @@
 """Write checked Datums into the arrays of a Batch, on the host."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -7,6 +8,7 @@ import jax
 import numpy as np
 
 from jengine.batching.batch import Batch, Tokens
+from jengine.batching.media import MediaWriter
 from jengine.batching.samples import Sample, fingerprint
 from jengine.batching.shapes import Arrangement, Planner, Shape
 from jengine.datum import Layout
@@ -19,6 +21,7 @@ class Roster(NamedTuple):
     """The Datums of a call, numbered over all processes."""
 
     lengths: list[int]
+    patches: list[int]
     samples: Mapping[int, Sample]  # Those that this process has.
     template: Sample  # For the fields, pad values and replicated values that all have in common.
     counts: np.ndarray  # How many each process passed.
@@ -28,22 +31,23 @@ class Roster(NamedTuple):
 
 def collate(samples: Sequence[Sample], planner: Planner, like: Batch | None = None) -> Batch:
     """A Batch of NumPy arrays, from one process's samples."""
-    lengths = [len(sample.input_ids) for sample in samples]
-    arrangement = planner.arrange(lengths, None if like is None else shape_of(like, planner.shards))
+    lengths, patches = [len(sample.input_ids) for sample in samples], [sample.patches for sample in samples]
+    arrangement = planner.arrange(lengths, None if like is None else shape_of(like, planner.shards), patches)
     counts = np.zeros(jax.process_count(), np.int32)
     counts[jax.process_index()] = len(samples)
-    roster = Roster(lengths, dict(enumerate(samples)), samples[0], counts, fingerprint(samples), layer_forms(samples))
-    return fill(roster, arrangement, planner.shards, like)
+    held, mark = dict(enumerate(samples)), fingerprint(samples)
+    roster = Roster(lengths, patches, held, samples[0], counts, mark, layer_forms(samples))
+    return fill(roster, arrangement, planner, like)
 
 
 def layer_forms(samples: Sequence[Sample]) -> dict[str, np.ndarray]:
     return {name: x[:0] for sample in samples for name, x in sample.layer_inputs.items()}
 
 
-def fill(roster: Roster, arrangement: Arrangement, shards: int, like: Batch | None) -> Batch:
+def fill(roster: Roster, arrangement: Arrangement, planner: Planner, like: Batch | None) -> Batch:
     """A Datum whose sample the roster lacks takes its place and is left blank."""
     lengths, samples, first, shape = roster.lengths, roster.samples, roster.template, arrangement.shape
-    lead = (shape.capacity, shards)
+    _, shards = lead = (shape.capacity, planner.shards)
 
     def filled(value: Any, dtype: Any, features: tuple[int, ...] = ()) -> Any:
         size = (*lead, shape.tokens, *features)
@@ -60,7 +64,7 @@ def fill(roster: Roster, arrangement: Arrangement, shards: int, like: Batch | No
     if like is not None:
         forms |= {name: (x.dtype, x.shape[3:]) for name, x in like.tokens.layer_inputs.items()}
     layer_inputs = {name: filled(-1, *form) for name, form in forms.items()}
-    counting = np.arange(max(lengths))
+    counting, starts = np.arange(max(lengths)), {}
     for number, members in enumerate(arrangement.bins):
         cell, start = divmod(number, shards), 0
         for slot, (size, index) in enumerate(_segments(members, lengths, arrangement)):
@@ -68,6 +72,7 @@ def fill(roster: Roster, arrangement: Arrangement, shards: int, like: Batch | No
             if index != _PADDING:
                 place = (*cell, slice(start, start + lengths[index]))
                 positions[place], datum[place] = counting[: lengths[index]], index
+                starts[index] = cell, start
             if index in samples:
                 input_ids[place] = samples[index].input_ids
                 for name, array in inputs.items():
@@ -84,7 +89,14 @@ def fill(roster: Roster, arrangement: Arrangement, shards: int, like: Batch | No
     batch = Batch(tokens, inputs, pads, replicated, *scalars)
     if like is not None and _signature(batch) != _signature(like):
         raise DatumError(f"loss_fn_inputs: expected {_signature(like)}, as in `like`, got {_signature(batch)}")
-    return batch
+    if planner.media is None or not shape.patches:
+        return batch
+    writer = MediaWriter(planner.media, lead, shape.tokens, shape.patches, planner.stages)
+    for index, where in starts.items():
+        if index in samples and (media := samples[index].media) is not None:
+            writer.add(*where, media)
+    tokens = dataclasses.replace(tokens, media_rows=writer.rows, position_shifts=writer.position_shifts)
+    return dataclasses.replace(batch, tokens=tokens, patches=writer.arrays(), patch_spans=writer.spans)
 
 
 def shape_of(batch: Any, shards: int) -> Shape:
@@ -97,7 +109,8 @@ def shape_of(batch: Any, shards: int) -> Shape:
             f"expected one Batch of shape [capacity, {shards} data shards, tokens], got {list(size)}; "
             "collate with this engine, and pass stacked batches one at a time"
         )
-    return Shape(size[0], size[2], *batch.tokens.segments.shape[2:])
+    rows, slots = batch.tokens.segments.shape[2:]
+    return Shape(size[0], size[2], rows, slots, 0 if batch.patch_spans is None else batch.patch_spans.first.shape[2])
 
 
 def _segments(members: list[int], lengths: list[int], arrangement: Arrangement) -> list[tuple[int, int]]:

@@ -3,46 +3,68 @@
 import bisect
 import heapq
 from collections.abc import Sequence
+from typing import NamedTuple
 
 Bins = list[list[int]]
 
 
-def pack(lengths: Sequence[int], *, tokens: int, most: int, shards: int) -> Bins:
-    """Indices of `lengths` in a multiple of `shards` bins, each within `tokens` tokens and `most` Datums.
+class Patching(NamedTuple):
+    counts: Sequence[int]  # Of each Datum.
+    room: int  # Of a bin.
+
+
+def pack(lengths: Sequence[int], *, tokens: int, most: int, shards: int, patching: Patching | None = None) -> Bins:
+    """Indices of `lengths` in a multiple of `shards` bins, each within `tokens` tokens, `most` Datums and its patches.
 
     Neighbouring bins run at the same time, so they are given a similar attention cost.
     """
+    packer = _Packer(lengths, tokens, most, patching or Patching([0] * len(lengths), 0))
     order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
-    tight = _best_fit(order, lengths, tokens, most)
+    tight = packer.best_fit(order)
     tight += [[] for _ in range(-len(tight) % shards)]
-    bins = _spread(order, lengths, tokens, most, len(tight)) or tight
+    bins = packer.spread(order, len(tight)) or tight
     return sorted(bins, key=lambda members: -sum(lengths[index] ** 2 for index in members))
 
 
-def _best_fit(order: list[int], lengths: Sequence[int], tokens: int, most: int) -> Bins:
-    """Few bins: each Datum goes to the fullest bin that has room."""
-    bins: Bins = []
-    room: list[tuple[int, int]] = []
-    for index in order:
-        place = bisect.bisect_left(room, (lengths[index], 0))
-        free, number = room.pop(place) if place < len(room) else (tokens, len(bins))
-        if number == len(bins):
-            bins.append([])
-        bins[number].append(index)
-        if len(bins[number]) < most:
-            bisect.insort(room, (free - lengths[index], number))
-    return bins
+class _Packer(NamedTuple):
+    lengths: Sequence[int]
+    tokens: int
+    most: int
+    patching: Patching
 
+    def best_fit(self, order: list[int]) -> Bins:
+        """Few bins: each Datum goes to the fullest bin that has room."""
+        bins: Bins = []
+        room: list[tuple[int, int, int]] = []  # Free tokens, the bin, and free patches.
+        for index in order:
+            length, patches = self.lengths[index], self.patching.counts[index]
+            place = bisect.bisect_left(room, (length, 0, 0))
+            while place < len(room) and room[place][2] < patches:
+                place += 1
+            free, number, spare = room.pop(place) if place < len(room) else (self.tokens, len(bins), self.patching.room)
+            if number == len(bins):
+                bins.append([])
+            bins[number].append(index)
+            if len(bins[number]) < self.most:
+                bisect.insort(room, (free - length, number, spare - patches))
+        return bins
 
-def _spread(order: list[int], lengths: Sequence[int], tokens: int, most: int, count: int) -> Bins | None:
-    """Even bins: each Datum goes to the emptiest of `count` bins. None when that overflows one."""
-    bins: Bins = [[] for _ in range(count)]
-    loads = [(0, number) for number in range(count)]
-    for index in order:
-        load, number = heapq.heappop(loads)
-        if load + lengths[index] > tokens:
-            return None
-        bins[number].append(index)
-        if len(bins[number]) < most:
-            heapq.heappush(loads, (load + lengths[index], number))
-    return bins
+    def spread(self, order: list[int], count: int) -> Bins | None:
+        """Even bins, or None when one would overflow.
+
+        Datums with patches go first, each to the bin with the fewest patches. The others go to that with fewest tokens.
+        """
+        bins: Bins = [[] for _ in range(count)]
+        loads, counts = [(0, 0, number) for number in range(count)], self.patching.counts
+        pictured = sorted((index for index in order if counts[index]), key=lambda index: -counts[index])
+        for indices in (pictured, [index for index in order if not counts[index]]):
+            for index in indices:
+                patches, load, number = heapq.heappop(loads)
+                patches, load = patches + counts[index], load + self.lengths[index]
+                if load > self.tokens or patches > self.patching.room:
+                    return None
+                bins[number].append(index)
+                if len(bins[number]) < self.most:
+                    heapq.heappush(loads, (patches, load, number))
+            loads = sorted((0, load, number) for _, load, number in loads)
+        return bins

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from jengine.batching.media import Media, MediaFormat
 from jengine.datum import Datum, Layout, try_array
 from jengine.errors import DatumError, suggest
 
@@ -25,6 +26,7 @@ class Accepted(NamedTuple):
 
     vocab_size: int
     layer_inputs: LayerInputs = types.MappingProxyType({})
+    media: MediaFormat | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +51,11 @@ class Sample:
     fields: dict[str, Field]
     pads: dict[str, np.ndarray]
     layer_inputs: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    media: Media | None = None
+
+    @property
+    def patches(self) -> int:
+        return 0 if self.media is None else self.media.patches
 
 
 def check_datums(datums: Any, accepted: Accepted) -> list[Sample]:
@@ -92,22 +99,23 @@ def fingerprint(samples: Sequence[Sample]) -> np.uint32:
     for sample in samples:
         for array in (sample.input_ids, *sample.values.values(), *sample.layer_inputs.values()):
             checksum = zlib.crc32(array.tobytes(), checksum)
+        if sample.media is not None:
+            checksum = sample.media.checksum(checksum)
     return np.uint32(checksum)
 
 
 def _check(datum: Any, accepted: Accepted, assumed: Mapping[str, Layout]) -> Sample:
     if not isinstance(datum, Datum):
         raise DatumError(f"expected a jengine.Datum, got {type(datum).__name__}")
-    input_ids, layer_inputs = _check_model_inputs(_mapping("model_inputs", datum.model_inputs), accepted)
+    sample = _check_model_inputs(_mapping("model_inputs", datum.model_inputs), accepted)
     inputs = _mapping("loss_fn_inputs", datum.loss_fn_inputs)
     layouts = _declarations("loss_fn_input_layouts", datum.loss_fn_input_layouts, inputs)
     pads = _declarations("loss_fn_input_pad_values", datum.loss_fn_input_pad_values, inputs)
     if "weights" not in inputs:
         raise DatumError("loss_fn_inputs: 'weights' is missing; expected one number a token")
-    sample = Sample(input_ids, {}, {}, {}, layer_inputs)
     for name in sorted(inputs):
         value = _array(name, inputs[name])
-        layout, value = _resolve_layout(name, value, layouts.get(name, assumed.get(name)), len(input_ids))
+        layout, value = _resolve_layout(name, value, layouts.get(name, assumed.get(name)), len(sample.input_ids))
         if name == "weights":
             value = _check_weights(value)
         pad = _pad_value(name, pads.get(name), layout, value.dtype)
@@ -167,13 +175,15 @@ def check_ids(name: str, value: Any, vocab_size: int) -> np.ndarray:
     return ids.astype(np.int32, copy=False)
 
 
-def _check_model_inputs(inputs: Mapping[str, Any], accepted: Accepted) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-    vocab_size, checks = accepted
+def _check_model_inputs(inputs: Mapping[str, Any], accepted: Accepted) -> Sample:
+    vocab_size, checks, media = accepted
+    of_media = () if media is None else media.names
     if "input_ids" not in inputs:
         raise DatumError("model_inputs: 'input_ids' is missing")
-    for name in inputs.keys() - {"input_ids", "attention_mask", *checks}:
-        known = " and ".join(map(repr, ["input_ids", *checks]))
-        raise DatumError(f"model_inputs: this model takes only {known}, got {name!r}")
+    for name in inputs.keys() - {"input_ids", "attention_mask", *checks, *of_media}:
+        known = " and ".join(map(repr, ["input_ids", *checks, *of_media]))
+        video = "; video is not supported" * ("video" in name)
+        raise DatumError(f"model_inputs: this model takes only {known}, got {name!r}{video}")
     ids = check_ids("input_ids", inputs["input_ids"], vocab_size)
     if "attention_mask" in inputs:
         mask = np.atleast_1d(_array("attention_mask", inputs["attention_mask"]))
@@ -182,7 +192,9 @@ def _check_model_inputs(inputs: Mapping[str, Any], accepted: Accepted) -> tuple[
     for name, value in given.items():
         if value.shape[:1] != ids.shape:
             raise DatumError(f"{name}: expected length {len(ids)}, like input_ids, got shape {value.shape}")
-    return ids, {name: checks[name](value) for name, value in given.items()}
+    arrays = {name: _array(name, inputs[name]) for name in of_media if name in inputs}
+    found = None if media is None else media.read(ids, arrays)
+    return Sample(ids, {}, {}, {}, {name: checks[name](value) for name, value in given.items()}, found)
 
 
 def _resolve_layout(name: str, value: np.ndarray, declared: Any, length: int) -> tuple[Layout, np.ndarray]:

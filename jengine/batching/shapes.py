@@ -1,13 +1,20 @@
 """Choose the shape of a batch from a short ladder, so that few programs are compiled."""
 
 import dataclasses
+import functools
+import math
 from collections.abc import Sequence
 
-from jengine.batching.packing import Bins, pack
+from jengine.batching.media import PIXELS, MediaFormat
+from jengine.batching.packing import Bins, Patching, pack
 from jengine.errors import DatumError
 
 # Shorter rows would only add shapes to compile.
 _SHORTEST_PACKED_ROW, _SHORTEST_PADDED_ROW = 1024, 128
+# A micro-batch has room for this many patches for each token of its budget, or for the largest Datum's.
+PATCHES_A_TOKEN = 4
+# Beyond this many pixel values, unused capacity is worth a smaller shape.
+_SPARE_PIXELS = 2**25
 _LIKE_ADVICE = "for shapes that hold every batch, collate all their Datums together and pass that"
 
 
@@ -19,6 +26,7 @@ class Shape:
     tokens: int
     rows: int
     slots: int
+    patches: int = 0  # Of a micro-batch.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,18 +47,23 @@ class Planner:
     slot_counts: tuple[int, ...] | None
     multiple: int = 1  # Of a micro-batch's tokens, so that the context axis can split them.
     stages: int = 1
+    media: MediaFormat | None = None
 
-    def arrange(self, lengths: Sequence[int], like: Shape | None = None) -> Arrangement:
+    def arrange(self, lengths: Sequence[int], like: Shape | None = None, patches: Sequence[int] = ()) -> Arrangement:
+        """`patches` are each Datum's."""
+        patches = patches or [0] * len(lengths)
         if like is not None:
-            return self._fit(lengths, like)
-        tokens = self._tokens(lengths)
+            return self._fit(lengths, like, Patching(patches, like.patches))
+        patching = Patching(patches, max(PATCHES_A_TOKEN * (self.budget or self.default_tokens), *patches))
+        tokens = self._tokens(lengths, math.ceil(sum(patches) / patching.room))
+        arrange = functools.partial(self._arrange, lengths, patching, tokens)
         if self.slot_counts is None:
-            return self._arrange(lengths, tokens, rows=1, slots=tokens)
-        padded = self._arrange(lengths, tokens, _rows(tokens, max(*lengths, _SHORTEST_PADDED_ROW)), slots=1)
+            return arrange(rows=1, slots=tokens)
+        padded = arrange(_rows(tokens, max(*lengths, _SHORTEST_PADDED_ROW)), slots=1)
         if not self.packing:
             return padded
         rows = _rows(tokens, max(*lengths, _SHORTEST_PACKED_ROW))
-        packed = [self._arrange(lengths, tokens, rows, slots) for slots in self.slot_counts if slots > 1]
+        packed = [arrange(rows, slots) for slots in self.slot_counts if slots > 1]
         # Fewer slots are faster, and `min` keeps the first of equals.
         options = [padded, *packed] if padded.shape.rows == rows else packed
         return min(options, key=lambda option: len(option.bins))
@@ -64,37 +77,63 @@ class Planner:
     def check_shape(self, shape: Shape) -> None:
         if self.slot_counts is not None and shape.slots not in self.slot_counts:
             raise DatumError("this Batch was collated for another attention kernel; collate with this engine")
-        if shape.tokens % self.multiple:
+        if shape.patches and self.media is None:
+            raise DatumError("this Batch was collated for another model; collate with this engine")
+        if shape.tokens % self.multiple or shape.patches % self._patch_multiple:
             raise DatumError("this Batch was collated for another context size; collate with this engine")
 
-    def _tokens(self, lengths: Sequence[int]) -> int:
+    @property
+    def _patch_multiple(self) -> int:
+        return self.multiple * (1 if self.media is None else self.media.merge)
+
+    def _tokens(self, lengths: Sequence[int], fewest_bins: int) -> int:
         self.check_lengths(lengths)
         longest = max(lengths)
         tokens = self.budget or max(self.default_tokens, 1 << (longest - 1).bit_length())
         # A small call takes a quarter of the size, where two micro-batches of that for each stage can hold it.
-        need = max(longest, sum(lengths) / (2 * self.shards * self.stages), self.default_tokens // 4, 256)
+        bins = max(2 * self.shards * self.stages, fewest_bins)
+        need = max(longest, sum(lengths) / bins, self.default_tokens // 4, 256)
         while tokens % 4 == 0 and tokens // 4 >= need:
             tokens //= 4
         return tokens + -tokens % self.multiple
 
-    def _arrange(self, lengths: Sequence[int], tokens: int, rows: int, slots: int) -> Arrangement:
+    def _arrange(self, lengths: Sequence[int], patching: Patching, tokens: int, rows: int, slots: int) -> Arrangement:
         if self.packing and slots > 1:
             # Padding takes up to one segment a row.
             padded_length, most = None, rows * (slots - 1) if self.slot_counts else tokens
         else:
             most = rows if self.slot_counts else _rows(tokens, max(lengths))
             padded_length = tokens // most
-        bins = pack(lengths, tokens=tokens, most=most, shards=self.shards)
+        bins = pack(lengths, tokens=tokens, most=most, shards=self.shards, patching=patching)
         # Unused capacity costs no compute, only a transfer.
         capacity = max(16, 4096 // tokens)
         while capacity * self.shards < len(bins):
             capacity *= 4
-        return Arrangement(Shape(capacity, tokens, rows, slots), bins, padded_length)
+        shape = Shape(capacity, tokens, rows, slots)
+        if patches := max(sum(patching.counts[index] for index in members) for members in bins):
+            shape = self._with_patches(shape, patches, len(bins) // self.shards)
+        return Arrangement(shape, bins, padded_length)
 
-    def _fit(self, lengths: Sequence[int], like: Shape) -> Arrangement:
+    def _with_patches(self, shape: Shape, needed: int, microbatches: int) -> Shape:
+        """The encoder runs on padding too, so large sizes have a step between the powers of two."""
+        assert self.media is not None
+        patches = 1 << (max(needed, shape.tokens // 4, 64) - 1).bit_length()
+        if patches > 4096 and needed <= patches * 3 // 4:
+            patches = patches * 3 // 4
+        capacity, pixels = shape.capacity, patches * math.prod(self.media.forms[PIXELS][1])
+        while capacity * pixels > _SPARE_PIXELS and capacity // 2 >= microbatches:
+            capacity //= 2
+        return dataclasses.replace(shape, capacity=capacity, patches=patches + -patches % self._patch_multiple)
+
+    def _fit(self, lengths: Sequence[int], like: Shape, patching: Patching) -> Arrangement:
         self.check_shape(like)
         self.check_lengths(lengths, like)
-        arrangement = self._arrange(lengths, like.tokens, like.rows, like.slots)
+        if (most := max(patching.counts)) > like.patches:
+            raise DatumError(
+                f"a Datum has {most} patches, and the batch given as `like` holds {like.patches} a micro-batch; "
+                f"{_LIKE_ADVICE}"
+            )
+        arrangement = self._arrange(lengths, patching, like.tokens, like.rows, like.slots)
         needed = len(arrangement.bins) // self.shards
         if needed > like.capacity:
             raise DatumError(

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, get_args
 
 import jax
@@ -55,6 +55,7 @@ class Engine:
 
     `microbatch_tokens` bounds one micro-batch of one data shard; unset, it grows to hold the longest Datum.
     `pipeline_chunks` above 1 interleaves the pipeline, and `context_strategy` is how attention crosses context shards.
+    `learning_rate_scales` gives patterns of tensor names a factor on the optimizer's rate.
     With `donate`, a verb reuses the memory of the state passed in, and only the returned state may be used again.
     On several processes, all make the same calls in the same order, each with its own Datums.
     """
@@ -73,6 +74,7 @@ class Engine:
         recompute: Recompute = "selective",
         pipeline_chunks: int = 1,
         context_strategy: Strategy = "auto",
+        learning_rate_scales: Mapping[str, float] | None = None,
     ) -> None:
         mesh = make_mesh() if mesh is None else mesh
         check_mesh(mesh)
@@ -86,11 +88,12 @@ class Engine:
         attention = choose_attention(
             mesh.devices.flat[0], model.dtype, architecture.attention_width, packing=packing, kernels=model.kernels
         )
-        stage = Stage(layout, architecture.embed, recompute)
+        stage = Stage(layout, architecture, recompute)
         head = Head(layout, architecture.head, architecture.heads, sizes.head_chunks)
         split = ContextSplit.choose(attention, architecture.attention_heads, mesh, context_strategy)
         step = Step(model, layout, split, stage, head, group.alone)
-        chain = None if optimizer is None else Chain(optimizer, architecture, max_grad_norm, skip_grad_norm)
+        limits = max_grad_norm, skip_grad_norm
+        chain = None if optimizer is None else Chain(optimizer, architecture, *limits, learning_rate_scales)
 
         self._model, self._mesh, self._options = model, mesh, platform.compiler_options(mesh)
         planner = Planner(
@@ -101,9 +104,10 @@ class Engine:
             attention.slot_counts,
             token_multiple(split.shards),
             layout.stages,
+            architecture.media and architecture.media.in_type(model.dtype),
         )
-        self._collator = Collator(mesh, group, planner, Accepted(architecture.vocab_size, architecture.layer_inputs))
-        self._batch_shardings, self._group = self._collator.shardings, group
+        self._collator = Collator(mesh, group, planner, architecture.accepted)
+        self._group = group
         totals = step.abstract_totals(collate(check_datums([Datum.from_tokens([0, 0])], Accepted(1)), planner))
         self._programs = Programs(step, chain, totals, self._options, donate)
         self._throttle = platform.Throttle(mesh)
@@ -137,7 +141,7 @@ class Engine:
 
     def collate(self, datums: Sequence[Datum], like: Batch | None = None) -> Batch:
         """Check, pack and place Datums. `like` reuses another batch's shapes, so that the two can be stacked."""
-        return place(self._collate_on_host(datums, like), self._batch_shardings)
+        return self._collator.place(self._collate_on_host(datums, like))
 
     def forward(
         self,
@@ -287,7 +291,7 @@ class Engine:
             self._collator.planner.check_shape(shape_of(data, self._collator.planner.shards))
             return data, data.fingerprint
         on_host = self._collate_on_host(data)
-        return place(on_host, self._batch_shardings), on_host.fingerprint
+        return self._collator.place(on_host), on_host.fingerprint
 
 
 def _denominator(state: TrainState) -> Any:
@@ -319,6 +323,8 @@ def _log_choices(model: Model, layout: WeightLayout, split: ContextSplit, recomp
     )
     if layout.stages > 1:
         logger.info("layers a %s: %s", "stage" if layout.chunks == 1 else "chunk", layout.counts)
+    if model.architecture.encoder and split.kernel.over_segments is not None:
+        logger.warning("the encoder's attention runs on the slow blockwise kernel; its fast one needs Hopper's own")
     for warning in model.architecture.warnings:
         logger.warning("%s", warning)
     model.architecture.log_choices(mesh.devices.flat[0])

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jengine.batching.batch import Batch
+from jengine.encoder import Flow, Patches
 from jengine.engine.head import Head, LossInputs
 from jengine.engine.saved import Saved
 from jengine.engine.stage import Block, Reports, Stage
@@ -38,8 +39,8 @@ class Carry(NamedTuple):
     sums: Sums
     token_outputs: dict[str, Any]  # [capacity, own tokens, ...]
     # What is in flight between ticks. One stage finishes a micro-batch within a tick, and carries none of it.
-    hidden: Any = None
-    d_hidden: Any = None
+    flow: Any = None
+    d_flow: Any = None
     rings: Any = None  # For each block, a Saved.
 
 
@@ -75,7 +76,8 @@ class Executor:
                     carry = self._backward(index, behind, context, carry)
             if not pipelined:
                 return Carry(*carry[:3])
-            return carry._replace(hidden=pipeline.send(carry.hidden, 1), d_hidden=pipeline.send(carry.d_hidden, -1))
+            d_flow = self.stage.send(carry.d_flow, -1) if self.backward else None
+            return carry._replace(flow=self.stage.send(carry.flow, 1), d_flow=d_flow)
 
         start = self._start(gradients, schedule.depth)
         ticks = pipeline.count_ticks(schedule, microbatches)
@@ -83,22 +85,22 @@ class Executor:
 
     def _start(self, gradients: Tensors, depth: int) -> Carry:
         def one_microbatch(first: jax.Array) -> tuple[Any, ...]:
-            context, hidden = self._context(first), None
+            context, flow = self._context(first), None
             reports: Reports = {}
             saved: list[Saved | None] = []
             for block in self.stage.blocks:
-                hidden, own, kept = self._run_block(block, self._chunk(self.weights, block, 0), hidden, context, 0)
+                flow, own, kept = self._run_block(block, self._chunk(self.weights, block, 0), flow, context, 0)
                 reports |= own
                 saved.append(kept)
-            return hidden, reports, saved, self._score(self._of_head(gradients), hidden, context, first)
+            return flow, reports, saved, self._score(self._of_head(gradients), flow, context, first)
 
         def stacked(tree: Any, rows: int) -> Any:
             return jax.tree.map(lambda x: jnp.zeros((rows, *x.shape), x.dtype), tree)
 
-        hidden, reports, saved, (loss, token_outputs, _, d_hidden) = jax.eval_shape(one_microbatch, jnp.int32(0))
+        flow, reports, saved, (loss, token_outputs, _, d_flow) = jax.eval_shape(one_microbatch, jnp.int32(0))
         sums = neutral(Sums(loss, stacked(reports, len(self.stage.blocks[0].at))))
         token_outputs = stacked(token_outputs, len(self.batch.tokens.datum))
-        return Carry(gradients, sums, token_outputs, *neutral((hidden, d_hidden)), stacked(saved, depth))
+        return Carry(gradients, sums, token_outputs, *neutral((flow, d_flow)), stacked(saved, depth))
 
     def _forward(self, index: int, now: Pass, context: Context, carry: Carry) -> Carry:
         block = self.stage.blocks[index]
@@ -107,33 +109,31 @@ class Executor:
             return total.at[now.position].set(PAIRWISE[reduction](total[now.position], new))
 
         def run(operand: tuple[Any, Reports, Saved | None]) -> tuple[Any, Reports, Saved | None]:
-            hidden, totals, ring = operand
+            flow, totals, ring = operand
             # The embedding, which is the first block, has no input.
-            hidden, reports, saved = self._run_block(
-                block, self._chunk(self.weights, block, now.chunk), hidden if index else None, context, now.position
+            flow, reports, saved = self._run_block(
+                block, self._chunk(self.weights, block, now.chunk), flow if index else None, context, now.position
             )
             totals = totals | map_statistics(add, {slot: totals[slot] for slot in reports}, reports)
-            return hidden, totals, saved if ring is None or now.place is None else ring.write(now.place, saved)
+            return flow, totals, saved if ring is None or now.place is None else ring.write(now.place, saved)
 
-        hidden, reports, ring = now.run(block.at, run, (carry.hidden, carry.sums.reports, carry.rings[index]))
+        flow, reports, ring = now.run(block.at, run, (carry.flow, carry.sums.reports, carry.rings[index]))
         rings = [*carry.rings[:index], ring, *carry.rings[index + 1 :]]
-        return carry._replace(hidden=hidden, sums=carry.sums._replace(reports=reports), rings=rings)
+        return carry._replace(flow=flow, sums=carry.sums._replace(reports=reports), rings=rings)
 
     def _turn(self, now: Pass, context: Context, carry: Carry) -> Carry:
         """At the last position, score the micro-batch, whose backward pass then starts within this tick."""
 
         def run(operand: tuple[Any, ...]) -> tuple[Any, ...]:
             loss, token_outputs, gradients, _ = operand
-            added, rows, gradients, d_hidden = self._score(gradients, carry.hidden, context, now.microbatch)
+            added, rows, gradients, d_flow = self._score(gradients, carry.flow, context, now.microbatch)
             token_outputs = jax.tree.map(lambda x, new: x.at[now.microbatch].set(new), token_outputs, rows)
-            return fold(loss, added), token_outputs, gradients, d_hidden
+            return fold(loss, added), token_outputs, gradients, d_flow
 
-        operand = carry.sums.loss, carry.token_outputs, self._of_head(carry.gradients), carry.d_hidden
-        loss, token_outputs, own, d_hidden = now.run(self.stage.blocks[0].at[::-1], run, operand)
+        operand = carry.sums.loss, carry.token_outputs, self._of_head(carry.gradients), carry.d_flow
+        loss, token_outputs, own, d_flow = now.run(self.stage.blocks[0].at[::-1], run, operand)
         sums = carry.sums._replace(loss=loss)
-        return carry._replace(
-            gradients=carry.gradients | own, sums=sums, token_outputs=token_outputs, d_hidden=d_hidden
-        )
+        return carry._replace(gradients=carry.gradients | own, sums=sums, token_outputs=token_outputs, d_flow=d_flow)
 
     def _backward(self, index: int, now: Pass, context: Context, carry: Carry) -> Carry:
         block, ring = self.stage.blocks[index], carry.rings[index]
@@ -143,21 +143,25 @@ class Executor:
             if slot in block.parts
         }
 
-        def run(operand: tuple[Tensors, jax.Array]) -> tuple[Tensors, jax.Array]:
-            gradients, d_hidden = operand
+        def run(operand: tuple[Tensors, Flow]) -> tuple[Tensors, Flow]:
+            gradients, d_flow = operand
             saved = ring if now.place is None else ring.read(now.place)
             weights, totals = (self._chunk(view, block, now.chunk) for view in (self.weights, gradients))
-            totals, d_input = self.stage.backward(weights, totals, saved, d_hidden, context, seeds)
-            return self._with_chunk(gradients, totals, now.chunk), d_input if index else d_hidden
+            totals, d_input = self.stage.backward(weights, totals, saved, d_flow, context, seeds)
+            return self._with_chunk(gradients, totals, now.chunk), d_input if index else d_flow
 
         own = {key: carry.gradients[key] for key in block.keys if key in carry.gradients}
-        own, d_hidden = now.run(block.at, run, (own, carry.d_hidden))
-        return carry._replace(gradients=carry.gradients | own, d_hidden=d_hidden)
+        own, d_flow = now.run(block.at, run, (own, carry.d_flow))
+        return carry._replace(gradients=carry.gradients | own, d_flow=d_flow)
 
     def _context(self, microbatch: jax.Array) -> Context:
-        tokens = self.split.own_tokens(jax.tree.map(lambda x: x[microbatch, 0], self.batch.tokens))
+        batch, model = self.batch, self.model
+        tokens, arrays, spans = jax.tree.map(
+            lambda x: x[microbatch, 0], (batch.tokens, batch.patches, batch.patch_spans)
+        )
+        tokens, patches = self.split.own_tokens(tokens), spans and Patches(arrays, spans, self.split.in_runs)
         experts = ExpertSplit(self.head.layout.mesh.shape["expert"])
-        return Context(tokens, self.model.architecture.positional(tokens), self.model.dtype, self.split, experts)
+        return Context(tokens, model.architecture.positional(tokens), model.dtype, self.split, experts, patches)
 
     def _of_head(self, gradients: Tensors) -> Tensors:
         return {key: x for key, x in gradients.items() if key in self.head.keys}
@@ -185,11 +189,12 @@ class Executor:
         head, split, weights, loss_fn = self.head, self.split, self.weights, self.loss_fn
 
         @jax.jit
-        def score(gradients: Tensors, hidden: jax.Array, context: Context, microbatch: jax.Array) -> tuple[Any, ...]:
+        def score(gradients: Tensors, flow: Flow, context: Context, microbatch: jax.Array) -> tuple[Any, ...]:
             per_token = jax.tree.map(lambda x: split.own(x[microbatch, 0]), batch.token_inputs)
             inputs = LossInputs(per_token, batch.pad_values, batch.replicated_inputs)
-            summed, rows = head.score(weights, gradients, hidden, context.tokens, inputs, loss_fn, **settings)
+            summed, rows = head.score(weights, gradients, flow.hidden, context.tokens, inputs, loss_fn, **settings)
             loss = LossSums(summed.loss_sum, context.tokens.weights.sum(), summed.statistics)
-            return loss, rows.outputs, summed.d_weights, rows.d_hidden
+            d_flow = None if rows.d_hidden is None else Flow(rows.d_hidden, tuple(map(jnp.zeros_like, flow.additions)))
+            return loss, rows.outputs, summed.d_weights, d_flow
 
         return score

@@ -1,4 +1,4 @@
-"""The embedding and one stage's run of layers, on one shard's micro-batch."""
+"""The encoder, the embedding and one stage's run of layers, on one shard's micro-batch."""
 
 import dataclasses
 import functools
@@ -10,16 +10,18 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jengine.encoder import Flow
 from jengine.engine.saved import Saved
 from jengine.kernels import cudnn
 from jengine.kernels.matmul import EXPENSIVE
-from jengine.model import Blueprint, Context, Part, Tensors
-from jengine.parallel import fsdp
+from jengine.model import Architecture, Blueprint, Context, Part, Tensors
+from jengine.parallel import fsdp, pipeline
 from jengine.parallel.layout import Split, WeightLayout
 from jengine.parallel.mesh import weight_shards
 from jengine.statistics import Statistic, map_statistics
 
 Recompute = Literal["none", "selective", "full"]
+EMBEDDING = -1
 _MOVES = ("convert_element_type", "broadcast_in_dim", "reshape", "transpose", "gather", "pad")
 
 
@@ -42,9 +44,9 @@ POLICIES: dict[str, Callable[..., bool]] = {
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Block:
-    """The embedding, or neighbouring slots that the same positions fill. A position runs all of a block or none."""
+    """The encoder and embedding, or neighbouring slots that the same positions fill. A position runs all or none."""
 
-    parts: dict[int | None, Part]  # By slot; None for the embedding.
+    parts: dict[int, Part]  # By slot. The embedding is EMBEDDING, and the encoder's parts count up to it.
     at: tuple[bool, ...]
 
     @property
@@ -65,37 +67,44 @@ Reports = dict[int, Report]  # By slot.
 class Stage:
     """`weights` are a block's local tensors of one chunk. Gradients are float32 shards of the same shapes."""
 
-    def __init__(self, layout: WeightLayout, embed: Part, recompute: Recompute) -> None:
+    def __init__(self, layout: WeightLayout, architecture: Architecture, recompute: Recompute) -> None:
         self._layout, self._recompute = layout, recompute
         self._paced = weight_shards(layout.mesh) > 1
-        self.blocks = [Block({None: embed}, tuple(position == 0 for position in range(len(layout.counts))))]
+        first = dict(enumerate([*architecture.encoder, architecture.embed], EMBEDDING - len(architecture.encoder)))
+        self.blocks = [Block(first, tuple(position == 0 for position in range(len(layout.counts))))]
         for at, run in itertools.groupby(enumerate(layout.slots), key=lambda item: item[1].filled):
             self.blocks.append(Block({number: slot.part for number, slot in run}, at))
 
     def forward(
-        self, block: Block, weights: Tensors, hidden: Any, context: Context, position: Any = 0, *, save: bool
-    ) -> tuple[jax.Array, Reports, Saved | None]:
-        def run(sinks: Tensors, hidden: Any) -> tuple[Any, Reports]:
+        self, block: Block, weights: Tensors, flow: Flow | None, context: Context, position: Any = 0, *, save: bool
+    ) -> tuple[Flow, Reports, Saved | None]:
+        parts = {slot: part for slot, part in block.parts.items() if slot >= EMBEDDING or context.patches is not None}
+
+        def run(sinks: Tensors, flow: Any) -> tuple[Any, Reports]:
             reports, own = {}, weights
-            for (slot, part), later in itertools.zip_longest(block.parts.items(), list(block.parts.values())[1:]):
+            for (slot, part), later in itertools.zip_longest(parts.items(), list(parts.values())[1:]):
                 if later is not None and self._paced:
-                    hidden, own, sinks = self._pace(later, hidden, own, sinks)
-                if slot is None:
-                    hidden = self._call(part, own, sinks, context)
+                    flow, own, sinks = self._pace(later, flow, own, sinks)
+                call = functools.partial(self._call, part, own, sinks)
+                if slot < EMBEDDING:
+                    flow = call(flow, context.patches)
+                elif slot == EMBEDDING:
+                    flow = context.join(flow, call(context))
                 else:
-                    output = self._call(part, own, sinks, hidden, self._in_layer(context, slot, position))
-                    hidden, reports[slot] = output.hidden, Report(output.losses, output.statistics)
-            return (hidden, {slot: report.losses for slot, report in reports.items()}, sinks), reports
+                    output = call(flow.hidden, self._in_layer(context, slot, position))
+                    flow = self._after_layer(flow._replace(hidden=output.hidden), slot, position)
+                    reports[slot] = Report(output.losses, output.statistics)
+            return (flow, {slot: report.losses for slot, report in reports.items()}, sinks), reports
 
         if not save:
-            (hidden, *_), reports = run({}, hidden)
-            return hidden, reports, None
+            (result, *_), reports = run({}, flow)
+            return result, reports, None
         sinks = self._sinks(weights)
-        (hidden, *_), pull_back, reports = jax.vjp(run, sinks, hidden, has_aux=True)
-        return hidden, reports, Saved.of(pull_back, (weights, sinks, context))
+        (result, *_), pull_back, reports = jax.vjp(run, sinks, flow, has_aux=True)
+        return result, reports, Saved.of(pull_back, (weights, sinks, context))
 
     def backward(
-        self, weights: Tensors, totals: Tensors, saved: Saved, d_hidden: jax.Array, context: Context, seeds: Any
+        self, weights: Tensors, totals: Tensors, saved: Saved, d_flow: Flow, context: Context, seeds: Any
     ) -> tuple[Tensors, Any]:
         """`totals` plus the gradients of a block's weights, and its input's. `seeds` weigh each slot's own losses.
 
@@ -104,8 +113,14 @@ class Stage:
         """
         sinks = self._sinks(weights)
         summed = {key: x for key, x in totals.items() if not self._layout.placements[key].spec.observed}
-        found, d_input = saved.pull_back((weights, sinks, context))((d_hidden, seeds, sinks | summed))
+        found, d_input = saved.pull_back((weights, sinks, context))((d_flow, seeds, sinks | summed))
         return {key: found[key] if key in summed else jnp.maximum(x, found[key]) for key, x in totals.items()}, d_input
+
+    def send(self, flow: Flow, step: int) -> Flow:
+        """A Flow or its gradient, to a neighbouring stage. Additions that the first position uses up do not travel."""
+        used = self._layout.counts[0]
+        hidden, later = pipeline.send((flow.hidden, flow.additions[used:]), step)
+        return Flow(hidden, (*map(jnp.zeros_like, flow.additions[:used]), *later))
 
     def by_layer(self, reports: Reports) -> Report:
         """From reports with a leading axis of positions: the losses' sums, and statistics in the layers' order."""
@@ -122,20 +137,27 @@ class Stage:
         return Report(losses, statistics)
 
     def _in_layer(self, context: Context, slot: int, position: Any) -> Context:
-        """With only this layer's part of the layer inputs."""
+        """Without the patches, and with only this layer's part of the layer inputs."""
+        context = dataclasses.replace(context, patches=None)
         if not context.tokens.layer_inputs:
             return context
         layer = jnp.array([number or 0 for number in self._layout.slots[slot].layers])[position]
         own = {name: x[:, layer] for name, x in context.tokens.layer_inputs.items()}
         return dataclasses.replace(context, tokens=dataclasses.replace(context.tokens, layer_inputs=own))
 
-    def _pace(self, later: Part, hidden: jax.Array, weights: Tensors, sinks: Tensors) -> tuple[Any, Tensors, Tensors]:
+    def _after_layer(self, flow: Flow, slot: int, position: Any) -> Flow:
+        for at, layer in enumerate(self._layout.slots[slot].layers):
+            if layer is not None and layer < len(flow.additions):
+                flow = flow._replace(hidden=flow.hidden + (position == at) * flow.additions[layer])
+        return flow
+
+    def _pace(self, later: Part, hidden: Any, weights: Tensors, sinks: Tensors) -> tuple[Any, Tensors, Tensors]:
         """Let a layer's weights and gradients travel while the layer before it runs, and no longer."""
         keys = later.names.values()
         # A pipeline would take weights that were held back for activations, and save them. Its blocks are short.
         held = {key: weights[key] for key in keys if self._layout.stages == 1}
         hidden, held, paced = fsdp.in_step(hidden, held, {key: sinks[key] for key in keys if key in sinks})
-        return hidden, weights | jax.lax.stop_gradient(held), sinks | paced
+        return hidden, weights | held, sinks | paced
 
     def _sinks(self, weights: Tensors) -> Tensors:
         """What gradients flow to. They are zeros, which the forward pass never reads."""

@@ -68,7 +68,9 @@ def _log_choices(plain: Architecture, recipe: Recipe, device: Any) -> None:
     tensors = [item for layer in plain.layers for item in layer.blueprint.tensors if len(item[1].shape) > 1]
     narrow = listed(path for path, spec in tensors if _eligible(spec))
     wide = listed(path for path, spec in tensors if not _eligible(spec) and "_adapter." not in path)
-    wide += ["the adapters"] * bool(plain.adapters) + ["the embedding", "the head"]
+    wide += (
+        ["the adapters"] * bool(plain.adapters) + ["the encoder"] * bool(plain.encoder) + ["the embedding", "the head"]
+    )
     scaling = "delayed" if recipe.delayed else "current"
     logger.info("in FP8, with %s scaling: %s. Not in FP8: %s", scaling, ", ".join(narrow), ", ".join(wide))
     if not fp8.has_hardware(device):

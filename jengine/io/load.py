@@ -1,7 +1,7 @@
 """load_model."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from jengine.errors import ConfigError, require_choice
 from jengine.fp8.convert import RECIPES, with_fp8
+from jengine.freeze import with_frozen
 from jengine.heads import with_heads
 from jengine.io.hub import WEIGHT_FILES, locate
 from jengine.io.model_config import read_config
@@ -28,6 +29,7 @@ def load_model(
     fp8: str | None = None,
     lora: Lora | str | os.PathLike[str] | None = None,
     heads: Mapping[str, Any] | None = None,
+    freeze: str | Sequence[str] = (),
     kernels: str = "auto",
     **config_overrides: Any,
 ) -> Model:
@@ -35,8 +37,9 @@ def load_model(
 
     `dtype` is the compute type: by default bfloat16 on a GPU and float32 on a CPU. `pretrained=False` needs only
     config.json and gives random weights. `lora` freezes the model and adds a new adapter, or PEFT's from a folder or
-    the Hub. `heads` are Flax NNX modules on the final hidden states. `fp8` is "delayed" or "current" scaling, and
-    `kernels="te"` selects Transformer Engine. Other keywords override keys of config.json.
+    the Hub. `heads` are Flax NNX modules on the final hidden states. `freeze` are patterns of the names of tensors that
+    do not train. `fp8` is "delayed" or "current" scaling, and `kernels="te"` selects Transformer Engine. Other
+    keywords override keys of config.json.
     """
     if fp8 is not None:
         require_choice("fp8", fp8, RECIPES)
@@ -51,7 +54,7 @@ def load_model(
     folder = locate(name_or_folder)
     overrides = config_overrides if isinstance(lora, Lora | None) else read_overrides(lora) | config_overrides
     config, family = read_config(folder, overrides)
-    architecture = base = family.build({**family.defaults, **config})
+    architecture = base = family.build(family.with_defaults(config))
     preset: dict[str, Any] = {}
     if isinstance(lora, Lora):
         architecture = with_adapters(base, lora)
@@ -60,9 +63,10 @@ def load_model(
     if heads is not None:
         architecture, weights = with_heads(architecture, heads)
         preset |= weights
+    architecture = with_frozen(architecture, freeze)
     if fp8 is not None:
         recipe = Recipe(fp8 == "delayed", transformer_engine.product if kernels == "te" else product)
-        architecture = with_fp8(architecture, recipe, config.get("bos_token_id"))
+        architecture = with_fp8(architecture, recipe, config.get("text_config", config).get("bos_token_id"))
     # The weights are downloaded last, once the config is known to be usable.
     source = SafetensorsSource(locate(name_or_folder, WEIGHT_FILES), base) if pretrained else None
     return Model(str(name_or_folder), config, architecture, dtype, folder, source, lora, preset, overrides, kernels)

@@ -17,17 +17,37 @@ def read_config(folder: Path, overrides: Mapping[str, Any]) -> tuple[dict[str, A
     stored = read_json(folder / "config.json")
     family = _family(overrides.get("model_type", stored.get("model_type")))
     stored, overrides = (_renamed(config, family.synonyms) for config in (stored, overrides))
-    known = {*stored, *family.defaults, *_ROPE_KEYS}
-    for key in overrides.keys() - known:
-        raise ConfigError(f"the model's config has no key {key!r}; {suggest(key, known)}")
-    config = {key: value for key, value in (stored | dict(overrides)).items() if key not in _ROPE_KEYS}
-    config |= _rope(stored) | _rope(overrides)
+    for key in overrides.keys() - {*stored, *family.defaults}:
+        for section in (name for name, defaults in family.sections.items() if key in defaults):
+            raise ConfigError(f"the model's config has {key!r} within {section}; pass {section}={{{key!r}: ...}}")
+    config = _merged("config", stored, overrides, family.defaults)
+    for name, defaults in family.sections.items():
+        config[name] = _merged(name, _section(stored, name), _section(overrides, name), defaults)
     if config.get("quantization_config"):
         raise ConfigError("quantization_config: quantised checkpoints are not supported; use the unquantised model")
+    return config, family
+
+
+def _section(config: Mapping[str, Any], name: str) -> dict[str, Any]:
+    if not isinstance(config.get(name), Mapping | None):
+        raise ConfigError(f"{name}: expected a dict, got {config[name]!r}")
+    return dict(config.get(name) or {})
+
+
+def _merged(
+    name: str, stored: dict[str, Any], overrides: dict[str, Any], defaults: Mapping[str, Any]
+) -> dict[str, Any]:
+    of_rope = _ROPE_KEYS if "rope_theta" in defaults else ()
+    known = {*stored, *defaults, *of_rope}
+    for key in overrides.keys() - known:
+        raise ConfigError(f"the model's {name} has no key {key!r}; {suggest(key, known)}")
+    config = {key: value for key, value in (stored | overrides).items() if key not in of_rope}
+    if of_rope:
+        config |= _rope(stored) | _rope(overrides)
     kinds, depth = config.get("layer_types"), overrides.get("num_hidden_layers")
     if isinstance(kinds, list) and isinstance(depth, int) and all(kind == kinds[0] for kind in kinds):
         config["layer_types"] = kinds[:1] * depth  # transformers refuses a list of another length.
-    return config, family
+    return config
 
 
 def _family(model_type: Any) -> Family:

@@ -45,3 +45,7 @@ def _backward(saved: Arrays, dy: jax.Array) -> Arrays:
 
 
 _fused.defvjp(_forward, _backward)
+
+
+def gelu(x: jax.Array, *, approximate: bool) -> jax.Array:
+    return keeping_inputs(lambda x: jax.nn.gelu(x.astype(jnp.float32), approximate).astype(x.dtype))(x)

@@ -1,4 +1,4 @@
-"""RMS norm over the last axis, with a float32 weight."""
+"""Norms over the last axis, with float32 weights."""
 
 import functools
 from typing import Any
@@ -22,6 +22,15 @@ def rms_norm(x: jax.Array, weight: jax.Array, eps: float, rotation: Rotation | N
 def rms_norm_and_residual(x: jax.Array, weight: jax.Array, eps: float) -> tuple[jax.Array, jax.Array]:
     """The norm, and `x` itself. The residual path goes on from that, so that one kernel adds up both gradients."""
     return _fused(eps, True, x, weight, None) if _fuses(x, None) else (rms_norm(x, weight, eps), x)
+
+
+def layer_norm(x: jax.Array, weight: jax.Array, bias: jax.Array, eps: float) -> jax.Array:
+    def norm(x: jax.Array, weight: jax.Array, bias: jax.Array) -> jax.Array:
+        wide = x.astype(jnp.float32)
+        centred = wide - wide.mean(axis=-1, keepdims=True)
+        return (_norm(eps, centred, weight) + jnp.broadcast_to(bias, x.shape)).astype(x.dtype)
+
+    return keeping_inputs(norm)(x, weight, bias)
 
 
 def _norm(eps: float, x: jax.Array, weight: jax.Array) -> jax.Array:

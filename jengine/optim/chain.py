@@ -11,6 +11,7 @@ from jengine.model import Architecture, Tensors
 from jengine.optim import hyperparameters
 from jengine.optim.clip import clip_by_known_norm
 from jengine.optim.normalize import divide, divide_by_weight_sum
+from jengine.optim.rates import scale_by_name
 from jengine.optim.scheduled import with_scheduled_overrides
 from jengine.optim.skip import keep_if, skip_reason
 from jengine.optim.trainable import on_trainable
@@ -32,14 +33,17 @@ class Chain:
         architecture: Architecture,
         max_grad_norm: float | None,
         skip_grad_norm: float | None,
+        rate_scales: Mapping[str, float] | None = None,
     ) -> None:
         self._skip_grad_norm, self._trainable = skip_grad_norm, frozenset(architecture.trainable)
         self._derived = architecture.derived
+        self._frozen = [name for name, spec in architecture.tensors.items() if spec.frozen]
         # Named links keep their place in a checkpoint when others come or go.
         self._chain = optax.named_chain(
             ("normalize", divide_by_weight_sum()),
             ("clip", clip_by_known_norm(max_grad_norm)),
             ("optimizer", on_trainable(optimizer, architecture.trainable)),
+            ("rates", scale_by_name({} if rate_scales is None else rate_scales, architecture)),
             *architecture.links.items(),
         )
 
@@ -70,6 +74,7 @@ class Chain:
         learning_rate = hyperparameters.learning_rate(new_state)
         # A derived tensor's link gives its value: adding a difference would lose a small one after a large one.
         moved = optax.apply_updates(params, updates) | {name: updates[name] for name in self._derived}
+        moved |= {name: params[name] for name in self._frozen}  # Adding 0 would turn -0.0 into 0.0.
         new = moved, hyperparameters.undo_override(new_state, opt_state, overrides)
         # A rate that is not finite spoils every update, so the smallest shows it without another pass over them all.
         finite = jnp.isfinite(min((updates[name] for name in gradients), key=jnp.size)).all()

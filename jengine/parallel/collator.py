@@ -7,22 +7,25 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jengine.batching.batch import Batch
 from jengine.batching.collate import Roster, collate, fill, layer_forms, shape_of
+from jengine.batching.media import Media
 from jengine.batching.packing import Bins
 from jengine.batching.samples import Accepted, Field, Sample, check_datums, check_like, fingerprint
 from jengine.batching.shapes import Planner, Shape
 from jengine.datum import Datum, Layout
 from jengine.errors import DatumError
-from jengine.parallel.group import Group
+from jengine.parallel.group import Group, place
 from jengine.parallel.mesh import BATCH_AXES
 
 BY_SHARD = P(None, BATCH_AXES)
-BATCH_PARTITIONS = Batch(BY_SHARD, BY_SHARD, P(), P(), P(), P(), P())  # type: ignore[arg-type]
+_BY_STAGE = P(None, BATCH_AXES, ("pipeline", "context"))
+BATCH_PARTITIONS = Batch(BY_SHARD, BY_SHARD, P(), P(), P(), P(), P(), _BY_STAGE, BY_SHARD)  # type: ignore[arg-type]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,15 +41,36 @@ class Collator:
     def shardings(self) -> Batch:
         return jax.tree.map(lambda spec: NamedSharding(self.mesh, spec), BATCH_PARTITIONS)
 
+    def place(self, batch: Batch) -> Batch:
+        """On the mesh. Nothing is copied to the later stages' part of the patches."""
+        shardings: Any = self.shardings
+        if self.planner.stages == 1 or not batch.patches:
+            return place(batch, shardings)
+        patches = {name: self._on_first_stage(x, shardings.patches) for name, x in batch.patches.items()}
+        return dataclasses.replace(place(dataclasses.replace(batch, patches={}), shardings), patches=patches)
+
+    def _on_first_stage(self, x: Any, sharding: NamedSharding) -> jax.Array:
+        parts, first = [], self._first_stage
+        for device, index in sharding.addressable_devices_indices_map(x.shape).items():
+            with jax.core.eval_context(), jax.default_device(device):
+                parts.append(
+                    jax.device_put(x[index] if device in first else jnp.zeros(x[index].shape, x.dtype), device)
+                )
+        return jax.make_array_from_single_device_arrays(x.shape, sharding, parts)
+
+    @property
+    def _first_stage(self) -> set[Any]:
+        return set(self.mesh.devices.take(0, self.mesh.axis_names.index("pipeline")).flat)
+
     def on_host(self, datums: Sequence[Datum], like: Batch | None = None) -> Batch:
         """A Batch of NumPy arrays, in which only the shards of this process's devices need be filled."""
         if self.group.alone:
             return collate(check_datums(datums, self.accepted), self.planner, like)
         shape = self.group.together(lambda: shape_of(like, self.planner.shards)) if like is not None else None
         roster = self._roster(datums, shape)
-        arrangement = self.planner.arrange(roster.lengths, shape)
+        arrangement = self.planner.arrange(roster.lengths, shape, roster.patches)
         roster = roster._replace(samples=self._trade(roster, arrangement.bins))
-        return fill(roster, arrangement, self.planner.shards, like)
+        return fill(roster, arrangement, self.planner, like)
 
     def fingerprint(self, datums: Sequence[Datum]) -> np.uint32:
         """Check the Datums of a call, and give the fingerprint that its Batch will have."""
@@ -65,7 +89,9 @@ class Collator:
             lengths = [len(sample.input_ids) for sample in samples]
             self.planner.check_lengths(lengths, like)
             form = _form(samples[0]) if samples else None
-            return {"lengths": np.array(lengths, np.int32), "form": form, "layer_forms": layer_forms(samples)}
+            sizes = {"lengths": lengths, "patches": [sample.patches for sample in samples]}
+            arrays = {name: np.array(x, np.int32) for name, x in sizes.items()}
+            return {**arrays, "form": form, "layer_forms": layer_forms(samples)}
 
         found = dict(zip(self.group.members, self.group.gather(check_own), strict=True))
         # A one-token Datum fits two layouts, so a process with a longer one decides.
@@ -81,10 +107,12 @@ class Collator:
         mark = zlib.crc32(np.array(self.group.gather(check_against_anchor), np.uint32).tobytes())
         counts = np.zeros(jax.process_count(), np.int32)
         counts[list(found)] = [len(own["lengths"]) for own in found.values()]
-        lengths = np.concatenate([own["lengths"] for own in found.values()]).tolist()
+        lengths, patches = (
+            np.concatenate([x[name] for x in found.values()]).tolist() for name in ("lengths", "patches")
+        )
         held = dict(enumerate(samples, int(counts[: self.group.own].sum())))
         forms = {name: x for own in found.values() for name, x in own["layer_forms"].items()}
-        return Roster(lengths, held, template, counts, np.uint32(mark), forms)
+        return Roster(lengths, patches, held, template, counts, np.uint32(mark), forms)
 
     def _trade(self, roster: Roster, bins: Bins) -> dict[int, Sample]:
         """The samples that this process's devices train on."""
@@ -93,23 +121,35 @@ class Collator:
         rows: Any = NamedSharding(self.mesh, P(BATCH_AXES)).devices_indices_map((shards,))
         for device, (row,) in rows.items():
             holders[row.start or 0].add(device.process_index)
+        encoders = {(rows[device][0].start or 0, device.process_index) for device in self._first_stage}
         owners = np.repeat(np.arange(len(roster.counts)), roster.counts).tolist()
         routes = [
-            (index, holder) for n, members in enumerate(bins) for index in members for holder in holders[n % shards]
+            (index, holder, (n % shards, holder) in encoders)
+            for n, members in enumerate(bins)
+            for index in members
+            for holder in holders[n % shards]
         ]
         outgoing = collections.defaultdict(list)
-        for index, holder in routes:
+        for index, holder, encodes in routes:
             if owners[index] == own != holder:
                 sample = roster.samples[index]
                 values = {name: x for name, x in sample.values.items() if not _replicated(sample, name)}
-                outgoing[holder].append([index, sample.input_ids, values, sample.layer_inputs])
-        senders = {owners[index] for index, holder in routes if holder == own != owners[index]}
+                media = sample.media and self._as_message(sample.media, encodes)
+                outgoing[holder].append([index, sample.input_ids, values, sample.layer_inputs, media])
+        senders = {owners[index] for index, holder, _ in routes if holder == own != owners[index]}
         received = (item for message in self.group.trade(outgoing, senders) for item in message)
         others = {
-            index: dataclasses.replace(roster.template, input_ids=ids, values=values, layer_inputs=layer_inputs)
-            for index, ids, values, layer_inputs in received
+            index: dataclasses.replace(
+                roster.template, input_ids=ids, values=values, layer_inputs=layer_inputs, media=media and Media(*media)
+            )
+            for index, ids, values, layer_inputs, media in received
         }
         return {**roster.samples, **others}
+
+    def _as_message(self, media: Media, with_arrays: bool) -> list[Any]:
+        assert self.planner.media is not None
+        forms = self.planner.media.forms if with_arrays else {}
+        return list(media._replace(arrays={name: media.arrays[name].astype(kind) for name, (kind, _) in forms.items()}))
 
 
 def _replicated(sample: Sample, name: str) -> bool:

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import logging
 import math
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import jax
@@ -107,11 +108,24 @@ class ContextSplit:
         if self.shards == 1:
             return self.kernel.apply(q, k, v, segments, scale)
         if self.strategy == "all_to_all":
-            return self._over_heads(q, k, v, segments, scale)
+            return self._over_heads(q, k, v, lambda q, k, v: self.kernel.apply(q, k, v, segments, scale))
         spans = Spans(*map(self.own, Spans.causal(segments, len(q) * self.shards)))
         return self.kernel.over_spans(q, self.whole(k), self.whole(v), spans, scale)
 
-    def _over_heads(self, q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array, scale: float) -> jax.Array:
+    @property
+    def in_runs(self) -> "ContextSplit":
+        """The split of patches, of which each shard holds one run. All-to-all balances images of any size."""
+        return dataclasses.replace(self, strategy="all_to_all")
+
+    def over_spans(self, q: jax.Array, k: jax.Array, v: jax.Array, spans: Spans, scale: float) -> jax.Array:
+        """As `Attention.over_spans`, for a split `in_runs`. `spans` are those of every shard's queries."""
+
+        def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+            return self.kernel.over_spans(q, k, v, spans, scale)
+
+        return attend(q, k, v) if self.shards == 1 else self._over_heads(q, k, v, attend)
+
+    def _over_heads(self, q: jax.Array, k: jax.Array, v: jax.Array, attend: Callable[..., jax.Array]) -> jax.Array:
         """Trade some tokens of every head for every token of some heads, attend, and trade back."""
         (tokens, heads, _), key_heads = q.shape, k.shape[1]
         share = HeadShare.of(heads, key_heads, self.shards)
@@ -124,7 +138,7 @@ class ContextSplit:
 
         q = _pad(q.reshape(tokens, key_heads, group, -1), 2, slots).reshape(tokens, key_heads * slots, -1)
         k, v = (deal(jnp.repeat(x, share.copies, axis=1), share.keys) for x in (k, v))
-        out = self.kernel.apply(deal(q, share.queries), k, v, segments, scale)
+        out = attend(deal(q, share.queries), k, v)
         out = lax.all_to_all(out, "context", 0, 1, tiled=True)[:, : key_heads * slots]
         return out.reshape(tokens, key_heads, slots, -1)[:, :, :group].reshape(tokens, heads, -1)
 

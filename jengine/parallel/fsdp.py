@@ -5,11 +5,13 @@ import functools
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 from jax.sharding import Mesh
 
 from jengine.model import Tensors
 from jengine.parallel.layout import Placement, Split
 from jengine.parallel.mesh import AXES
+from jengine.statistics import Tree
 
 GATHER_PRIMITIVE = "all_gather"
 
@@ -39,23 +41,37 @@ gather_trainable.defvjp(
 )
 
 
-@jax.custom_vjp
-def in_step(hidden: jax.Array, weights: Tensors, sinks: Tensors) -> tuple[jax.Array, Tensors, Tensors]:
+def in_step(hidden: Tree, weights: Tensors, sinks: Tensors) -> tuple[Tree, Tensors, Tensors]:
     """The identity, but `weights` are not gathered before `hidden` is there, nor `sinks` reduced after its gradient.
 
     XLA's latency-hiding scheduler otherwise gathers dozens of layers early, and leaves every layer's weight gradients
     to the end, keeping their inputs until then.
     """
+    paced, weights, sinks = _barrier(hidden, weights, sinks)
+    return jax.tree.map(_constant_like, paced, hidden), lax.stop_gradient(weights), sinks
+
+
+@jax.custom_vjp
+def _barrier(hidden: Tree, weights: Tensors, sinks: Tensors) -> tuple[Tree, Tensors, Tensors]:
     hidden, weights = lax.optimization_barrier((hidden, weights))
     return hidden, weights, sinks
 
 
-def _reduce_in_step(_: None, gradients: tuple[jax.Array, Tensors, Tensors]) -> tuple[jax.Array, None, Tensors]:
+def _reduce_in_step(_: None, gradients: tuple[Tree, Tensors, Tensors]) -> tuple[Tree, None, Tensors]:
     d_hidden, d_sinks = lax.optimization_barrier((gradients[0], gradients[2]))
     return d_hidden, None, d_sinks
 
 
-in_step.defvjp(lambda *inputs: (in_step.fun(*inputs), None), _reduce_in_step)
+_barrier.defvjp(lambda *inputs: (_barrier.fun(*inputs), None), _reduce_in_step)
+
+
+@jax.custom_jvp
+def _constant_like(x: jax.Array, original: jax.Array) -> jax.Array:
+    """`x`, with a gradient only if `original` has one. A barrier would give a frozen encoder a backward pass."""
+    return x
+
+
+_constant_like.defjvp(lambda xs, ds: (xs[0], ds[1] if isinstance(ds[1], SymbolicZero) else ds[0]), symbolic_zeros=True)
 
 
 def open_sum(gradient: jax.Array, placement: Placement, mesh: Mesh) -> jax.Array:

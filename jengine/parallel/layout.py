@@ -1,8 +1,8 @@
 """The two views of the weights.
 
 The logical view has one tensor for each of the model's names, in its own shape, on every mesh. Optax and checkpoints
-see only that. The compute view is what the step reads: the embedding and head under their names, and the layers as
-slots, each tensor with a leading axis over the pipeline's stages and, within a stage, its chunks. A fixed
+see only that. The compute view is what the step reads: the encoder, embedding and head under their names, and the
+layers as slots, each tensor with a leading axis over the pipeline's stages and, within a stage, its chunks. A fixed
 tensor, such as LoRA's base, lies in the compute view alone.
 """
 
@@ -92,7 +92,7 @@ class WeightLayout:
         self.masters = [name for name, spec in self.tensors.items() if not spec.fixed]
         self.placements: dict[str, Placement] = {}
         self.slots: list[Slot] = []
-        for part in (architecture.embed, architecture.head, *architecture.heads.values()):
+        for part in (*architecture.encoder, architecture.embed, architecture.head, *architecture.heads.values()):
             for name in part.names.values():
                 self._place(name, self.tensors[name], (name,), staged=False)
         for filling in fill_slots(architecture.layers, self.counts):

@@ -96,7 +96,7 @@ def bytes_a_token(run: Run, recompute: Recompute) -> dict[Blueprint, float]:
 @functools.lru_cache(maxsize=64)
 def _probe(model: Model, recompute: Recompute, count: int, expert_shards: int) -> dict[Blueprint, float]:
     alone, architecture = Run(model, {}, 1, count), model.architecture
-    stage = Stage(alone.layout, architecture.embed, recompute)
+    stage = Stage(alone.layout, architecture, recompute)
     slots = {slot.part.blueprint: number for number, slot in enumerate(alone.layout.slots)}
 
     def saved() -> list[Any]:

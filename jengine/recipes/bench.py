@@ -62,21 +62,18 @@ def bench(
     run = jax.jit(step, donate_argnums=0, compiler_options=engine.compiler_options) if own_jit else step
     # Lengths have a generator of their own, so that they are those which the peers are timed on.
     length_rng, token_rng = np.random.default_rng(0), np.random.default_rng(1)
-    saved = 0 if workload.lora is None else architecture.flops_per_token(0) / 3  # A frozen weight has no gradient.
     seconds, rates, flops, padding = [], [], [], []
     with _CompileTimer() as compiling:
         for _ in range(steps):
             lengths = np.concatenate([workload.lengths(length_rng) for _ in devices]).clip(1, max_length)
-            datums = workload.datums(lengths, architecture.vocab_size, token_rng)
+            datums = workload.datums(lengths, model, token_rng)
             start = time.perf_counter()
             state, result = jax.block_until_ready(run(state, engine.collate(datums)))
             seconds.append(time.perf_counter() - start)
             if result.skipped:
                 raise RuntimeError(f"a step was skipped with reason {result.skip_reason}, so the figures are void")
             rates.append(int(lengths.sum()) / seconds[-1])
-            # Causal attention counts as half.
-            total = sum(n * (architecture.flops_per_token(n / 2) - saved) for n in lengths.tolist())
-            flops.append(total / seconds[-1])
+            flops.append(architecture.flops(result.info.data) / seconds[-1])
             padding.append(float(result.info["padding_share"]))
     peaks = [stats["peak_bytes_in_use"] for device in devices if (stats := device.memory_stats())]
     return {

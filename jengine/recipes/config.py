@@ -10,7 +10,7 @@ from jengine.recipes.fields import Beta, Count, Integer, Location, Name, Number,
 
 
 def _listed(value: Any) -> Any:
-    return [] if value is None else [value] if isinstance(value, int) else value
+    return [] if value is None else [value] if isinstance(value, int | str) else value
 
 
 class LoraConfig(Section):
@@ -28,6 +28,7 @@ class ModelConfig(Section):
     pretrained: bool = True
     lora: LoraConfig | None = None
     adapter: Name | None = None
+    freeze: Annotated[list[str], BeforeValidator(_listed)] = Field(default_factory=list)
     overrides: dict[str, Any] = Field(default_factory=dict)
 
 
@@ -49,6 +50,7 @@ class TrainConfig(Section):
 class OptimizerConfig(Section):
     name: Literal["adamw", "muon"] = "adamw"
     learning_rate: Number = 2e-5
+    learning_rate_scales: dict[str, Positive] = Field(default_factory=dict)
     warmup_steps: Annotated[Integer, Field(ge=0)] | None = None
     decay: Literal["cosine", "linear", "constant"] = "cosine"
     final_ratio: Annotated[Number, Field(le=1)] = 0.1

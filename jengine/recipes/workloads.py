@@ -1,14 +1,17 @@
 """The benchmark's workloads: a model's shape and the samples of one optimizer step."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from jengine.batching.media import PIXELS
 from jengine.datum import Datum
 from jengine.engine.stage import Recompute
 from jengine.lora import Lora
+from jengine.model import Model
 
 QWEN3_1_7B = {
     "model_type": "qwen3",
@@ -41,6 +44,20 @@ QWEN3_30B_A3B = QWEN3_1_7B | {
     "router_aux_loss_coef": 0.001,
     "tie_word_embeddings": False,
 }
+QWEN3_VL_2B: dict[str, Any] = {
+    "model_type": "qwen3_vl",
+    "text_config": QWEN3_1_7B | {"model_type": "qwen3_vl_text", "rope_theta": 5e6},
+    "vision_config": {
+        "depth": 24,
+        "hidden_size": 1024,
+        "intermediate_size": 4096,
+        "num_heads": 16,
+        "out_hidden_size": 2048,
+        "deepstack_visual_indexes": [5, 11, 17],
+    },
+    "image_token_id": 151655,
+    "video_token_id": 151656,
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,11 +70,25 @@ class Workload:
     lora: Lora | None = None
     fp8: str | None = None
 
-    def datums(self, lengths: np.ndarray, vocab_size: int, rng: np.random.Generator) -> list[Datum]:
-        return [
-            Datum.from_tokens(rng.integers(vocab_size, size=n + 1), np.arange(n) >= int(n * self.unweighted_share))
+    def datums(self, lengths: np.ndarray, model: Model, rng: np.random.Generator) -> list[Datum]:
+        ids = min(
+            model.architecture.vocab_size, *(model.config.get(f"{x}_token_id", math.inf) for x in ("image", "video"))
+        )
+        datums = [
+            Datum.from_tokens(rng.integers(ids, size=n + 1), np.arange(n) >= int(n * self.unweighted_share))
             for n in lengths
         ]
+        return [_with_image(datum, model, rng) for datum in datums]
+
+
+def _with_image(datum: Datum, model: Model, rng: np.random.Generator) -> Datum:
+    """For a model that takes one, a square image over a quarter of the tokens: 512 x 512 pixels of 1,024 tokens."""
+    ids, media = datum.model_inputs["input_ids"].copy(), model.architecture.media
+    if media is None or not (tokens := math.isqrt(len(ids) // 4) ** 2):
+        return datum
+    ids[1 : 1 + tokens], side = model.config["image_token_id"], math.isqrt(tokens * media.merge)
+    pixels = rng.standard_normal((side**2, *media.forms[PIXELS][1]), np.float32)
+    return Datum({"input_ids": ids, "pixel_values": pixels, "image_grid_thw": [(1, side, side)]}, datum.loss_fn_inputs)
 
 
 WORKLOADS = {
@@ -66,6 +97,7 @@ WORKLOADS = {
     "chat": Workload(QWEN3_1_7B, 8192, lambda rng: np.clip(rng.lognormal(6.3, 1, 80), 16, 4096).astype(int), 0.5),
     "moe": Workload(QWEN3_30B_A3B | {"num_hidden_layers": 4}, 16384, lambda _: np.full(16, 4096)),
     "lora": Workload(QWEN3_8B, 8192, lambda _: np.full(8, 4096), lora=Lora(rank=16, alpha=32)),
+    "vlm": Workload(QWEN3_VL_2B, 8192, lambda _: np.full(64, 1024), 0.5),
     "short": Workload(QWEN3_1_7B, 8192, lambda _: np.full(1024, 64), 0.5),
     "long": Workload(QWEN3_1_7B, 131072, lambda _: np.full(1, 131072), recompute="full"),
 }

@@ -129,6 +129,12 @@ def _check_prompts(prompts: Any, model: Model, max_tokens: int) -> list[np.ndarr
     ):
         raise DatumError(f"prompts: expected a list with a list of token ids for each prompt, got {prompts!r:.80}")
     checked = [check_ids(f"prompts[{n}]", ids, model.architecture.vocab_size) for n, ids in enumerate(prompts)]
+    if (media := model.architecture.media) is not None:
+        for number, ids in enumerate(checked):
+            try:
+                media.read(ids, {})
+            except DatumError as error:
+                raise DatumError(f"prompts[{number}]: sample takes text only, and {error}") from None
     if (length := max(map(len, checked)) + max_tokens) > MAX_LENGTH:
         raise DatumError(f"prompts: expected at most {MAX_LENGTH:,} tokens with max_tokens, got {length:,}")
     return checked

@@ -29,7 +29,7 @@ def compile_verb(engine, datums, verb):
     """The compiled text, and the GiB that a device needs."""
     batch = jax.tree.map(
         lambda sharding, part: jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), part),
-        engine._batch_shardings,
+        engine._collator.shardings,
         engine._collate_on_host(datums),
     )
     step = {

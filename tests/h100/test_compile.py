@@ -11,7 +11,7 @@ from compiling import CONFIGS, MARKS, USABLE_GIB, cards, compile_verb
 
 import jengine
 from jengine.recipes.load_config import load_config
-from jengine.recipes.workloads import QWEN3_1_7B, QWEN3_8B, WORKLOADS
+from jengine.recipes.workloads import QWEN3_1_7B, QWEN3_8B, QWEN3_VL_2B, WORKLOADS
 from support import write_config
 
 pytestmark = MARKS
@@ -22,7 +22,7 @@ def compile_for_h100(folder, config, workload, *, devices=1, verb="forward_backw
     options = {"dtype": "bfloat16", "lora": workload.lora, "fp8": workload.fp8}
     model = jengine.load_model(write_config(folder, config), pretrained=False, **options)
     engine = jengine.Engine(model, optax.adamw(1e-5), mesh=jengine.make_mesh(devices=cards(devices)), **settings)
-    return compile_verb(engine, workload.datums(workload.lengths(rng), 1000, rng), verb)
+    return compile_verb(engine, workload.datums(workload.lengths(rng), model, rng), verb)
 
 
 def cudnn_calls(text):
@@ -100,6 +100,18 @@ def test_the_lora_step_makes_no_gradient_of_its_base(tmp_path):
     text, _ = compile_for_h100(tmp_path, QWEN3_8B | {"num_hidden_layers": 2}, "lora", recompute="none")
     gradients = re.findall(r'= \(f32\[(\d+),(\d+)\].*custom_call_target="__cublas', text)
     assert len(gradients) == 2 * 7 * 2 and all("16" in shape for shape in gradients)
+
+
+def test_the_vision_tower_runs_on_the_hopper_kernel_and_adds_its_gradients_inside_the_products(tmp_path):
+    config = QWEN3_VL_2B | {
+        "text_config": QWEN3_VL_2B["text_config"] | {"num_hidden_layers": 1},
+        "vision_config": QWEN3_VL_2B["vision_config"] | {"depth": 2, "deepstack_visual_indexes": [0]},
+    }
+    text, _ = compile_for_h100(tmp_path, config, "vlm", recompute="none")
+    assert kernel_calls(text, "attention") == (3, 3) and text.count(" sort(") == 4
+    products = re.findall(r'= \(f32\[\d+,\d+\].*custom_call_target="__cublas.*', text)
+    of_tower = [line for line in products if re.search(r"/(tower|projector)/", line)]
+    assert len(of_tower) == 2 * 4 + 2 * 2 and all('"beta":1' in line for line in of_tower)
 
 
 def test_one_sample_of_131072_tokens_fits(tmp_path):

@@ -29,6 +29,7 @@ _KEYS = {
 class Rope:
     frequencies: np.ndarray
     amplitude: float = 1.0
+    axes: np.ndarray | None = None  # Which of a token's several positions each frequency turns with.
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], head_width: int) -> "Rope":
@@ -51,7 +52,10 @@ class Rope:
     def __call__(self, tokens: Tokens) -> Rotation:
         """Angles are float32: bfloat16 cannot tell 256 from 257."""
         signed = np.stack([-self.frequencies, self.frequencies]).astype(np.float32)
-        angles = tokens.positions.astype(jnp.float32)[:, None, None, None] * signed[None, None]
+        positions = tokens.positions[:, None]
+        if self.axes is not None and tokens.position_shifts is not None:
+            positions = positions + tokens.position_shifts[:, self.axes]
+        angles = positions.astype(jnp.float32)[:, None, None] * signed[None, None]
         return self.amplitude * jnp.cos(angles), self.amplitude * jnp.sin(angles)
 
 

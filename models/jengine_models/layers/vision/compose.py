@@ -1,0 +1,77 @@
+"""A vision tower and its projectors, in front of a language model."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jengine.batching.batch import Batch
+from jengine.errors import ConfigError
+from jengine.info import ComposeDataBatchInfo, token_totals
+from jengine.model import Architecture, Blueprint, Part
+from jengine_models.layers.config import count
+from jengine_models.layers.vision.tower import TowerConfig
+
+
+def text_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    """As in transformers, the outer config says whether the head is tied."""
+    text, tied = config["text_config"], config["tie_word_embeddings"]
+    return {**text} if tied is None else {**text, "tie_word_embeddings": tied}
+
+
+def token_id(config: Mapping[str, Any], key: str, language: Architecture) -> int:
+    if (found := count(config, key, least=0)) >= language.vocab_size:
+        raise ConfigError(f"{key}: expected an id below vocab_size={language.vocab_size}, got {found}")
+    return found
+
+
+def named(blueprint: Blueprint, prefix: str, names: Mapping[str, str]) -> Part:
+    """`names` are a checkpoint's for the module's tensors or their owners, where they differ."""
+
+    def stored(path: str) -> str:
+        owner, _, tensor = path.rpartition(".")
+        return names.get(path) or f"{names.get(owner, owner)}.{tensor}"
+
+    return Part(blueprint, {path: f"{prefix}.{stored(path)}" for path, _ in blueprint.tensors})
+
+
+def compose(language: Architecture, prefix: str, tower: TowerConfig, encoder: Sequence[Part]) -> Architecture:
+    """The checkpoint has the language model's "model." tensors under `prefix`."""
+
+    def moved(name: str) -> str:
+        return prefix + name.removeprefix("model") if name.startswith("model.") else name
+
+    def flops(totals: ComposeDataBatchInfo) -> float:
+        attention = 4 * tower.depth * tower.width * float(totals.squared_image_patches)
+        return 2 * a_token * float(totals.step_consumed_img_tokens) + attention
+
+    # A projector runs once a token, and the rest once a patch. The table is only looked up.
+    a_token = sum(
+        math.prod(spec.shape) * (1 if "norm.weight" in part.names else tower.merge_side**2)
+        for part in encoder
+        for path, spec in part.blueprint.tensors
+        if len(spec.shape) > 1 and path != "table"
+    )
+    renamed = language.map_parts(lambda part: Part(part.blueprint, {at: moved(x) for at, x in part.names.items()}))
+    return dataclasses.replace(
+        renamed,
+        encoder=encoder,
+        encoder_flops=flops,
+        aliases={alias: moved(name) for alias, name in language.aliases.items()},
+        export_config={"tie_word_embeddings": bool(language.aliases)},
+        pre_batch_info=jax.tree_util.Partial(image_totals),
+    )
+
+
+def image_totals(batch: Batch) -> ComposeDataBatchInfo:
+    tokens, squares = jnp.int32(0), jnp.float32(0)
+    if batch.tokens.media_rows is not None and batch.patch_spans is not None:
+        tokens = (batch.tokens.media_rows >= 0).sum(dtype=jnp.int32)
+        seen = batch.patch_spans.last - batch.patch_spans.first + 1
+        squares = jnp.where(seen > 1, seen, 0).sum(dtype=jnp.float32)
+    return ComposeDataBatchInfo(
+        **vars(token_totals(batch)), step_consumed_img_tokens=tokens, squared_image_patches=squares
+    )

@@ -1,0 +1,85 @@
+"""Tiny vision-language models, and Datums with random images."""
+
+import numpy as np
+
+import jengine
+from support import TINY, VOCAB
+
+# The ids past those of the tests' tokenizer.
+IMAGE, VIDEO, TEXT_IDS = VOCAB - 1, VOCAB - 2, VOCAB - 2
+_TEXT = {key: value for key, value in TINY.items() if key not in ("model_type", "tie_word_embeddings")}
+# Three DeepStack features and three layers, so that a pipeline of two takes a feature to its second stage.
+TINY_QWEN3_VL = {
+    "model_type": "qwen3_vl",
+    "text_config": _TEXT
+    | {
+        "num_hidden_layers": 3,
+        "head_dim": 16,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 2, 2]},
+    },
+    "vision_config": {
+        "depth": 3,
+        "hidden_size": 24,
+        "intermediate_size": 20,
+        "num_heads": 3,
+        "patch_size": 4,
+        "out_hidden_size": 32,
+        "num_position_embeddings": 25,
+        "deepstack_visual_indexes": [0, 1, 2],
+        "initializer_range": 0.2,
+    },
+    "image_token_id": IMAGE,
+    "video_token_id": VIDEO,
+    "tie_word_embeddings": True,
+}
+TINY_IDEFICS3 = {
+    "model_type": "idefics3",
+    "text_config": _TEXT | {"model_type": "llama", "pad_token_id": 2},
+    "vision_config": {
+        "num_hidden_layers": 2,
+        "hidden_size": 24,
+        "intermediate_size": 20,
+        "num_attention_heads": 2,
+        "image_size": 24,
+        "patch_size": 4,
+        "initializer_range": 0.2,
+    },
+    "image_token_id": IMAGE,
+    "scale_factor": 2,
+    "tie_word_embeddings": False,
+}
+
+
+def _datum(rng, text, counts, media):
+    """`text` tokens before and after each run of placeholders. Those are never targets."""
+    runs = [run for n in counts for run in (np.full(n, IMAGE), rng.integers(TEXT_IDS, size=text))]
+    ids = np.concatenate([rng.integers(TEXT_IDS, size=text), *runs, [1]])
+    weights = rng.random(len(ids) - 1) * (ids[1:] != IMAGE)
+    return jengine.Datum({"input_ids": ids[:-1], **media}, {"target_tokens": ids[1:], "weights": weights})
+
+
+def qwen_datum(seed, text, *grids):
+    """With an image for each (rows, columns) of patches."""
+    rng, sizes = np.random.default_rng(seed), [rows * columns for rows, columns in grids]
+    pixels = rng.standard_normal((sum(sizes), 96), np.float32)
+    media = {"pixel_values": pixels, "image_grid_thw": [(1, *grid) for grid in grids]} if grids else {}
+    return _datum(rng, text, [size // 4 for size in sizes], media)
+
+
+def idefics_datum(seed, text, tiles, side=24):
+    rng = np.random.default_rng(seed)
+    pixels = rng.standard_normal((tiles, 3, side, side), np.float32)
+    media = {"pixel_values": pixels, "pixel_attention_mask": np.ones((tiles, side, side), int)} if tiles else {}
+    return _datum(rng, text, [(side // 8) ** 2] * tiles, media)
+
+
+def qwen_mix():
+    """Text alone, and one or two images that are not square."""
+    images = [(), [(4, 6)], [(2, 10), (8, 4)], (), [(10, 6)], [(2, 2), (6, 4)], (), [(4, 14)], [(6, 2)]]
+    return [qwen_datum(seed, 1 + 3 * (seed % 4), *grids) for seed, grids in enumerate(images)]
+
+
+def with_model_inputs(datum, **inputs):
+    """None takes an input away."""
+    merged = {name: x for name, x in (datum.model_inputs | inputs).items() if x is not None}
+    return jengine.Datum(merged, datum.loss_fn_inputs)
