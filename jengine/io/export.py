@@ -18,7 +18,7 @@ from jengine.errors import CheckpointError, ConfigError
 from jengine.io import peft, saved_model
 from jengine.io.folders import staging, sync, write_json, write_once
 from jengine.io.generation import GENERATION_FILE, generation_settings
-from jengine.io.hub import WEIGHT_FILES
+from jengine.io.hub import PROCESSOR_FILES, PROCESSOR_TEMPLATE, WEIGHT_FILES
 from jengine.io.load import float_type
 from jengine.io.manifest import Checkpoint
 from jengine.io.tensors import append_tensors, start_tensors, write_tensors
@@ -33,12 +33,13 @@ Read = Callable[[str], np.ndarray]  # A float32 weight. Every process takes part
 FILE_BYTES = 2 * 2**30
 # In a folder of its own, because vLLM reads every safetensors file beside a model.
 HEADS = "heads/heads.safetensors"
+_PROCESSOR = (*PROCESSOR_FILES, PROCESSOR_TEMPLATE)
 
 
 def export_model(
     folder: Folder, engine: Engine, state: TrainState, *, dtype: Any = None, tokenizer: Any = None
 ) -> None:
-    """Write the weights, config, tokenizer, chat template and stop tokens, for transformers and vLLM.
+    """Write the weights, config, tokenizer, processor, chat template and stop tokens, for transformers and vLLM.
 
     `dtype` defaults to the compute type. `tokenizer` replaces the model's own, as when you gave it a chat template.
     An adapter is merged into the weights.
@@ -108,7 +109,7 @@ def _write_model(
             config = {**model.config, **model.architecture.export_config}
             write_json(scratch / "config.json", config | {"dtype": dtype.name, "torch_dtype": dtype.name})
             _write_companions(scratch, model, tokenizer)
-            _move_into_place(scratch, folder, (*WEIGHT_FILES, "chat_template.jinja", HEADS))
+            _move_into_place(scratch, folder, (*WEIGHT_FILES, *_PROCESSOR, "chat_template.jinja", HEADS))
 
         write_once(folder, group, finish)
 
@@ -202,7 +203,10 @@ def _plan_files(model: Model, dtype: jnp.dtype) -> tuple[dict[str, list[str]], i
 
 def _write_companions(folder: Path, model: Model, tokenizer: Any) -> None:
     if tokenizer is not None:
+        saved_model.copy_companions(model.folder, folder, _PROCESSOR)
         tokenizer.save_pretrained(folder)
+        if tokenizer.chat_template:
+            saved_model.drop_processor_template(folder)
     else:
         saved_model.copy_companions(model.folder, folder)
         tokenizer = load_tokenizer(model.folder) if has_tokenizer(model.folder) else None

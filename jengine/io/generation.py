@@ -11,7 +11,9 @@ GENERATION_FILE = "generation_config.json"
 
 def generation_settings(model: Model, tokenizer: Any = None) -> dict[str, Any]:
     """With a tokenizer, the token that closes a turn is a stop token: a tuned model would otherwise run on for ever."""
-    from_config = {key: model.config.get(key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
+    text = model.config.get("text_config") or {}
+    keys = ("bos_token_id", "eos_token_id", "pad_token_id")
+    from_config = {key: text.get(key) if model.config.get(key) is None else model.config[key] for key in keys}
     file = model.folder / GENERATION_FILE
     settings = read_json(file) if file.exists() else from_config
     stops = listed(settings.setdefault("eos_token_id", from_config["eos_token_id"]))

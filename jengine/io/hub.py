@@ -11,8 +11,13 @@ from tqdm.auto import tqdm
 
 from jengine.errors import ConfigError
 
-# The tokenizer, chat template and generation settings. An export carries them along.
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+# A processor's template in its older form, which transformers prefers to chat_template.jinja.
+PROCESSOR_TEMPLATE = "chat_template.json"
+# The tokenizer, processor, chat template and generation settings. An export carries them along.
 COMPANION_FILES = (
+    *PROCESSOR_FILES,
+    PROCESSOR_TEMPLATE,
     "added_tokens.json",
     "additional_chat_templates/*.jinja",
     "chat_template.jinja",

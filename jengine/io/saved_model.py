@@ -6,7 +6,7 @@ import json
 import os
 import shutil
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ import numpy as np
 from jengine.errors import CheckpointError, ConfigError
 from jengine.io import arrays
 from jengine.io.folders import write_json
-from jengine.io.hub import COMPANION_FILES
+from jengine.io.hub import COMPANION_FILES, PROCESSOR_TEMPLATE, read_json
 from jengine.io.load import load_model
 from jengine.io.manifest import Checkpoint
 from jengine.lora import Lora, with_adapters
@@ -56,10 +56,18 @@ def write_files(folder: Path, model: Model, chat_template: str | None) -> None:
     copy_companions(model.folder, folder)
     if chat_template is not None:
         (folder / "chat_template.jinja").write_text(chat_template, encoding="utf-8")
+        drop_processor_template(folder)
 
 
-def copy_companions(source: Path, folder: Path) -> None:
-    for file in (file for pattern in COMPANION_FILES for file in source.glob(pattern)):
+def drop_processor_template(folder: Path) -> None:
+    """A processor would read it in place of chat_template.jinja."""
+    (folder / PROCESSOR_TEMPLATE).unlink(missing_ok=True)
+    if (file := folder / "processor_config.json").exists() and (settings := read_json(file)).pop("chat_template", None):
+        write_json(file, settings)
+
+
+def copy_companions(source: Path, folder: Path, patterns: Sequence[str] = COMPANION_FILES) -> None:
+    for file in (file for pattern in patterns for file in source.glob(pattern)):
         target = folder / file.relative_to(source)
         target.parent.mkdir(exist_ok=True)
         shutil.copyfile(file, target)

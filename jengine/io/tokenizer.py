@@ -1,12 +1,15 @@
-"""A model's tokenizer and chat template. The only file that imports transformers."""
+"""A model's tokenizer, image processor and chat template."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from jengine.errors import ConfigError
+from jengine.io.hub import PROCESSOR_FILES, PROCESSOR_TEMPLATE, read_json
 
 _PROBE = "jengine probe"
+_PARTS = [{"type": "text", "text": _PROBE}]
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -14,7 +17,7 @@ def has_tokenizer(folder: Path) -> bool:
 
 
 def load_tokenizer(folder: Path, chat_template: Path | None = None) -> Any:
-    """The folder's tokenizer; `chat_template` is a Jinja file that replaces its template."""
+    """The folder's tokenizer, with its processor's template if there is one. `chat_template`, a file, replaces that."""
     if not has_tokenizer(folder):
         raise ConfigError(f"{folder}: found no tokenizer.json")
     # Otherwise the import warns that PyTorch is missing, which only its models need.
@@ -25,6 +28,9 @@ def load_tokenizer(folder: Path, chat_template: Path | None = None) -> Any:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # The tokenizers library raises plain Exception.
         raise ConfigError(f"{folder}: the tokenizer cannot be loaded: {error}") from None
+    for file in (folder / PROCESSOR_TEMPLATE, folder / "processor_config.json"):
+        if file.exists():
+            tokenizer.chat_template = read_json(file).get("chat_template") or tokenizer.chat_template
     if chat_template is not None:
         try:
             tokenizer.chat_template = chat_template.read_text(encoding="utf-8-sig")
@@ -33,14 +39,43 @@ def load_tokenizer(folder: Path, chat_template: Path | None = None) -> Any:
     return tokenizer
 
 
+def has_processor(folder: Path) -> bool:
+    return any((folder / name).exists() for name in PROCESSOR_FILES)
+
+
+def load_processor(build: Callable[..., Any] | None, folder: Path, tokenizer: Any, max_pixels: int | None) -> Any:
+    """`build` is an architecture's `processor`. A text model has none."""
+    if build is None:
+        return None
+    if not has_processor(folder):
+        raise ConfigError(f"{folder}: found no preprocessor_config.json, which says how the model takes its images")
+    try:
+        processor = build(folder, tokenizer, max_pixels)
+    except Exception as error:  # transformers passes on whatever a wrong setting causes.
+        raise ConfigError(f"{folder}: the image processor cannot be loaded: {error}") from None
+    if processor.token not in tokenizer.get_added_vocab():
+        raise ConfigError(f"{folder}: the tokenizer lacks the image token {processor.token}")
+    return processor
+
+
+def needs_parts(tokenizer: Any) -> bool:
+    """Whether the chat template takes a message's content only as a list, and would lose a string."""
+    return _after_reply(tokenizer, _PROBE) is None and _after_reply(tokenizer, _PARTS) is not None
+
+
 def end_of_turn(tokenizer: Any) -> int | None:
     """The special token with which the chat template closes an assistant turn, if it has one."""
-    if not tokenizer.chat_template:
-        return None
-    chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _PROBE}]
+    text = _after_reply(tokenizer, _PARTS if needs_parts(tokenizer) else _PROBE) or ""
+    after = tokenizer.encode(text, add_special_tokens=False)
+    return next((token for token in after if token in tokenizer.added_tokens_decoder), None)
+
+
+def _after_reply(tokenizer: Any, content: Any) -> str | None:
+    """What the template writes after a reply, if it shows the reply."""
+    question = "?" if isinstance(content, str) else [{"type": "text", "text": "?"}]
+    chat = [{"role": "user", "content": question}, {"role": "assistant", "content": content}]
     try:
         text = tokenizer.apply_chat_template(chat, tokenize=False)
     except Exception:  # A template is a program, and may refuse this chat in any way.
         return None
-    after = tokenizer.encode(text.partition(_PROBE)[2], add_special_tokens=False)
-    return next((token for token in after if token in tokenizer.added_tokens_decoder), None)
+    return text.partition(_PROBE)[2] if _PROBE in text else None
