@@ -46,7 +46,7 @@ def rendered(render, row):
 
 
 def trained_text(render, row):
-    tokens, trained, _ = rendered(render, row)
+    tokens, trained, *_ = rendered(render, row)
     runs = itertools.groupby(zip(tokens.tolist(), trained, strict=True), key=lambda pair: pair[1])
     return [render.tokenizer.decode([token for token, _ in run]) for on, run in runs if on]
 

@@ -6,6 +6,8 @@ from typing import Any
 
 from jengine.errors import ConfigError
 
+_LEAST = {"limit": 0, "max_length": 2, "max_pixels": 1, "batch_size": 1, "microbatch_tokens": 1}
+
 
 def add_inspect(commands: Any) -> None:
     inspect = commands.add_parser("inspect", help="check data, and show what it would train on")
@@ -15,6 +17,7 @@ def add_inspect(commands: Any) -> None:
     inspect.add_argument("--limit", type=int, help="samples to show (default: 5, or all with --json)")
     inspect.add_argument("--columns", action="append", default=[], metavar="NAME=COLUMN,...", help="as data.columns")
     inspect.add_argument("--max-length", type=int, help="as data.max_length")
+    inspect.add_argument("--max-pixels", type=int, help="as data.max_pixels")
     inspect.add_argument("--overlong", choices=("cut", "skip", "error"), default="cut", help="as data.overlong")
     inspect.add_argument("--skip-broken", action="store_true", help="as data.skip_broken")
     inspect.add_argument("--chat-template", type=Path, help="as data.chat_template")
@@ -32,7 +35,7 @@ def _inspect(args: argparse.Namespace) -> None:
     from jengine.io.hub import locate
     from jengine.io.tokenizer import load_tokenizer
 
-    for name, least in (("limit", 0), ("max_length", 2), ("batch_size", 1), ("microbatch_tokens", 1)):
+    for name, least in _LEAST.items():
         if (value := getattr(args, name)) is not None and value < least:
             raise ConfigError(f"--{name.replace('_', '-')}: expected at least {least}, got {value}")
     sources = [Source(path, _columns(args.columns)) for path in args.files]
@@ -47,7 +50,7 @@ def _inspect(args: argparse.Namespace) -> None:
         microbatch_tokens=args.microbatch_tokens,
     )
     tokenizer = load_tokenizer(folder, args.chat_template)
-    dataset = Dataset(sources, Renderer(tokenizer), rules)
+    dataset = Dataset(sources, Renderer(tokenizer, _processor(folder, tokenizer, args.max_pixels)), rules)
     inspect(dataset, tokenizer, as_json=args.json, limit=args.limit, batch_size=args.batch_size)
 
 
@@ -63,8 +66,21 @@ def _columns(words: list[str]) -> dict[str, str]:
     return columns
 
 
+def _processor(folder: Path, tokenizer: Any, max_pixels: int | None) -> Any:
+    """Only a model with images has its family looked up, which takes the time to import JAX."""
+    from jengine.io.tokenizer import has_processor, load_processor
+
+    if not has_processor(folder):
+        return None
+    from jengine.io.load import load_model
+
+    architecture = load_model(folder, dtype="float32", pretrained=False).architecture
+    return load_processor(architecture.processor, folder, tokenizer, max_pixels)
+
+
 def _vocab_size(folder: Path) -> int | None:
     from jengine.io.hub import read_json
 
-    size = read_json(folder / "config.json").get("vocab_size") if (folder / "config.json").exists() else None
+    config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
+    size = (text if isinstance(text := config.get("text_config"), dict) else config).get("vocab_size")
     return size if isinstance(size, int) else None

@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from jengine.cli.terminal import plain
 from jengine.data.dataset import Dataset, Outcome
 from jengine.data.figures import histogram, packing_efficiency
 from jengine.data.pairs import SIDES
+from jengine.data.placeholders import Placed
 from jengine.data.prefetch import prefetch
 from jengine.data.samples import Sample
 from jengine.data.survey import survey
@@ -23,48 +24,68 @@ from jengine.datum import Datum
 
 OPEN, CLOSE = "⟦", "⟧"
 _SHOWN, _ROWS_A_TASK, _BAR = 5, 64, 40
+Images = Sequence[Placed]
 
 
 def inspect(dataset: Dataset, tokenizer: Any, *, as_json: bool, limit: int | None, batch_size: int) -> None:
     found = survey(dataset)
     tally = found.tally if found.whole else Tally()
-    samples = iter(found.samples.items()) if found.whole else _read_all(dataset, tally)
+    checked = ((n, sample, found.images.get(n, [()] * len(sample))) for n, sample in found.samples.items())
+    samples = checked if found.whole else _read_all(dataset, tally)
     if as_json:
-        for datum in (datum for _, sample in itertools.islice(samples, limit) for datum in sample):
-            print(json.dumps({name: x.tolist() for name, x in {**datum.model_inputs, **datum.loss_fn_inputs}.items()}))
+        for _, sample, images in itertools.islice(samples, limit):
+            print("\n".join(map(_as_json, sample, images)))
         tally.log()
         return
-    lengths, targets, count = array.array("i"), array.array("i"), 0
-    for count, (number, sample) in enumerate(samples, 1):
-        for datum, side in zip(sample, [""] if len(sample) == 1 else [f", {side}" for side in SIDES], strict=True):
+    lengths, targets, image_tokens, count = array.array("i"), array.array("i"), array.array("i"), 0
+    for count, (number, sample, images) in enumerate(samples, 1):
+        sides = [""] if len(sample) == 1 else [f", {side}" for side in SIDES]
+        for datum, own, side in zip(sample, images, sides, strict=True):
+            image_tokens.extend(image.placeholders for image in own)
             lengths.append(len(datum.loss_fn_inputs["weights"]) + 1)
             targets.append(int(np.count_nonzero(datum.loss_fn_inputs["weights"])))
             if count <= (_SHOWN if limit is None else limit):
                 place = dataset.place(number)
                 name = plain(str(place)) if len(dataset.file_spans) > 1 else f"{place.unit} {place.number}"
                 heading = f"--- {name}{side}: {lengths[-1]} tokens, {targets[-1]} trained"
-                tqdm.write(f"{heading}\n{_marked(datum, tokenizer)}", file=sys.stdout)
+                tqdm.write("\n".join([heading, *map(_described, own), _marked(datum, own, tokenizer)]), file=sys.stdout)
     tally.log()
     print(f"--- {count} samples, {sum(lengths)} tokens, {sum(targets)} trained; trained tokens are in {OPEN} {CLOSE}")
+    if image_tokens:
+        print(f"{len(image_tokens)} images, {sum(image_tokens)} image tokens")
+        _print_spread("tokens per image", np.array(image_tokens))
     _print_figures(np.array(lengths).reshape(count, -1), np.array(targets), batch_size, dataset.rules.microbatch_tokens)
 
 
-def _read_all(dataset: Dataset, tally: Tally) -> Iterator[tuple[int, Sample]]:
+def _as_json(datum: Datum, images: Images) -> str:
+    line = {name: x.tolist() for name, x in {**datum.model_inputs, **datum.loss_fn_inputs}.items()}
+    return json.dumps(line | ({"image_tokens": [image.placeholders for image in images]} if images else {}))
+
+
+def _described(image: Placed) -> str:
+    return f"{plain(image.picture.name)}: {image.measured.width} x {image.measured.height}, {image.placeholders} tokens"
+
+
+def _read_all(dataset: Dataset, tally: Tally) -> Iterator[tuple[int, Sample, Sequence[Images]]]:
     def read(start: int) -> list[tuple[int, Outcome]]:
-        return [(number, dataset[number]) for number in range(len(dataset))[start : start + _ROWS_A_TASK]]
+        return [(number, dataset.outline(number)) for number in range(len(dataset))[start : start + _ROWS_A_TASK]]
 
     with contextlib.closing(prefetch(read, range(0, len(dataset), _ROWS_A_TASK))) as futures:
         outcomes = (outcome for future in futures for outcome in future.result())
-        for number, (sample, notes) in tqdm(outcomes, total=len(dataset), unit="row", disable=None, leave=False):
-            tally.add(dataset.place(number), notes)
-            if sample is not None:
-                yield number, sample
+        for number, outcome in tqdm(outcomes, total=len(dataset), unit="row", disable=None, leave=False):
+            tally.add(dataset.place(number), outcome.notes)
+            if outcome.sample is not None:
+                yield number, outcome.sample, outcome.images
+
+
+def _print_spread(name: str, counts: np.ndarray) -> None:
+    least, median, high, most = np.percentile(counts, [0, 50, 99, 100], method="inverted_cdf")
+    print(f"{name}: least {least}, median {median}, 99th percentile {high}, most {most}")
 
 
 def _print_figures(lengths: np.ndarray, targets: np.ndarray, batch_size: int, budget: int | None) -> None:
-    for name, counts in (("tokens", lengths), ("targets", targets)):
-        least, median, high, most = np.percentile(counts, [0, 50, 99, 100], method="inverted_cdf")
-        print(f"{name} in a Datum: least {least}, median {median}, 99th percentile {high}, most {most}")
+    _print_spread("tokens in a Datum", lengths)
+    _print_spread("targets in a Datum", targets)
     print("length histogram:")
     bins = histogram(lengths)
     for low, high, count in bins:
@@ -74,14 +95,18 @@ def _print_figures(lengths: np.ndarray, targets: np.ndarray, batch_size: int, bu
     print(f"packing efficiency: {packed:.1%} on one GPU with batches of {batch_size}; {padded:.1%} without packing")
 
 
-def _marked(datum: Datum, tokenizer: Any) -> str:
+def _marked(datum: Datum, images: Images, tokenizer: Any) -> str:
     tokens = [datum.model_inputs["input_ids"][0], *datum.loss_fn_inputs["target_tokens"]]
-    pieces = []
-    for trained, run in itertools.groupby(
-        zip(tokens, [False, *(datum.loss_fn_inputs["weights"] > 0)], strict=True), key=lambda pair: pair[1]
-    ):
+    # 1 where a token is trained, and minus its number where it belongs to an image.
+    kinds, pieces = np.append(0, datum.loss_fn_inputs["weights"] > 0), []
+    for number, image in enumerate(images, 1):
+        kinds[image.span] = -number
+    for kind, run in itertools.groupby(zip(tokens, kinds, strict=True), key=lambda pair: pair[1]):
+        if kind < 0:
+            pieces.append(f"[image {-kind}]")
+            continue
         text = plain(tokenizer.decode([token for token, _ in run], clean_up_tokenization_spaces=False))
         # The data's own brackets must not pass for marks.
         text = text.replace(OPEN, ascii(OPEN)[1:-1]).replace(CLOSE, ascii(CLOSE)[1:-1])
-        pieces.append(f"{OPEN}{text}{CLOSE}" if trained else text)
+        pieces.append(f"{OPEN}{text}{CLOSE}" if kind else text)
     return "".join(pieces)

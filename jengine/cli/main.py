@@ -7,6 +7,7 @@ import logging
 import os
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -48,6 +49,8 @@ def _run(argv: Sequence[str] | None) -> int:
         args.settings += extra
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    # Pillow's warning would come before jengine's own, lower limit on an image's pixels is reported.
+    warnings.filterwarnings("ignore", "Image size .* exceeds limit")
     logger, handler = logging.getLogger("jengine"), LogHandler()
     level, propagate = logger.level, logger.propagate
     logger.addHandler(handler)

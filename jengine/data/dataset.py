@@ -2,6 +2,7 @@
 
 import bisect
 import contextlib
+import dataclasses
 import itertools
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,10 +14,13 @@ import numpy as np
 
 from jengine.data.chat import Renderer
 from jengine.data.forms import examples_of, names_in
+from jengine.data.pictures import find_picture
+from jengine.data.placeholders import Placed
 from jengine.data.readers.records import Row, Rows, Spool
-from jengine.data.rows import find, open_rows
+from jengine.data.rows import HUB, find, open_rows
 from jengine.data.samples import Note, Rules, Sample
 from jengine.data.tally import Place
+from jengine.datum import Datum
 from jengine.errors import DatumError
 
 _ADVICE = " (data.skip_broken=true skips such rows)"
@@ -32,6 +36,7 @@ class Source(NamedTuple):
 class Outcome(NamedTuple):
     sample: Sample | None
     notes: list[Note]
+    images: Sequence[Sequence[Placed]] = ()  # Those of each Datum.
 
 
 class Dataset:
@@ -39,7 +44,7 @@ class Dataset:
 
     def __init__(self, sources: Sequence[Source], renderer: Renderer, rules: Rules) -> None:
         self.sources, self.rules, self._renderer = sources, rules, renderer
-        spool = Spool()
+        self.vision, spool = renderer.processor is not None, Spool()
         files = [[open_rows(path, spool) for path in find(source.path)] for source in sources]
         self._files = [(rows, source) for source, own in zip(sources, files, strict=True) for rows in own]
         self.file_spans = _spans([len(rows) for rows, _ in self._files])
@@ -53,21 +58,34 @@ class Dataset:
         return self.source_spans[-1].stop
 
     def __getitem__(self, number: int) -> Outcome:
+        outcome = self.outline(number)
+        if outcome.sample is None or not any(outcome.images):
+            return outcome
+        with self._blaming(number):
+            try:
+                return outcome._replace(sample=tuple(map(self._with_pixels, outcome.sample, outcome.images)))
+            except DatumError as error:
+                return self._broken(error)
+
+    def outline(self, number: int) -> Outcome:
+        """The row without its pixels, which would take most of the time and the memory. Its images are checked."""
         with self._blaming(number):
             try:
                 parts = [self._renderer(example) for example in self._examples(number)]
                 self.rules.check_ids(parts)
             except DatumError as error:
-                if not self.rules.skip_broken:
-                    raise DatumError(f"{error}{_ADVICE}") from None
-                # A note may be sent to other processes, as UTF-8.
-                return Outcome(None, [Note("skipped as broken", 0, str(error).encode(errors="replace").decode())])
-            return Outcome(*self.rules.apply(parts))
+                return self._broken(error)
+            sample, notes = self.rules.apply(parts)
+        ends = [len(datum.model_inputs["input_ids"]) for datum in sample or ()]
+        images = [[x for x in part.images if x.span.stop <= end] for part, end in zip(parts, ends, strict=False)]
+        return Outcome(sample, notes, images)
 
     def check_form(self, number: int) -> None:
         """Finds most of what can be wrong with a row, in a small share of the time that rendering takes."""
         with self._blaming(number, _ADVICE):
-            self._examples(number)
+            for example in self._examples(number):
+                for picture in example.get("images", ()):
+                    picture.check_header()
 
     def columns(self, number: int) -> set[str]:
         rows, _, index = self._locate(number)
@@ -79,10 +97,22 @@ class Dataset:
         rows, _, index = self._locate(number)
         return Place(rows.name, *rows.place(index))
 
+    def _broken(self, error: DatumError) -> Outcome:
+        if not self.rules.skip_broken:
+            raise DatumError(f"{error}{_ADVICE}") from None
+        # A note may be sent to other processes, as UTF-8.
+        return Outcome(None, [Note("skipped as broken", 0, str(error).encode(errors="replace").decode())])
+
+    def _with_pixels(self, datum: Datum, images: Sequence[Placed]) -> Datum:
+        if (processor := self._renderer.processor) is None or not images:
+            return datum
+        pixels = processor.inputs([image.picture.load() for image in images])
+        return dataclasses.replace(datum, model_inputs={**datum.model_inputs, **pixels})
+
     def _examples(self, number: int) -> list[Row]:
         rows, source, index = self._locate(number)
         try:
-            examples = examples_of(rows[index], source.columns)
+            examples = examples_of(rows[index], source.columns, vision=self.vision)
         except RecursionError:
             raise DatumError("nested too deeply") from None
         first, pairs = self._first = self._first or (number, len(examples) == 2)
@@ -90,6 +120,9 @@ class Dataset:
             paired, single = map(self.place, (first, number) if pairs else (number, first))
             names = [f"{x.unit} {x.number}" if paired.file == single.file else str(x) for x in (paired, single)]
             raise DatumError(f"the data holds preference pairs, as {names[0]}, or not, as {names[1]}")
+        for example in (example for example in examples if "images" in example):
+            folder = Path() if rows.name.startswith(HUB) else Path(rows.name).parent
+            example["images"] = [find_picture(x, at, folder) for at, x in enumerate(example["images"], 1)]
         return examples
 
     def _locate(self, number: int) -> tuple[Rows, Source, int]:

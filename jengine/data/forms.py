@@ -1,9 +1,11 @@
 """Tell which form a row has, and bring it into the few that are rendered. No tokenizer is needed for this."""
 
+import itertools
 import math
 from collections.abc import Mapping
 from typing import Any
 
+from jengine.data.markers import IMAGE_COLUMNS, with_images
 from jengine.data.messages import Message, as_chat, check_messages, decoded
 from jengine.data.pairs import SIDES, as_chats, is_pair
 from jengine.data.readers.records import Row
@@ -17,12 +19,17 @@ _INPUTS = ("input", "context")
 _OTHER_NAMES = {"system_prompt": "system", "functions": "tools"}
 # Columns that tell a row's form. Where data.columns names one form, the row's own columns for others are passed over.
 _FORMS = (_CHATS, _REPLIES, SIDES, ("input_ids",), ("text",))
-COLUMNS = (*_CHATS, *_PROMPTS, *_REPLIES, *_INPUTS, *SIDES, *TOKEN_COLUMNS, "text", "system", "tools", "history")
+_SYNONYMS = (_CHATS, _PROMPTS, _REPLIES, _INPUTS, IMAGE_COLUMNS)
+COLUMNS = (*itertools.chain(*_SYNONYMS), *SIDES, *TOKEN_COLUMNS, "text", "system", "tools", "history")
 
 
-def examples_of(given: Row, columns: Mapping[str, str]) -> list[Row]:
-    """One example, or a chosen and a rejected one. Each has `messages`, `text` or `tokens`."""
+def examples_of(given: Row, columns: Mapping[str, str], *, vision: bool = False) -> list[Row]:
+    """One example, or a chosen and a rejected one. Each has `messages`, `text` or `tokens`, and may have `images`."""
     row = _renamed(given, columns)
+    return [with_images(example, row, vision=vision) for example in _examples(row, given, columns)]
+
+
+def _examples(row: Row, given: Row, columns: Mapping[str, str]) -> list[Row]:
     if is_pair(row):
         return as_chats(row | {"prompt": _prompt(row)})
     if row.get("input_ids") is not None:
@@ -58,7 +65,7 @@ def _renamed(given: Row, columns: Mapping[str, str]) -> Row:
         raise DatumError(f"some of the names {list(given)!r:.200} differ only in case or spaces")
     taken = {name: column_name(column) for name, column in columns.items() if column_name(column) in row}
     if taken:
-        hidden = set(taken.values()).union(*(x for x in (_CHATS, _PROMPTS, _REPLIES, _INPUTS) if taken.keys() & x))
+        hidden = set(taken.values()).union(*(x for x in _SYNONYMS if taken.keys() & x))
         if any(taken.keys() & form for form in _FORMS):
             hidden = hidden.union(*(form for form in _FORMS if not taken.keys() & form))
         row = {k: v for k, v in row.items() if k not in hidden} | {name: row[column] for name, column in taken.items()}

@@ -15,6 +15,9 @@ _OTHER_NAMES = {
 }
 # Templates differ in which they read.
 _REASONING = ("reasoning_content", "reasoning", "thinking")
+# A message's content is always a string, in which this marks an image. One with image parts lists them under SLOTS.
+IMAGE, SLOTS = "<image>", "image slots"
+_IMAGE_KEYS = ("image", "image_url", "path", "url")
 
 
 def check_messages(messages: Any, key: str = "messages") -> list[Message]:
@@ -77,8 +80,34 @@ def _check(given: Any, where: str) -> Message:
         message |= dict.fromkeys(_REASONING, _text(reasoning, f"{where}.reasoning_content"))
     if role == "tool" and not isinstance(message.get("content"), str | None) and not _has_parts(message["content"]):
         message["content"] = json.dumps(message["content"], ensure_ascii=False, default=str)
-    message["content"] = _text(message.get("content", "" if calls or reasoning else None), f"{where}.content")
-    return message
+    if message.get("images"):
+        raise DatumError(f"{where}.images: give images as parts of the content, or in the row's 'images' with markers")
+    return message | _content(message.get("content", "" if calls or reasoning else None), f"{where}.content")
+
+
+def _content(content: Any, where: str) -> Message:
+    """A slot has its part's image. Without one it is None, or the part's `index`, and is filled from the row's list."""
+    parts = content if isinstance(content, list) else []
+    kinds = list(map(_kind, parts))
+    for kind in (kind for kind in kinds if "video" in kind or "audio" in kind):
+        raise DatumError(f"{where}: video and audio are not supported, got a part of type {kind!r:.80}")
+    if not any("image" in kind for kind in kinds):
+        return {"content": _text(content, where)}
+    texts, slots = [], []
+    for part, kind in zip(parts, kinds, strict=True):
+        if "image" in kind:
+            texts.append(IMAGE)
+            slots.append(next(filter(None, map(part.get, _IMAGE_KEYS)), part.get("index")))
+        else:
+            texts.append(_text([part], where))
+            slots += [None] * texts[-1].count(IMAGE)
+    return {"content": "".join(texts), SLOTS: slots}
+
+
+def _kind(part: Any) -> str:
+    """Its type, or the key that tells it."""
+    keys = (*_IMAGE_KEYS[:2], "video", "audio")
+    return str(part.get("type") or next(filter(part.get, keys), "")).lower() if isinstance(part, dict) else ""
 
 
 def _has_parts(content: Any) -> bool:
@@ -92,7 +121,7 @@ def _text(content: Any, where: str) -> str:
         texts: Any = [part.get("text") if isinstance(part, dict) else part for part in content]
         if all(isinstance(text, str) for text in texts):
             return "".join(texts)
-    raise DatumError(f"{where}: expected a string or a list of text parts, got {content!r:.80}")
+    raise DatumError(f"{where}: expected a string or a list of text parts and image parts, got {content!r:.80}")
 
 
 def _tool_calls(calls: Any, where: str) -> list[dict[str, Any]]:

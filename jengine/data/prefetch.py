@@ -1,7 +1,9 @@
 """Work ahead of the device, and keep the order."""
 
 import collections
+import contextlib
 import itertools
+import os
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
@@ -10,16 +12,33 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 # A tokenizer releases the interpreter's lock and a template does not, so more threads would only hold up the step.
 _THREADS, _AHEAD = 2, 4
+# Pillow and NumPy release it too. Pixels are large, so fewer batches of them wait.
+_IMAGE_THREADS, _IMAGES_AHEAD = 16, 2
 
 
-def prefetch(function: Callable[[Item], Result], items: Iterable[Item]) -> Generator[Future[Result], None, None]:
+def prefetch(
+    function: Callable[[Item], Result], items: Iterable[Item], ahead: int = _AHEAD
+) -> Generator[Future[Result], None, None]:
     """A future for each item. An error stays in its own future, so it spoils none of the results before it."""
     pool = ThreadPoolExecutor(_THREADS, "jengine-data")
     try:
         futures = (pool.submit(function, item) for item in items)
-        waiting = collections.deque(itertools.islice(futures, _AHEAD))
+        waiting = collections.deque(itertools.islice(futures, ahead))
         while waiting:
             waiting.extend(itertools.islice(futures, 1))
             yield waiting.popleft()
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
+
+
+def prefetch_batches(
+    function: Callable[[Item], Result], batches: Iterable[list[Item]], *, images: bool
+) -> Generator[Future[list[Result]], None, None]:
+    """A future for each batch. Rows with images are worked on side by side."""
+    if not images:
+        yield from prefetch(lambda batch: list(map(function, batch)), batches)
+        return
+    with contextlib.ExitStack() as stack:
+        pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _IMAGE_THREADS), "jengine-images")
+        stack.callback(pool.shutdown, wait=False, cancel_futures=True)
+        yield from prefetch(lambda batch: list(pool.map(function, batch)), batches, _IMAGES_AHEAD)

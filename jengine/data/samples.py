@@ -38,37 +38,57 @@ class Rules:
 
     def apply(self, parts: list[Rendered]) -> tuple[Sample | None, list[Note]]:
         """The sample, unless it is skipped. An error here is of the settings, so `skip_broken` does not cover it."""
-        limit, longest = self.max_length, max(len(x.tokens) for x in parts)
+        limit, longest = self.max_length, _longest(parts)
         notes = [Note(f"the chat template drops some {part}") for part in sorted({y for x in parts for y in x.dropped})]
         if not all(x.trained[1:].any() for x in parts):
             return None, [*notes, Note("skipped, with no assistant turn or text to train on")]
+        cause = _share_of_images(parts) if longest > limit else ""
         if longest > limit and self.overlong == "error":
             raise DatumError(
                 f"{longest} tokens, over max_length={limit}; raise it, or set data.overlong to cut or skip"
+                + f"; {cause}" * bool(cause)
             )
-        if reason := self._reason_to_skip(parts, longest):
-            return None, [*notes, Note(f"skipped, {reason} max_length={limit}", _targets(parts, 1))]
+        kept = [_cut(part, limit) for part in parts]
+        if reason := self._reason_to_skip(kept, longest):
+            return None, [*notes, Note(f"skipped, {reason} max_length={limit}", _targets(parts), cause)]
         # A sample's last token is only a target.
-        if self.microbatch_tokens is not None and (length := min(longest, limit) - 1) > self.microbatch_tokens:
+        if self.microbatch_tokens is not None and (length := _longest(kept) - 1) > self.microbatch_tokens:
             raise DatumError(
                 f"expected at most train.microbatch_tokens={self.microbatch_tokens} tokens, got {length}; "
                 "raise it, or lower data.max_length"
             )
-        if lost := _targets(parts, limit):
-            notes.append(Note(f"cut to max_length={limit}", lost))
-        datums = (Datum.from_tokens(x.tokens[:limit].copy(), x.trained[:limit]) for x in parts)
+        if lost := _targets(parts) - _targets(kept):
+            notes.append(Note(f"cut to max_length={limit}", lost, cause))
+        datums = (Datum.from_tokens(x.tokens.copy(), x.trained) for x in kept)
         return tuple(datum.weighted(self.weighting) for datum in datums), notes
 
-    def _reason_to_skip(self, parts: list[Rendered], longest: int) -> str | None:
-        limit = self.max_length
-        if longest > limit and self.overlong == "skip":
+    def _reason_to_skip(self, kept: list[Rendered], longest: int) -> str | None:
+        if longest > self.max_length and self.overlong == "skip":
             return "as longer than"
-        if not all(x.trained[1:limit].any() for x in parts):
+        if not all(x.trained[1:].any() for x in kept):
             return "with no target within"
-        if len(parts) == 2 and np.array_equal(parts[0].tokens[:limit], parts[1].tokens[:limit]):
+        if len(kept) == 2 and np.array_equal(kept[0].tokens, kept[1].tokens):
             return "as chosen and rejected are the same within"
         return None
 
 
-def _targets(parts: list[Rendered], start: int) -> int:
-    return sum(int(np.count_nonzero(x.trained[start:])) for x in parts)
+def _cut(part: Rendered, limit: int) -> Rendered:
+    """An image goes whole if any of it would not be an input, which the last token is not."""
+    end = min(limit, len(part.tokens))
+    for image in reversed(part.images):
+        if image.span.start < end <= image.span.stop:
+            end = image.span.start
+    return Rendered(part.tokens[:end], part.trained[:end])
+
+
+def _share_of_images(parts: list[Rendered]) -> str:
+    tokens = max(sum(len(image.span) for image in part.images) for part in parts)
+    return f"its images take {tokens} tokens, which data.max_pixels lowers" if tokens else ""
+
+
+def _longest(parts: list[Rendered]) -> int:
+    return max(len(x.tokens) for x in parts)
+
+
+def _targets(parts: list[Rendered]) -> int:
+    return sum(int(np.count_nonzero(x.trained[1:])) for x in parts)

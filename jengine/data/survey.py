@@ -8,6 +8,7 @@ import numpy as np
 
 from jengine.data.dataset import Dataset
 from jengine.data.forms import column_name
+from jengine.data.placeholders import Placed
 from jengine.data.samples import Sample
 from jengine.data.tally import Tally
 from jengine.errors import ConfigError, DatumError
@@ -18,7 +19,8 @@ _SPREAD_ROWS, _SPREAD_ROWS_A_SOURCE = 256, 32
 
 
 class Survey(NamedTuple):
-    samples: dict[int, Sample]  # By row number.
+    samples: dict[int, Sample]  # By row number, and without pixels.
+    images: dict[int, Sequence[Sequence[Placed]]]  # Of those samples that have any.
     whole: bool  # Whether every row was rendered.
     columns: set[str]  # The names that the rendered rows have, where data.columns needs them.
     tally: Tally
@@ -32,16 +34,18 @@ def survey(dataset: Dataset) -> Survey:
         ends = (number for span in dataset.file_spans if span for number in (span[0], span[-1]))
         for number in range(len(dataset)) if _within(dataset, PARSE_ALL) else ends:
             dataset.check_form(number)
-    found = Survey({}, whole, set(), Tally())
+    found = Survey({}, {}, whole, set(), Tally())
     for source, span in zip(dataset.sources, dataset.source_spans, strict=True):
         numbers = span if whole else _spread(span, max(_SPREAD_ROWS // len(dataset.sources), _SPREAD_ROWS_A_SOURCE))
         before = len(found.samples)
         for number in numbers:
-            sample, notes = dataset[number]
+            sample, notes, images = dataset.outline(number)
             found.tally.add(dataset.place(number), notes)
             found.columns.update(dataset.columns(number) if source.columns else ())
             if sample is not None:
                 found.samples[number] = sample
+            if any(images):
+                found.images[number] = images
         if len(found.samples) == before:
             among = f" among the {len(numbers)} checked" * (len(numbers) < len(span))
             raise DatumError("; ".join([f"{source.path}: no usable row{among}", *found.tally.lines()]))

@@ -6,9 +6,9 @@ import json
 import re
 from typing import Any
 
-from jengine.data.messages import Message
+from jengine.data.messages import IMAGE, Message
 from jengine.errors import DatumError
-from jengine.io.tokenizer import end_of_turn
+from jengine.io.tokenizer import end_of_turn, needs_parts
 
 _MARK = "\ue000jengine\ue000"
 _NOW = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
@@ -18,7 +18,8 @@ _STAND_IN = {"role": "assistant", "content": _MARK}
 class Template:
     """A tokenizer's chat template, and how it closes an assistant turn."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, *, vision: bool = False) -> None:
+        self._vision, self._needs_parts = vision, needs_parts(tokenizer)
         self._tokenizer, self.added_tokens = tokenizer, sorted(tokenizer.get_added_vocab(), key=len, reverse=True)
         # Some templates write the date. It is fixed, so that a row's tokens do not change at midnight.
         self.date, self.shows_date = datetime.date.today(), "strftime_now" in str(tokenizer.chat_template)
@@ -35,6 +36,7 @@ class Template:
         self.closers = [self.closer, *filter(None, [inner])] if self.closer else []
 
     def render(self, messages: list[Message], tools: Any, *, prompt: bool = False) -> str:
+        messages = list(map(self._with_parts, messages))
         try:
             dated = _with_date(self._tokenizer.get_chat_template(tools=tools), self.date) if self.shows_date else None
             return self._tokenizer.apply_chat_template(
@@ -48,6 +50,16 @@ class Template:
             return self.render(messages, tools)
         except DatumError:
             return None
+
+    def _with_parts(self, message: Message) -> Message:
+        """Only where they are needed, as many templates take a list in some turns and not in others."""
+        first, *others = message["content"].split(IMAGE) if self._vision else [message["content"]]
+        if not others and not self._needs_parts:
+            return message
+        parts = [{"type": "text", "text": first}] * bool(first or not others)
+        for text in others:
+            parts += [{"type": "image"}] + [{"type": "text", "text": text}] * bool(text)
+        return message | {"content": parts}
 
 
 class Chat:
@@ -84,7 +96,8 @@ class Chat:
             f"{message['role']} {key}"
             for message in messages
             for key in ("content", "reasoning_content")
-            if message["role"] != "tool" and "".join(str(message.get(key, "")).split()) not in squeezed
+            for piece in str(message.get(key, "")).split(IMAGE)
+            if message["role"] != "tool" and "".join(piece.split()) not in squeezed
         }
 
     def _start(self, index: int) -> int:

@@ -10,7 +10,7 @@ from jengine.data.forms import COLUMNS
 from jengine.data.samples import DEFAULT_MAX_LENGTH, Overlong
 from jengine.datum import Weighting
 from jengine.errors import suggest
-from jengine.recipes.fields import Integer, Location, Positive, Section
+from jengine.recipes.fields import Count, Integer, Location, Positive, Section
 from jengine.recipes.settings import parse_assignments
 
 
@@ -57,6 +57,7 @@ class DataConfig(Section):
     eval: Sources | None = None
     columns: Columns = Field(default_factory=dict)
     max_length: Annotated[Integer, Field(ge=2)] = DEFAULT_MAX_LENGTH
+    max_pixels: Count | None = None
     overlong: Overlong = "cut"
     skip_broken: bool = False
     weighting: Weighting = "token"

@@ -1,7 +1,6 @@
 """The samples of a run: those of each step, and the held-out ones."""
 
 import contextlib
-import dataclasses
 import datetime
 import functools
 import logging
@@ -10,11 +9,13 @@ from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
+import numpy as np
+
 from jengine.batching.samples import Accepted, check_datums, fingerprint
 from jengine.data.chat import Renderer
 from jengine.data.dataset import Dataset, Outcome, Source
 from jengine.data.order import Order
-from jengine.data.prefetch import prefetch
+from jengine.data.prefetch import prefetch_batches
 from jengine.data.rows import HUB, find
 from jengine.data.samples import Note, Rules, Sample
 from jengine.data.survey import survey
@@ -67,7 +68,9 @@ class Feed:
         for source, size, share in zip(sources if weights else [], self._train.sizes, self._order.shares, strict=False):
             logger.info("an epoch draws %d samples from the %d of %s", share, size, source.path)
 
-        # The samples that were rendered before training: all of a small file's.
+        # The pixels of a whole call are in memory at once.
+        self._eval_call = train.batch_size if self._held_out and self._held_out.images else _EVAL_CALL_SAMPLES
+        # The samples that were rendered before training, without their pixels: all of a small file's.
         self.checked, self.pairs = self._train.checked, self._train.pairs
         self.samples_per_epoch, self.steps_per_epoch = sum(self._train.sizes), self._order.steps_per_epoch
         # JSON values on which a resumed run must agree.
@@ -78,8 +81,14 @@ class Feed:
             "the samples that an epoch draws from each source": self._order.shares if weights else None,
             _DATE: renderer.template.date.isoformat() if renderer.template.shows_date else None,
         }
+        if self._train.images:
+            self.identity |= {"data.max_pixels": data.max_pixels, "the checksum of the images": self._train.digest}
         if not self._train.whole:  # The rows that were checked need not show this change.
             self.identity |= {"data.max_length": data.max_length}
+
+    def complete(self, index: int) -> Sample:
+        """One of `checked`, with its pixels."""
+        return self._train.complete(index)
 
     def batches(self, first: int, last: int) -> Generator[list[Sample], None, None]:
         """This process's samples for each of the steps `first` to `last`, counted from 1. Close it when done.
@@ -92,7 +101,7 @@ class Feed:
         """This process's samples for each call of an evaluation: no call without `data.eval`. Taken together."""
         if (part := self._held_out) is not None:
             part.tally, everything = Tally(), range(sum(part.sizes))  # Each pass meets the same rows.
-            yield from part.read(list(everything[at:][:_EVAL_CALL_SAMPLES]) for at in everything[::_EVAL_CALL_SAMPLES])
+            yield from part.read(list(everything[at:][: self._eval_call]) for at in everything[:: self._eval_call])
 
     def report(self) -> None:
         """Log the rows that were cut or skipped and not yet reported. Talks to no other process."""
@@ -102,16 +111,24 @@ class Feed:
 
 
 class _Part:
-    """Small data is held as its usable samples. Of large data every row is a sample, until it is read and skipped."""
+    """Small data is held as its usable samples. Of large data every row is a sample, until it is read and skipped.
+
+    Pixels are never held, so rows with images are rendered again for each use.
+    """
 
     def __init__(self, key: str, dataset: Dataset, group: Group) -> None:
         self._dataset, self._group, found = dataset, group, survey(dataset)
         self.checked, self.whole, self.tally = list(found.samples.values()), found.whole, Tally()
-        self.pairs = len(self.checked[0]) == 2
+        self.pairs, self._numbers = len(self.checked[0]) == 2, list(found.samples)
+        self.images = bool(found.images) if self.whole else dataset.vision  # Whether there may be any.
+        digests = (x.measured.digest for sample in found.images.values() for own in sample for x in own)
+        self.digest = f"{zlib.crc32(b''.join(digests)):08x}"
         spans, rules = dataset.source_spans, dataset.rules
         self.sizes = [sum(number in span for number in found.samples) if self.whole else len(span) for span in spans]
         self._announced: set[str] = set()
         found.tally.log("" if self.whole else "among the rows checked so far: ")
+        if dataset.vision and not found.images:
+            logger.warning("%s: no row that was checked has an image; data.columns.images names their column", key)
         if self.whole:
             return
         logger.info("%s: its %d rows are rendered as they are used; `jengine inspect` checks all", key, len(dataset))
@@ -127,13 +144,26 @@ class _Part:
             checksum = zlib.crc32(self._dataset.checksum.to_bytes(4), checksum)
         return f"{sum(self.sizes)} samples with checksum {checksum:08x}"
 
+    def complete(self, index: int) -> Sample:
+        number = self._numbers[index]
+        sample = self._dataset[number].sample if self.images else self.checked[index]
+        if sample is None:
+            raise DatumError(f"{self._dataset.place(number)}: an image has changed since it was checked")
+        return sample
+
     def read(self, calls: Iterable[list[int]]) -> Generator[list[Sample], None, None]:
         shares = map(self._group.share_of, calls)
-        if self.whole:
+        if self.whole and not self.images:
             yield from ([self.checked[index] for index in share] for share in shares)
             return
-        with contextlib.closing(prefetch(lambda share: [(n, self._dataset[n]) for n in share], shares)) as futures:
+        with contextlib.closing(prefetch_batches(self._render, shares, images=self.images)) as futures:
             yield from map(self._agree, futures)
+
+    def _render(self, index: int) -> tuple[int, Outcome]:
+        number = self._numbers[index] if self.whole else index
+        sample, notes, _ = self._dataset[number]
+        # The notes on small data's usable rows were logged before training.
+        return number, Outcome(sample, [] if self.whole and sample else notes)
 
     def _agree(self, future: Future[list[tuple[int, Outcome]]]) -> list[Sample]:
         """Each process renders only its share, so they tell each other of errors and notes."""
@@ -147,7 +177,7 @@ class _Part:
                 logger.warning("%s: %s%s; such rows are counted when the run ends", place, note.what, cause)
         if not any(count for count, _ in reports):  # The engine needs a Datum, and one without weight teaches nothing.
             return self._group.share_of([tuple(map(_weightless, self.checked[0]))])
-        return [sample for _, (sample, _) in future.result() if sample is not None]
+        return [outcome.sample for _, outcome in future.result() if outcome.sample is not None]
 
 
 def _summary(future: Future[list[tuple[int, Outcome]]]) -> list[Any]:
@@ -161,5 +191,5 @@ def _summary(future: Future[list[tuple[int, Outcome]]]) -> list[Any]:
 
 
 def _weightless(datum: Datum) -> Datum:
-    inputs = datum.loss_fn_inputs
-    return dataclasses.replace(datum, loss_fn_inputs={**inputs, "weights": 0 * inputs["weights"]})
+    """Of its last token, which is never a placeholder and so needs no pixels."""
+    return Datum.from_tokens(datum.loss_fn_inputs["target_tokens"][-1:].repeat(2), np.zeros(1, np.float32))

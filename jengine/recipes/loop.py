@@ -84,8 +84,7 @@ class Loop:
         state, result = self.engine.optim_step(state)
         waited = batches.advance()  # While the device works.
         result, mesh = jax.device_get(result), self.engine.mesh
-        seconds, data = time.perf_counter() - start, result.info.data
-        flops = usage.model_flops(self.engine.model, int(data.step_consumed_tokens), float(data.squared_datum_lengths))
+        seconds, flops = time.perf_counter() - start, self.engine.model.architecture.flops(result.info.data)
         used = usage.speed(flops / seconds, mesh, self.config.log.peak_tflops) | usage.memory(mesh.local_devices)
         return state, TrainStepInfo.of(step, result, call.statistics, seconds, data_wait_share=waited / seconds, **used)
 

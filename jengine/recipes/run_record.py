@@ -63,6 +63,7 @@ def _identity(config: Config, model: Model, feed: Feed) -> Record:
         "model.pretrained": config.model.pretrained,
         "model.lora": config.model.lora and config.model.lora.model_dump(),
         "model.adapter": config.model.adapter,
+        "model.freeze": sorted(config.model.freeze),
         "the model's config": dict(model.config),
         "the checksum of the model's weights": model.checksum(model.architecture.tensors),
         "optimizer.name": config.optimizer.name,

@@ -10,6 +10,7 @@ import yaml
 from jengine.errors import ConfigError
 
 MAX_CONFIG_BYTES = 2**20
+_PATTERNS = "learning_rate_scales"  # Its keys are patterns of tensor names, whose dots do not nest.
 
 
 class _Loader(yaml.SafeLoader):
@@ -73,15 +74,15 @@ def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def _merge_into(target: dict[str, Any], layer: Mapping[str, Any], depth: int) -> None:
+def _merge_into(target: dict[str, Any], layer: Mapping[str, Any], depth: int, nests: bool = True) -> None:
     if depth > 5:
         raise ConfigError("the settings are nested too deeply")
     for dotted, value in layer.items():
-        key, dot, rest = str(dotted).partition(".")
+        key, dot, rest = str(dotted).partition(".") if nests else (str(dotted), "", "")
         if dot or isinstance(value, Mapping):
             if not isinstance(target.get(key), dict):
                 target[key] = {}
-            _merge_into(target[key], {rest: value} if dot else value, depth + 1)
+            _merge_into(target[key], {rest: value} if dot else value, depth + 1, key != _PATTERNS)
         else:
             target[key] = value
 

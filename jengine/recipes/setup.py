@@ -9,7 +9,7 @@ from jengine.data.chat import Renderer
 from jengine.engine.engine import Engine
 from jengine.errors import ConfigError
 from jengine.io.load import load_model
-from jengine.io.tokenizer import load_tokenizer
+from jengine.io.tokenizer import load_processor, load_tokenizer
 from jengine.lora import Lora
 from jengine.model import Model
 from jengine.parallel.group import Group
@@ -18,6 +18,8 @@ from jengine.parallel.layout import check_layout
 from jengine.parallel.mesh import check_mesh, make_mesh
 from jengine.recipes.config import Config, ModelConfig
 from jengine.recipes.feed import Feed, check_files
+
+_NOT_OVERRIDES = {"dtype", "pretrained", "name_or_folder", "lora", "heads", "fp8", "kernels", "freeze"}
 
 
 class Inputs(NamedTuple):
@@ -42,18 +44,21 @@ def load_inputs(config: Config, mesh: Mesh) -> Inputs:
     check_layout(model.architecture, mesh.shape, config.train.pipeline_chunks)
     if config.model.pretrained:
         model = open_model(config.model, pretrained=True)
-    renderer = Renderer(load_tokenizer(model.folder, config.data.chat_template))
+    tokenizer = load_tokenizer(model.folder, config.data.chat_template)
+    processor = load_processor(model.architecture.processor, model.folder, tokenizer, config.data.max_pixels)
+    renderer = Renderer(tokenizer, processor)
     feed = Feed(config, renderer, model.architecture.vocab_size, Group.of(mesh))
     return Inputs(model, renderer, feed)
 
 
 def open_model(section: ModelConfig, *, pretrained: bool) -> Model:
-    for key in section.overrides.keys() & {"dtype", "pretrained", "name_or_folder", "lora", "heads", "fp8", "kernels"}:
+    for key in section.overrides.keys() & _NOT_OVERRIDES:
         raise ConfigError(f"model.overrides: {key!r} is not a key of the model's config")
     if section.lora is not None and section.adapter is not None:
         raise ConfigError("model.lora starts a new adapter and model.adapter goes on with one; set only one of them")
     lora = section.adapter if section.lora is None else Lora(**section.lora.model_dump())
     settings: dict[str, Any] = section.overrides | ({} if section.kernels == "auto" else {"kernels": section.kernels})
+    settings["freeze"] = section.freeze
     return load_model(section.name, dtype=section.dtype, pretrained=pretrained, fp8=section.fp8, lora=lora, **settings)
 
 
@@ -64,6 +69,7 @@ def build_engine(config: Config, model: Model, mesh: Mesh, optimizer: optax.Grad
         mesh=mesh,
         max_grad_norm=config.optimizer.max_grad_norm,
         skip_grad_norm=config.optimizer.skip_grad_norm,
+        learning_rate_scales=config.optimizer.learning_rate_scales,
         microbatch_tokens=config.train.microbatch_tokens,
         packing=config.train.packing,
         recompute=config.train.recompute,

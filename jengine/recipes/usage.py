@@ -6,17 +6,9 @@ from typing import Any
 
 from jax.sharding import Mesh
 
-from jengine.model import Model
-
 # The makers' figures for dense bfloat16, by a part of the device's name. The first that fits counts.
 PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
 _GIB = 2**30
-
-
-def model_flops(model: Model, tokens: float, squared_lengths: float) -> float:
-    """Forward and backward, without recomputation. Causal attention counts as half, and a frozen weight as 2/3."""
-    flops = model.architecture.flops_per_token
-    return tokens * flops(0) * (1 if model.lora is None else 2 / 3) + squared_lengths / 2 * (flops(1) - flops(0))
 
 
 def speed(flops_per_second: float, mesh: Mesh, peak_tflops: float | None) -> dict[str, float | None]:

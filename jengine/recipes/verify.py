@@ -58,8 +58,9 @@ def verify(config: Config, *, samples: int | None = None, tolerance: float | Non
     mesh = join_mesh(config)
     group = Group.of(mesh)
     model, _, feed = group.together(lambda: load_inputs(config, mesh))
-    rows = feed.checked
-    datums = _choose(datums_of(rows), samples or max(8, mesh.size), config.train.seed)
+    chosen = _choose(datums_of(feed.checked), samples or max(8, mesh.size), config.train.seed)
+    sides = 2 if feed.pairs else 1
+    datums = group.together(lambda: [feed.complete(n // sides)[n % sides] for n in chosen])
     own = group.share_of(list(range(len(datums))))
     engine = build_engine(config, model, mesh, None)
     reference = _reference_engine(model, mesh, group, max(map(_length, datums)))
@@ -88,10 +89,10 @@ def _length(datum: Datum) -> int:
     return len(datum.model_inputs["input_ids"])
 
 
-def _choose(datums: Sequence[Datum], count: int, seed: int) -> list[Datum]:
+def _choose(datums: Sequence[Datum], count: int, seed: int) -> list[int]:
     """The longest, which is the likeliest to span shards, and then the first that training would see."""
     longest = max(range(len(datums)), key=lambda index: _length(datums[index]))
-    return [datums[n] for n in dict.fromkeys([longest, *batch_indices(1, len(datums), count, seed)])][:count]
+    return list(dict.fromkeys([longest, *batch_indices(1, len(datums), count, seed)]))[:count]
 
 
 def _reference_engine(model: Model, mesh: Mesh, group: Group, longest: int) -> Engine:

@@ -17,6 +17,7 @@ from jengine.data.readers.text import MAX_ROW_BYTES
 from jengine.errors import ConfigError, DatumError
 
 _BLOCK_ROWS, _BLOCKS_READ = 32, 8
+_BLOCK_BYTES = 2**20  # A block is read whole for each of its rows, which may hold images.
 
 
 class ParquetRows:
@@ -27,8 +28,9 @@ class ParquetRows:
         try:
             with pq.ParquetFile(path, pre_buffer=False, buffer_size=2**20) as file:
                 for batch in file.iter_batches(_BLOCK_ROWS * _BLOCKS_READ, use_threads=False):
-                    for at in range(0, len(batch), _BLOCK_ROWS):
-                        self._add(batch.slice(at, _BLOCK_ROWS).replace_schema_metadata())
+                    rows = min(max(len(batch) * _BLOCK_BYTES // (batch.nbytes + 1), 1), _BLOCK_ROWS)
+                    for at in range(0, len(batch), rows):
+                        self._add(batch.slice(at, rows).replace_schema_metadata())
         except (pa.ArrowException, OSError) as error:
             raise DatumError(f"{path}: a damaged or unfinished Parquet file: {error}") from None
         self.size, self.checksum = self._blocks.totals()[0], _checksum([path])
