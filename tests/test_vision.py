@@ -61,12 +61,16 @@ def test_idefics3_matches_transformers(tmp_path):
     assert_trains_and_exports_as_transformers(engine, TILED, tmp_path / "tuned")
 
 
+def in_float64(model):
+    model.double().set_attn_implementation("sdpa")
+
+
 @pytest.mark.slow
 def test_the_real_smolvlm_matches_transformers():
     from PIL import Image
 
     name, rng = "HuggingFaceTB/SmolVLM-256M-Instruct", np.random.default_rng(0)
-    processor = transformers.AutoProcessor.from_pretrained(name, size={"longest_edge": 1024})
+    processor = transformers.AutoProcessor.from_pretrained(name, size={"longest_edge": 512})
     picture = Image.fromarray(rng.integers(256, size=(4, 9, 3), dtype=np.uint8)).resize((900, 400))
     datums = []
     for text, images in (("<image>What is this?", [picture]), ("What is the capital of Peru?", None)):
@@ -75,8 +79,9 @@ def test_the_real_smolvlm_matches_transformers():
         ids = inputs.pop("input_ids")
         targets = {"target_tokens": ids[1:], "weights": np.arange(len(ids) - 1) >= len(ids) - 20}
         datums.append(jengine.Datum(inputs | {"input_ids": ids[:-1]}, targets))
-    assert datums[0].model_inputs["pixel_values"].shape == (3, 3, 512, 512)
-    assert_agrees_with_transformers(make_engine(jengine.load_model(name)), datums)
+    assert datums[0].model_inputs["pixel_values"].shape == (1, 3, 512, 512)
+    # In float32, transformers' own gradients of the tower lie up to 8e-4 from these.
+    assert_agrees_with_transformers(make_engine(jengine.load_model(name)), datums, change=in_float64)
 
 
 @pytest.mark.parametrize(

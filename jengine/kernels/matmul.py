@@ -57,6 +57,25 @@ def linear_gradients(saved: tuple[jax.Array, jax.Array], dy: jax.Array) -> tuple
 _linear.defvjp(_forward, linear_gradients)
 
 
+def add_bias(y: jax.Array, bias: jax.Array) -> jax.Array:
+    """In the type of `y`, so that XLA lets the matrix product do the adding. The bias's gradient is float32."""
+    return checkpoint_name(_add_bias(y, bias), EXPENSIVE)
+
+
+@jax.custom_vjp
+def _add_bias(y: jax.Array, bias: jax.Array) -> jax.Array:
+    return y + bias.astype(y.dtype)[None]
+
+
+def _bias_gradients(_: None, dy: jax.Array) -> tuple[jax.Array, jax.Array]:
+    # Without the barrier XLA writes `dy` out in float32 too, for the sum.
+    dy = jax.lax.optimization_barrier(dy)
+    return dy, dy.sum(axis=0, dtype=jnp.float32)
+
+
+_add_bias.defvjp(lambda *inputs: (_add_bias.fun(*inputs), None), _bias_gradients)
+
+
 @jax.custom_vjp
 def fan_out(x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     """`x` for three linears. XLA adds their gradients inside the matrix products only when summed in this order."""

@@ -1,6 +1,7 @@
 """Gather weights in the compute type and reduce their gradients in float32, inside the step's shard_map."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -71,7 +72,9 @@ def _constant_like(x: jax.Array, original: jax.Array) -> jax.Array:
     return x
 
 
-_constant_like.defjvp(lambda xs, ds: (xs[0], ds[1] if isinstance(ds[1], SymbolicZero) else ds[0]), symbolic_zeros=True)
+@functools.partial(_constant_like.defjvp, symbolic_zeros=True)
+def _tangent_like(values: Any, tangents: Any) -> Any:
+    return values[0], tangents[1] if isinstance(tangents[1], SymbolicZero) else tangents[0]
 
 
 def open_sum(gradient: jax.Array, placement: Placement, mesh: Mesh) -> jax.Array:

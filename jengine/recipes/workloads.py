@@ -71,9 +71,8 @@ class Workload:
     fp8: str | None = None
 
     def datums(self, lengths: np.ndarray, model: Model, rng: np.random.Generator) -> list[Datum]:
-        ids = min(
-            model.architecture.vocab_size, *(model.config.get(f"{x}_token_id", math.inf) for x in ("image", "video"))
-        )
+        placeholders = [model.config[key] for key in ("image_token_id", "video_token_id") if key in model.config]
+        ids = min([model.architecture.vocab_size, *placeholders])
         datums = [
             Datum.from_tokens(rng.integers(ids, size=n + 1), np.arange(n) >= int(n * self.unweighted_share))
             for n in lengths

@@ -8,7 +8,7 @@ import jax
 from flax import nnx
 
 from jengine.fp8.layer import scaling_of
-from jengine.kernels.matmul import fan_out, linear
+from jengine.kernels.matmul import add_bias, fan_out, linear
 from jengine.kernels.mlp import gated_mlp, swiglu
 from jengine.kernels.norm import rms_norm, rms_norm_and_residual
 from jengine.kernels.rotary import Rotation
@@ -28,7 +28,7 @@ class Linear(nnx.Module):
         if scaling is not None:
             multiply = functools.partial(scaling.linear, scaling.round(x) if rounded is None else rounded)
         y = (linear if adapter is None else adapter.linear)(x, self.weight[...], multiply)
-        return y if self.bias is None else (y + self.bias[...][None]).astype(x.dtype)
+        return y if self.bias is None else add_bias(y, self.bias[...])
 
     @property
     def plain(self) -> bool:

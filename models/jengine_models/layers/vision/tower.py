@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 
 from jengine.batching.media import PIXELS
 from jengine.encoder import Flow, Patches
-from jengine.kernels.matmul import linear
+from jengine.kernels.matmul import add_bias, linear
 from jengine.kernels.mlp import gelu
 from jengine.kernels.norm import layer_norm
 from jengine.kernels.rotary import Rotation, rotate
@@ -62,7 +63,7 @@ class PatchEmbedding(nnx.Module):
         pixels, taps, shares = (patches.arrays[name] for name in (PIXELS, TAPS, SHARES))
         x = linear(pixels, self.weight[...].reshape(-1, math.prod(self.weight.shape[1:])))
         positions = (self.table[...][taps] * shares[..., None]).sum(axis=1)
-        return Flow((x + self.bias[...][None] + positions).astype(x.dtype))
+        return Flow(add_bias(x, self.bias[...]) + positions.astype(x.dtype))
 
 
 class TowerLayer(nnx.Module):
@@ -84,7 +85,7 @@ class TowerLayer(nnx.Module):
         q, k, v = (y.reshape(len(x), self.config.heads, -1) for y in split)
         if self.config.rope_theta is not None:
             rotation = _axial_rotation(patches.arrays[GRID], self.config.rope_theta, q.shape[2])
-            q, k = rotate(q, rotation), rotate(k, rotation)
+            q, k = (checkpoint_name(rotate(y, rotation), "input") for y in (q, k))  # As in `linear`.
         return self.out(patches.attend(q, k, v, q.shape[2] ** -0.5).reshape(x.shape))
 
 
