@@ -17,7 +17,8 @@ from jengine.kernels.attention import BLOCKWISE_CPU, BLOCKWISE_GPU, CUDNN, HOPPE
 from jengine.kernels.logprobs import target_logprobs
 from jengine.kernels.matmul import linear
 from jengine.kernels.spans import Spans
-from support import VOCAB, assert_matches, logprobs_by_datum, random_datums
+from support import VOCAB, assert_matches, logprobs_by_datum, random_datums, write_config
+from vision_support import TINY_QWEN3_VL, qwen_mix
 
 # The last has Datums that lie across the rows of cuDNN's table, and all but the first have padding.
 LENGTHS = [[512] * 4, [700, 1000], [1], [900, 700, 300, 65, 7, 1], [37] * 50, [600, 600, 600]]
@@ -185,6 +186,17 @@ def test_a_step_on_the_gpu_matches_float32_on_the_cpu(tiny_folder, monkeypatch, 
     expected = run_engine(tiny_folder, "float32", jax.devices("cpu")[0])
     for found, reference in zip(run_engine(tiny_folder, dtype, jax.devices()[0], **settings), expected, strict=True):
         assert_matches(found, reference, tolerance)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.1)])
+def test_a_step_with_images_on_the_gpu_matches_float32_on_the_cpu(tmp_path, dtype, tolerance):
+    def gradients(dtype, device):
+        model = jengine.load_model(write_config(tmp_path, TINY_QWEN3_VL), pretrained=False, dtype=dtype)
+        engine = jengine.Engine(model, mesh=jengine.make_mesh(devices=[device]))
+        return engine.gradients(engine.forward_backward(engine.init(), qwen_mix())[0])
+
+    assert_matches(gradients(dtype, jax.devices()[0]), gradients("float32", jax.devices("cpu")[0]), tolerance)
 
 
 @pytest.mark.parametrize(
