@@ -144,6 +144,12 @@ def test_random_images_take_few_shapes(qwen):
     assert len({on_host(qwen, datums, 256).patches["pixels"].shape for datums in calls}) <= 5
 
 
+@pytest.mark.parametrize(("tiles", "padded"), [(1, 2), (3, 4), (5, 6), (13, 16), (17, 20), (34, 40)])
+def test_tiles_of_1024_patches_are_padded_by_the_ladder(idefics, tiles, padded):
+    planner = Planner(1, True, 8192, 8192, None, media=idefics.media)
+    assert planner.arrange([8000], patches=[1024 * tiles]).shape.patches == 1024 * padded
+
+
 @pytest.mark.parametrize("datums", [[qwen_datum(0, 3)], [QWEN]])
 def test_like_refuses_an_image_that_it_has_no_room_for(qwen, datums):
     with pytest.raises(jengine.DatumError, match="a Datum has 120 patches, and the batch given as `like` holds"):

@@ -115,11 +115,11 @@ class Planner:
         return Arrangement(shape, bins, padded_length)
 
     def _with_patches(self, shape: Shape, needed: int, microbatches: int) -> Shape:
-        """The encoder runs on padding too, so large sizes have a step between the powers of two."""
+        """The encoder runs on padding too, so large sizes have steps between the powers of two."""
         assert self.media is not None
-        patches = 1 << (max(needed, shape.tokens // 4, 64) - 1).bit_length()
-        if patches > 4096 and needed <= patches * 3 // 4:
-            patches = patches * 3 // 4
+        needed = max(needed, shape.tokens // 4, 64)
+        power = 1 << (needed - 1).bit_length()
+        patches = needed + -needed % (power if power <= 4096 else power // 4 if power <= 16384 else power // 8)
         capacity, pixels = shape.capacity, patches * math.prod(self.media.forms[PIXELS][1])
         while capacity * pixels > _SPARE_PIXELS and capacity // 2 >= microbatches:
             capacity //= 2
