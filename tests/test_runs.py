@@ -33,9 +33,9 @@ def settings(tmp_path_factory):
     rows, engines = write_rows(base / "rows.jsonl", ROWS), {}
 
     def build_once(config, *args):
-        if config.optimizer not in engines:  # With a constant rate, the number of steps does not matter.
-            engines[config.optimizer] = setup.build_engine(config, *args)
-        return engines[config.optimizer]
+        if repr(config.optimizer) not in engines:  # With a constant rate, the number of steps does not matter.
+            engines[repr(config.optimizer)] = setup.build_engine(config, *args)
+        return engines[repr(config.optimizer)]
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(recipe, "build_engine", build_once)

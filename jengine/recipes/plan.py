@@ -1,5 +1,6 @@
 """What a config will need on a number of 80 GB GPUs."""
 
+import logging
 from typing import Any
 
 from jengine.errors import ConfigError
@@ -11,6 +12,7 @@ from jengine.planning.traffic import traffic
 from jengine.recipes.config import Config
 from jengine.recipes.setup import open_model
 
+logger = logging.getLogger(__name__)
 GIB = 2**30
 # What an "80 GB" card offers, and the share of it that leaves room for NCCL's buffers and for fragments.
 CARD_BYTES, USABLE_SHARE = 79.1 * GIB, 0.9
@@ -30,6 +32,8 @@ def plan(config: Config, devices: int) -> dict[str, Any]:
     sizes = resolve_sizes(config.mesh.model_dump(), devices)
     without_gpu = {"dtype": config.model.dtype or "bfloat16", "kernels": "auto"}
     model = open_model(config.model.model_copy(update=without_gpu), pretrained=False)
+    if model.architecture.encoder:
+        logger.warning("the plan counts the vision tower's weights, but not its activations or traffic")
     settings = train.microbatch_tokens, train.recompute, train.pipeline_chunks, train.context_strategy
     # A sample's last token is only a target.
     run = Run(model, sizes, train.batch_size, config.data.max_length - 1, *settings)
