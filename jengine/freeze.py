@@ -20,7 +20,7 @@ def with_frozen(architecture: Architecture, patterns: Any) -> Architecture:
         specs = {
             path: spec._replace(trainable=False, frozen=True)
             for path, spec in part.blueprint.tensors
-            if spec.trainable and part.names[path] in chosen
+            if not spec.fixed and part.names[path] in chosen
         }
         return Part(part.blueprint.with_specs(specs), part.names) if specs else part
 

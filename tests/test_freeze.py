@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import jengine
-from support import EXPERTS, TINY, assert_matches, make_engine, random_datums, write_config
+from support import DEEPSEEK, EXPERTS, TINY, assert_matches, make_engine, random_datums, write_config
 
 DATUMS = random_datums(0, [5, 30, 17, 9])
 FREEZE = ["embed_tokens", "layers.0.mlp", "*_layernorm"]
@@ -44,6 +44,16 @@ def test_a_frozen_tensor_is_exported_unrounded_from_a_bfloat16_run(tiny_folder, 
     narrow = make_engine(jengine.load_model(tiny_folder, pretrained=False, dtype="bfloat16", freeze="mlp"))
     jengine.export_model(tmp_path, narrow, narrow.init(), dtype="float32")
     np.testing.assert_equal(load_file(tmp_path / "model.safetensors"), engine.weights(state))
+
+
+def test_a_frozen_router_bias_is_kept_from_its_own_update(tmp_path):
+    config = TINY | DEEPSEEK | {"model_type": "deepseek_v3", "num_hidden_layers": 1, "first_k_dense_replace": 0}
+    model = jengine.load_model(write_config(tmp_path, config), pretrained=False, freeze="e_score_correction_bias")
+    engine = make_engine(model, optax.sgd(0.1), donate=False)
+    start = engine.init()
+    before, after = map(engine.weights, (start, engine.optim_step(engine.forward_backward(start, DATUMS)[0])[0]))
+    kept = [name for name, x in before.items() if np.array_equal(x, after[name])]
+    assert kept == ["model.layers.0.mlp.gate.e_score_correction_bias"]
 
 
 def test_each_tensor_takes_the_rate_of_the_first_pattern_that_fits(model, engine, state):
