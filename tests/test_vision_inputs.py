@@ -121,9 +121,10 @@ def test_positions_restart_in_each_packed_datum(qwen):
 
 
 def test_other_pixels_give_another_fingerprint(qwen):
-    others = [changed(PIXELS, (31, 95), 7.0), PIXELS[::-1], PIXELS.copy()]
-    marks = [fingerprint(check_datums([with_model_inputs(QWEN, pixel_values=x)], qwen.accepted)) for x in others]
-    assert [mark == fingerprint(check_datums([QWEN], qwen.accepted)) for mark in marks] == [False, False, True]
+    others = [{"pixel_values": x} for x in (changed(PIXELS, (31, 95), 7.0), PIXELS[::-1], PIXELS[:, ::-1])]
+    others += [{"image_grid_thw": [(1, 6, 4), (1, 2, 4)]}, {"pixel_values": PIXELS.copy()}]
+    marks = [fingerprint(check_datums([with_model_inputs(QWEN, **x)], qwen.accepted)) for x in others]
+    assert [mark == fingerprint(check_datums([QWEN], qwen.accepted)) for mark in marks] == [False] * 4 + [True]
 
 
 def test_patches_are_balanced_and_bounded():
@@ -148,6 +149,23 @@ def test_random_images_take_few_shapes(qwen):
 def test_tiles_of_1024_patches_are_padded_by_the_ladder(idefics, tiles, padded):
     planner = Planner(1, True, 8192, 8192, None, media=idefics.media)
     assert planner.arrange([8000], patches=[1024 * tiles]).shape.patches == 1024 * padded
+
+
+@pytest.mark.parametrize("shards", [1, 4])
+def test_a_call_fits_its_own_shape_and_no_more_microbatches_than_its_tokens_need(qwen, shards):
+    planner = Planner(shards, True, 4096, 8192, None, media=qwen.media)
+    for seed in range(40):
+        rng = np.random.default_rng(seed)
+        patches = 4 * rng.integers(100, 1600, 32) * (rng.random(32) < seed / 40)
+        lengths = (patches // 4 + rng.integers(30, 2000, 32)).tolist()
+        found = planner.arrange(lengths, None, patches.tolist())
+        assert planner.arrange(lengths, found.shape, patches.tolist()) == found
+        assert max(patches[members].sum() for members in found.bins) <= found.shape.patches
+        assert len(found.bins) <= len(planner.arrange(lengths).bins)
+
+
+def test_empty_arrays_stand_for_no_image(qwen):
+    assert not on_host(qwen, [with_model_inputs(qwen_datum(0, 3), pixel_values=[], image_grid_thw=[])]).patches
 
 
 @pytest.mark.parametrize("datums", [[qwen_datum(0, 3)], [QWEN]])

@@ -27,10 +27,10 @@ class Media(NamedTuple):
         return int(self.sizes.sum())
 
     def checksum(self, start: int) -> int:
-        """Over a sum for each patch, which is several times as fast as over every byte."""
+        """Over each patch's sum and first value, which is several times as fast as over every byte."""
         pixels = np.ascontiguousarray(self.arrays[PIXELS])
         sums = pixels.view(f"u{pixels.itemsize}").sum(axis=1, dtype=np.uint32)
-        return zlib.crc32(self.sizes.tobytes() + sums.tobytes(), start)
+        return zlib.crc32(b"".join(x.tobytes() for x in (self.sizes, self.position_shifts, sums, pixels[:, 0])), start)
 
 
 @dataclasses.dataclass(frozen=True)

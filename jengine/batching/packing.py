@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 Bins = list[list[int]]
+_FEWER_BINS = 3
 
 
 class Patching(NamedTuple):
@@ -22,7 +23,10 @@ def pack(lengths: Sequence[int], *, tokens: int, most: int, shards: int, patchin
     order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
     tight = packer.best_fit(order)
     tight += [[] for _ in range(-len(tight) % shards)]
-    bins = packer.spread(order, len(tight)) or tight
+    # Best fit goes by tokens, so where patches are scarce too, a spread may need fewer bins.
+    fewer = _FEWER_BINS if any(packer.patching.counts) else 0
+    counts = (len(tight) - less * shards for less in range(fewer, -1, -1))
+    bins = next(filter(None, (packer.spread(order, n) for n in counts if n * most >= len(lengths))), tight)
     return sorted(bins, key=lambda members: -sum(lengths[index] ** 2 for index in members))
 
 

@@ -193,7 +193,7 @@ def _check_model_inputs(inputs: Mapping[str, Any], accepted: Accepted) -> Sample
         if value.shape[:1] != ids.shape:
             raise DatumError(f"{name}: expected length {len(ids)}, like input_ids, got shape {value.shape}")
     arrays = {name: _array(name, inputs[name]) for name in of_media if name in inputs}
-    found = None if media is None else media.read(ids, arrays)
+    found = None if media is None else media.read(ids, {name: x for name, x in arrays.items() if x.size})
     return Sample(ids, {}, {}, {}, {name: checks[name](value) for name, value in given.items()}, found)
 
 

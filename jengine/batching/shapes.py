@@ -97,33 +97,45 @@ class Planner:
             tokens //= 4
         return tokens + -tokens % self.multiple
 
-    def _arrange(self, lengths: Sequence[int], patching: Patching, tokens: int, rows: int, slots: int) -> Arrangement:
+    def _arrange(
+        self, lengths: Sequence[int], patching: Patching, tokens: int, rows: int, slots: int, fixed: bool = False
+    ) -> Arrangement:
+        """If `fixed`, a micro-batch has the patches that `patching` has room for, and otherwise about that at most."""
         if self.packing and slots > 1:
             # Padding takes up to one segment a row.
             padded_length, most = None, rows * (slots - 1) if self.slot_counts else tokens
         else:
             most = rows if self.slot_counts else _rows(tokens, max(lengths))
             padded_length = tokens // most
-        bins = pack(lengths, tokens=tokens, most=most, shards=self.shards, patching=patching)
-        # Unused capacity costs no compute, only a transfer.
-        capacity = max(16, 4096 // tokens)
-        while capacity * self.shards < len(bins):
-            capacity *= 4
-        shape = Shape(capacity, tokens, rows, slots)
-        if patches := max(sum(patching.counts[index] for index in members) for members in bins):
-            shape = self._with_patches(shape, patches, len(bins) // self.shards)
-        return Arrangement(shape, bins, padded_length)
 
-    def _with_patches(self, shape: Shape, needed: int, microbatches: int) -> Shape:
+        def packed(room: int) -> Bins:
+            return pack(lengths, tokens=tokens, most=most, shards=self.shards, patching=patching._replace(room=room))
+
+        bins, patches = packed(patching.room), 0
+        if any(patching.counts) and not fixed:
+            # Every micro-batch pays for the fullest one's patches, so take the smallest size that needs no more bins.
+            fewest = len(bins)
+            patches = self._patches(max(*patching.counts, sum(patching.counts) // fewest, tokens // 4))
+            while len(bins := packed(patches)) > fewest and patches < patching.room:
+                patches = self._patches(patches + 1)
+        capacity = self._capacity(len(bins) // self.shards, tokens, patches)
+        return Arrangement(Shape(capacity, tokens, rows, slots, patches), bins, padded_length)
+
+    def _patches(self, needed: int) -> int:
         """The encoder runs on padding too, so large sizes have steps between the powers of two."""
-        assert self.media is not None
-        needed = max(needed, shape.tokens // 4, 64)
-        power = 1 << (needed - 1).bit_length()
+        power = 1 << (max(needed, 64) - 1).bit_length()
         patches = needed + -needed % (power if power <= 4096 else power // 4 if power <= 16384 else power // 8)
-        capacity, pixels = shape.capacity, patches * math.prod(self.media.forms[PIXELS][1])
+        return patches + -patches % self._patch_multiple
+
+    def _capacity(self, microbatches: int, tokens: int, patches: int) -> int:
+        """Unused capacity costs no compute, only a transfer."""
+        capacity = max(16, 4096 // tokens)
+        while capacity < microbatches:
+            capacity *= 4
+        pixels = 0 if self.media is None else patches * math.prod(self.media.forms[PIXELS][1])
         while capacity * pixels > _SPARE_PIXELS and capacity // 2 >= microbatches:
             capacity //= 2
-        return dataclasses.replace(shape, capacity=capacity, patches=patches + -patches % self._patch_multiple)
+        return capacity
 
     def _fit(self, lengths: Sequence[int], like: Shape, patching: Patching) -> Arrangement:
         self.check_shape(like)
@@ -133,7 +145,7 @@ class Planner:
                 f"a Datum has {most} patches, and the batch given as `like` holds {like.patches} a micro-batch; "
                 f"{_LIKE_ADVICE}"
             )
-        arrangement = self._arrange(lengths, patching, like.tokens, like.rows, like.slots)
+        arrangement = self._arrange(lengths, patching, like.tokens, like.rows, like.slots, fixed=True)
         needed = len(arrangement.bins) // self.shards
         if needed > like.capacity:
             raise DatumError(

@@ -17,7 +17,7 @@ from jengine_models.layers.vision.tower import TowerConfig
 
 
 def text_config(config: Mapping[str, Any]) -> dict[str, Any]:
-    """As in transformers, the outer config says whether the head is tied."""
+    """The outer config says whether the head is tied, as in transformers. Older files leave that to the inner one."""
     text, tied = config["text_config"], config["tie_word_embeddings"]
     return {**text} if tied is None else {**text, "tie_word_embeddings": tied}
 
