@@ -164,6 +164,12 @@ def test_a_call_fits_its_own_shape_and_no_more_microbatches_than_its_tokens_need
         assert len(found.bins) <= len(planner.arrange(lengths).bins)
 
 
+def test_short_datums_with_images_are_not_left_to_share_one_microbatch(qwen):
+    planner = Planner(1, True, 8192, 8192, None, media=qwen.media)
+    found = planner.arrange([1100] * 4 + [4000] * 6, None, [4096] * 4 + [0] * 6)
+    assert (len(found.bins), found.shape.patches) == (4, 8192)
+
+
 def test_empty_arrays_stand_for_no_image(qwen):
     assert not on_host(qwen, [with_model_inputs(qwen_datum(0, 3), pixel_values=[], image_grid_thw=[])]).patches
 

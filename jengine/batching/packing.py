@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 Bins = list[list[int]]
-_FEWER_BINS = 3
 
 
 class Patching(NamedTuple):
@@ -21,12 +20,11 @@ def pack(lengths: Sequence[int], *, tokens: int, most: int, shards: int, patchin
     """
     packer = _Packer(lengths, tokens, most, patching or Patching([0] * len(lengths), 0))
     order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
-    tight = packer.best_fit(order)
+    # Where patches are scarcer than tokens, it takes fewer bins to place the Datums that have them first.
+    by_patches = sorted(order, key=lambda index: -packer.patching.counts[index])
+    tight = min(map(packer.best_fit, [order] if by_patches == order else [order, by_patches]), key=len)
     tight += [[] for _ in range(-len(tight) % shards)]
-    # Best fit goes by tokens, so where patches are scarce too, a spread may need fewer bins.
-    fewer = _FEWER_BINS if any(packer.patching.counts) else 0
-    counts = (len(tight) - less * shards for less in range(fewer, -1, -1))
-    bins = next(filter(None, (packer.spread(order, n) for n in counts if n * most >= len(lengths))), tight)
+    bins = packer.spread(order, len(tight)) or tight
     return sorted(bins, key=lambda members: -sum(lengths[index] ** 2 for index in members))
 
 
