@@ -1,8 +1,11 @@
 """Checkpoints."""
 
 import json
+import os
 import random
 import resource
+import subprocess
+import sys
 import threading
 
 import chex
@@ -193,3 +196,20 @@ def test_random_weights_follow_the_key_and_the_configs_scale(engine, state):
     first, second = engine.weights(state), engine.weights(engine.init(1))
     assert first[name].std() == pytest.approx(0.2, rel=0.05) and not np.array_equal(first[name], second[name])
     assert not np.array_equal(*(first[f"model.layers.{n}.mlp.up_proj.weight"] for n in range(2)))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif((3, 12) <= sys.version_info < (3, 12, 3), reason="this Python starts no thread once a program ends")
+def test_a_program_that_ends_during_a_save_finishes_it(tiny_folder, tmp_path):
+    program = """
+import sys, time, jengine
+from jengine.io import arrays
+
+wait = arrays.Writer.wait
+arrays.Writer.wait = lambda writer: time.sleep(1) or wait(writer)
+engine = jengine.Engine(jengine.load_model(sys.argv[1], pretrained=False))
+jengine.save_checkpoint(sys.argv[2], engine, engine.init(), user_state=7, wait=False)
+"""
+    environment = os.environ | {"JAX_PLATFORMS": "cpu"}
+    subprocess.run([sys.executable, "-c", program, tiny_folder, tmp_path], env=environment, check=True, timeout=300)
+    assert jengine.load_user_state(tmp_path) == 7

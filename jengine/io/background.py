@@ -3,9 +3,10 @@
 Each holds a copy of the state in host memory, and all processes must finish them in one order.
 """
 
-import concurrent.futures
+import concurrent.futures.thread
 import logging
 import os
+import threading
 from collections.abc import Callable
 
 logger = logging.getLogger(__name__)
@@ -31,3 +32,5 @@ def log_failure(saving: Saving) -> None:
 
 
 os.register_at_fork(after_in_child=_latest.clear)
+# Orbax needs thread pools, which close before `atexit` runs. These hooks run earlier, the last one first.
+getattr(threading, "_register_atexit", lambda _: None)(wait)
