@@ -26,6 +26,14 @@ def test_dpo_and_its_gradient_match_a_hand_calculation():
     np.testing.assert_allclose(np.concatenate([chosen, rejected]), [0, -slope, -2 * slope, slope], rtol=1e-6)
 
 
+def test_a_dpo_pair_without_weight_does_not_count_and_alone_skips_the_step(engine, state):
+    empty, one = (datum([weight], reference_logprobs=[-1.0]) for weight in (0, 1))
+    assert dpo([empty, empty, empty, one], [jnp.array([-1.0])] * 4)[:2] == (pytest.approx(log(2)), 1)
+    after, result = engine.forward_backward_custom(state, [empty, empty], dpo)
+    assert (result.loss, result.statistics) == (0, {"reward_margin": 0, "reward_accuracy": 0})
+    assert engine.optim_step(after)[1].skip_reason == jengine.SkipReason.ZERO_WEIGHT
+
+
 def with_reference(engine, state, datums, shifts=None):
     outputs = engine.forward_backward(state, datums)[1].outputs
     return with_inputs(

@@ -17,6 +17,7 @@ class Dpo(Settings):
     """-log sigmoid(β · (chosen's gain - rejected's gain)) for each pair; a gain is Σ w · (logprob - reference's).
 
     Datums alternate between chosen and rejected, and each has the input `reference_logprobs`.
+    A pair without any weight does not count.
     """
 
     __name__ = "dpo"
@@ -31,15 +32,17 @@ class Dpo(Settings):
             given = np.shape(datum.loss_fn_inputs["reference_logprobs"])
             if given != found.shape or found.ndim != 1:
                 raise DatumError(f"Datum {index}: reference_logprobs: expected shape {found.shape[:1]}, got {given}")
-        loss, statistics = _loss(_gains(datums, logprobs), self.beta)
-        return loss, len(datums) // 2, statistics
+        weighted = np.array([np.any(datum.loss_fn_inputs["weights"]) for datum in datums], bool)
+        counted = weighted[::2] | weighted[1::2]
+        loss, statistics = _loss(_gains(datums, logprobs), counted, self.beta)
+        return loss, int(counted.sum()), statistics
 
 
 @jax.jit
-def _loss(gains: jax.Array, beta: float) -> tuple[jax.Array, dict[str, jax.Array]]:
+def _loss(gains: jax.Array, counted: np.ndarray, beta: float) -> tuple[jax.Array, dict[str, jax.Array]]:
     margins = beta * (gains[::2] - gains[1::2])
     statistics = {"reward_margin": margins.sum(), "reward_accuracy": (margins > 0).sum()}
-    return -jax.nn.log_sigmoid(margins).sum(), statistics
+    return -jax.nn.log_sigmoid(margins).sum(where=counted), statistics
 
 
 def _gains(datums: Sequence[Datum], logprobs: Sequence[jax.Array]) -> jax.Array:
