@@ -20,8 +20,7 @@ def run(words, variables, log, cache):
         os.dup2(file.fileno(), 2)
     for name in [name for name in os.environ if name.startswith(("SLURM_", "OMPI_", "JAX_"))]:
         del os.environ[name]
-    quick = quick_compile.FLAGS + " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11))
-    os.environ.update(variables, XLA_FLAGS=quick, XDG_CACHE_HOME=cache, MPLCONFIGDIR=cache)
+    os.environ.update(variables, XLA_FLAGS=quick_compile.FLAGS, XDG_CACHE_HOME=cache, MPLCONFIGDIR=cache)
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 1)
     jax.config.update("jax_enable_compilation_cache", True)

@@ -9,6 +9,8 @@ FLAGS = (
     "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
     "--xla_cpu_parallel_codegen_split_count=1"
 )
+if jax.__version_info__ < (0, 11):  # The older emitters compile twice as fast, and JAX 0.11 has dropped them.
+    FLAGS += " --xla_cpu_use_fusion_emitters=false"
 
 
 def install():
@@ -17,10 +19,7 @@ def install():
         return
     from jax._src import compiler
 
-    # The older emitters compile twice as fast. JAX 0.11 has dropped them.
-    os.environ.setdefault(
-        "XLA_FLAGS", FLAGS + " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11))
-    )
+    os.environ.setdefault("XLA_FLAGS", FLAGS)
     compile_, kept = compiler.backend_compile_and_load, {}
 
     # In memory, because programs from JAX's own cache abort on a CPU mesh.

@@ -178,7 +178,7 @@ def test_smollm2_trains_both_assistant_end_tokens_though_pad_equals_eos():
     render = Renderer(load_tokenizer(locate("HuggingFaceTB/SmolLM2-135M-Instruct")))
     row = chat("Hi", "Hello there.", "And 2+2?", "4")
     assert trained_text(render, row) == ["Hello there.<|im_end|>", "4<|im_end|>"]
-    tokens, trained, _ = render(row)
+    tokens, trained, *_ = render(row)
     assert trained[tokens == 2].tolist() == [False, False, True, False, True]
 
 
