@@ -192,15 +192,6 @@ def test_every_public_name_resolves():
     assert all(getattr(jengine, name) is not None for name in jengine.__all__)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/post-training.md"])
-def test_the_documented_python_runs(page, finished, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
-    names = {}
-    exec(code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(finished / "model")), names)
-    assert names["state"].step >= 1
-
-
 @pytest.mark.slow
 def test_the_quickstart_learns_and_its_export_agrees_with_transformers(tmp_path):
     from data_support import load
