@@ -211,7 +211,7 @@ def test_the_quickstart_learns_and_its_export_agrees_with_transformers(tmp_path)
     lines = metrics(tmp_path)
     assert lines[-1]["eval_loss"] < 0.5 * lines[0]["initial_eval_loss"]
     render = Renderer(transformers.AutoTokenizer.from_pretrained(tmp_path / "model"))
-    datums = [x for [x] in load(ROOT / "examples/quickstart/eval.jsonl", render, max_length=2048).values()]
+    datums = [x for [x] in load(ROOT / "jengine/cli/starter/eval.jsonl", render, max_length=2048).values()]
     logprobs = np.concatenate(list(score(tmp_path / "model", datums, backward=False)[0].values()))
     weights = np.concatenate([datum.loss_fn_inputs["weights"] for datum in datums])
     assert -np.average(logprobs, weights=weights) == pytest.approx(lines[-1]["eval_loss"], rel=1e-4)

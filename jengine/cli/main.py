@@ -9,6 +9,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from jengine.cli.data_options import add_inspect
@@ -83,6 +84,10 @@ def _run(argv: Sequence[str] | None) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="jengine", description="Fine-tune language models with JAX.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    init = commands.add_parser("init", help="write a starter config with sample data")
+    init.add_argument("folder", nargs="?", type=Path, default=".", help="default: the working directory")
+    init.set_defaults(run=_init)
 
     train = _add_run_command(commands, "train", "fine-tune a model", _train)
     _add_launch_options(train)
@@ -166,6 +171,12 @@ def _launch(args: argparse.Namespace) -> None:
     from jengine.parallel.launch import initialize_distributed
 
     initialize_distributed(args.coordinator_address, args.num_processes, args.process_id)
+
+
+def _init(args: argparse.Namespace) -> None:
+    from jengine.cli.init import init
+
+    init(args.folder)
 
 
 def _train(args: argparse.Namespace) -> None:

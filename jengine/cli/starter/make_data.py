@@ -1,4 +1,4 @@
-"""Write the quickstart's chats: shop orders to be turned into one line of JSON.
+"""Write the starter's chats: shop orders to be turned into one line of JSON.
 
 The sentence patterns and word lists are model-written. No held-out order appears in the training file.
 """
