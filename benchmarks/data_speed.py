@@ -13,11 +13,11 @@ from pathlib import Path
 import numpy as np
 
 import jengine
+from jengine.cli.workloads import WORKLOADS
 from jengine.data.chat import Renderer
 from jengine.data.forms import examples_of
 from jengine.io.hub import locate
 from jengine.io.tokenizer import load_tokenizer
-from jengine.recipes.workloads import WORKLOADS
 
 # What the `chat` workload reaches on an H100, roughly.
 H100_TOKENS_PER_SECOND = 50_000

@@ -15,7 +15,7 @@ from safetensors.numpy import load_file, save_file
 
 import jengine
 from jengine.cli.main import main
-from jengine.recipes.workloads import QWEN3_1_7B
+from jengine.cli.workloads import QWEN3_1_7B
 from support import CHATML, TINY, chat, write_config, write_rows, write_tokenizer
 
 ROOT = Path(__file__).parent.parent

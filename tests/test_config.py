@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import jengine
-from jengine.recipes.config import OptimizerConfig
-from jengine.recipes.load_config import KEYS, load_config
+from jengine.recipes.config.load import KEYS, load_config
+from jengine.recipes.config.schema import OptimizerConfig
 from jengine.recipes.optimizer import schedule
 
 ROOT = Path(__file__).parent.parent

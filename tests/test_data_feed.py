@@ -20,8 +20,8 @@ from jengine.data.order import Order
 from jengine.engine.platform import GPU_SIZES
 from jengine.io.tokenizer import load_tokenizer
 from jengine.parallel.group import Group
+from jengine.recipes.config.load import load_config
 from jengine.recipes.feed import Feed, check_files
-from jengine.recipes.load_config import load_config
 from support import CHATML, VOCAB, chat, write_rows, write_tokenizer
 
 ALONE = Group((0,), 0)

@@ -25,8 +25,8 @@ from jengine.data.samples import Rules
 from jengine.errors import ConfigError, DatumError
 from jengine.io.hub import locate
 from jengine.parallel.group import Group
+from jengine.recipes.config.load import load_config
 from jengine.recipes.feed import Feed
-from jengine.recipes.load_config import load_config
 from support import chat, make_mesh, write_rows
 
 WIDE, TALL = noise(50, 20), noise(17, 40)

@@ -1,4 +1,4 @@
-"""`jengine init`. .ci/check_install.py trains on what it writes, from an installed wheel."""
+"""`jengine init`. .ci/test_installed.py trains on what it writes, from an installed wheel."""
 
 import json
 import re
@@ -13,7 +13,7 @@ import pytest
 
 from jengine.cli import starter
 from jengine.cli.main import main
-from jengine.recipes.load_config import load_config
+from jengine.recipes.config.load import load_config
 
 ROOT, STARTER = Path(__file__).parent.parent, Path(starter.__file__).parent
 
@@ -44,7 +44,8 @@ def test_the_chats_are_those_of_their_script_and_none_is_both_trained_and_held_o
     runpy.run_path(shutil.copy(STARTER / "make_data.py", "."), run_name="__main__")
     answers = []
     for name in ("train.jsonl", "eval.jsonl"):
-        assert (text := Path(name).read_text()) == (STARTER / name).read_text()
+        text = Path(name).read_text()
+        assert text == (STARTER / name).read_text()
         answers += [json.loads(line)["messages"][-1]["content"] for line in text.splitlines()]
     assert len(set(answers)) == 240 + 32
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jengine
-from jengine.recipes.config import OptimizerConfig
+from jengine.recipes.config.schema import OptimizerConfig
 from jengine.recipes.optimizer import make_optimizer
 from resharding import A, write_model
 from support import DEEPSEEK, TINY, assert_matches, make_engine

@@ -12,12 +12,12 @@ import pytest
 
 import jengine
 from jengine.cli.main import main
+from jengine.cli.verify import _compare, _worst
 from jengine.parallel import fsdp
 from jengine.planning.memory import memory
 from jengine.planning.run import Run
 from jengine.planning.search import plainest
 from jengine.planning.traffic import traffic
-from jengine.recipes.verify import _compare, _worst
 from support import LLAMA3_8B, chat, equations, make_engine, random_datums, write_config, write_rows
 
 CONFIGS = Path(__file__).parent.parent / "configs"

@@ -8,7 +8,7 @@ from jengine.batching.collate import collate
 from jengine.batching.packing import Patching, pack
 from jengine.batching.samples import check_datums, fingerprint
 from jengine.batching.shapes import Planner
-from jengine.recipes.workloads import QWEN3_VL_2B, WORKLOADS
+from jengine.cli.workloads import QWEN3_VL_2B, WORKLOADS
 from support import write_config
 from vision_support import IMAGE, TINY_IDEFICS3, TINY_QWEN3_VL, VIDEO, idefics_datum, qwen_datum, with_model_inputs
 

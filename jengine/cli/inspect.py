@@ -1,33 +1,87 @@
 """`jengine inspect`: show what data would train on."""
 
+import argparse
 import array
 import contextlib
 import itertools
 import json
 import sys
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
 from jengine.cli.terminal import plain
-from jengine.data.dataset import Dataset, Outcome
+from jengine.data.chat import Renderer
+from jengine.data.dataset import Dataset, Outcome, Source
 from jengine.data.figures import histogram, packing_efficiency
+from jengine.data.forms import COLUMNS
 from jengine.data.pairs import SIDES
 from jengine.data.placeholders import Placed
 from jengine.data.prefetch import prefetch
-from jengine.data.samples import Sample
+from jengine.data.rows import find
+from jengine.data.samples import DEFAULT_MAX_LENGTH, Rules, Sample
 from jengine.data.survey import survey
 from jengine.data.tally import Tally
 from jengine.datum import Datum
+from jengine.errors import ConfigError, suggest
+from jengine.io.hub import locate, read_json
+from jengine.io.tokenizer import has_processor, load_processor, load_tokenizer
 
 OPEN, CLOSE = "⟦", "⟧"
 _SHOWN, _ROWS_A_TASK, _BAR = 5, 64, 40
+_LEAST = {"limit": 0, "max_length": 2, "max_pixels": 1, "batch_size": 1, "microbatch_tokens": 1}
 Images = Sequence[Placed]
 
 
-def inspect(dataset: Dataset, tokenizer: Any, *, as_json: bool, limit: int | None, batch_size: int) -> None:
+def inspect(args: argparse.Namespace) -> None:
+    for name, least in _LEAST.items():
+        if (value := getattr(args, name)) is not None and value < least:
+            raise ConfigError(f"--{name.replace('_', '-')}: expected at least {least}, got {value}")
+    sources = [Source(path, _columns(args.columns)) for path in args.files]
+    for path in args.files:  # Before a download.
+        find(path)
+    folder = locate(args.model)
+    rules = Rules(
+        args.max_length or DEFAULT_MAX_LENGTH,
+        args.overlong,
+        args.skip_broken,
+        vocab_size=_vocab_size(folder),
+        microbatch_tokens=args.microbatch_tokens,
+    )
+    tokenizer = load_tokenizer(folder, args.chat_template)
+    dataset = Dataset(sources, Renderer(tokenizer, _processor(folder, tokenizer, args.max_pixels)), rules)
+    _show(dataset, tokenizer, as_json=args.json, limit=args.limit, batch_size=args.batch_size)
+
+
+def _columns(words: list[str]) -> dict[str, str]:
+    columns = {}
+    for pair in (pair for word in words for pair in word.split(",")):
+        name, _, columns[name] = pair.partition("=")
+        if name not in COLUMNS or not columns[name]:
+            raise ConfigError(f"--columns: expected NAME=YOUR_COLUMN, got {pair!r}; for NAME, {suggest(name, COLUMNS)}")
+    return columns
+
+
+def _processor(folder: Path, tokenizer: Any, max_pixels: int | None) -> Any:
+    """Only a model with images has its family looked up, which takes the time to import JAX."""
+    if not has_processor(folder):
+        return None
+    from jengine.io.load import load_model
+
+    architecture = load_model(folder, dtype="float32", pretrained=False).architecture
+    return load_processor(architecture.processor, folder, tokenizer, max_pixels)
+
+
+def _vocab_size(folder: Path) -> int | None:
+    config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
+    size = (text if isinstance(text := config.get("text_config"), dict) else config).get("vocab_size")
+    return size if isinstance(size, int) else None
+
+
+def _show(dataset: Dataset, tokenizer: Any, *, as_json: bool, limit: int | None, batch_size: int) -> None:
     found = survey(dataset)
     tally = found.tally if found.whole else Tally()
     checked = ((n, sample, found.images.get(n, [()] * len(sample))) for n, sample in found.samples.items())

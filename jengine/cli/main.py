@@ -1,19 +1,15 @@
-"""Parse the command line. Each command imports what it needs, so that --help answers at once."""
+"""Run a command, and turn its errors into a message and an exit status."""
 
-import argparse
 import io
-import json
 import logging
 import os
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
 
-from jengine.cli.data_options import add_inspect
-from jengine.cli.terminal import LogHandler, plain, without_orbax_tracebacks
+from jengine.cli.commands import parse
+from jengine.cli.terminal import LogHandler, plain
 from jengine.errors import JengineError, memory_advice
 
 _LEAVING_SECONDS = 20
@@ -41,13 +37,7 @@ def _leave_soon(status: int) -> None:
 
 
 def _run(argv: Sequence[str] | None) -> int:
-    parser = _parser()
-    args, extra = parser.parse_known_args(argv)
-    # argparse stops collecting positional arguments at the first option.
-    if extra and ("settings" not in args or any(word.startswith("-") for word in extra)):
-        parser.error(f"unrecognized arguments: {plain(' '.join(extra))}")
-    if extra:
-        args.settings += extra
+    args = parse(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     # Pillow's warning would come before jengine's own, lower limit on an image's pixels is reported.
@@ -79,174 +69,3 @@ def _run(argv: Sequence[str] | None) -> int:
         logger.setLevel(level)
         logger.propagate = propagate
     return status
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="jengine", description="Fine-tune language models with JAX.")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-
-    init = commands.add_parser("init", help="write a starter config with sample data")
-    init.add_argument("folder", nargs="?", type=Path, default=".", help="default: the working directory")
-    init.set_defaults(run=_init)
-
-    train = _add_run_command(commands, "train", "fine-tune a model", _train)
-    _add_launch_options(train)
-
-    verify = _add_run_command(commands, "verify", "check that the configured mesh matches the plainest one", _verify)
-    verify.add_argument("--samples", type=int, help="default: one for each device, and at least 8")
-    verify.add_argument("--tolerance", type=float, help="the largest relative difference that passes")
-    _add_launch_options(verify)
-
-    plan = _add_run_command(commands, "plan", "estimate memory and traffic, without weights or GPUs", _plan)
-    plan.add_argument("--devices", type=int, required=True, metavar="N", help="the number of 80 GB GPUs")
-    plan.add_argument("--json", action="store_true", help="print the figures as JSON, in bytes")
-
-    add_inspect(commands)
-
-    export = commands.add_parser("export", help="write a checkpoint as a Hugging Face model, without a GPU")
-    export.add_argument("checkpoint", help="a checkpoint, or a run's output_dir for its newest")
-    export.add_argument("folder", help="where to write")
-    kind = export.add_mutually_exclusive_group()
-    kind.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), help="default: the run's compute type")
-    kind.add_argument("--adapter", action="store_true", help="write the LoRA adapter, and not the merged model")
-    export.add_argument("--base", metavar="NAME", help="where the adapter's base model is, if it has moved")
-    export.set_defaults(run=_export)
-
-    chat = commands.add_parser("chat", help="talk to a model: each line of standard input gets a reply")
-    chat.add_argument("folder", help="a model or a LoRA adapter, as a folder or a Hub name")
-    chat.add_argument("--system", help="a system message")
-    chat.add_argument("--max-tokens", type=int, default=256, help="of a reply (default: 256)")
-    chat.add_argument("--temperature", type=float, default=0.0, help="default: 0, which is greedy")
-    chat.add_argument("--top-p", type=float, default=1.0)
-    chat.add_argument("--seed", type=int, help="default: a new one")
-    chat.set_defaults(run=_chat)
-
-    bench = commands.add_parser("bench", help="time a workload on random weights, and print JSON")
-    bench.add_argument("workload", help="dense, dense-fp8, chat, moe, lora, vlm, short or long")
-    bench.add_argument("settings", nargs="*", help="overrides of the model's config, such as num_hidden_layers=2")
-    bench.add_argument("--steps", type=int, default=6, help="optimizer steps, of which the first two are not counted")
-    bench.add_argument("--microbatch-tokens", type=int)
-    bench.add_argument("--recompute", help="none, selective or full")
-    bench.add_argument("--own-jit", action="store_true", help="run the whole step in one jax.jit, as a user may")
-    bench.add_argument("--max-length", type=int, help="shorten the samples, for a trial run")
-    bench.set_defaults(run=_bench)
-    return parser
-
-
-def _add_run_command(commands: Any, name: str, summary: str, run: Callable[..., Any]) -> argparse.ArgumentParser:
-    command = commands.add_parser(name, help=summary, usage=f"jengine {name} [CONFIG.yaml] [key=value ...] [options]")
-    command.add_argument(
-        "settings", nargs="*", help="a YAML file, then overrides such as model.name=NAME data.train=FILE"
-    )
-    command.set_defaults(run=run)
-    return command
-
-
-def _add_launch_options(command: argparse.ArgumentParser) -> None:
-    options = command.add_argument_group("several processes", "under SLURM and Open MPI 4 these are found for you")
-    options.add_argument("--coordinator-address", metavar="HOST:PORT", help="process 0's host, and a free port")
-    options.add_argument("--num-processes", type=int, metavar="N")
-    options.add_argument("--process-id", type=int, metavar="ID", help="counted from 0")
-
-
-def _config(args: argparse.Namespace, *first: str) -> Any:
-    from jengine.recipes.load_config import load_config
-
-    words = args.settings
-    has_file = words and ("=" not in words[0] or os.path.isfile(words[0]))
-    return load_config(words[0], [*first, *words[1:]]) if has_file else load_config({}, [*first, *words])
-
-
-def _set_up_gpus() -> None:
-    """Defaults that JAX reads as it starts."""
-    # XLA runs a loop from the host, so without a thread of its own for that, a call waits until the device is done.
-    os.environ.setdefault("PJRT_GPU_ENABLE_ASYNC_DISPATCH", "1")
-    # The share of a GPU that `jengine plan` counts on. JAX would take 75%.
-    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
-        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.9")
-
-
-def _launch(args: argparse.Namespace) -> None:
-    _set_up_gpus()
-    from jengine.parallel.launch import initialize_distributed
-
-    initialize_distributed(args.coordinator_address, args.num_processes, args.process_id)
-
-
-def _init(args: argparse.Namespace) -> None:
-    from jengine.cli.init import init
-
-    init(args.folder)
-
-
-def _train(args: argparse.Namespace) -> None:
-    config = _config(args)
-    _launch(args)
-
-    from jengine.recipes.train import train
-
-    with without_orbax_tracebacks():
-        train(config)
-
-
-def _verify(args: argparse.Namespace) -> int:
-    config = _config(args)
-    _launch(args)
-
-    import jax
-
-    from jengine.cli.reports import verdict_text
-    from jengine.recipes.verify import verify
-
-    verdict = verify(config, samples=args.samples, tolerance=args.tolerance)
-    if jax.process_index() == 0:
-        print(verdict_text(verdict))
-    return 0 if verdict.passed else 1
-
-
-def _plan(args: argparse.Namespace) -> None:
-    config = _config(args, "data.train=unread")
-
-    import jax
-
-    from jengine.cli.reports import plan_text
-    from jengine.recipes.plan import plan
-
-    jax.config.update("jax_platforms", "cpu")  # A GPU here may be someone else's.
-    figures = plan(config, args.devices)
-    print(json.dumps(figures) if args.json else plan_text(figures))
-
-
-def _export(args: argparse.Namespace) -> None:
-    import jax
-
-    from jengine.io.export import export_checkpoint
-
-    jax.config.update("jax_platforms", "cpu")  # A GPU here may be busy with the run.
-    found = export_checkpoint(args.checkpoint, args.folder, dtype=args.dtype, adapter=args.adapter, base=args.base)
-    logging.getLogger(__name__).info("exported %s to %s", found.folder, args.folder)
-
-
-def _chat(args: argparse.Namespace) -> None:
-    _set_up_gpus()
-    from jengine.cli.chat import chat
-
-    settings = {"max_tokens": args.max_tokens, "temperature": args.temperature, "top_p": args.top_p}
-    chat(args.folder, system=args.system, seed=args.seed, **settings)
-
-
-def _bench(args: argparse.Namespace) -> None:
-    _set_up_gpus()
-    from jengine.recipes.bench import bench
-    from jengine.recipes.settings import merge, parse_assignments
-
-    figures = bench(
-        args.workload,
-        steps=args.steps,
-        microbatch_tokens=args.microbatch_tokens,
-        recompute=args.recompute,
-        own_jit=args.own_jit,
-        max_length=args.max_length,
-        overrides=merge(parse_assignments(args.settings)),
-    )
-    print(json.dumps(figures))

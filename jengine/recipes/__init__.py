@@ -1,1 +1,1 @@
-"""The training loop and the benchmark."""
+"""`jengine train`. Start at `train.py`, which sets a run up, and then `loop.py`."""

@@ -24,8 +24,8 @@ from jengine.datum import Datum
 from jengine.errors import ConfigError, DatumError
 from jengine.io.hub import read_json
 from jengine.parallel.group import Group
-from jengine.recipes.config import Config
-from jengine.recipes.data_config import SourceConfig, listed
+from jengine.recipes.config.data import SourceConfig, listed
+from jengine.recipes.config.schema import Config
 
 logger = logging.getLogger(__name__)
 _EVAL_CALL_SAMPLES = 256

@@ -17,14 +17,14 @@ from jengine.engine.state import TrainState
 from jengine.errors import DatumError, JengineError
 from jengine.optim.skip import SkipReason
 from jengine.parallel.group import Group
-from jengine.recipes import usage
-from jengine.recipes.config import Config
+from jengine.recipes.config.schema import Config
 from jengine.recipes.feed import Feed
 from jengine.recipes.hooks import Hooks
+from jengine.recipes.monitoring import usage
+from jengine.recipes.monitoring.profiler import Profiler
 from jengine.recipes.objectives import Objective
-from jengine.recipes.profiler import Profiler
-from jengine.recipes.run_checkpoints import RunCheckpoints
-from jengine.recipes.run_folder import RunFolder
+from jengine.recipes.output.checkpoints import RunCheckpoints
+from jengine.recipes.output.folder import RunFolder
 from jengine.recipes.signals import StopSignals, stop_for
 from jengine.recipes.step_info import TrainStepInfo
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from jengine.model import Architecture, Tensors
-from jengine.recipes.config import OptimizerConfig
+from jengine.recipes.config.schema import OptimizerConfig
 
 # The size of AdamW's usual update. At it, Muon takes AdamW's rate and weight decay (arXiv:2502.16982).
 _UPDATE_RMS = 0.2

@@ -16,7 +16,7 @@ from jengine.parallel.group import Group
 from jengine.parallel.launch import initialize_distributed
 from jengine.parallel.layout import check_layout
 from jengine.parallel.mesh import check_mesh, make_mesh
-from jengine.recipes.config import Config, ModelConfig
+from jengine.recipes.config.schema import Config, ModelConfig
 from jengine.recipes.feed import Feed, check_files
 
 _NOT_OVERRIDES = {"dtype", "pretrained", "name_or_folder", "lora", "heads", "fp8", "kernels", "freeze"}

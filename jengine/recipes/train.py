@@ -17,18 +17,18 @@ from jengine.io.user_state import decode
 from jengine.model import Model
 from jengine.parallel.group import Group
 from jengine.recipes.compilation_cache import cached_compilation
-from jengine.recipes.config import Config
+from jengine.recipes.config.load import ConfigLike, load_config
+from jengine.recipes.config.schema import Config
 from jengine.recipes.hooks import Hook, Hooks
-from jengine.recipes.load_config import ConfigLike, load_config
 from jengine.recipes.loop import Loop
-from jengine.recipes.loss_plot import plot_loss
+from jengine.recipes.monitoring.loss_plot import plot_loss
+from jengine.recipes.monitoring.trackers import check_extras, tracking
 from jengine.recipes.objectives import Objective, Preference, Supervised
 from jengine.recipes.optimizer import make_optimizer
-from jengine.recipes.run_checkpoints import RunCheckpoints
-from jengine.recipes.run_folder import RunFolder
-from jengine.recipes.run_record import describe_run
+from jengine.recipes.output.checkpoints import RunCheckpoints
+from jengine.recipes.output.folder import RunFolder
+from jengine.recipes.output.record import describe_run
 from jengine.recipes.setup import build_engine, join_mesh, load_inputs
-from jengine.recipes.trackers import check_extras, tracking
 
 logger = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 import jengine
-from jengine.recipes.config import OptimizerConfig
+from jengine.recipes.config.schema import OptimizerConfig
 from jengine.recipes.optimizer import make_optimizer
 
 HERE = Path(__file__).parent

@@ -10,8 +10,8 @@ import pytest
 from compiling import CONFIGS, MARKS, USABLE_GIB, cards, compile_verb
 
 import jengine
-from jengine.recipes.load_config import load_config
-from jengine.recipes.workloads import QWEN3_1_7B, QWEN3_8B, QWEN3_VL_2B, WORKLOADS
+from jengine.cli.workloads import QWEN3_1_7B, QWEN3_8B, QWEN3_VL_2B, WORKLOADS
+from jengine.recipes.config.load import load_config
 from support import write_config
 
 pytestmark = MARKS

@@ -9,10 +9,10 @@ import pytest
 from compiling import CONFIGS, MARKS, USABLE_GIB, cards, compile_verb
 
 import jengine
-from jengine.recipes.load_config import load_config
-from jengine.recipes.plan import plan
+from jengine.cli.plan import plan
+from jengine.cli.workloads import QWEN3_30B_A3B
+from jengine.recipes.config.load import load_config
 from jengine.recipes.setup import build_engine, open_model
-from jengine.recipes.workloads import QWEN3_30B_A3B
 from support import LLAMA3_8B, LLAMA3_70B, write_config
 
 pytestmark = MARKS

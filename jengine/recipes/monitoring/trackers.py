@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from jengine.errors import ConfigError
 from jengine.parallel.group import Group
-from jengine.recipes.config import Config, LogConfig
+from jengine.recipes.config.schema import Config, LogConfig
 
 logger = logging.getLogger(__name__)
 _FLUSH_SECONDS = 10

@@ -9,19 +9,21 @@ from typing import Any
 import pydantic
 
 from jengine.errors import ConfigError, suggest
-from jengine.recipes.config import Config, LoraConfig, Section
-from jengine.recipes.settings import merge, parse_assignments, read_yaml
+from jengine.recipes.config.parse import merge, parse_assignments, read_yaml
+from jengine.recipes.config.schema import Config, LoraConfig, Section
 
 ConfigLike = Config | Mapping[str, Any] | str | os.PathLike[str]
-_TEXT_KEYS: tuple[str, ...] = (
+# On the command line these are taken as typed, and not as YAML.
+_TEXT_KEYS = (
     "model.name",
     "model.adapter",
     "data.train",
     "data.eval",
     "data.chat_template",
+    "checkpoint.weights_from",
+    "log.wandb",
     "output_dir",
 )
-_TEXT_KEYS += ("checkpoint.weights_from", "log.wandb")
 _SECTIONS = {
     name: field.annotation
     for name, field in Config.model_fields.items()
@@ -40,11 +42,9 @@ def load_config(source: ConfigLike, assignments: Iterable[str] = ()) -> Config:
         raise ConfigError(f"config: expected a YAML file or a dict, got {type(source).__name__}")
     settings, overrides = merge(source), merge(parse_assignments(assignments, _TEXT_KEYS))
     # An override of the run's length in one unit replaces the file's in the other.
-    if all(isinstance(x.get("train"), dict) for x in (settings, overrides)) and overrides["train"].keys() & {
-        "steps",
-        "epochs",
-    }:
-        settings["train"] |= {"steps": None, "epochs": None}
+    no_length = {"steps": None, "epochs": None}
+    if all(isinstance(x.get("train"), dict) for x in (settings, overrides)) and overrides["train"].keys() & no_length:
+        settings["train"] |= no_length
     settings = merge(settings, overrides)
     settings |= {name: {} for name in _SECTIONS if settings.get(name) is None}
     try:

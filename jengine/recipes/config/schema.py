@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from jengine.recipes.data_config import DataConfig
-from jengine.recipes.fields import Beta, Count, Integer, Location, Name, Number, Positive, Section
+from jengine.recipes.config.data import DataConfig
+from jengine.recipes.config.fields import Beta, Count, Integer, Location, Name, Number, Positive, Section
 
 
 def _listed(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Time whole optimizer steps through the public engine, collation included."""
+"""`jengine bench`: time whole optimizer steps through the public engine, collation included."""
 
 import json
 import statistics
@@ -13,13 +13,13 @@ import numpy as np
 import optax
 
 from jengine.batching.batch import Batch
+from jengine.cli.workloads import WORKLOADS
 from jengine.engine.engine import Engine
 from jengine.engine.results import OptimStepResult
 from jengine.engine.stage import Recompute
 from jengine.engine.state import TrainState
 from jengine.errors import ConfigError, require_choice, require_positive
 from jengine.io.load import load_model
-from jengine.recipes.workloads import WORKLOADS
 
 WARMUP_STEPS = 2
 

@@ -1,4 +1,4 @@
-"""Compare the configured layout with the plainest one that fits."""
+"""`jengine verify`: compare the configured layout with the plainest one that fits."""
 
 import dataclasses
 import math
@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from jengine.cli.terminal import plain
 from jengine.data.order import batch_indices
 from jengine.datum import Datum
 from jengine.engine.engine import Engine
@@ -17,7 +18,7 @@ from jengine.model import Model
 from jengine.parallel.group import Group, to_host
 from jengine.parallel.mesh import describe, make_mesh
 from jengine.planning.search import plainest
-from jengine.recipes.config import Config
+from jengine.recipes.config.schema import Config
 from jengine.recipes.objectives import datums_of
 from jengine.recipes.setup import build_engine, join_mesh, load_inputs
 
@@ -102,8 +103,8 @@ def _reference_engine(model: Model, mesh: Mesh, group: Group, longest: int) -> E
     run = plainest(model, longest + -longest % 256, mesh.size, 0.9 * min(group.gather(lambda: own_limit)) - held)
     if run is None:
         raise ConfigError(f"verify: a sample of {longest} tokens fits no layout; lower data.max_length")
-    plain = make_mesh(**run.sizes, devices=None if run.sizes else mesh.local_devices[:1])
-    return Engine(model, mesh=plain, microbatch_tokens=run.microbatch_tokens, recompute=run.recompute)
+    plain_mesh = make_mesh(**run.sizes, devices=None if run.sizes else mesh.local_devices[:1])
+    return Engine(model, mesh=plain_mesh, microbatch_tokens=run.microbatch_tokens, recompute=run.recompute)
 
 
 def _run(engine: Engine, datums: Sequence[Datum], calls: list[list[int]], seed: int) -> _Found:
@@ -135,3 +136,13 @@ def _worst(comparisons: Iterable[dict[str, Any]]) -> dict[str, Difference]:
         relative = np.where(np.isnan(relative), np.inf, relative)
         worst[measure] = Difference(float(relative.max()), comparisons[relative.argmax()]["where"])
     return worst
+
+
+def verdict_text(verdict: Verdict) -> str:
+    lines = [f"{verdict.samples} sample(s) on {verdict.layouts[0]}, against one at a time on {verdict.layouts[1]}"]
+    lines.append(f"{'Relative difference':<20}{'largest':>9}{'rms':>9}")
+    for name, found in verdict.differences.items():
+        where = plain(found[verdict.measure].where)
+        lines.append(f"  {name:<18}{found['largest'].size:9.1e}{found['rms'].size:9.1e}  {where}".rstrip())
+    outcome = "PASSED" if verdict.passed else "FAILED"
+    return "\n".join([*lines, f"{outcome}: the limit on the {verdict.measure} difference is {verdict.tolerance:g}"])

@@ -8,7 +8,7 @@ from jengine.errors import ConfigError
 from jengine.io.manifest import Checkpoint
 from jengine.model import Model
 from jengine.parallel.group import Group
-from jengine.recipes.config import Config
+from jengine.recipes.config.schema import Config
 from jengine.recipes.feed import Feed
 
 logger = logging.getLogger(__name__)

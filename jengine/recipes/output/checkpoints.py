@@ -20,9 +20,9 @@ from jengine.io.checkpoint import start_save
 from jengine.io.folders import PARTIAL, remove_partial, sync, write_once
 from jengine.io.manifest import Checkpoint, DamagedCheckpointError, saved_steps
 from jengine.parallel.group import Group
-from jengine.recipes.config import CheckpointConfig
-from jengine.recipes.run_folder import RunFolder
-from jengine.recipes.run_record import Record, check_same_run, report_changes
+from jengine.recipes.config.schema import CheckpointConfig
+from jengine.recipes.output.folder import RunFolder
+from jengine.recipes.output.record import Record, check_same_run, report_changes
 from jengine.recipes.step_info import TrainStepInfo
 
 logger = logging.getLogger(__name__)

@@ -10,8 +10,8 @@ from jengine.data.forms import COLUMNS
 from jengine.data.samples import DEFAULT_MAX_LENGTH, Overlong
 from jengine.datum import Weighting
 from jengine.errors import suggest
-from jengine.recipes.fields import Count, Integer, Location, Positive, Section
-from jengine.recipes.settings import parse_assignments
+from jengine.recipes.config.fields import Count, Integer, Location, Positive, Section
+from jengine.recipes.config.parse import parse_assignments
 
 
 def _known(columns: dict[str, str]) -> dict[str, str]:

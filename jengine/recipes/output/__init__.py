@@ -1,0 +1,1 @@
+"""A run's `output_dir`, and what resuming from it needs."""
