@@ -18,9 +18,10 @@ from safetensors.numpy import load_file, save_file
 import jengine
 from jengine.cli.main import main
 from jengine.io import arrays
-from jengine.recipes import compilation_cache, loop, loss_plot, setup, usage
+from jengine.recipes import compilation_cache, loop, setup
 from jengine.recipes import train as recipe
 from jengine.recipes.feed import Feed
+from jengine.recipes.monitoring import loss_plot, usage
 from resharding import write_model
 from support import TINY, chat, make_mesh, write_rows, write_tokenizer
 
