@@ -39,16 +39,16 @@ def values_and_gradients(function, arguments, cotangent):
     return {index: np.asarray(x, np.float32) for index, x in enumerate(jax.jit(run)(*arguments))}
 
 
-def check_kernel(kernel, lengths, dtype, tolerance):
+def check_kernel(kernel, lengths, dtype, tolerance, window=None):
     batch = collate(
         check_datums(random_datums(0, lengths), Accepted(VOCAB)), Planner(1, True, 2048, 8192, kernel.slot_counts)
     )
     owner, segments = batch.tokens.datum[0, 0], batch.tokens.segments[0, 0]
     rng, real = np.random.default_rng(0), (owner >= 0)[:, None, None]
     q, k, v, cotangent = (jnp.asarray(rng.normal(size=(2048, heads, 64)), dtype) for heads in (4, 2, 2, 4))
-    visible = np.tril(owner[:, None] == owner[None, :])
+    visible = np.triu(np.tril(owner[:, None] == owner[None, :]), 1 - min(window or 2048, 2048))
     # Multiplying keeps any NaN that a kernel leaves in the padding.
-    found = values_and_gradients(lambda *qkv: kernel.apply(*qkv, segments, 0.125) * real, (q, k, v), cotangent)
+    found = values_and_gradients(lambda *qkv: kernel.apply(*qkv, segments, 0.125, window) * real, (q, k, v), cotangent)
     expected = values_and_gradients(lambda *qkv: dense_attention(*qkv, visible, 0.125) * real, (q, k, v), cotangent)
     assert_matches(found, expected, tolerance)
 
@@ -79,6 +79,12 @@ def cudnn_stand_in(monkeypatch):
 @pytest.mark.parametrize("lengths", LENGTHS[2:5], ids=len)
 def test_blockwise_attention_matches_the_reference(lengths):
     check_kernel(BLOCKWISE_CPU, lengths, jnp.float32, 1e-5)
+
+
+@pytest.mark.parametrize(("window", "slow"), [(1, True), (100, True), (2**40, False)])
+def test_a_window_hides_older_keys_and_leaves_cudnn_only_if_it_can_matter(cudnn_stand_in, caplog, window, slow):
+    check_kernel(CUDNN, LENGTHS[3], jnp.float32, 1e-5, window)
+    assert ("slow blockwise" in caplog.text) == slow
 
 
 def test_a_token_that_sees_only_itself_gives_its_query_and_key_no_gradient():

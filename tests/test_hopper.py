@@ -86,6 +86,17 @@ def test_attention(check, lengths, queries, heads, width):
     )
 
 
+@cases("lengths,window", [([30, 470], 150)], [([4096], 1024), ([2500, 1, 1465], 77)])
+def test_attention_within_a_window(check, lengths, window):
+    owner = np.repeat(np.arange(len(lengths)), lengths)
+    visible = np.triu(np.tril(owner[:, None] == owner[None, :]), 1 - window)
+    check(
+        lambda *qkv: (HOPPER.apply(*qkv, jnp.array([lengths]), 0.125, window),),
+        lambda *qkv: (dense_attention(*qkv, visible, 0.125),),
+        [normal(seed, len(owner), 1, 64) for seed in range(3)],
+    )
+
+
 @cases("sizes,heads,width", [([24, 300, 1, 1, 130], 1, 64)], [([1024] * 3 + [1] * 200, 16, 64), ([4000, 60], 16, 72)])
 def test_attention_both_ways_within_images(check, sizes, heads, width):
     owner, scale = np.repeat(np.arange(len(sizes)), sizes), width**-0.5

@@ -22,10 +22,10 @@ class Attention:
 
     `over_spans(q, k, v, spans, scale)` lets each query see a run of keys, and there may be more keys than queries.
 
-    `apply(q, k, v, segments, scale)` is causal within packed segments. `segments` is [rows, slots]: the lengths of
-    consecutive segments, longest first and 0 where unused, that cover every token, padding included. None is longer
-    than tokens / rows. `slot_counts` are the sizes of the last axis that the kernel takes, or None when its cost does
-    not depend on the table's shape.
+    `apply(q, k, v, segments, scale, window)` is causal within packed segments, and a query sees at most `window` keys,
+    its own among them. `segments` is [rows, slots]: the lengths of consecutive segments, longest first and 0 where
+    unused, that cover every token, padding included. None is longer than tokens / rows. `slot_counts` are the sizes of
+    the last axis that the kernel takes, or None when its cost does not depend on the table's shape.
     """
 
     name: str
@@ -33,10 +33,14 @@ class Attention:
     over_segments: Callable[[jax.Array, jax.Array, jax.Array, jax.Array, float], jax.Array] | None = None
     slot_counts: tuple[int, ...] | None = None
 
-    def apply(self, q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array, scale: float) -> jax.Array:
+    def apply(
+        self, q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array, scale: float, window: int | None = None
+    ) -> jax.Array:
         if self.over_segments is not None:
-            return self.over_segments(q, k, v, segments, scale)
-        return self.over_spans(q, k, v, Spans.causal(segments, len(q)), scale)
+            if window is None or window >= len(q) // len(segments):
+                return self.over_segments(q, k, v, segments, scale)
+            logger.warning("attention runs on the slow blockwise kernel, because Datums may outgrow its window")
+        return self.over_spans(q, k, v, Spans.causal(segments, len(q), window), scale)
 
 
 BLOCKWISE_CPU = Attention("blockwise", functools.partial(blockwise.attention, block=64))

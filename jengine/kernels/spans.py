@@ -14,12 +14,13 @@ class Spans(NamedTuple):
     last: jax.Array
 
     @classmethod
-    def causal(cls, segments: jax.Array, tokens: int) -> "Spans":
-        """Each token sees its own segment up to itself. See `Attention` for `segments`."""
+    def causal(cls, segments: jax.Array, tokens: int, window: int | None = None) -> "Spans":
+        """Each token sees its own segment up to itself, or the last `window` of that. See `Attention`."""
         lengths = segments.reshape(-1)
         starts = jnp.cumsum(lengths) - lengths
         first = lax.cummax(jnp.zeros(tokens, jnp.int32).at[starts].set(starts, mode="drop"))
-        return cls(first, jnp.arange(tokens, dtype=jnp.int32))
+        last = jnp.arange(tokens, dtype=jnp.int32)
+        return cls(first if window is None else jnp.maximum(first, last + 1 - min(window, tokens)), last)
 
     def padded(self, extra: int) -> "Spans":
         """With `extra` more queries, which see one key each."""

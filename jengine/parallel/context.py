@@ -103,13 +103,15 @@ class ContextSplit:
         first = jnp.zeros(len(x), jnp.int32) if segments is None else Spans.causal(segments, len(x)).first
         return jax.ops.segment_sum(x, first, len(x), indices_are_sorted=True)[self.own(first)]
 
-    def apply(self, q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array, scale: float) -> jax.Array:
+    def apply(
+        self, q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array, scale: float, window: int | None = None
+    ) -> jax.Array:
         """As `Attention.apply`, for this shard's tokens."""
         if self.shards == 1:
-            return self.kernel.apply(q, k, v, segments, scale)
+            return self.kernel.apply(q, k, v, segments, scale, window)
         if self.strategy == "all_to_all":
-            return self._over_heads(q, k, v, lambda q, k, v: self.kernel.apply(q, k, v, segments, scale))
-        spans = Spans(*map(self.own, Spans.causal(segments, len(q) * self.shards)))
+            return self._over_heads(q, k, v, lambda q, k, v: self.kernel.apply(q, k, v, segments, scale, window))
+        spans = Spans(*map(self.own, Spans.causal(segments, len(q) * self.shards, window)))
         return self.kernel.over_spans(q, self.whole(k), self.whole(v), spans, scale)
 
     @property

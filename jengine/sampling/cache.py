@@ -35,7 +35,9 @@ class _CachedAttention:
     before: LayerCache | None
     after: LayerCache = dataclasses.field(default_factory=list)
 
-    def apply(self, q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array, scale: float) -> jax.Array:
+    def apply(
+        self, q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array, scale: float, window: int | None = None
+    ) -> jax.Array:
         new, first = self.places
         k, v = (x.reshape(len(first), len(new), *x.shape[1:]).swapaxes(1, 2) for x in (k, v))
         empty = (jnp.zeros((*x.shape[:2], self.size, x.shape[3]), x.dtype) for x in (k, v))
@@ -47,6 +49,8 @@ class _CachedAttention:
         scores = einsum("bqngd,bnkd->bngqk", grouped, k, jnp.float32) * scale
         keys = jnp.arange(self.size)[None, None]
         visible = (first[:, None, None] <= keys) & (keys <= new[None, :, None])
+        if window is not None:
+            visible &= keys > new[None, :, None] - min(window, self.size)
         shares = jax.nn.softmax(jnp.where(visible[:, None, None], scores, -1e30))
         return einsum("bngqk,bnkd->bqngd", shares.astype(v.dtype), v).reshape(*q.shape[:2], -1)
 

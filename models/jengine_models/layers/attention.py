@@ -18,8 +18,9 @@ class SelfAttention(nnx.Module):
         out_bias: bool,
         qk_norm: bool = False,
         scale: float | None = None,
+        window: int | None = None,
     ) -> None:
-        self.head_width, self.scale = config.head_width, scale or config.head_width**-0.5
+        self.head_width, self.scale, self.window = config.head_width, scale or config.head_width**-0.5, window
         queries, keys = config.heads * config.head_width, config.kv_heads * config.head_width
         self.q_proj = Linear(config.width, queries, bias=qkv_bias, std=config.std)
         self.k_proj = Linear(config.width, keys, bias=qkv_bias, std=config.std)
@@ -35,4 +36,4 @@ class SelfAttention(nnx.Module):
             q, k = self.q_norm(q, context.positional), self.k_norm(k, context.positional)
         else:
             q, k = rotate(q, context.positional), rotate(k, context.positional)
-        return self.o_proj(context.attend(q, k, v, self.scale).reshape(len(x), -1))
+        return self.o_proj(context.attend(q, k, v, self.scale, self.window).reshape(len(x), -1))
