@@ -12,8 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 
 import jengine
+from jengine.testing import assert_matches as assert_matches
 
 VOCAB = 263
+# Where float32 differs in its last bit, a value may round to its FP8 neighbour, and later ones follow.
+FP8_FLIPS = 0.05
 # The vocabulary and the MLP's width divide by no mesh size.
 TINY = {
     "model_type": "qwen3",
@@ -168,17 +171,6 @@ def every_expert(x, chosen, weights, gate_up, down):
     shares = (jax.nn.one_hot(chosen, len(down)) * weights[..., None]).sum(axis=1)
     gate, up = jnp.split(jnp.einsum("tw,eiw->tei", x, gate_up), 2, axis=-1)
     return (jnp.einsum("tei,ewi->tew", jax.nn.silu(gate) * up, down) * shares[..., None]).sum(axis=1)
-
-
-def assert_matches(actual, expected, tolerance=1e-5):
-    """Each tensor within `tolerance` of its largest entry, or of 1% of the largest entry of any tensor."""
-    assert actual.keys() == expected.keys()
-    floor = 0.01 * max(np.abs(x).max() for x in expected.values())
-    assert floor > 0
-    for name, x in expected.items():
-        assert actual[name].shape == x.shape, name
-        error = np.abs(actual[name] - x).max() / max(np.abs(x).max(), floor)
-        assert error <= tolerance, name
 
 
 def rms_error(actual, expected):

@@ -18,6 +18,7 @@ from jengine.planning.run import Run
 from resharding import ELSEWHERE, OPTIMIZER, A, B, assert_continues, finish, save_in_a_window, write_model
 from support import (
     DEEPSEEK,
+    FP8_FLIPS,
     LLAMA3_8B,
     TINY,
     assert_matches,
@@ -31,8 +32,6 @@ from support import (
 from transformers_reference import score
 
 CONFIG = TINY | {"intermediate_size": 48, "initializer_range": 0.05, "num_hidden_layers": 3, "vocab_size": 272}
-# Where float32 differs in its last bit, a value may round to its FP8 neighbour, and later ones follow.
-FLIPS = 0.05
 
 
 @pytest.fixture(scope="module")
@@ -82,9 +81,9 @@ def test_the_first_step_matches_transformers_with_rounded_linears_and_is_near_fl
 
     state, result = plain.forward_backward(state, A + B)
     logprobs, gradients = score(folder, A + B, change=round_linears)
-    assert_matches(logprobs_by_datum(result.outputs), logprobs, FLIPS / 10)
-    assert_matches(plain.gradients(state), gradients, FLIPS)
-    assert FLIPS < rms_error(plain.gradients(state), score(folder, A + B)[1]) < 0.3
+    assert_matches(logprobs_by_datum(result.outputs), logprobs, FP8_FLIPS / 10)
+    assert_matches(plain.gradients(state), gradients, FP8_FLIPS)
+    assert FP8_FLIPS < rms_error(plain.gradients(state), score(folder, A + B)[1]) < 0.3
 
 
 def test_the_first_scales_suit_a_layer_with_huge_inputs_and_one_with_tiny_ones(plain):
@@ -103,10 +102,10 @@ def test_two_steps_and_their_scales_agree_between_one_device_and_pipeline_by_dat
         for datum in B:
             states[0], _ = plain.forward_backward(states[0], [datum])
         states[1], _ = saved.engine.forward_backward(states[1], B)
-        assert_matches(saved.engine.gradients(states[1]), plain.gradients(states[0]), FLIPS)
+        assert_matches(saved.engine.gradients(states[1]), plain.gradients(states[0]), FP8_FLIPS)
         states = [plain.optim_step(states[0])[0], saved.engine.optim_step(states[1])[0]]
         histories = ({n: np.asarray(x.params[f"fp8.{n}.history"]) for n in range(3)} for x in states)
-        assert_matches(*histories, FLIPS)
+        assert_matches(*histories, FP8_FLIPS)
 
 
 def test_weights_are_cast_once_a_step_and_gathered_in_fp8(saved):
@@ -119,9 +118,9 @@ def test_weights_are_cast_once_a_step_and_gathered_in_fp8(saved):
 
 @pytest.mark.parametrize("mesh", ELSEWHERE, ids=str)
 def test_a_checkpoint_continues_on_another_mesh_with_its_scales_and_open_maxima(saved, mesh):
-    state = assert_continues(saved, mesh, FLIPS)
+    state = assert_continues(saved, mesh, FP8_FLIPS)
     histories = ({n: np.asarray(x.params[f"fp8.{n}.history"]) for n in range(3)} for x in (state, saved.expected))
-    assert_matches(*histories, FLIPS)
+    assert_matches(*histories, FP8_FLIPS)
 
 
 def test_a_checkpoint_without_fp8_continues_in_fp8_and_the_reverse(folder, saved, plain, tmp_path):
@@ -134,7 +133,7 @@ def test_a_checkpoint_without_fp8_continues_in_fp8_and_the_reverse(folder, saved
     chex.assert_trees_all_equal(plain.weights(state), weights)
     state = finish(plain, state)
     assert state.step == 2
-    assert_matches(plain.weights(state), saved.engine.weights(saved.expected), FLIPS)
+    assert_matches(plain.weights(state), saved.engine.weights(saved.expected), FP8_FLIPS)
 
 
 def test_an_export_holds_the_unrounded_weights_alone(folder, plain, tmp_path):
@@ -173,7 +172,7 @@ def test_lora_on_an_moe_trains_and_samples_alike_on_the_expert_axis_and_keeps_it
         engine = make_engine(model, OPTIMIZER, mesh)
         state, _ = engine.forward_backward(finish(engine, engine.init()), B)
         gradients.append(engine.gradients(state))
-    assert_matches(*gradients, FLIPS)
+    assert_matches(*gradients, FP8_FLIPS)
     narrow, wide = re.search(r"scaling: (.*)\. Not in FP8: (.*)", caplog.text).groups()
     assert "mlp.shared_experts.up_proj" in narrow
     assert {"mlp.experts.gate_up_proj", "mlp.gate", "the adapters"} <= set(wide.split(", "))
@@ -182,7 +181,7 @@ def test_lora_on_an_moe_trains_and_samples_alike_on_the_expert_axis_and_keeps_it
 
     completions = jengine.sample(engine, state, [[1, 2, 3], [4]], max_tokens=8, stop_tokens=[])
     ratios = engine.forward(state, list(rollouts(completions)), jengine.losses.importance_sampling).statistics
-    assert [ratios["ratio_min"], ratios["ratio_max"]] == pytest.approx([1, 1], abs=FLIPS)
+    assert [ratios["ratio_min"], ratios["ratio_max"]] == pytest.approx([1, 1], abs=FP8_FLIPS)
 
 
 def test_the_plan_counts_one_byte_for_a_layers_weights_and_for_each_input_that_is_kept(tmp_path):

@@ -1,0 +1,161 @@
+"""Check that a model family keeps the engine's promise. It runs on a tiny checkpoint, on virtual CPU devices."""
+
+import contextlib
+import dataclasses
+import itertools
+import math
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jengine.datum import Datum
+from jengine.engine.engine import Engine
+from jengine.engine.state import TrainState
+from jengine.errors import ConfigError
+from jengine.io.export import export_model
+from jengine.io.load import load_model
+from jengine.lora import Lora
+from jengine.model import Model
+from jengine.parallel.expert import expert_sizes
+from jengine.parallel.mesh import AXES, describe, make_mesh
+from jengine.sampling.sample import sample
+
+__all__ = ["assert_matches", "check_family"]
+
+_DEVICES = 8
+# Some lie within one block of the attention kernel, and some across several.
+_LENGTHS = (1, 5, 150, 70, 33, 13)
+# Meshes take these in turn.
+_SETTINGS: tuple[dict[str, Any], ...] = (
+    {"recompute": "selective", "context_strategy": "all_to_all"},
+    {"recompute": "full", "context_strategy": "all_gather"},
+    {"recompute": "none", "context_strategy": "all_gather", "packing": False},
+)
+
+
+def assert_matches(actual: Mapping[Any, Any], expected: Mapping[Any, Any], tolerance: float = 1e-5) -> None:
+    """Each tensor within `tolerance` of its largest entry, or of 1% of the largest entry of any tensor."""
+    _require(actual.keys() == expected.keys(), f"only one side has {sorted(map(str, {*actual} ^ {*expected}))}")
+    floor = 0.01 * max(np.abs(x).max() for x in expected.values())
+    _require(floor > 0, "the expected values are all 0, or not finite")
+    for name, x in expected.items():
+        _require(actual[name].shape == x.shape, f"{name}: expected shape {x.shape}, got {actual[name].shape}")
+        error = np.abs(actual[name] - x).max() / max(np.abs(x).max(), floor)
+        _require(error <= tolerance, f"{name} differs by {error:.2g} of its size, and {tolerance:g} is allowed")
+
+
+def check_family(
+    folder: str | os.PathLike[str],
+    *,
+    reference: Callable[[Datum], Any] | None = None,
+    datums: Sequence[Datum] | None = None,
+    meshes: Sequence[Mapping[str, int]] | None = None,
+) -> None:
+    """Raise an AssertionError that names the first check which the model in `folder` fails.
+
+    `reference(datum)` gives the log-probabilities of a Datum's targets, from another implementation. `datums` default
+    to random text, and `meshes` to all whose axes are 1 or 2.
+    """
+    model = load_model(folder, dtype="float32")
+    meshes = _every_mesh(model) if meshes is None else meshes
+    if (needed := max((math.prod(mesh.values()) for mesh in meshes), default=1)) > jax.device_count():
+        raise ConfigError(
+            f"check_family needs {needed} devices, and JAX has {jax.device_count()}; "
+            f"set JAX_PLATFORMS=cpu and JAX_NUM_CPU_DEVICES={needed} before Python starts"
+        )
+    datums = _random_text(model) if datums is None else datums
+    tokens = max(len(datum.model_inputs["input_ids"]) for datum in datums)
+    alone = _engine(model, {}, tokens)
+    start = alone.init()
+    gradients, logprobs = _run(alone, start, [[datum] for datum in datums])
+
+    if reference is not None:
+        with _checking("log-probabilities against the reference"):
+            assert_matches(logprobs, {n: np.asarray(reference(datum)) for n, datum in enumerate(datums)}, 1e-4)
+    with _checking("that no token sees a later one"):
+        _check_causal(alone, start, tokens)
+    for mesh, settings in zip(meshes, itertools.cycle(_SETTINGS)):
+        with _checking(f"{describe(mesh)} with {settings} against one device running one Datum at a time"):
+            engine = _engine(model, mesh, tokens, **settings)
+            found = _run(engine, engine.init(), [datums])
+            assert_matches(found[1], logprobs)
+            assert_matches(found[0], gradients)
+    with _checking("an export against its source"), tempfile.TemporaryDirectory() as exported:
+        export_model(exported, alone, start)
+        again = _engine(load_model(exported, dtype="float32"), {}, tokens)
+        assert_matches(_run(again, again.init(), [[datum] for datum in datums])[1], logprobs)
+    if any(spec.adaptable for spec in model.architecture.tensors.values()):
+        with _checking("LoRA"):
+            _check_lora(_engine(load_model(folder, dtype="float32", lora=Lora(rank=2)), {}, tokens), datums)
+    if model.architecture.attends_only:
+        with _checking("sampling against forward"):
+            _check_sampling(alone, start, tokens)
+
+
+def _require(holds: Any, problem: str) -> None:
+    if not holds:
+        raise AssertionError(problem)
+
+
+@contextlib.contextmanager
+def _checking(what: str) -> Iterator[None]:
+    try:
+        yield
+    except AssertionError as error:
+        raise AssertionError(f"checking {what}: {error}") from None
+
+
+def _every_mesh(model: Model) -> list[dict[str, int]]:
+    if len(model.architecture.layers) < 2:
+        raise ConfigError("check_family needs a model of at least 2 layers, to cut it into stages")
+    axes = [axis for axis in AXES if axis != "expert" or 2 in expert_sizes(model.architecture, _DEVICES)]
+    return [dict.fromkeys(chosen, 2) for count in range(4) for chosen in itertools.combinations(axes, count)]
+
+
+def _engine(model: Model, sizes: Mapping[str, int], tokens: int, **settings: Any) -> Engine:
+    mesh = make_mesh(**sizes, devices=jax.devices()[: math.prod(sizes.values())])
+    return Engine(model, mesh=mesh, microbatch_tokens=tokens, donate=False, **settings)
+
+
+def _random_ids(model: Model, length: int) -> np.ndarray:
+    """From the lower half of the vocabulary, as placeholders for media lie at its end."""
+    return np.random.default_rng(length).integers(model.architecture.vocab_size // 2, size=length)
+
+
+def _random_text(model: Model) -> list[Datum]:
+    return [Datum.from_tokens(_random_ids(model, n + 1), (1 + np.arange(n)) % 3 / 2) for n in _LENGTHS]
+
+
+def _run(
+    engine: Engine, state: TrainState, calls: Sequence[Sequence[Datum]]
+) -> tuple[dict[str, np.ndarray], dict[int, np.ndarray]]:
+    logprobs = []
+    for datums in calls:
+        state, result = engine.forward_backward(state, datums)
+        logprobs += [output["logprobs"] for output in result.outputs]
+    return engine.gradients(state), dict(enumerate(logprobs))
+
+
+def _check_causal(engine: Engine, state: TrainState, tokens: int) -> None:
+    whole = Datum.from_tokens(_random_ids(engine.model, tokens + 1))
+    half = tokens // 2 + 1
+    ids = np.concatenate([whole.model_inputs["input_ids"][:half], np.zeros(tokens - half, int)])
+    _, found = _run(engine, state, [[whole], [dataclasses.replace(whole, model_inputs={"input_ids": ids})]])
+    assert_matches({"logprobs": found[1][:half]}, {"logprobs": found[0][:half]})
+
+
+def _check_lora(engine: Engine, datums: Sequence[Datum]) -> None:
+    gradients, _ = _run(engine, engine.init(), [datums])
+    for _, name in engine.model.architecture.adapters.values():
+        _require(gradients[name].any(), f"{name} has no gradient; its module must apply `adapter_of`")
+
+
+def _check_sampling(engine: Engine, state: TrainState, tokens: int) -> None:
+    prompt = _random_ids(engine.model, (tokens + 1) // 2)
+    (completion,) = sample(engine, state, [prompt], max_tokens=min(8, len(prompt)), stop_tokens=[])
+    _, scored = _run(engine, state, [[Datum.from_tokens([*prompt, *completion.tokens])]])
+    assert_matches({"logprobs": completion.logprobs}, {"logprobs": scored[0][len(prompt) - 1 :]}, 1e-4)
