@@ -14,6 +14,7 @@ from safetensors.numpy import save_file
 
 import jengine
 from support import TINY, make_engine, write_config
+from vision_support import TINY_QWEN3_VL
 
 EMBEDDING = "model.embed_tokens.weight"
 YARN = {"rope_type": "yarn", "factor": 4.0}
@@ -133,6 +134,21 @@ def test_both_rope_spellings_and_overrides_give_the_same_frequencies(tmp_path):
     ):
         np.testing.assert_allclose(found.frequencies, plain / 2)
     np.testing.assert_allclose(rope(tmp_path, new, rope_scaling=YARN).frequencies[[0, 3]], plain[[0, 3]] / [1, 4])
+
+
+@pytest.mark.parametrize(
+    ("scaling", "slowed", "axes"),
+    [
+        ({"rope_type": "linear", "factor": 2}, 2, [0, 1, 2, 0, 1, 2, 0, 0]),
+        (None, 1, [0, 1, 2, 0, 1, 2, 0, 0]),
+        ({"mrope_section": [6, 1, 1]}, 1, [0, 1, 2, 0, 0, 0, 0, 0]),
+    ],
+)
+def test_a_new_scaling_keeps_the_mrope_section_unless_it_has_its_own(tmp_path, scaling, slowed, axes):
+    folder = write_config(tmp_path, TINY_QWEN3_VL)
+    found = jengine.load_model(folder, pretrained=False, text_config={"rope_scaling": scaling}).architecture.positional
+    np.testing.assert_allclose(found.frequencies, 100 ** -(np.arange(8) / 8) / slowed)
+    assert found.axes.tolist() == axes
 
 
 def test_a_missing_folder_or_broken_config_is_named(tmp_path):

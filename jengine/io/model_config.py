@@ -43,7 +43,7 @@ def _merged(
         raise ConfigError(f"the model's {name} has no key {key!r}; {suggest(key, known)}")
     config = {key: value for key, value in (stored | overrides).items() if key not in of_rope}
     if of_rope:
-        config |= _rope(stored) | _rope(overrides)
+        config |= _merged_rope(_rope(stored), _rope(overrides))
     kinds, depth = config.get("layer_types"), overrides.get("num_hidden_layers")
     if isinstance(kinds, list) and isinstance(depth, int) and all(kind == kinds[0] for kind in kinds):
         config["layer_types"] = kinds[:1] * depth  # transformers refuses a list of another length.
@@ -83,6 +83,14 @@ def _rope(config: Mapping[str, Any]) -> dict[str, Any]:
     rope = {} if (theta := _agreed(thetas)) is None else {"rope_theta": theta}
     if scalings or "rope_scaling" in config:
         rope["rope_scaling"] = None if (found := _agreed(scalings)) == {"rope_type": "default"} else found
+    return rope
+
+
+def _merged_rope(stored: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """The `mrope_` keys lie among the scaling's, but say which position turns each frequency: a new one keeps them."""
+    rope = stored | overrides
+    if layout := {key: x for key, x in (stored.get("rope_scaling") or {}).items() if key.startswith("mrope_")}:
+        rope["rope_scaling"] = {"rope_type": "default"} | layout | (rope["rope_scaling"] or {})
     return rope
 
 
