@@ -19,6 +19,7 @@ from jengine.cli.workloads import QWEN3_1_7B
 from support import CHATML, TINY, chat, write_config, write_rows, write_tokenizer
 
 ROOT = Path(__file__).parent.parent
+ONE_LAYER = TINY | {"num_hidden_layers": 1}  # Each layer is compiled apart.
 ROWS = [chat("n" * n, "yes " * (1 + n % 3)) for n in range(1, 12)]
 
 
@@ -27,10 +28,11 @@ def metrics(folder):
 
 
 @pytest.fixture(scope="module")
-def settings(tiny_folder, tmp_path_factory):
-    rows = write_rows(tmp_path_factory.mktemp("data") / "rows.jsonl", ROWS)
+def settings(tmp_path_factory):
+    folder = write_tokenizer(write_config(tmp_path_factory.mktemp("base"), ONE_LAYER))
+    rows = write_rows(folder / "rows.jsonl", ROWS)
     return {
-        "model.name": tiny_folder,
+        "model.name": folder,
         "model.pretrained": False,
         "data.train": rows,
         "data.eval": rows,
@@ -165,7 +167,7 @@ def test_inspect_json_prints_only_datums_and_needs_no_jax(tiny_folder, tmp_path)
 
 @pytest.mark.parametrize(("workload", "flags"), [("dense-fp8", []), ("chat", ["--own-jit"])])
 def test_bench_prints_its_figures_and_what_was_changed(capsys, workload, flags):
-    sizes = [f"{key}={value}" for key, value in TINY.items() if key != "model_type"]
+    sizes = [f"{key}={value}" for key, value in ONE_LAYER.items() if key != "model_type"]
     flags = [*flags, "--steps", "3", "--max-length", "16", "--microbatch-tokens", "256"]
     assert main(["bench", workload, *flags, *sizes]) == 0
     figures = json.loads(capsys.readouterr().out)

@@ -78,7 +78,7 @@ def test_the_rate_warms_up_and_then_decays(decay, falling):
     np.testing.assert_allclose([rate(done) / 2 for done in range(6)], [0.5, 1, *falling], rtol=1e-5)
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.name)
+@pytest.mark.parametrize("path", sorted(filter(Path.is_file, ROOT.glob("configs/**/*"))), ids=lambda path: path.name)
 def test_every_shipped_config_loads(path):
     assert load_config(path).output_dir.parent == Path("runs")
 

@@ -108,7 +108,8 @@ def _add_launch_options(command: argparse.ArgumentParser) -> None:
     options.add_argument("--process-id", type=int, metavar="ID", help="counted from 0")
 
 
-def _config(args: argparse.Namespace, *first: str) -> Any:
+def run_config(args: argparse.Namespace, *first: str) -> Any:
+    """The config that the arguments give. `first` are overrides that theirs replace."""
     from jengine.recipes.config.load import load_config
 
     words = args.settings
@@ -139,7 +140,7 @@ def _init(args: argparse.Namespace) -> None:
 
 
 def _train(args: argparse.Namespace) -> None:
-    config = _config(args)
+    config = run_config(args)
     _launch(args)
 
     from jengine.recipes.train import train
@@ -149,7 +150,7 @@ def _train(args: argparse.Namespace) -> None:
 
 
 def _verify(args: argparse.Namespace) -> int:
-    config = _config(args)
+    config = run_config(args)
     _launch(args)
 
     import jax
@@ -163,7 +164,7 @@ def _verify(args: argparse.Namespace) -> int:
 
 
 def _plan(args: argparse.Namespace) -> None:
-    config = _config(args, "data.train=unread")
+    config = run_config(args, "data.train=unread")
 
     import jax
 

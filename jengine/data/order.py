@@ -47,11 +47,6 @@ class Order:
         return np.concatenate(parts)
 
 
-def batch_indices(step: int, samples: int, batch_size: int, seed: int) -> list[int]:
-    """For a single source."""
-    return Order([samples], batch_size, seed).batch(step)
-
-
 def _shares(total: int, weights: Sequence[float]) -> list[int]:
     """Whole numbers that add up to `total`, none of them 0."""
     relative = np.divide(weights, max(weights))
