@@ -28,6 +28,7 @@ CASES = {
         "llama",
         {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": False, "num_key_value_heads": 4},
     ),
+    "mistral": ("mistral", {"sliding_window": 20}),
     "qwen2": ("qwen2", {"tie_word_embeddings": False, "rope_parameters": {"rope_type": "linear", "factor": 2.0}}),
     "qwen3": ("qwen3", {"head_dim": 16, "max_position_embeddings": 256, "rope_parameters": YARN | ORIGINAL}),
     "granitemoe": ("granitemoe", GRANITE | {"num_local_experts": 6, "pad_token_id": 2, "router_aux_loss_coef": 0.0}),

@@ -78,13 +78,16 @@ def test_missing_or_truncated_weight_files_are_named(tmp_path, tensors):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"model_type": "gpt2"}, "'gpt2' is not supported.*llama, qwen2, qwen3"),
+        ({"model_type": "gpt2"}, "'gpt2' is not supported.*llama, mistral, qwen2, qwen3"),
         ({"hidden_act": "gelu"}, "hidden_act.*'gelu'"),
         ({"attention_dropout": 0.1}, "attention_dropout"),
         ({"use_sliding_window": True}, "use_sliding_window"),
         ({"layer_types": ["sliding_attention"] * 2}, "layer_types.*sliding_attention"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"num_key_value_heads": 3}, "num_key_value_heads.*divisor"),
+        ({"model_type": "mistral", "sliding_window": 0}, "sliding_window: expected an integer of at least 1"),
+        ({"model_type": "mistral", "layer_types": ["sliding_attention"]}, "for each of the 2 layers"),
+        ({"model_type": "mistral", "sliding_window": None, "layer_types": ["sliding_attention"] * 2}, "layer_types"),
         ({"layer_types": 3}, "layer_types.*got 3"),
         ({"max_position_embeddings": None}, "max_position_embeddings"),
         ({"hidden_size": "32"}, "hidden_size.*integer"),

@@ -47,14 +47,16 @@ class DecoderConfig:
     std: float
     tied: bool
     pad_id: int | None
+    windows: tuple[int | None, ...]  # For each layer, how many keys a token sees; None for all.
     # Constant factors on the embedding, on what a layer adds to the residual, and on the logits.
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
 
     @classmethod
-    def read(cls, config: Mapping[str, Any]) -> "DecoderConfig":
-        _refuse_unsupported(config)
+    def read(cls, config: Mapping[str, Any], *, sliding: bool = False) -> "DecoderConfig":
+        """A family that is `sliding` has the key `sliding_window`, and gives each layer its entry of `windows`."""
+        require_fixed(config, _FIXED)
         for key in (*_COUNTS, "max_position_embeddings", *_OPTIONAL_COUNTS):
             if config[key] is not None or key not in _OPTIONAL_COUNTS:
                 require_positive(key, config[key], integer=True)
@@ -67,7 +69,8 @@ class DecoderConfig:
         if head_width % 2 or not head_width:
             raise ConfigError(f"head_dim: RoPE needs an even head size, got {head_width}")
         eps, std, tied = config["rms_norm_eps"], config["initializer_range"], flag(config, "tie_word_embeddings")
-        return cls(vocab_size, width, mlp_width, depth, heads, kv_heads, head_width, eps, std, tied, _pad_id(config))
+        sizes = vocab_size, width, mlp_width, depth, heads, kv_heads, head_width
+        return cls(*sizes, eps, std, tied, _pad_id(config), _windows(config, depth, sliding))
 
 
 def flag(config: Mapping[str, Any], key: str) -> bool:
@@ -101,8 +104,12 @@ def _pad_id(config: Mapping[str, Any]) -> int | None:
     return pad_id + config["vocab_size"] if pad_id is not None and pad_id < 0 else pad_id
 
 
-def _refuse_unsupported(config: Mapping[str, Any]) -> None:
-    require_fixed(config, _FIXED)
-    kinds = config["layer_types"] or []
-    if not isinstance(kinds, list | tuple) or any(kind != "full_attention" for kind in kinds):
-        raise ConfigError(f"layer_types: only a list of 'full_attention' is supported, got {kinds!r}")
+def _windows(config: Mapping[str, Any], depth: int, sliding: bool) -> tuple[int | None, ...]:
+    window = count(config, "sliding_window") if sliding and config["sliding_window"] is not None else None
+    if not (kinds := config["layer_types"]):
+        return (window,) * depth
+    known = ["full_attention"] + ["sliding_attention"] * (window is not None)
+    if not isinstance(kinds, list | tuple) or len(kinds) != depth or any(kind not in known for kind in kinds):
+        choices = " or ".join(map(repr, known))
+        raise ConfigError(f"layer_types: expected {choices} for each of the {depth} layers, got {kinds!r:.200}")
+    return tuple(window if kind == "sliding_attention" else None for kind in kinds)
