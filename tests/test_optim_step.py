@@ -123,8 +123,9 @@ def test_a_schedule_out_of_an_overrides_reach_is_refused_and_never_ignored(model
     assert not engine.optim_step(state)[1].skipped
 
 
-def test_an_infinite_rate_skips_the_step(model):
-    engine = make_engine(model, optax.sgd(lambda count: 0.1 / jnp.sqrt(count)))
+def test_an_infinite_rate_of_one_tensor_skips_the_step(model):
+    rates = {False: optax.sgd(0.1), True: optax.sgd(lambda count: 0.1 / jnp.sqrt(count))}
+    engine = make_engine(model, optax.partition(rates, lambda params: {name: "embed" in name for name in params}))
     _, step, _, fall = take_step(engine, engine.init())
     assert step.skip_reason == SkipReason.NON_FINITE and norm(fall) == 0
 

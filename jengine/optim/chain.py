@@ -76,8 +76,8 @@ class Chain:
         moved = optax.apply_updates(params, updates) | {name: updates[name] for name in self._derived}
         moved |= {name: params[name] for name in self._frozen}  # Adding 0 would turn -0.0 into 0.0.
         new = moved, hyperparameters.undo_override(new_state, opt_state, overrides)
-        # A rate that is not finite spoils every update, so the smallest shows it without another pass over them all.
-        finite = jnp.isfinite(min((updates[name] for name in gradients), key=jnp.size)).all()
+        # A rate that is not finite spoils all of a tensor, so one entry of each shows it without another pass.
+        finite = jnp.isfinite(jnp.stack([updates[name][(0,) * updates[name].ndim] for name in gradients])).all()
         reason = skip_reason(fault, grad_norm, weight_sum, finite, self._skip_grad_norm)
         params, opt_state = keep_if(reason != 0, (params, opt_state), new)
         return Update(params, opt_state, grad_norm, learning_rate, reason)
