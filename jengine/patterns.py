@@ -10,7 +10,7 @@ from jengine.model import Architecture
 def matching(setting: str, pattern: Any, architecture: Architecture) -> set[str]:
     """The tensors with a name, or a run of its dotted words, that fits a shell pattern such as "layers.[0-3].mlp".
 
-    A tensor answers to every name under which a checkpoint may hold it, so a tied head answers to both of its names.
+    A tensor answers to its own name and to any under which a checkpoint may hold it, so a tied head has two.
     """
     if not isinstance(pattern, str):
         raise ConfigError(f"{setting}: expected a pattern of tensor names such as 'layers.0', got {pattern!r}")
@@ -24,7 +24,7 @@ def matching(setting: str, pattern: Any, architecture: Architecture) -> set[str]
     for name, spec in architecture.tensors.items():
         if spec.derived:
             continue
-        spellings = [[name]] if name in added else architecture.spellings(name, spec.shape)
+        spellings = [[name], *(() if name in added else architecture.spellings(name, spec.shape))]
         words.update(name.split("."))
         if any(all(map(fits, pieces)) for pieces in spellings):
             found.add(name)

@@ -128,6 +128,11 @@ def test_the_shapes_of_all_datums_together_hold_each_batch(model):
     assert {engine.collate(datums, like).tokens.datum.shape for datums in (long, many)} == {(64, 1, 512)}
 
 
+def test_a_list_that_is_added_to_a_datum_later_is_taken(engine):
+    (one := sample()).loss_fn_inputs["advantages"] = [0.5, 2]
+    assert engine.collate([one]).token_inputs["advantages"][0, 0, :2].tolist() == [0.5, 2]
+
+
 def test_numpy_integers_serve_as_a_size_and_a_seed(model):
     engine = make_engine(model, microbatch_tokens=np.int64(64))
     assert engine.collate([sample()]).tokens.datum.shape[-1] == 64 and engine.init(np.int64(1)).step == 0

@@ -77,6 +77,12 @@ def test_a_mistake_exits_with_status_2_before_any_weight_is_read(llama, capsys, 
     assert re.search(f"jengine: error: .*{message}", capsys.readouterr().err)
 
 
+def test_a_frozen_base_adds_nothing_to_the_traffic_between_replicas(tiny_folder):
+    model = jengine.load_model(tiny_folder, pretrained=False, lora=jengine.Lora(2, targets="q_proj"))
+    # Two layers' A and B of 2 x 32 in float32, of which a ring of two sends half, twice.
+    assert traffic(Run(model, {"replica": 2}, 2, 100))["once a step"] == 2 * 2 * 64 * 4
+
+
 def test_the_planned_state_is_what_a_device_holds(tiny_folder):
     model = jengine.load_model(tiny_folder, pretrained=False, dtype="bfloat16", num_hidden_layers=7)
     sizes = {"pipeline": 2, "data": 2, "context": 2}

@@ -141,10 +141,10 @@ def _declarations(name: str, declared: Any, inputs: Mapping[str, Any]) -> Mappin
 
 
 def _array(name: str, value: Any) -> np.ndarray:
-    if not isinstance(value, np.ndarray | np.generic) or not _is_real(value.dtype):
+    if not isinstance(value := try_array(value), np.ndarray) or not _is_real(value.dtype):
         raise DatumError(f"{name}: expected a rectangular array of real numbers, got {value!r:.80}")
     if value.itemsize <= 4:
-        return np.asarray(value)
+        return value
     dtype = {"f": "float32", "i": "int32", "u": "uint32"}[value.dtype.kind]
     with np.errstate(over="ignore"):
         narrow = np.asarray(value, dtype)
@@ -166,7 +166,7 @@ def refuse(name: str, values: Any, bad: Any, expected: str) -> None:
 
 
 def check_ids(name: str, value: Any, vocab_size: int) -> np.ndarray:
-    ids = _array(name, try_array(value))
+    ids = _array(name, value)
     if ids.ndim != 1 or not ids.size:
         raise DatumError(f"{name}: expected a flat sequence of at least one id, got shape {ids.shape}")
     if ids.dtype.kind not in "iu":

@@ -73,5 +73,7 @@ def _once(run: Run) -> float:
         at = layout.placements[key]
         itemsize = at.spec.held_type(run.model.dtype).itemsize
         holders = math.prod(layout.mesh.shape[axis] for axis in repeated_axes(at, layout.mesh))
-        total += size * (2 * 4 * _others(holders) + (itemsize + 4 * at.staged) * _others(layout.stages))
+        gradient = 4 * at.spec.trainable
+        moved = itemsize * (not at.spec.fixed) + gradient * at.staged
+        total += size * (2 * gradient * _others(holders) + moved * _others(layout.stages))
     return total
