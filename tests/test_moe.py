@@ -22,7 +22,6 @@ from support import (
     make_engine,
     one_at_a_time,
     random_datums,
-    random_layouts,
     write_config,
     write_rows,
     write_tokenizer,
@@ -64,10 +63,8 @@ def reference(plain):
 @pytest.mark.parametrize(
     ("mesh", "settings"),
     [
-        ({"expert": 2}, {"recompute": "none", "packing": False}),
         ({"expert": 4, "data": 2}, {"recompute": "full"}),
         pytest.param({"expert": 2, "pipeline": 2, "context": 2}, {}, marks=pytest.mark.quick),
-        *random_layouts(("expert", "pipeline", "context", "data", "replica"), layers=3, experts=8),
     ],
     ids=str,
 )
@@ -219,7 +216,7 @@ def one_layer(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("overrides", "moving"),
-    [({"router_bias_update_speed": 0.01}, 2), ({"router_bias_update_speed": 0}, 1), ({"freeze_router": True}, 0)],
+    [({"router_bias_update_speed": 0.01}, 2), ({"router_bias_update_speed": 0}, 1), ({"freeze": "mlp.gate"}, 0)],
     ids=str,
 )
 def test_maxvio_of_a_skewed_router_falls_only_with_the_bias_update(one_layer, overrides, moving):

@@ -47,9 +47,9 @@ def parameter(*shape: int, **settings: Any) -> nnx.Param:
     return nnx.Param(jax.ShapeDtypeStruct(shape, jnp.float32), spec=TensorSpec(shape, **settings))
 
 
-def buffer(*shape: int, value: float = 0.0, std: float = 0.0) -> nnx.Variable:
+def buffer(*shape: int, value: float = 0.0) -> nnx.Variable:
     """Declare a tensor that stays in float32 and that only the model's own Optax links change."""
-    spec = TensorSpec(shape, value, std, trainable=False, float32=True)
+    spec = TensorSpec(shape, value, trainable=False, float32=True)
     return nnx.Variable(jax.ShapeDtypeStruct(shape, jnp.float32), spec=spec)
 
 

@@ -14,7 +14,6 @@ MOE_DEFAULTS: dict[str, Any] = {
     "router_balance_loss_coef": None,
     "router_z_loss_coef": 0.0,
     "router_loss_scope": "datum",
-    "freeze_router": False,
 }
 
 
@@ -45,7 +44,6 @@ class MoEConfig:
     balance_coef: float
     z_coef: float
     scope: Scope
-    frozen: bool
     sigmoid: SigmoidRouting | None = None  # None for softmax scores.
 
     @classmethod
@@ -67,7 +65,6 @@ class MoEConfig:
             balance,
             _strength(config, "router_z_loss_coef"),
             config["router_loss_scope"],
-            flag(config, "freeze_router"),
         )
 
 

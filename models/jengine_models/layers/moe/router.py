@@ -27,7 +27,7 @@ class Routing(NamedTuple):
 class Router(nnx.Module):
     def __init__(self, sizes: DecoderConfig, config: MoEConfig) -> None:
         self.config, shape = config, (config.experts, sizes.width)
-        self.weight = buffer(*shape, std=sizes.std) if config.frozen else parameter(*shape, std=sizes.std, float32=True)
+        self.weight = parameter(*shape, std=sizes.std, float32=True)
         self.e_score_correction_bias = buffer(config.experts) if config.sigmoid else None
 
     @jax.named_scope("router")
