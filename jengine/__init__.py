@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from jengine.io.load import load_model
     from jengine.lora import Lora
     from jengine.losses import ModelOutput, cross_entropy
+    from jengine.model import Model
     from jengine.optim.skip import SkipReason
     from jengine.parallel.launch import initialize_distributed
     from jengine.parallel.mesh import make_mesh
@@ -38,6 +39,7 @@ _HOMES = {
     "io.load": ("load_model",),
     "lora": ("Lora",),
     "losses": ("ModelOutput", "cross_entropy"),
+    "model": ("Model",),
     "optim.skip": ("SkipReason",),
     "parallel.launch": ("initialize_distributed",),
     "parallel.mesh": ("make_mesh",),
@@ -64,6 +66,7 @@ __all__ = [
     "Layout",
     "LifecycleError",
     "Lora",
+    "Model",
     "ModelOutput",
     "OptimStepResult",
     "SkipReason",

@@ -118,6 +118,8 @@ def test_a_state_from_elsewhere_is_refused(tiny_folder, model, engine, state, do
         donating.forward(state, A)
     with pytest.raises(LifecycleError, match="another model"):
         make_engine(jengine.load_model(tiny_folder, pretrained=False, num_hidden_layers=1)).forward(state, A)
+    with pytest.raises(LifecycleError, match="trains other tensors"):
+        make_engine(jengine.load_model(tiny_folder, pretrained=False, freeze="mlp")).forward_backward(state, A)
     with pytest.raises(LifecycleError, match="another optimizer"):
         make_engine(model, optax.adam(0.1)).optim_step(state)
     with pytest.raises(LifecycleError, match="without an optimizer"):
@@ -188,6 +190,15 @@ def jitted(engine):
     return jax.jit(engine.forward_backward), jax.jit(engine.optim_step)
 
 
+@pytest.mark.parametrize("close", [lambda engine, state: engine.optim_step(state)[0], jengine.Engine.discard_gradients])
+def test_a_jitted_call_compiles_once_when_its_window_is_closed_eagerly(engine, state, jitted, close):
+    batch = engine.collate(A)
+    state = close(engine, jitted[0](state, batch)[0])
+    with compilations() as compiled:
+        jitted[0](state, batch)
+    assert not compiled
+
+
 def test_planning_over_an_open_window_under_jit_skips_the_step(engine, state):
     state = jax.jit(lambda state: engine.begin_accumulation(state, [A]))(engine.forward_backward(state, A)[0])
     assert engine.optim_step(state)[1].skip_reason == SkipReason.WINDOW_OPEN
@@ -204,6 +215,8 @@ def test_a_jit_may_close_over_the_state_and_the_datums_but_not_read_outputs(dona
 def test_a_batch_restores_only_its_own_result(engine, state):
     with pytest.raises(LifecycleError, match="another batch"):
         engine.collate(A).restore(engine.forward(state, B))
+    with pytest.raises(LifecycleError, match="expected the result of forward"):
+        engine.collate(A).restore(engine.forward_backward(state, A))
 
 
 def test_eager_calls_keep_their_bookkeeping_on_the_host(engine, state):

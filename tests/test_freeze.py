@@ -75,6 +75,20 @@ def test_a_pattern_fits_whole_words_of_a_name(tiny_folder, pattern, count):
     assert len(model.architecture.tensors) - len(model.architecture.trainable) == count
 
 
+@pytest.mark.parametrize("pattern", ["mlp.gate", "block_sparse_moe.router"])
+def test_a_tensor_answers_to_its_own_name_and_to_the_checkpoints(tmp_path, pattern):
+    folder = write_config(tmp_path, TINY | {"model_type": "granitemoe", "num_hidden_layers": 1})
+    architecture = jengine.load_model(folder, pretrained=False, freeze=pattern).architecture
+    assert architecture.tensors.keys() - architecture.trainable == {"model.layers.0.mlp.gate.weight"}
+
+
+@pytest.mark.parametrize(("freeze", "warns"), [("layers.[0-3]", True), ("mlp", False)])
+def test_freezing_some_stages_layers_warns_of_the_memory(tiny_folder, caplog, freeze, warns):
+    model = jengine.load_model(tiny_folder, pretrained=False, freeze=freeze, num_hidden_layers=8, vocab_size=8)
+    make_engine(model, mesh={"pipeline": 2})
+    assert ("each has room for 8, not 4" in caplog.text) == warns
+
+
 @pytest.mark.parametrize(
     ("freeze", "message"),
     [

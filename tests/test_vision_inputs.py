@@ -1,5 +1,6 @@
 """Images on the host: their checks, positions and packing, and the families' configs."""
 
+import jax
 import numpy as np
 import pytest
 
@@ -9,7 +10,7 @@ from jengine.batching.packing import Patching, pack
 from jengine.batching.samples import check_datums, fingerprint
 from jengine.batching.shapes import Planner
 from jengine.cli.workloads import QWEN3_VL_2B, WORKLOADS
-from support import write_config
+from support import make_engine, write_config
 from vision_support import IMAGE, TINY_IDEFICS3, TINY_QWEN3_VL, VIDEO, idefics_datum, qwen_datum, with_model_inputs
 
 pytestmark = pytest.mark.quick
@@ -125,6 +126,12 @@ def test_other_pixels_give_another_fingerprint(qwen):
     others += [{"image_grid_thw": [(1, 6, 4), (1, 2, 4)]}, {"pixel_values": PIXELS.copy()}]
     marks = [fingerprint(check_datums([with_model_inputs(QWEN, **x)], qwen.accepted)) for x in others]
     assert [mark == fingerprint(check_datums([QWEN], qwen.accepted)) for mark in marks] == [False] * 4 + [True]
+
+
+def test_a_batch_of_images_for_another_pipeline_is_refused(load):
+    alone, staged = (make_engine(load(TINY_QWEN3_VL), mesh={"pipeline": stages}) for stages in (1, 2))
+    with pytest.raises(jengine.DatumError, match="another pipeline"):
+        jax.eval_shape(alone.forward, alone._programs.abstract_state, staged.collate([QWEN]))
 
 
 def test_patches_are_balanced_and_bounded():

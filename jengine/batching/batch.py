@@ -1,7 +1,7 @@
 """Datums as fixed-shape arrays, and the way back to one result a Datum."""
 
 import dataclasses
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -30,15 +30,12 @@ class Tokens:
     position_shifts: jax.Array | None = None  # See `Media`.
 
 
-class HasTokenOutputs(Protocol):
-    @property
-    def token_outputs(self) -> dict[str, Any] | None: ...
+class TokenOutputs(NamedTuple):
+    """A loss's per-token outputs in the batch's layout, with each token's Datum, and the batch's `datum_counts`."""
 
-    @property
-    def token_datums(self) -> Any: ...
-
-    @property
-    def datum_counts(self) -> Any: ...
+    values: dict[str, Any]
+    datum: jax.Array
+    datum_counts: jax.Array
 
 
 @jax.tree_util.register_dataclass
@@ -57,10 +54,12 @@ class Batch:
     patches: dict[str, jax.Array] = dataclasses.field(default_factory=dict)
     patch_spans: Spans | None = None  # [capacity, data shards, patches]
 
-    def restore(self, result: HasTokenOutputs) -> list[dict[str, np.ndarray]]:
+    def restore(self, result: Any) -> list[dict[str, np.ndarray]]:
         """One dict of outputs for each of this process's Datums, in the caller's order and without padding."""
-        outputs = restore(result)
-        if result.token_outputs is not None and not _agrees(np.asarray(result.token_datums), self.tokens.datum):
+        if not hasattr(result, "_token_outputs"):
+            raise LifecycleError(f"restore: expected the result of forward or forward_backward, got {result!r:.80}")
+        outputs, found = result.outputs, result._token_outputs
+        if found is not None and not _agrees(np.asarray(found.datum), self.tokens.datum):
             raise LifecycleError("restore: this result came from another batch")
         return outputs
 
@@ -71,15 +70,12 @@ def _agrees(whole: np.ndarray, x: Any) -> bool:
     return whole.shape == x.shape and all(np.array_equal(whole[index], part) for index, part in parts)
 
 
-def restore(result: HasTokenOutputs) -> list[dict[str, np.ndarray]]:
-    datum, token_outputs = result.token_datums, result.token_outputs
-    if token_outputs is None:
-        return []
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((datum, token_outputs))):
+def by_datum(found: TokenOutputs) -> list[dict[str, np.ndarray]]:
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(found)):
         raise LifecycleError("outputs cannot be read inside jit: return the result, then call batch.restore(result)")
-    if datum.ndim != 3:
+    if found.datum.ndim != 3:
         raise LifecycleError("restore takes the result of one call; index stacked results first")
-    owners, token_outputs, counts = jax.device_get((datum, token_outputs, result.datum_counts))
+    token_outputs, owners, counts = jax.device_get(found)
     if not (count := counts[jax.process_index()]):
         return []
     owners = owners - counts[: jax.process_index()].sum()

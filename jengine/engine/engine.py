@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, get_args
 
@@ -12,11 +11,12 @@ import optax
 from jax.sharding import Mesh
 
 from jengine.batching.batch import Batch
-from jengine.batching.collate import collate, shape_of
+from jengine.batching.collate import collate
 from jengine.batching.samples import Accepted, check_datums
 from jengine.batching.shapes import Planner
 from jengine.datum import Datum
 from jengine.engine import custom, lifecycle, platform
+from jengine.engine.choices import log_choices
 from jengine.engine.head import Head
 from jengine.engine.lifecycle import MAX_PLANNED_CALLS, Ledger
 from jengine.engine.loss_call import as_pytree
@@ -34,20 +34,9 @@ from jengine.optim.chain import Chain
 from jengine.optim.hyperparameters import check_overrides
 from jengine.parallel.collator import Collator
 from jengine.parallel.context import ContextSplit, Strategy, token_multiple
-from jengine.parallel.expert import log_expert_kernel
 from jengine.parallel.group import Group, place, to_host
 from jengine.parallel.layout import WeightLayout
-from jengine.parallel.mesh import (
-    WEIGHT_AXES,
-    axes_across_nodes,
-    batch_shards,
-    check_mesh,
-    describe,
-    make_mesh,
-    weight_shards,
-)
-
-logger = logging.getLogger(__name__)
+from jengine.parallel.mesh import batch_shards, check_mesh, make_mesh
 
 
 class Engine:
@@ -111,7 +100,7 @@ class Engine:
         totals = step.abstract_totals(collate(check_datums([Datum.from_tokens([0, 0])], Accepted(1)), planner))
         self._programs = Programs(step, chain, totals, self._options, donate)
         self._throttle = platform.Throttle(mesh)
-        _log_choices(model, layout, split, recompute)
+        log_choices(model, layout, split, recompute)
 
     @property
     def model(self) -> Model:
@@ -141,7 +130,7 @@ class Engine:
 
     def collate(self, datums: Sequence[Datum], like: Batch | None = None) -> Batch:
         """Check, pack and place Datums. `like` reuses another batch's shapes, so that the two can be stacked."""
-        return self._collator.place(self._collate_on_host(datums, like))
+        return self._collator.place(self._collator.on_host(datums, like))
 
     def forward(
         self,
@@ -198,8 +187,7 @@ class Engine:
         scored = self.forward(state, batch, reading)
         sums, means, loaded = custom.differentiate(fn, datums, [x[reading.output] for x in scored.outputs], self._group)
         state, result = self._add(state, ledger, self.collate(loaded), reading, sums, False, own_divisor=True)
-        outputs = {name: getattr(scored, name) for name in ("token_outputs", "token_datums", "datum_counts")}
-        return state, dataclasses.replace(result, statistics=means, **outputs)
+        return state, dataclasses.replace(result, statistics=means, _token_outputs=scored._token_outputs)
 
     def _add(
         self,
@@ -238,7 +226,7 @@ class Engine:
             *replaced, state.auxiliary, _denominator(state), fault, overrides
         )
         compute, auxiliary = state.compute | compute, self._programs.empty_auxiliary()
-        return TrainState(step, params, opt_state, compute, window, Ledger.empty(), auxiliary), result
+        return TrainState(step, params, opt_state, compute, window, self._empty_ledger(state), auxiliary), result
 
     def begin_accumulation(self, state: TrainState, windows: Sequence[Sequence[Datum]]) -> TrainState:
         """Declare the Datums of each call of the next step. This only adds checks."""
@@ -257,10 +245,8 @@ class Engine:
     def discard_gradients(self, state: TrainState) -> TrainState:
         """Drop the open window, with its statistics and plan."""
         self._check(state)
-        window = self._programs.clear(state.window)
-        return dataclasses.replace(
-            state, window=window, ledger=Ledger.empty(), auxiliary=self._programs.empty_auxiliary()
-        )
+        window, ledger = self._programs.clear(state.window), self._empty_ledger(state)
+        return dataclasses.replace(state, window=window, ledger=ledger, auxiliary=self._programs.empty_auxiliary())
 
     def weights(self, state: TrainState) -> dict[str, np.ndarray]:
         """Float32 copies, under the checkpoint's tensor names."""
@@ -282,15 +268,17 @@ class Engine:
     def _check(self, state: TrainState) -> None:
         check_usable(state, self._programs.abstract_state)
 
-    def _collate_on_host(self, datums: Sequence[Datum], like: Batch | None = None) -> Batch:
-        return self._collator.on_host(datums, like)
+    def _empty_ledger(self, state: TrainState) -> Ledger:
+        """On the device if a user's jit left the last one there, so that it need not compile again."""
+        placed = isinstance(state.ledger.calls, jax.Array) and not lifecycle.tracing()
+        return place(Ledger.empty(), self._programs.shardings.step) if placed else Ledger.empty()
 
     def _batch(self, data: Sequence[Datum] | Batch) -> tuple[Batch, Any]:
         """The batch on the mesh, and its fingerprint, from the host where possible."""
         if isinstance(data, Batch):
-            self._collator.planner.check_shape(shape_of(data, self._collator.planner.shards))
+            self._collator.check(data)
             return data, data.fingerprint
-        on_host = self._collate_on_host(data)
+        on_host = self._collator.on_host(data)
         return self._collator.place(on_host), on_host.fingerprint
 
 
@@ -312,28 +300,3 @@ def _check_settings(
     if microbatch_tokens is not None:
         require_positive("microbatch_tokens", microbatch_tokens, integer=True)
     require_choice("recompute", recompute, POLICIES)
-
-
-def _log_choices(model: Model, layout: WeightLayout, split: ContextSplit, recompute: str) -> None:
-    mesh = layout.mesh
-    logger.info(
-        "%s on %d x %s (%s): %s, %s attention%s, %s recomputation",
-        *(model.name, mesh.size, mesh.devices.flat[0].device_kind, describe(mesh.shape), model.dtype),
-        *(split.kernel.name, f" by {split.strategy}" * (split.shards > 1), recompute),
-    )
-    if layout.stages > 1:
-        logger.info("layers a %s: %s", "stage" if layout.chunks == 1 else "chunk", layout.counts)
-    if model.architecture.encoder and split.kernel.over_segments is not None:
-        logger.warning("the encoder's attention runs on the slow blockwise kernel; its fast one needs Hopper's own")
-    for warning in model.architecture.warnings:
-        logger.warning("%s", warning)
-    model.architecture.log_choices(mesh.devices.flat[0])
-    log_expert_kernel(model.architecture, model.dtype, mesh.devices.flat[0])
-    for axis in axes_across_nodes(mesh):
-        logger.warning("the %s axis talks in every layer, and here it crosses nodes", axis)
-    if weight_shards(mesh) > 1 and (share := layout.unsplit_share()) > 0.1:
-        logger.warning(
-            "%s divides no axis of %.0f%% of the weights, so every device holds those whole; "
-            "move a factor to replica to save memory",
-            *(describe({axis: mesh.shape[axis] for axis in WEIGHT_AXES}), 100 * share),
-        )

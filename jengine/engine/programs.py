@@ -128,7 +128,7 @@ class Programs:
     ) -> ForwardResult:
         # An adapter of zeros, so that the policy and its reference run the same program.
         compute = compute | {key: jnp.where(adapter, compute[key], 0) for key in sorted(self._adapter_keys)}
-        return self._result(ForwardResult, self._step(compute, {}, batch, loss_fn, outputs=outputs), batch, outputs)
+        return self._result(ForwardResult, self._step(compute, {}, batch, loss_fn, outputs=outputs), outputs)
 
     def _forward_backward(
         self,
@@ -148,7 +148,7 @@ class Programs:
         call = call._replace(totals=dataclasses.replace(call.totals, **sums))  # type: ignore[arg-type]
         gradients, maxima = ({key: call.gradients[key] for key in x} for x in (window.gradients, window.maxima))
         window = Window(gradients, fold(window.totals, call.totals), maxima)
-        return window, self._result(ForwardBackwardResult, call, batch, outputs)
+        return window, self._result(ForwardBackwardResult, call, outputs)
 
     def _auxiliary_backward(self, compute: Tensors, gradients: Tensors, batch: Batch) -> Tensors:
         return self._step(compute, gradients, batch, NO_LOSS, outputs=False).gradients
@@ -204,7 +204,7 @@ class Programs:
         sums = window.gradients | {key: window.gradients[key] + share * x for key, x in auxiliary.items()}
         return self.layout.to_logical(sums), divisor
 
-    def _result(self, kind: type[ForwardResult], call: Call, batch: Batch, outputs: bool) -> ForwardResult:
+    def _result(self, kind: type[ForwardResult], call: Call, outputs: bool) -> ForwardResult:
         totals = call.totals
         return kind(
             loss=ratio(totals.loss_sum, totals.weight_sum),
@@ -212,9 +212,7 @@ class Programs:
             weight_sum=totals.weight_sum,
             info=self._info(totals),
             statistics={name: statistic.value for name, statistic in call.loss_statistics.items()},
-            token_outputs=call.token_outputs if outputs else None,
-            token_datums=call.token_datums if outputs else None,
-            datum_counts=batch.datum_counts if outputs else None,
+            _token_outputs=call.token_outputs if outputs else None,
         )
 
     def _info(self, totals: Totals) -> BatchInfo:

@@ -2,12 +2,11 @@
 
 import dataclasses
 import functools
-from typing import Any
 
 import jax
 import numpy as np
 
-from jengine.batching.batch import restore
+from jengine.batching.batch import TokenOutputs, by_datum
 from jengine.info import BatchInfo
 
 
@@ -21,15 +20,12 @@ class ForwardResult:
     weight_sum: jax.Array
     info: BatchInfo
     statistics: dict[str, jax.Array]  # The loss function's statistics of the whole call.
-    # Per-token outputs in the batch's layout, and each token's Datum; None with outputs=False.
-    token_outputs: dict[str, Any] | None = dataclasses.field(repr=False)
-    token_datums: Any = dataclasses.field(repr=False)
-    datum_counts: Any = dataclasses.field(repr=False)
+    _token_outputs: TokenOutputs | None = dataclasses.field(repr=False)
 
     @functools.cached_property
     def outputs(self) -> list[dict[str, np.ndarray]]:
         """One dict for each of this process's Datums, in order and without padding. Empty with outputs=False."""
-        return restore(self)
+        return [] if self._token_outputs is None else by_datum(self._token_outputs)
 
 
 @jax.tree_util.register_dataclass

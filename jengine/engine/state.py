@@ -64,6 +64,8 @@ def check_usable(state: Any, like: TrainState) -> None:
             (found[name].shape, found[name].dtype) != (x.shape, x.dtype) for name, x in expected.items()
         ):
             raise LifecycleError("this state belongs to an engine with another model, compute type or pipeline")
+    if state.window.gradients.keys() != like.window.gradients.keys():
+        raise LifecycleError("this state belongs to an engine that trains other tensors")
     for leaf in (state.step, state.window.totals.weight_sum):
         if isinstance(leaf, jax.core.Tracer) or not isinstance(leaf, jax.Array):
             continue

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.sharding import PartitionSpec as P
 
-from jengine.batching.batch import Batch
+from jengine.batching.batch import Batch, TokenOutputs
 from jengine.engine.executor import Executor, Sums
 from jengine.engine.head import Head
 from jengine.engine.stage import Stage
@@ -29,8 +29,7 @@ class Call(NamedTuple):
     gradients: Tensors
     totals: Totals
     loss_statistics: dict[str, Statistic | Mean]
-    token_outputs: dict[str, Any]
-    token_datums: jax.Array
+    token_outputs: TokenOutputs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +55,7 @@ class Step:
         partitions = self.layout.partitions()
         of_gradients = {key: partitions[key] for key in gradients}
         # Autodiff sees only the local loss and every sum over the mesh is written out, so the check has no work to do.
-        gradients, sums, (token_outputs, token_datums) = jax.shard_map(
+        gradients, sums, (values, datum) = jax.shard_map(
             functools.partial(self._on_device, outputs=outputs, auxiliary=auxiliary),
             mesh=self.layout.mesh,
             in_specs=(partitions, of_gradients, BATCH_PARTITIONS, P()),
@@ -66,7 +65,7 @@ class Step:
         data = self.model.pre_batch_info(batch)
         loss_sum, weight_sum, statistics = sums.loss
         totals = Totals(loss_sum, weight_sum, weight_sum, *self.stage.by_layer(sums.reports), data)
-        return Call(gradients, totals, statistics, token_outputs, token_datums)
+        return Call(gradients, totals, statistics, TokenOutputs(values, datum, batch.datum_counts))
 
     def abstract_totals(self, batch: Batch) -> Totals:
         """The shapes of a call's totals. They are the same for every batch and loss."""

@@ -44,7 +44,7 @@ def with_fp8(plain: Architecture, recipe: Recipe, start_token: Any) -> Architect
         casts=casts,
         derive=functools.partial(first_state, plain, scaled, start_token),
         warnings=[*plain.warnings, *[_SPLIT] * (not recipe.delayed)],
-        log_choices=functools.partial(_log_choices, plain, recipe),
+        logs=[*plain.logs, functools.partial(_log_choices, plain, recipe)],
     )
 
 
@@ -60,11 +60,10 @@ def _convert(recipe: Recipe, blueprint: Blueprint, paths: tuple[str, ...]) -> Bl
     return grown.with_specs({f"layer.{path}": spec for path, spec in specs.items()})
 
 
-def _log_choices(plain: Architecture, recipe: Recipe, device: Any) -> None:
+def _log_choices(plain: Architecture, recipe: Recipe, device: Any, *_: Any) -> None:
     def listed(paths: Iterable[str]) -> list[str]:
         return list(dict.fromkeys(path.removesuffix(".weight") for path in paths))
 
-    plain.log_choices(device)
     tensors = [item for layer in plain.layers for item in layer.blueprint.tensors if len(item[1].shape) > 1]
     narrow = listed(path for path, spec in tensors if _eligible(spec))
     wide = listed(path for path, spec in tensors if not _eligible(spec) and "_adapter." not in path)

@@ -15,6 +15,7 @@ from jengine.batching.batch import Batch, Tokens
 from jengine.batching.media import MediaFormat
 from jengine.batching.samples import Accepted, LayerInputs
 from jengine.info import BatchForwardInfo, DataBatchInfo, statistic_values, token_totals
+from jengine.kernels.attention import Attention
 from jengine.model.tensors import Part, Tensors, TensorSpec
 from jengine.spellings import Spelling, whole
 from jengine.statistics import Statistic
@@ -63,7 +64,8 @@ class Architecture:
     left_out: Mapping[str, str] = dataclasses.field(default_factory=dict)
     export_config: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     warnings: Sequence[str] = ()  # For an Engine to log.
-    log_choices: Callable[[Any], None] = lambda device: None
+    # Each logs what runs on this device, in this compute type and with this attention kernel.
+    logs: Sequence[Callable[[Any, jnp.dtype, Attention], None]] = ()
     # How the compute copy of each `narrow` tensor is made from the masters.
     casts: Mapping[str, Callable[[Tensors], jax.Array]] = dataclasses.field(default_factory=dict)
     # The derived tensors' first values, given the mesh, the compute type and a reader of the other tensors.

@@ -72,6 +72,12 @@ class Collator:
         roster = roster._replace(samples=self._trade(roster, arrangement.bins))
         return fill(roster, arrangement, self.planner, like)
 
+    def check(self, batch: Batch) -> None:
+        """Refuse a Batch that another engine collated, unless it fits this one."""
+        self.planner.check_shape(shape := shape_of(batch, self.planner.shards))
+        if any(x.shape[2] != self.planner.stages * shape.patches for x in batch.patches.values()):
+            raise DatumError("this Batch was collated for another pipeline; collate with this engine")
+
     def fingerprint(self, datums: Sequence[Datum]) -> np.uint32:
         """Check the Datums of a call, and give the fingerprint that its Batch will have."""
         if not self.group.alone:

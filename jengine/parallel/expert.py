@@ -42,11 +42,10 @@ def check_experts(architecture: Architecture, sizes: Mapping[str, int]) -> None:
         raise ConfigError(f"mesh.expert: {problem} {shards} shards; choose from {choices}")
 
 
-def log_expert_kernel(architecture: Architecture, dtype: jnp.dtype, device: Any) -> None:
-    widths = sorted({width for spec in architecture.tensors.values() if spec.by_expert for width in spec.shape[1:]})
-    if widths and Tiling.choose(1, tuple(widths), dtype, device).on_hopper:
+def log_expert_kernel(widths: tuple[int, ...], device: Any, dtype: jnp.dtype, *_: Any) -> None:
+    if Tiling.choose(1, widths, dtype, device).on_hopper:
         logger.info("experts run on the Hopper grouped matmul")
-    elif widths and device.platform == "gpu":
+    elif device.platform == "gpu":
         logger.warning(
             "experts run on the slow portable grouped matmul: the fast one needs the Hopper kernels, bfloat16 and "
             "widths that are multiples of 128"

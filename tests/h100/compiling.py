@@ -30,7 +30,7 @@ def compile_verb(engine, datums, verb):
     batch = jax.tree.map(
         lambda sharding, part: jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), part),
         engine._collator.shardings,
-        engine._collate_on_host(datums),
+        engine._collator.on_host(datums),
     )
     step = {
         "forward": lambda state, batch: (state, engine.forward(state, batch)),

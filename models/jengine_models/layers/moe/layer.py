@@ -11,6 +11,7 @@ from flax import nnx
 from jengine.kernels.experts import Experts
 from jengine.lora import adapter_of
 from jengine.model import Architecture, Context, LayerOutput, parameter
+from jengine.parallel.expert import log_expert_kernel
 from jengine.spellings import Spelling, whole
 from jengine.statistics import Statistic
 from jengine_models.layers.basic import GatedMLP
@@ -70,6 +71,7 @@ def moe_decoder(sizes: DecoderConfig, config: MoEConfig, layers: Sequence[Decode
         post_batch_info=jax.tree_util.Partial(load_info),
         spellings=_spellings,
         warnings=[_POOLED] * (config.scope == "microbatch"),
+        logs=[functools.partial(log_expert_kernel, (sizes.width, config.expert_width))],
     )
 
 

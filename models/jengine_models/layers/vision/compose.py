@@ -1,6 +1,7 @@
 """A vision tower and its projectors, in front of a language model."""
 
 import dataclasses
+import logging
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,9 +12,12 @@ import jax.numpy as jnp
 from jengine.batching.batch import Batch
 from jengine.errors import ConfigError
 from jengine.info import ComposeDataBatchInfo, token_totals
+from jengine.kernels.attention import Attention
 from jengine.model import Architecture, Blueprint, Part
 from jengine_models.layers.config import count
 from jengine_models.layers.vision.tower import TowerConfig
+
+logger = logging.getLogger(__name__)
 
 
 def text_config(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -39,7 +43,7 @@ def named(blueprint: Blueprint, prefix: str, names: Mapping[str, str]) -> Part:
 
 
 def compose(language: Architecture, prefix: str, tower: TowerConfig, encoder: Sequence[Part]) -> Architecture:
-    """The checkpoint has the language model's "model." tensors under `prefix`."""
+    """The checkpoint has the language model's "model." tensors under `prefix`. It may have no Optax links."""
 
     def moved(name: str) -> str:
         return prefix + name.removeprefix("model") if name.startswith("model.") else name
@@ -63,7 +67,13 @@ def compose(language: Architecture, prefix: str, tower: TowerConfig, encoder: Se
         aliases={alias: moved(name) for alias, name in language.aliases.items()},
         export_config={"tie_word_embeddings": bool(language.aliases)},
         pre_batch_info=jax.tree_util.Partial(image_totals),
+        logs=[*language.logs, _log_attention],
     )
+
+
+def _log_attention(device: Any, dtype: jnp.dtype, attention: Attention) -> None:
+    if attention.over_segments is not None:
+        logger.warning("the encoder's attention runs on the slow blockwise kernel; its fast one needs Hopper's own")
 
 
 def image_totals(batch: Batch) -> ComposeDataBatchInfo:
