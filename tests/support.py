@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import json
 import math
-import os
 
 import jax
 import jax.extend.core
@@ -102,24 +101,6 @@ def make_mesh(**sizes):
 
 def make_engine(model, optimizer=None, mesh=None, **settings):
     return jengine.Engine(model, optimizer, mesh=make_mesh(**mesh or {}), **settings)
-
-
-def random_layouts(axes, *, layers, experts=1):
-    """As many meshes, with engine settings, as JENGINE_RANDOM_LAYOUTS asks for. Each uses one of the first two axes."""
-    for seed in range(int(os.environ.get("JENGINE_RANDOM_LAYOUTS", "0"))):
-        rng = np.random.default_rng(seed)
-        while True:
-            mesh = {axis: int(rng.choice([1, 1, 2, 2, 3, 4, 8])) for axis in axes}
-            fits = math.prod(mesh.values()) <= 8 and mesh["pipeline"] <= layers and experts % mesh.get("expert", 1) == 0
-            if fits and mesh[axes[0]] * mesh[axes[1]] > 1:
-                break
-        settings = {
-            "pipeline_chunks": int(rng.integers(1, min(3, layers // mesh["pipeline"]) + 1)),
-            "context_strategy": str(rng.choice(["all_to_all", "all_gather"])),
-            "packing": bool(rng.integers(2)),
-            "recompute": str(rng.choice(["none", "selective", "full"])),
-        }
-        yield mesh, settings
 
 
 def random_datums(seed, lengths, vocab=VOCAB):

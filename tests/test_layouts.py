@@ -27,12 +27,10 @@ def reference(engine, state, datums):
     [
         ({}, {"microbatch_tokens": 70, "recompute": "none"}),
         ({}, {"microbatch_tokens": 600, "packing": False, "recompute": "full"}),
-        ({"data": 8}, {}),
         ({"data": 8}, {"microbatch_tokens": 71, "packing": False, "recompute": "none"}),
         pytest.param(
             {"data": 4, "replica": 2}, {"microbatch_tokens": 96, "recompute": "full"}, marks=pytest.mark.quick
         ),
-        ({"data": 2, "replica": 4}, {"microbatch_tokens": 300, "packing": False}),
         ({"replica": 8}, {"microbatch_tokens": 128}),
         ({"data": 3, "replica": 2}, {"microbatch_tokens": 80}),
     ],

@@ -9,7 +9,7 @@ import pytest
 
 import jengine
 from mixed import DEEP, assert_outputs_match, mixed_datums, mixed_loss
-from support import VOCAB, assert_matches, equations, make_engine, one_at_a_time, random_datums, random_layouts
+from support import VOCAB, assert_matches, equations, make_engine, one_at_a_time, random_datums
 
 
 @pytest.fixture(scope="module")
@@ -26,21 +26,18 @@ def plain(deep):
     return engine, engine.init()
 
 
+# Deeper pipelines, and heads that divide worse, than test_combinations.py draws.
 LAYOUTS = [
     ({"pipeline": 2}, {"pipeline_chunks": 3, "packing": False, "recompute": "none"}),
-    ({"pipeline": 4, "replica": 2}, {"recompute": "full"}),
-    ({"context": 2}, {"context_strategy": "all_to_all", "packing": False}),
-    ({"context": 4, "data": 2}, {"context_strategy": "all_gather", "recompute": "none"}),
     ({"pipeline": 2, "context": 4}, {"context_strategy": "all_to_all", "recompute": "full"}),
     ({"pipeline": 4, "context": 2}, {"context_strategy": "all_gather", "pipeline_chunks": 2, "packing": False}),
     ({"pipeline": 2, "context": 2, "data": 2}, {"pipeline_chunks": 2}),
-    *random_layouts(("pipeline", "context", "data", "replica"), layers=9),
 ]
 
 
 @pytest.mark.parametrize(
     ("seed", "mesh", "settings"),
-    [pytest.param(n, *layout, marks=[pytest.mark.quick] * (n == 6)) for n, layout in enumerate(LAYOUTS)],
+    [pytest.param(n, *layout, marks=[pytest.mark.quick] * (n == 3)) for n, layout in enumerate(LAYOUTS)],
     ids=str,
 )
 def test_random_datums_match_one_device_running_one_at_a_time(deep, plain, seed, mesh, settings):

@@ -7,15 +7,7 @@ import pytest
 import transformers
 
 import jengine
-from support import (
-    assert_matches,
-    equations,
-    logprobs_by_datum,
-    make_engine,
-    one_at_a_time,
-    random_layouts,
-    rms_error,
-)
+from support import assert_matches, equations, logprobs_by_datum, make_engine, one_at_a_time, rms_error
 from test_families import assert_agrees_with_transformers, tensor_shapes
 from transformers_reference import save_random_model, score
 from vision_support import IMAGE, TINY_IDEFICS3, TINY_QWEN3_VL, idefics_datum, qwen_datum, qwen_mix
@@ -84,20 +76,12 @@ def test_the_real_smolvlm_matches_transformers():
     assert_agrees_with_transformers(make_engine(jengine.load_model(name)), datums, change=in_float64)
 
 
-@pytest.mark.parametrize(
-    ("mesh", "settings"),
-    [
-        ({"pipeline": 2, "context": 2, "data": 2}, {}),
-        *random_layouts(("pipeline", "context", "data", "replica"), layers=3),
-    ],
-    ids=str,
-)
-def test_a_packed_mix_matches_one_datum_at_a_time(alone, expected, mesh, settings):
-    engine = make_engine(alone.model, mesh=mesh, microbatch_tokens=48, **settings)
+def test_a_packed_mix_matches_one_datum_at_a_time(alone, expected):
+    engine = make_engine(alone.model, mesh={"pipeline": 2, "context": 2, "data": 2}, microbatch_tokens=48)
     state, result = engine.forward_backward(engine.init(), DATUMS)
     assert_matches(engine.gradients(state), expected[0])
     assert_matches(logprobs_by_datum(result.outputs), logprobs_by_datum(expected[2]))
-    assert settings or engine._programs.layout.counts == [2, 1]  # So the last DeepStack feature crosses the stages.
+    assert engine._programs.layout.counts == [2, 1]  # So the last DeepStack feature crosses the stages.
     assert isinstance(result.info.data, jengine.ComposeDataBatchInfo)
     assert result.info["step_consumed_img_tokens"] == 6 + 5 + 8 + 15 + 1 + 6 + 14 + 3
     assert result.info["squared_image_patches"] == sum(n * n for n in (24, 20, 32, 60, 4, 24, 56, 12))
