@@ -14,6 +14,7 @@ import numpy as np
 
 from jengine.datum import Datum
 from jengine.engine.engine import Engine
+from jengine.engine.stage import POLICIES
 from jengine.engine.state import TrainState
 from jengine.errors import ConfigError
 from jengine.io.export import export_model
@@ -29,12 +30,6 @@ __all__ = ["assert_matches", "check_family"]
 _DEVICES = 8
 # Some lie within one block of the attention kernel, and some across several.
 _LENGTHS = (1, 5, 150, 70, 33, 13)
-# Meshes take these in turn.
-_SETTINGS: tuple[dict[str, Any], ...] = (
-    {"recompute": "selective", "context_strategy": "all_to_all"},
-    {"recompute": "full", "context_strategy": "all_gather"},
-    {"recompute": "none", "context_strategy": "all_gather", "packing": False},
-)
 
 
 def assert_matches(actual: Mapping[Any, Any], expected: Mapping[Any, Any], tolerance: float = 1e-5) -> None:
@@ -44,8 +39,10 @@ def assert_matches(actual: Mapping[Any, Any], expected: Mapping[Any, Any], toler
     _require(floor > 0, "the expected values are all 0, or not finite")
     for name, x in expected.items():
         _require(actual[name].shape == x.shape, f"{name}: expected shape {x.shape}, got {actual[name].shape}")
-        error = np.abs(actual[name] - x).max() / max(np.abs(x).max(), floor)
-        _require(error <= tolerance, f"{name} differs by {error:.2g} of its size, and {tolerance:g} is allowed")
+        errors = np.abs(actual[name] - x) / max(np.abs(x).max(), floor)
+        if not (worst := errors.max()) <= tolerance:
+            first = np.argwhere(~(errors <= tolerance))[0].tolist()
+            raise AssertionError(f"{name} differs by {worst:.2g} of its size, over {tolerance:g}; first at {first}")
 
 
 def check_family(
@@ -55,10 +52,10 @@ def check_family(
     datums: Sequence[Datum] | None = None,
     meshes: Sequence[Mapping[str, int]] | None = None,
 ) -> None:
-    """Raise an AssertionError that names the first check which the model in `folder` fails.
+    """Print each check as it starts, and raise an AssertionError at the first that the model in `folder` fails.
 
     `reference(datum)` gives the log-probabilities of a Datum's targets, from another implementation. `datums` default
-    to random text, and `meshes` to all whose axes are 1 or 2.
+    to random text, and `meshes` to all of up to 8 devices whose axes are 1 or 2.
     """
     model = load_model(folder, dtype="float32")
     meshes = _every_mesh(model) if meshes is None else meshes
@@ -74,11 +71,11 @@ def check_family(
     gradients, logprobs = _run(alone, start, [[datum] for datum in datums])
 
     if reference is not None:
-        with _checking("log-probabilities against the reference"):
-            assert_matches(logprobs, {n: np.asarray(reference(datum)) for n, datum in enumerate(datums)}, 1e-4)
+        with _checking(f"the log-probabilities of {model.config['model_type']} against the reference"):
+            assert_matches(logprobs, _by_datum([np.asarray(reference(datum)) for datum in datums]), 1e-4)
     with _checking("that no token sees a later one"):
         _check_causal(alone, start, tokens)
-    for mesh, settings in zip(meshes, itertools.cycle(_SETTINGS)):
+    for mesh, settings in _with_settings(meshes):
         with _checking(f"{describe(mesh)} with {settings} against one device running one Datum at a time"):
             engine = _engine(model, mesh, tokens, **settings)
             found = _run(engine, engine.init(), [datums])
@@ -103,6 +100,7 @@ def _require(holds: Any, problem: str) -> None:
 
 @contextlib.contextmanager
 def _checking(what: str) -> Iterator[None]:
+    print(f"checking {what}", flush=True)
     try:
         yield
     except AssertionError as error:
@@ -114,6 +112,15 @@ def _every_mesh(model: Model) -> list[dict[str, int]]:
         raise ConfigError("check_family needs a model of at least 2 layers, to cut it into stages")
     axes = [axis for axis in AXES if axis != "expert" or 2 in expert_sizes(model.architecture, _DEVICES)]
     return [dict.fromkeys(chosen, 2) for count in range(4) for chosen in itertools.combinations(axes, count)]
+
+
+def _with_settings(meshes: Sequence[Mapping[str, int]]) -> Iterator[tuple[Mapping[str, int], dict[str, Any]]]:
+    """The meshes take turns at each setting."""
+    recompute, packing = itertools.cycle(POLICIES), itertools.cycle((True, False))
+    strategy = itertools.cycle(("all_to_all", "all_gather"))
+    for mesh in meshes:
+        settings = {"recompute": next(recompute), "packing": next(packing)}
+        yield mesh, settings | ({"context_strategy": next(strategy)} if mesh.get("context", 1) > 1 else {})
 
 
 def _engine(model: Model, sizes: Mapping[str, int], tokens: int, **settings: Any) -> Engine:
@@ -132,12 +139,16 @@ def _random_text(model: Model) -> list[Datum]:
 
 def _run(
     engine: Engine, state: TrainState, calls: Sequence[Sequence[Datum]]
-) -> tuple[dict[str, np.ndarray], dict[int, np.ndarray]]:
+) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
     logprobs = []
     for datums in calls:
         state, result = engine.forward_backward(state, datums)
         logprobs += [output["logprobs"] for output in result.outputs]
-    return engine.gradients(state), dict(enumerate(logprobs))
+    return engine.gradients(state), _by_datum(logprobs)
+
+
+def _by_datum(logprobs: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+    return {f"Datum {index}": x for index, x in enumerate(logprobs)}
 
 
 def _check_causal(engine: Engine, state: TrainState, tokens: int) -> None:
@@ -145,7 +156,8 @@ def _check_causal(engine: Engine, state: TrainState, tokens: int) -> None:
     half = tokens // 2 + 1
     ids = np.concatenate([whole.model_inputs["input_ids"][:half], np.zeros(tokens - half, int)])
     _, found = _run(engine, state, [[whole], [dataclasses.replace(whole, model_inputs={"input_ids": ids})]])
-    assert_matches({"logprobs": found[1][:half]}, {"logprobs": found[0][:half]})
+    before, after = ({"the unchanged half": x[:half]} for x in found.values())
+    assert_matches(after, before)
 
 
 def _check_lora(engine: Engine, datums: Sequence[Datum]) -> None:
@@ -158,4 +170,4 @@ def _check_sampling(engine: Engine, state: TrainState, tokens: int) -> None:
     prompt = _random_ids(engine.model, (tokens + 1) // 2)
     (completion,) = sample(engine, state, [prompt], max_tokens=min(8, len(prompt)), stop_tokens=[])
     _, scored = _run(engine, state, [[Datum.from_tokens([*prompt, *completion.tokens])]])
-    assert_matches({"logprobs": completion.logprobs}, {"logprobs": scored[0][len(prompt) - 1 :]}, 1e-4)
+    assert_matches({"logprobs": completion.logprobs}, {"logprobs": scored["Datum 0"][len(prompt) - 1 :]}, 1e-4)
