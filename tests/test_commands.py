@@ -190,25 +190,14 @@ def test_the_dense_workload_has_the_size_and_cost_of_qwen3_1_7b(tmp_path):
     assert architecture.flops_per_token(4096 / 2) == pytest.approx(11.7e9, rel=0.005)
 
 
-def test_every_public_name_resolves():
-    assert all(getattr(jengine, name) is not None for name in jengine.__all__)
-
-
 @pytest.mark.slow
 def test_the_quickstart_learns_and_its_export_agrees_with_transformers(tmp_path):
     from data_support import load
     from jengine.data.chat import Renderer
     from transformers_reference import score
 
-    command = [
-        sys.executable,
-        "-m",
-        "jengine",
-        "train",
-        "configs/quickstart.yaml",
-        "train.steps=5",
-        f"output_dir={tmp_path}",
-    ]
+    command = [sys.executable, "-m", "jengine", "train", "configs/quickstart.yaml"]
+    command += ["train.steps=5", f"output_dir={tmp_path}"]
     subprocess.run(command, cwd=ROOT, env=os.environ | {"JAX_PLATFORMS": "cpu"}, check=True, timeout=1200)
     lines = metrics(tmp_path)
     assert lines[-1]["eval_loss"] < 0.5 * lines[0]["initial_eval_loss"]

@@ -1,0 +1,105 @@
+"""The manual's Python runs, on tiny models in place of the Hub's. Its tables and links hold."""
+
+import functools
+import os
+import re
+import shutil
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+
+import jengine
+from combinations import support_table
+from image_support import write_model as write_vision_config
+from jengine import testing
+from jengine_models.layers.config import DECODER_DEFAULTS
+from resharding import write_model
+from support import TINY, make_mesh, write_tokenizer
+
+ROOT = Path(__file__).parent.parent
+PAGES = {str(path.relative_to(ROOT)): path.read_text() for path in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"))}
+ADDING = "docs/adding-a-model.md"
+
+
+def blocks(page, language="python"):
+    return re.findall(rf"```{language}\n(.*?)```", PAGES[page], re.DOTALL)
+
+
+@pytest.fixture(scope="module")
+def stand_ins(tmp_path_factory):
+    text = write_tokenizer(write_model(tmp_path_factory.mktemp("text"), TINY | {"num_hidden_layers": 1}))
+    vision = write_vision_config(tmp_path_factory.mktemp("vision"), "idefics3")
+    write_model(vision, jengine.load_model(vision, pretrained=False).config)
+    return {
+        "HuggingFaceTB/SmolLM2-135M-Instruct": text,
+        "Qwen/Qwen3-1.7B": text,
+        "HuggingFaceTB/SmolVLM-256M-Instruct": vision,
+    }
+
+
+@pytest.mark.parametrize("page", sorted(page for page in PAGES if blocks(page) and page != ADDING))
+def test_a_pages_python_runs(page, stand_ins, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(jengine, "Engine", functools.partial(jengine.Engine, mesh=make_mesh()))
+    code, names = "\n".join(blocks(page)), {}
+    for name, folder in stand_ins.items():
+        code = code.replace(name, str(folder))
+    exec(code, names)
+    assert isinstance(names["model"], jengine.Model) and ("optim_step" not in code or names["state"].step >= 1)
+
+
+@pytest.fixture
+def outside_package(tmp_path, monkeypatch):
+    """The page's package, as pip would leave it."""
+    [(name, target)] = tomllib.loads(*blocks(ADDING, "toml"))["project"]["entry-points"]["jengine.models"].items()
+    (about := tmp_path / "my_family-1.0.dist-info").mkdir()
+    (about / "METADATA").write_text("Name: my-family\nVersion: 1.0\n")
+    (about / "entry_points.txt").write_text(f"[jengine.models]\n{name} = {target}\n")
+    (module := tmp_path / "my_family.py").write_text(blocks(ADDING)[0])
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    yield module
+    sys.modules.pop("my_family", None)
+    shutil.rmtree(about)
+
+
+def test_the_outside_family_passes_its_check(outside_package, monkeypatch, capsys):
+    """On one of the meshes. JENGINE_EVERY_MESH=1 takes them all."""
+    every_mesh, found = testing._every_mesh, []
+
+    def meshes(model):
+        found.extend(every_mesh(model))
+        return found if "JENGINE_EVERY_MESH" in os.environ else [{"pipeline": 2, "context": 2}]
+
+    monkeypatch.setattr(testing, "_every_mesh", meshes)
+    exec(blocks(ADDING)[1], {})
+    assert len({frozenset(mesh) for mesh in found}) == 15
+    assert re.search("ministral against.*later one.*pipeline=2.*export.*LoRA.*sampling", capsys.readouterr().out, re.S)
+
+
+def test_the_outside_family_fails_without_its_window(outside_package):
+    outside_package.write_text(outside_package.read_text().replace("window=window", "window=None"))
+    with pytest.raises(AssertionError, match=r"against the reference: Datum 2 differs .* first at \[20\]"):
+        exec(blocks(ADDING)[1], {})
+
+
+def test_the_support_table_is_the_list_that_the_combinations_are_drawn_from():
+    assert f"\n{support_table()}\n\n" in PAGES["docs/models.md"]
+
+
+def test_the_manual_names_every_public_name_and_every_decoder_default():
+    named = set(re.findall(r"\w+", " ".join(PAGES.values())))
+    assert all(getattr(jengine, name) is not None for name in jengine.__all__)
+    assert {*jengine.__all__, *jengine.losses.__all__} <= named
+    assert all(f"`{key}`" in PAGES[ADDING] for key in DECODER_DEFAULTS)
+
+
+@pytest.mark.parametrize("page", sorted(PAGES))
+def test_every_link_leads_to_a_file_and_a_heading(page):
+    for file, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", PAGES[page]):
+        target = (ROOT / page).parent / file if file else ROOT / page
+        assert target.exists(), file
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings], file
