@@ -14,7 +14,6 @@ import numpy as np
 
 from jengine.datum import Datum
 from jengine.engine.engine import Engine
-from jengine.engine.stage import POLICIES
 from jengine.engine.state import TrainState
 from jengine.errors import ConfigError
 from jengine.io.export import export_model
@@ -24,6 +23,7 @@ from jengine.model import Model
 from jengine.parallel.expert import expert_sizes
 from jengine.parallel.mesh import AXES, describe, make_mesh
 from jengine.sampling.sample import sample
+from jengine.step.stage import POLICIES
 
 __all__ = ["assert_matches", "check_family"]
 

@@ -11,7 +11,7 @@ import pytest
 
 import jengine
 from jengine import LifecycleError, SkipReason
-from jengine.engine import platform
+from jengine.step import platform
 from support import assert_matches, compilations, datum, logprobs_by_datum, make_engine, random_datums
 
 A, B = random_datums(0, [5, 30]), random_datums(1, [12, 3, 8])

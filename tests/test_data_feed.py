@@ -17,11 +17,11 @@ from jengine.data import figures, survey
 from jengine.data.chat import Renderer
 from jengine.data.dataset import Dataset
 from jengine.data.order import Order
-from jengine.engine.platform import GPU_SIZES
 from jengine.io.tokenizer import load_tokenizer
 from jengine.parallel.group import Group
 from jengine.recipes.config.load import load_config
 from jengine.recipes.feed import Feed, check_files
+from jengine.step.platform import GPU_SIZES
 from support import CHATML, VOCAB, chat, write_rows, write_tokenizer
 
 ALONE = Group((0,), 0)

@@ -9,7 +9,7 @@ import pytest
 
 import jengine
 from jengine import Layout, Statistic
-from jengine.engine import platform
+from jengine.step import platform
 from support import assert_matches, compilations, datum, make_engine, random_datums
 
 

@@ -16,10 +16,10 @@ from jengine.batching.batch import Batch
 from jengine.cli.workloads import WORKLOADS
 from jengine.engine.engine import Engine
 from jengine.engine.results import OptimStepResult
-from jengine.engine.stage import Recompute
 from jengine.engine.state import TrainState
 from jengine.errors import ConfigError, require_choice, require_positive
 from jengine.io.load import load_model
+from jengine.step.stage import Recompute
 
 WARMUP_STEPS = 2
 

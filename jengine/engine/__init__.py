@@ -1,1 +1,1 @@
-"""The engine, its state and the step that it compiles."""
+"""The engine, its state and the programs that it compiles."""

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jengine.datum import Datum, Layout
-from jengine.engine.head import COTANGENTS
-from jengine.engine.loss_call import describe, loss_name
 from jengine.errors import ConfigError, DatumError
 from jengine.losses import LossFn, ModelOutput, cross_entropy, distillation
 from jengine.losses.policy import PolicyLoss
 from jengine.parallel.group import Group
+from jengine.step.head import COTANGENTS
+from jengine.step.loss_call import describe, loss_name
 
 CustomFn = Callable[[Sequence[Datum], list[jax.Array]], Any]
 # In the backward pass, `weights` marks the tokens with a cotangent, and the Datums' own travel under this name.

@@ -15,16 +15,12 @@ from jengine.batching.collate import collate
 from jengine.batching.samples import Accepted, check_datums
 from jengine.batching.shapes import Planner
 from jengine.datum import Datum
-from jengine.engine import custom, lifecycle, platform
+from jengine.engine import custom, lifecycle
 from jengine.engine.choices import log_choices
-from jengine.engine.head import Head
 from jengine.engine.lifecycle import MAX_PLANNED_CALLS, Ledger
-from jengine.engine.loss_call import as_pytree
 from jengine.engine.programs import Programs
 from jengine.engine.results import ForwardBackwardResult, ForwardResult, OptimStepResult
-from jengine.engine.stage import POLICIES, Recompute, Stage
 from jengine.engine.state import TrainState, check_usable
-from jengine.engine.step import Step
 from jengine.engine.weights import as_key, derived_tensors, fixed_view, host_tensor, initial_tensor
 from jengine.errors import ConfigError, DatumError, LifecycleError, require_choice, require_positive
 from jengine.kernels.attention import choose_attention
@@ -37,6 +33,11 @@ from jengine.parallel.context import ContextSplit, Strategy, token_multiple
 from jengine.parallel.group import Group, place, to_host
 from jengine.parallel.layout import WeightLayout
 from jengine.parallel.mesh import batch_shards, check_mesh, make_mesh
+from jengine.step import platform
+from jengine.step.head import Head
+from jengine.step.loss_call import as_pytree
+from jengine.step.stage import POLICIES, Recompute, Stage
+from jengine.step.step import Step
 
 
 class Engine:

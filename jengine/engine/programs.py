@@ -15,8 +15,7 @@ from jax.sharding import PartitionSpec as P
 from jengine.batching.batch import Batch
 from jengine.engine.lifecycle import Ledger, tracing
 from jengine.engine.results import ForwardBackwardResult, ForwardResult, OptimStepResult
-from jengine.engine.state import Totals, TrainState, Window
-from jengine.engine.step import NO_LOSS, Call, Step
+from jengine.engine.state import TrainState, Window
 from jengine.errors import memory_advice
 from jengine.info import BatchInfo
 from jengine.losses import LossFn
@@ -24,6 +23,7 @@ from jengine.model import Tensors
 from jengine.optim.chain import Chain
 from jengine.optim.normalize import divide
 from jengine.statistics import fold, neutral, ratio
+from jengine.step.step import NO_LOSS, Call, Step, Totals
 
 # Up to this many trained weights, the state always has room for the auxiliary losses' own gradient, 1 GiB at most.
 RESERVED_WEIGHTS = 2**28

@@ -7,22 +7,8 @@ import jax
 
 from jengine.engine.lifecycle import Ledger
 from jengine.errors import LifecycleError
-from jengine.info import DataBatchInfo
 from jengine.model import Tensors
-from jengine.statistics import Statistic
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Totals:
-    """What folds over micro-batches, shards and calls. Nothing here is normalised yet."""
-
-    loss_sum: jax.Array
-    weight_sum: jax.Array
-    datum_weight_sum: jax.Array  # What auxiliary losses are divided by. Only a custom loss has another `weight_sum`.
-    auxiliary_sums: Tensors
-    statistics: dict[str, Statistic]
-    data: DataBatchInfo
+from jengine.step.step import Totals
 
 
 @jax.tree_util.register_dataclass

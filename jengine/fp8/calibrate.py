@@ -15,7 +15,6 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 from jengine.batching.batch import Tokens
-from jengine.engine.platform import compiler_options
 from jengine.fp8.layer import HISTORY_STEPS, attach
 from jengine.fp8.scales import Names, scales_for
 from jengine.kernels.attention import BLOCKWISE_CPU
@@ -24,6 +23,7 @@ from jengine.kernels.matmul import linear
 from jengine.model import Architecture, Blueprint, Context, Part, Tensors
 from jengine.parallel.context import ContextSplit
 from jengine.parallel.expert import ExpertSplit
+from jengine.step.platform import compiler_options
 
 _DATUMS, _LENGTH = 16, 16
 # More headroom than later steps have: real text gives larger inputs than these tokens.

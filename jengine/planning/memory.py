@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from jax.sharding import AbstractDevice, AbstractMesh, NamedSharding
 
 from jengine.batching.batch import Tokens
-from jengine.engine.platform import GPU_SIZES
-from jengine.engine.stage import Block, Recompute, Stage
 from jengine.model import Blueprint, Context, Model, Part
 from jengine.parallel.expert import ROOM, ExpertSplit
 from jengine.planning.run import Run
+from jengine.step.platform import GPU_SIZES
+from jengine.step.stage import Block, Recompute, Stage
 
 _PROBE_TOKENS = 2048
 _H100 = AbstractDevice("NVIDIA H100 80GB HBM3", None, "gpu")

@@ -9,8 +9,6 @@ from typing import Any
 from jax.sharding import AbstractMesh
 
 from jengine.batching.shapes import Planner
-from jengine.engine.platform import GPU_SIZES
-from jengine.engine.stage import Recompute
 from jengine.kernels.attention import BLOCKWISE_GPU
 from jengine.model import Model
 from jengine.parallel.context import ContextSplit, Strategy, token_multiple
@@ -18,6 +16,8 @@ from jengine.parallel.layout import WeightLayout
 from jengine.parallel.mesh import AXES, batch_shards
 from jengine.parallel.schedule import Schedule, one_forward_one_backward
 from jengine.parallel.stages import head_cost
+from jengine.step.platform import GPU_SIZES
+from jengine.step.stage import Recompute
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

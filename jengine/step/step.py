@@ -8,10 +8,7 @@ import jax
 from jax.sharding import PartitionSpec as P
 
 from jengine.batching.batch import Batch, TokenOutputs
-from jengine.engine.executor import Executor, Sums
-from jengine.engine.head import Head
-from jengine.engine.stage import Stage
-from jengine.engine.state import Totals
+from jengine.info import DataBatchInfo
 from jengine.losses import LossFn
 from jengine.model import Model, Tensors
 from jengine.parallel import fsdp, pipeline
@@ -21,8 +18,24 @@ from jengine.parallel.layout import WeightLayout
 from jengine.parallel.reduce import fold_over_mesh, gather_shards
 from jengine.parallel.schedule import forward_only, one_forward_one_backward
 from jengine.statistics import Mean, Statistic
+from jengine.step.executor import Executor, Sums
+from jengine.step.head import Head
+from jengine.step.stage import Stage
 
 NO_LOSS = jax.tree_util.Partial(lambda _, inputs: 0 * inputs["weights"])
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Totals:
+    """What folds over micro-batches, shards and calls. Nothing here is normalised yet."""
+
+    loss_sum: jax.Array
+    weight_sum: jax.Array
+    datum_weight_sum: jax.Array  # What auxiliary losses are divided by. Only a custom loss has another `weight_sum`.
+    auxiliary_sums: Tensors
+    statistics: dict[str, Statistic]
+    data: DataBatchInfo
 
 
 class Call(NamedTuple):

@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 
 from jengine.encoder import Flow
-from jengine.engine.saved import Saved
 from jengine.kernels import cudnn
 from jengine.kernels.matmul import EXPENSIVE
 from jengine.model import Architecture, Blueprint, Context, Part, Tensors
@@ -19,6 +18,7 @@ from jengine.parallel import fsdp, pipeline
 from jengine.parallel.layout import Split, WeightLayout
 from jengine.parallel.mesh import weight_shards
 from jengine.statistics import Statistic, map_statistics
+from jengine.step.saved import Saved
 
 Recompute = Literal["none", "selective", "full"]
 EMBEDDING = -1

@@ -10,9 +10,6 @@ from jax import lax
 
 from jengine.batching.batch import Batch
 from jengine.encoder import Flow, Patches
-from jengine.engine.head import Head, LossInputs
-from jengine.engine.saved import Saved
-from jengine.engine.stage import Block, Reports, Stage
 from jengine.losses import LossFn
 from jengine.model import Context, Model, Tensors
 from jengine.parallel import pipeline
@@ -21,6 +18,9 @@ from jengine.parallel.expert import ExpertSplit
 from jengine.parallel.pipeline import Pass
 from jengine.parallel.schedule import Schedule
 from jengine.statistics import PAIRWISE, Mean, Statistic, fold, map_statistics, neutral
+from jengine.step.head import Head, LossInputs
+from jengine.step.saved import Saved
+from jengine.step.stage import Block, Reports, Stage
 
 
 class LossSums(NamedTuple):
