@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.sharding import PartitionSpec as P
 
 import jengine
 from jengine.batching.collate import collate
@@ -17,7 +18,8 @@ from jengine.kernels.attention import BLOCKWISE_CPU, BLOCKWISE_GPU, CUDNN, HOPPE
 from jengine.kernels.logprobs import target_logprobs
 from jengine.kernels.matmul import linear
 from jengine.kernels.spans import Spans
-from support import VOCAB, assert_matches, logprobs_by_datum, random_datums, write_config
+from jengine.parallel.context import ContextSplit
+from support import VOCAB, assert_matches, logprobs_by_datum, make_mesh, random_datums, write_config
 from vision_support import TINY_QWEN3_VL, qwen_mix
 
 # The last has Datums that lie across the rows of cuDNN's table, and all but the first have padding.
@@ -85,6 +87,20 @@ def test_blockwise_attention_matches_the_reference(lengths):
 def test_a_window_hides_older_keys_and_leaves_cudnn_only_if_it_can_matter(cudnn_stand_in, caplog, window, slow):
     check_kernel(CUDNN, LENGTHS[3], jnp.float32, 1e-5, window)
     assert ("slow blockwise" in caplog.text) == slow
+
+
+@pytest.mark.parametrize("strategy", ["all_to_all", "all_gather"])
+def test_a_window_reaches_across_context_shards(strategy):
+    split, segments = ContextSplit(BLOCKWISE_CPU, 2, strategy), jnp.array([[50, 14]])
+    q, k, v = np.random.default_rng(0).normal(size=(3, 64, 2, 8)).astype(np.float32)
+
+    def attend(*qkv):
+        return split.whole(split.apply(*map(split.own, qkv), segments, 0.5, 10))
+
+    owner = np.arange(64) >= 50
+    visible = np.triu(np.tril(owner[:, None] == owner[None, :]), -9)
+    found = jax.jit(jax.shard_map(attend, mesh=make_mesh(context=2), in_specs=P(), out_specs=P(), check_vma=False))
+    assert_matches({0: np.asarray(found(q, k, v))}, {0: dense_attention(q, k, v, visible, 0.5)})
 
 
 def test_a_token_that_sees_only_itself_gives_its_query_and_key_no_gradient():

@@ -45,6 +45,12 @@ def test_weights_are_gathered_in_bfloat16_twice_and_gradients_scattered_in_float
     assert not saved & (whole | {shape[::-1] for shape in whole})
 
 
+def test_the_gradients_of_gathered_keys_are_summed_in_float32(tiny_folder):
+    found = step_equations(tiny_folder, mesh={"context": 2}, context_strategy="all_gather")
+    of_keys = [x.invars[0].aval for x in named(found, "reduce_scatter") if x.invars[0].aval.shape == (200, 2, 8)]
+    assert [x.dtype for x in of_keys] == ["float32"] * 4
+
+
 def test_each_recomputation_policy_keeps_less_than_the_one_before(tiny_folder):
     kept, products = [], []
     for recompute in ("none", "selective", "full"):
