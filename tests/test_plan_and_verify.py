@@ -13,12 +13,14 @@ import pytest
 import jengine
 from jengine.cli.main import main
 from jengine.cli.verify import _compare, _worst
+from jengine.cli.workloads import QWEN3_VL_2B
 from jengine.parallel import fsdp
 from jengine.planning.memory import memory
 from jengine.planning.run import Run
-from jengine.planning.search import plainest
+from jengine.planning.search import plainest, with_fitting_tokens
 from jengine.planning.traffic import traffic
-from support import LLAMA3_8B, chat, equations, make_engine, random_datums, write_config, write_rows
+from jengine.step.platform import memory_limit
+from support import EXPERTS, LLAMA3_8B, TINY, chat, equations, make_engine, random_datums, write_config, write_rows
 
 CONFIGS = Path(__file__).parent.parent / "configs"
 GIB, LLAMA_PARAMETERS = 2**30, 8_030_261_248
@@ -75,6 +77,54 @@ def test_a_run_that_does_not_fit_is_given_meshes_that_do(plan):
 def test_a_mistake_exits_with_status_2_before_any_weight_is_read(llama, capsys, words, message):
     assert main([*words, f"model.name={llama}"]) == 2
     assert re.search(f"jengine: error: .*{message}", capsys.readouterr().err)
+
+
+@pytest.mark.parametrize(("length", "tokens"), [(512, 4096), (5000, 8192)])
+def test_an_unset_micro_batch_shrinks_to_fit_but_holds_a_sample(llama, length, tokens):
+    """On four cards the state takes 33.7 GiB, and 8,192 tokens keep 23.5 more, beside the working memory."""
+    run = Run(jengine.load_model(llama, pretrained=False, dtype="bfloat16"), {"data": 4}, 256, length)
+    assert with_fitting_tokens(run, 64 * GIB).tokens == tokens
+    assert with_fitting_tokens(run, 200 * GIB).tokens == 8192
+
+
+@pytest.mark.parametrize(
+    ("config", "optimizer", "limit", "tokens"),
+    [
+        (TINY, optax.adam(1), None, 256),
+        (TINY, optax.adam(1), 2**40, 256),
+        (TINY, optax.adam(1), 1, 32),
+        (TINY | EXPERTS | {"model_type": "qwen3_moe", "num_experts": 4}, None, 2**40, 512),
+    ],
+)
+def test_an_engine_takes_the_micro_batch_that_its_devices_have_room_for(
+    tmp_path, monkeypatch, config, optimizer, limit, tokens
+):
+    if limit is not None:
+        monkeypatch.setattr("jengine.step.platform.memory_limit", lambda _: limit)
+    model = jengine.load_model(write_config(tmp_path, config), pretrained=False)
+    engine = make_engine(model, optimizer, {"context": 2})
+    assert engine.collate(random_datums(0, [20] * 200)).tokens.datum.shape[2] == 2 * tokens
+    assert engine.collate(random_datums(0, [2000])).tokens.datum.shape[2] == 2048
+    assert engine._programs.moments == pytest.approx(2 if optimizer else 0, abs=1e-3)
+
+
+@pytest.mark.gpu
+def test_a_gpu_tells_its_memory_and_an_engine_fits_its_micro_batch_to_that(llama):
+    mesh = jengine.make_mesh(devices=jax.devices()[:1])
+    assert memory_limit(mesh) > GIB
+    engine = jengine.Engine(jengine.load_model(llama, pretrained=False), optax.adam(1), mesh=mesh)
+    assert engine._collator.planner.default_tokens == 1024  # The state alone takes 135 GiB.
+
+
+def test_the_plan_counts_a_towers_activations_unless_it_is_frozen(tmp_path):
+    def kept(**settings):
+        model = jengine.load_model(write_config(tmp_path, QWEN3_VL_2B), pretrained=False, dtype="bfloat16", **settings)
+        return memory(Run(model, {}, 8, 8192, recompute="full"))["saved activations"]
+
+    # The inputs of 28 layers for each token, and of 24 layers and the last projector for each of its 4 patches.
+    language, tower = 8192 * 28 * 2048 * 2, 8192 * 4 * 25 * 1024 * 2
+    assert kept() == pytest.approx(language + tower, rel=0.01)
+    assert kept(freeze="visual") < language + tower / 25
 
 
 def test_a_frozen_base_adds_nothing_to_the_traffic_between_replicas(tiny_folder):

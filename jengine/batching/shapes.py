@@ -9,6 +9,7 @@ from jengine.batching.media import PIXELS, MediaFormat
 from jengine.batching.packing import Bins, Patching, pack
 from jengine.errors import DatumError
 
+GPU_TOKENS = 8192  # The usual size of a micro-batch.
 # Shorter rows would only add shapes to compile.
 _SHORTEST_PACKED_ROW, _SHORTEST_PADDED_ROW = 1024, 128
 # A micro-batch has room for this many patches for each token of its budget, or for the largest Datum's.

@@ -1,6 +1,5 @@
 """`jengine plan`: what a config will need on a number of 80 GB GPUs."""
 
-import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,12 +8,11 @@ from jengine.errors import ConfigError
 from jengine.parallel.mesh import describe, resolve_sizes
 from jengine.planning.memory import memory
 from jengine.planning.run import Run
-from jengine.planning.search import alternatives
+from jengine.planning.search import alternatives, with_fitting_tokens
 from jengine.planning.traffic import traffic
 from jengine.recipes.config.schema import Config
 from jengine.recipes.setup import open_model
 
-logger = logging.getLogger(__name__)
 GIB = 2**30
 # What an "80 GB" card offers, and the share of it that leaves room for NCCL's buffers and for fragments.
 CARD_BYTES, USABLE_SHARE = 79.1 * GIB, 0.9
@@ -36,12 +34,11 @@ def plan(config: Config, devices: int) -> dict[str, Any]:
     sizes = resolve_sizes(config.mesh.model_dump(), devices)
     without_gpu = {"dtype": config.model.dtype or "bfloat16", "kernels": "auto"}
     model = open_model(config.model.model_copy(update=without_gpu), pretrained=False)
-    if model.architecture.encoder:
-        logger.warning("the plan counts the vision tower's weights, but not its activations or traffic")
     settings = train.microbatch_tokens, train.recompute, train.pipeline_chunks, train.context_strategy
     # A sample's last token is only a target.
     run = Run(model, sizes, train.batch_size, config.data.max_length - 1, *settings)
     fitting = alternatives(run, devices, USABLE_SHARE * CARD_BYTES)[:_LISTED]
+    run = with_fitting_tokens(run, USABLE_SHARE * CARD_BYTES)
     return {"model": model.name, "devices": devices, **_figures(run), "meshes_that_fit": [*map(_figures, fitting)]}
 
 

@@ -10,12 +10,12 @@ from jengine.parallel.mesh import WEIGHT_AXES, axes_across_nodes, describe, weig
 logger = logging.getLogger(__name__)
 
 
-def log_choices(model: Model, layout: WeightLayout, split: ContextSplit, recompute: str) -> None:
+def log_choices(model: Model, layout: WeightLayout, split: ContextSplit, recompute: str, tokens: int) -> None:
     mesh, device = layout.mesh, layout.mesh.devices.flat[0]
     logger.info(
-        "%s on %d x %s (%s): %s, %s attention%s, %s recomputation",
+        "%s on %d x %s (%s): %s, %s attention%s, %s recomputation, %d tokens a micro-batch",
         *(model.name, mesh.size, device.device_kind, describe(mesh.shape), model.dtype),
-        *(split.kernel.name, f" by {split.strategy}" * (split.shards > 1), recompute),
+        *(split.kernel.name, f" by {split.strategy}" * (split.shards > 1), recompute, tokens),
     )
     if layout.stages > 1:
         logger.info("layers a %s: %s", "stage" if layout.chunks == 1 else "chunk", layout.counts)

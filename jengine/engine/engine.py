@@ -33,6 +33,8 @@ from jengine.parallel.context import ContextSplit, Strategy, token_multiple
 from jengine.parallel.group import Group, place, to_host
 from jengine.parallel.layout import WeightLayout
 from jengine.parallel.mesh import batch_shards, check_mesh, make_mesh
+from jengine.planning.run import Run
+from jengine.planning.search import with_fitting_tokens
 from jengine.step import platform
 from jengine.step.head import Head
 from jengine.step.loss_call import as_pytree
@@ -43,7 +45,7 @@ from jengine.step.step import Step
 class Engine:
     """Configuration and compiled functions. It holds no training state, and every verb also works under jit.
 
-    `microbatch_tokens` bounds one micro-batch of one data shard; unset, it grows to hold the longest Datum.
+    `microbatch_tokens` bounds one micro-batch of one data shard; unset, it fits the memory and the longest Datum.
     `pipeline_chunks` above 1 interleaves the pipeline, and `context_strategy` is how attention crosses context shards.
     `learning_rate_scales` gives patterns of tensor names a factor on the optimizer's rate.
     With `donate`, a verb reuses the memory of the state passed in, and only the returned state may be used again.
@@ -96,12 +98,15 @@ class Engine:
             layout.stages,
             architecture.media and architecture.media.in_type(model.dtype),
         )
-        self._collator = Collator(mesh, group, planner, architecture.accepted)
-        self._group = group
         totals = step.abstract_totals(collate(check_datums([Datum.from_tokens([0, 0])], Accepted(1)), planner))
         self._programs = Programs(step, chain, totals, self._options, donate)
+        if budget is None and (limit := platform.memory_limit(mesh)):
+            run = Run(model, mesh.shape, 1, 1, None, recompute, layout.chunks, split.strategy, sizes.microbatch_tokens)
+            run = with_fitting_tokens(run, min(group.gather(lambda: limit)), moments=self._programs.moments)
+            planner = dataclasses.replace(planner, default_tokens=run.default_tokens * split.shards)
+        self._collator, self._group = Collator(mesh, group, planner, architecture.accepted), group
         self._throttle = platform.Throttle(mesh)
-        log_choices(model, layout, split, recompute)
+        log_choices(model, layout, split, recompute, budget or planner.default_tokens)
 
     @property
     def model(self) -> Model:

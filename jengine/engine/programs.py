@@ -40,8 +40,8 @@ class Programs:
         self._adapter_keys = {self.layout.homes[name][0] for name in adapters}
         self._replicated = NamedSharding(self.layout.mesh, P())
         self.has_auxiliary = bool(totals.auxiliary_sums) and step.model.architecture.auxiliary_gradient
-        trained = sum(math.prod(self.layout.tensors[name].shape) for name in self.layout.trainable)
-        self._reserves = self.has_auxiliary and trained <= RESERVED_WEIGHTS
+        self._trained = sum(math.prod(self.layout.tensors[name].shape) for name in self.layout.trainable)
+        self._reserves = self.has_auxiliary and self._trained <= RESERVED_WEIGHTS
         self.abstract_state = self._abstract_state()
         self.shardings = to = jax.tree.map(lambda x: x.sharding, self.abstract_state)
         compile_ = functools.partial(program, options=options)
@@ -83,6 +83,12 @@ class Programs:
 
     def empty_auxiliary(self) -> Tensors:
         return self.zero_gradients() if self._reserves else {}
+
+    @property
+    def moments(self) -> float:
+        """The size of the optimizer's state, in float32 copies of the trained weights."""
+        held = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(self.abstract_state.opt_state))
+        return held / (4 * self._trained)
 
     def _abstract_state(self) -> TrainState:
         def placed(x: Any, sharding: NamedSharding) -> Any:

@@ -1,7 +1,9 @@
 """The bytes that each device holds at the peak of a step."""
 
+import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,7 +11,10 @@ import jax.numpy as jnp
 from jax.sharding import AbstractDevice, AbstractMesh, NamedSharding
 
 from jengine.batching.batch import Tokens
-from jengine.model import Blueprint, Context, Model, Part
+from jengine.batching.media import PIXELS
+from jengine.encoder import Patches
+from jengine.kernels.spans import Spans
+from jengine.model import Blueprint, Context, Model, Part, Tensors
 from jengine.parallel.expert import ROOM, ExpertSplit
 from jengine.planning.run import Run
 from jengine.step.platform import GPU_SIZES
@@ -19,7 +24,7 @@ _PROBE_TOKENS = 2048
 _H100 = AbstractDevice("NVIDIA H100 80GB HBM3", None, "gpu")
 
 
-def memory(run: Run, *, moments: int = 2) -> dict[str, int]:
+def memory(run: Run, *, moments: float = 2) -> dict[str, int]:
     """By part, for an optimizer with `moments` tensors a weight. The last part is an estimate, and the rest exact."""
     layout = run.layout
     shapes = {name: layout.tensors[name].shape for name in layout.masters}
@@ -27,12 +32,13 @@ def memory(run: Run, *, moments: int = 2) -> dict[str, int]:
     specs = [(layout.placements[key].spec, size) for key, size in view_elements(run).items()]
     # Every stage has room for every slot, filled or not.
     kept = sum(bytes_a_token(run, run.recompute)[slot.part.blueprint] for slot in layout.slots)
+    encoded = run.own_patches and run.own_patches * _probe_encoder(run.model, run.recompute)
     return {
         "master weights": 4 * sum(masters.values()),
-        "optimizer state": 4 * moments * sum(masters[name] for name in layout.trainable),
+        "optimizer state": round(4 * moments * sum(masters[name] for name in layout.trainable)),
         "compute copy": sum(size * spec.held_type(run.model.dtype).itemsize for spec, size in specs),
         "gradients": 4 * sum(size for spec, size in specs if spec.trainable),
-        "saved activations": round(run.depth * run.own_tokens * kept),
+        "saved activations": round(run.depth * (run.own_tokens * kept + encoded)),
         "working memory": round(_working(run)),
     }
 
@@ -68,7 +74,14 @@ def _working(run: Run) -> float:
         in_layer += 2 * (2 * itemsize + 4) * run.tokens * architecture.attention_heads[1] * architecture.attention_width
     # Within one stage, XLA sets the embedding's unreduced gradient aside at the start.
     beside = 4 * run.elements(run.trained(embed), sharded=True) if run.layout.stages == 1 else 0
-    return max(in_head, in_layer) + beside + 4 * hidden_bytes(run)
+    return max(in_head, in_layer) + beside + 4 * hidden_bytes(run) + _pixel_bytes(run)
+
+
+def _pixel_bytes(run: Run) -> int:
+    """Of the whole call's images."""
+    media = run.model.architecture.media
+    a_patch = 0 if media is None else math.prod(media.forms[PIXELS][1]) * run.model.dtype.itemsize
+    return run.microbatches * run.own_patches * a_patch
 
 
 def _expert_working(run: Run, part: Part) -> float:
@@ -95,25 +108,53 @@ def bytes_a_token(run: Run, recompute: Recompute) -> dict[Blueprint, float]:
 
 @functools.lru_cache(maxsize=64)
 def _probe(model: Model, recompute: Recompute, count: int, expert_shards: int) -> dict[Blueprint, float]:
-    alone, architecture = Run(model, {}, 1, count), model.architecture
-    stage = Stage(alone.layout, architecture, recompute)
+    alone = Run(model, {}, 1, count)
+    stage = Stage(alone.layout, model.architecture, recompute)
     slots = {slot.part.blueprint: number for number, slot in enumerate(alone.layout.slots)}
 
-    def saved() -> list[Any]:
-        ids = jnp.zeros(count, jnp.int32)
-        tokens = Tokens(ids, ids, ids, ids.astype(jnp.float32), ids[None])
-        context = Context(tokens, architecture.positional(tokens), model.dtype, alone.split, ExpertSplit(expert_shards))
-        weights = {
-            key: jnp.zeros(at.spec.held_shape(expert_shards), at.spec.held_type(model.dtype))
-            for key, at in alone.layout.placements.items()
-        }
+    def saved(weights: Tensors, context: Context) -> list[Any]:
         embed, layers = stage.blocks
         hidden = stage.forward(embed, weights, None, context, save=False)[0]
         blocks = (Block({number: layers.parts[number]}, layers.at) for number in slots.values())
         return [stage.forward(block, weights, hidden, context, save=True)[2] for block in blocks]
 
+    totals = _saved_bytes(alone, expert_shards, saved)
+    return {blueprint: total / count for blueprint, total in zip(slots, totals, strict=True)}
+
+
+@functools.lru_cache(maxsize=64)
+def _probe_encoder(model: Model, recompute: Recompute) -> float:
+    """What the encoder keeps of a patch."""
+    alone, media = Run(model, {}, 1, _PROBE_TOKENS), model.architecture.media
+    assert media is not None
+    stage, count = Stage(alone.layout, model.architecture, recompute), _PROBE_TOKENS * media.merge
+
+    def saved(weights: Tensors, context: Context) -> list[Any]:
+        forms = media.in_type(model.dtype).forms
+        arrays = {name: jnp.zeros((count, *shape), dtype) for name, (dtype, shape) in forms.items()}
+        patches = Patches(arrays, Spans(*jnp.zeros((2, count), jnp.int32)), alone.split)
+        tokens = dataclasses.replace(context.tokens, media_rows=context.tokens.positions)
+        context = dataclasses.replace(context, tokens=tokens, patches=patches)
+        return [stage.forward(stage.blocks[0], weights, None, context, save=True)[2]]
+
+    return _saved_bytes(alone, 1, saved)[0] / count
+
+
+def _saved_bytes(alone: Run, expert_shards: int, saved: Callable[[Tensors, Context], list[Any]]) -> list[int]:
+    """Trace `saved` on one device's weights and a micro-batch of `alone.length` tokens."""
+    model = alone.model
+
+    def traced() -> list[Any]:
+        ids = jnp.zeros(alone.length, jnp.int32)
+        tokens = Tokens(ids, ids, ids, ids.astype(jnp.float32), ids[None])
+        positional = model.architecture.positional(tokens)
+        weights = {
+            key: jnp.zeros(at.spec.held_shape(expert_shards), at.spec.held_type(model.dtype))
+            for key, at in alone.layout.placements.items()
+        }
+        return saved(weights, Context(tokens, positional, model.dtype, alone.split, ExpertSplit(expert_shards)))
+
     # Kernels are chosen by the device of the mesh being traced for, and fused ones keep less.
     with jax.sharding.use_abstract_mesh(AbstractMesh((1,), ("device",), abstract_device=_H100)):
-        _, shapes = jax.make_jaxpr(saved, axis_env=[("expert", expert_shards)], return_shape=True)()
-    totals = [sum(x.size * x.dtype.itemsize for x in one.activations) for one in shapes]
-    return {blueprint: total / count for blueprint, total in zip(slots, totals, strict=True)}
+        _, shapes = jax.make_jaxpr(traced, axis_env=[("expert", expert_shards)], return_shape=True)()
+    return [sum(x.size * x.dtype.itemsize for x in one.activations) for one in shapes]

@@ -8,7 +8,7 @@ from typing import Any
 
 from jax.sharding import AbstractMesh
 
-from jengine.batching.shapes import Planner
+from jengine.batching.shapes import PATCHES_A_TOKEN, Planner
 from jengine.kernels.attention import BLOCKWISE_GPU
 from jengine.model import Model
 from jengine.parallel.context import ContextSplit, Strategy, token_multiple
@@ -32,6 +32,7 @@ class Run:
     recompute: Recompute = "selective"
     pipeline_chunks: int = 1
     context_strategy: Strategy = "auto"
+    default_tokens: int = GPU_SIZES.microbatch_tokens  # For each context shard, where `microbatch_tokens` is None.
 
     @functools.cached_property
     def layout(self) -> WeightLayout:
@@ -46,7 +47,7 @@ class Run:
     @functools.cached_property
     def _packed(self) -> tuple[int, int]:
         shards, context = batch_shards(self.layout.mesh), self.split.shards
-        default, multiple = GPU_SIZES.microbatch_tokens * context, token_multiple(context)
+        default, multiple = self.default_tokens * context, token_multiple(context)
         planner = Planner(shards, True, self.microbatch_tokens, default, None, multiple, self.layout.stages)
         arrangement = planner.arrange([min(self.length, self.microbatch_tokens or self.length)] * self.samples)
         return arrangement.shape.tokens, len(arrangement.bins) // shards
@@ -59,6 +60,11 @@ class Run:
     @property
     def own_tokens(self) -> int:
         return self.tokens // self.split.shards
+
+    @property
+    def own_patches(self) -> int:
+        """As many as a micro-batch has room for."""
+        return PATCHES_A_TOKEN * self.own_tokens if self.model.architecture.encoder else 0
 
     @property
     def microbatches(self) -> int:

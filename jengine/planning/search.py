@@ -1,14 +1,36 @@
-"""Meshes on which a run fits."""
+"""Meshes and micro-batch sizes with which a run fits."""
 
 import dataclasses
 from collections.abc import Iterator
 
 from jengine.model import Architecture, Model
 from jengine.parallel.expert import expert_sizes
-from jengine.parallel.mesh import divisors
+from jengine.parallel.mesh import batch_shards, divisors
 from jengine.planning.memory import memory
 from jengine.planning.run import Run
 from jengine.planning.traffic import traffic
+
+# The share of a device's memory that a chosen size leaves free, for the estimate's error and for fragments.
+_MARGIN = 0.1
+
+
+def with_fitting_tokens(run: Run, limit: float, *, moments: float = 2) -> Run:
+    """Where `microbatch_tokens` is unset, halve the default until it fits `limit` bytes, down to an eighth.
+
+    Experts start from twice the default: each micro-batch pads their rows and adds to all of their gradients.
+    """
+
+    def fits(own_tokens: int) -> bool:
+        tokens, samples = own_tokens * run.split.shards, 16 * batch_shards(run.layout.mesh)
+        full = dataclasses.replace(run, samples=samples, length=tokens, microbatch_tokens=tokens)
+        return sum(memory(full, moments=moments).values()) <= (1 - _MARGIN) * limit
+
+    if run.microbatch_tokens is not None:
+        return run
+    tokens = run.default_tokens * (2 if run.model.architecture.expert_counts else 1)
+    while tokens > run.default_tokens // 8 and not fits(tokens):
+        tokens //= 2
+    return dataclasses.replace(run, default_tokens=tokens)
 
 
 def alternatives(run: Run, devices: int, limit: float) -> list[Run]:
@@ -21,7 +43,9 @@ def alternatives(run: Run, devices: int, limit: float) -> list[Run]:
         chunks = min(run.pipeline_chunks, layers // sizes["pipeline"])
         for recompute in (run.recompute, "full"):
             option = dataclasses.replace(run, sizes=sizes, pipeline_chunks=chunks, recompute=recompute)
-            if sum(memory(option).values()) <= limit:
+            option = with_fitting_tokens(option, limit)
+            # Smaller micro-batches would fit on many meshes, and gather the weights more often.
+            if option.default_tokens >= run.default_tokens and sum(memory(option).values()) <= limit:
                 found.append(option)
                 break
     best: dict[int, Run] = {}

@@ -28,7 +28,7 @@ def _others(size: int) -> float:
 def _weights(run: Run, stage: int) -> float:
     """A layer is gathered twice, the embedding and the head once, and every gradient is scattered in float32."""
     layout, architecture = run.layout, run.model.architecture
-    parts = [(part, 2) for part in _layers(run, stage)]
+    parts = [(part, 2) for part in (*_layers(run, stage), *(architecture.encoder if stage == 0 else ()))]
     parts += [(architecture.embed, 1)] * (stage == 0) + [(architecture.head, 1)] * (stage == layout.stages - 1)
     return run.microbatches * sum(
         (gathers * at.spec.held_type(run.model.dtype).itemsize + 4 * at.spec.trainable)

@@ -7,17 +7,26 @@ from typing import Any, NamedTuple
 import jax
 from jax.sharding import Mesh
 
+from jengine.batching.shapes import GPU_TOKENS
+
 
 class Sizes(NamedTuple):
     microbatch_tokens: int
     head_chunks: tuple[int, ...]
 
 
-GPU_SIZES = Sizes(8192, (4096, 1024))
+GPU_SIZES = Sizes(GPU_TOKENS, (4096, 1024))
 
 
 def default_sizes(mesh: Mesh) -> Sizes:
     return GPU_SIZES if mesh.devices.flat[0].platform == "gpu" else Sizes(256, (128,))
+
+
+def memory_limit(mesh: Mesh) -> int | None:
+    """The bytes that JAX may take on the smallest of this process's devices. A CPU has no such limit."""
+    # A device that is only compiled for has no figures to give.
+    devices = set(mesh.local_devices).intersection(jax.local_devices())
+    return min(((device.memory_stats() or {}).get("bytes_limit", 0) for device in devices), default=0) or None
 
 
 def compiler_options(mesh: Mesh) -> dict[str, Any]:

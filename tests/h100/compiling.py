@@ -3,7 +3,10 @@
 The compiler's memory figures leave out cuDNN's workspace, which only a real card reports.
 """
 
+import collections
 import importlib.util
+import math
+import re
 from pathlib import Path
 
 import jax
@@ -23,6 +26,15 @@ def cards(count):
     target = Path(__file__).with_name("target.txtpb").read_text()
     topology = topologies.get_topology_desc("h100", "cuda", target_config=target, topology=f"1x{-(-count // 8)}x8")
     return topology.devices[:count]
+
+
+def moved(text, collective):
+    """Elements by type, in the results of a collective."""
+    total = collections.Counter()
+    for result in re.findall(rf"= (.*?) {collective}(?:-done)?\(", text):
+        for kind, size in re.findall(r"(\w+)\[([\d,]+)\]", result):
+            total[kind] += math.prod(map(int, size.split(",")))
+    return total
 
 
 def compile_verb(engine, datums, verb):

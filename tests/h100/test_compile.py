@@ -2,15 +2,18 @@
 
 import collections
 import math
+import os
 import re
 
 import numpy as np
 import optax
 import pytest
-from compiling import CONFIGS, MARKS, USABLE_GIB, cards, compile_verb
+from compiling import CONFIGS, MARKS, USABLE_GIB, cards, compile_verb, moved
 
 import jengine
 from jengine.cli.workloads import QWEN3_1_7B, QWEN3_8B, QWEN3_VL_2B, WORKLOADS
+from jengine.planning.memory import memory
+from jengine.planning.run import Run
 from jengine.recipes.config.load import load_config
 from support import write_config
 
@@ -31,15 +34,6 @@ def cudnn_calls(text):
 
 def mosaic_calls(text):
     return collections.Counter(re.findall(r'custom_call_target="mosaic_gpu.*?op_name="[^"]*?(\w+)/\w+"', text))
-
-
-def moved(text, collective):
-    """Elements by type, in the results of a collective."""
-    total = collections.Counter()
-    for result in re.findall(rf"= (.*?) {collective}(?:-done)?\(", text):
-        for kind, size in re.findall(r"(\w+)\[([\d,]+)\]", result):
-            total[kind] += math.prod(map(int, size.split(",")))
-    return total
 
 
 def kernel_calls(text, kernel):
@@ -112,6 +106,29 @@ def test_the_vision_tower_runs_on_the_hopper_kernel_and_adds_its_gradients_insid
     products = re.findall(r'= \(f32\[\d+,\d+\].*custom_call_target="__cublas.*', text)
     of_tower = [line for line in products if re.search(r"/(tower|projector)/", line)]
     assert len(of_tower) == 2 * 4 + 2 * 2 and all('"beta":1' in line for line in of_tower)
+
+
+def test_the_plan_of_a_micro_batch_full_of_images_is_within_15_percent(tmp_path):
+    """On a few of the layers. JENGINE_ALL_LAYERS=1 takes them all."""
+    text, tower = QWEN3_VL_2B["text_config"], QWEN3_VL_2B["vision_config"]
+    cut = {"text_config": text | {"num_hidden_layers": 2}}
+    cut |= {"vision_config": tower | {"depth": 4, "deepstack_visual_indexes": [0]}}
+    config = QWEN3_VL_2B if "JENGINE_ALL_LAYERS" in os.environ else QWEN3_VL_2B | cut
+    model = jengine.load_model(write_config(tmp_path, config), pretrained=False, dtype="bfloat16")
+    engine = jengine.Engine(model, optax.adamw(1e-5), mesh=jengine.make_mesh(devices=cards(1)), microbatch_tokens=4096)
+    ids, pixels = np.full(4096, config["image_token_id"]), np.zeros((128 * 128, 1536), np.float32)
+    inputs = {"input_ids": ids, "pixel_values": pixels, "image_grid_thw": [(1, 128, 128)]}
+    datum = jengine.Datum(inputs, {"target_tokens": 0 * ids, "weights": np.ones(4096)})
+    _, gib = compile_verb(engine, [datum] * 2, "forward_backward")
+    planned = sum(memory(Run(model, {}, 2, 4096, 4096)).values()) / 2**30
+    print(f"{gib:.1f} GiB compiled, {planned:.1f} GiB planned")
+    assert planned == pytest.approx(gib, rel=0.15)
+
+
+def test_a_sliding_window_runs_on_the_hopper_kernel(tmp_path, caplog):
+    config = QWEN3_1_7B | {"model_type": "mistral", "num_hidden_layers": 1, "sliding_window": 1024}
+    text, _ = compile_for_h100(tmp_path, config, "dense")
+    assert kernel_calls(text, "attention") == (1, 1) and "slow" not in caplog.text
 
 
 def test_one_sample_of_131072_tokens_fits(tmp_path):

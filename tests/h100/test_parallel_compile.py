@@ -6,7 +6,7 @@ import re
 import numpy as np
 import optax
 import pytest
-from compiling import CONFIGS, MARKS, USABLE_GIB, cards, compile_verb
+from compiling import CONFIGS, MARKS, USABLE_GIB, cards, compile_verb, moved
 
 import jengine
 from jengine.cli.plan import plan
@@ -51,6 +51,22 @@ def test_a_step_fits_and_the_plan_is_within_15_percent(tmp_path, caplog, name, d
     # No attention scores are written out, and every sum of gradients between devices is float32.
     assert not re.search(r"\[[\d,]*(16384,131072|131072,131072)[\d,]*\]", text)
     assert set(re.findall(r"(\w+)\[", " ".join(re.findall(r"= (.*?) reduce-scatter(?:-start)?\(", text)))) == {"f32"}
+    if model is LLAMA3_70B:
+        assert_moves_what_it_must(text)
+
+
+def assert_moves_what_it_must(text):
+    """A stage has 11 slots. It gathers a layer for each pass and a table once, and reduces each gradient once."""
+    layers, tables = 11 * 8192 * (2 * 8192 + 2 * 1024 + 3 * 28672), 2 * 128256 * 8192
+    assert moved(text, "all-gather") == {"bf16": 2 * layers + tables}
+    assert moved(text, "reduce-scatter") == {"f32": (layers + tables) // 8}
+    assert moved(text, "collective-permute") == {"bf16": 2 * 8192 * 8192}  # A micro-batch each way.
+    # Every stage holds the tables, so their gradients are summed over the stages once a call.
+    assert moved(text, "all-reduce").total() == pytest.approx(tables // 8, abs=1e6)
+    assert not moved(text, "all-to-all")
+    overlapped, waited_for = text.count(" all-gather-done("), text.count(" all-gather(")
+    print(f"{overlapped} gathers overlap other work, and {waited_for} do not")
+    assert overlapped + waited_for == 2 * 11 * 7 + 2
 
 
 def test_the_expert_parallel_step_trades_tokens_and_never_the_experts_weights(tmp_path, caplog):
