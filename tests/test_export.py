@@ -27,7 +27,9 @@ def test_an_export_has_the_type_asked_for_one_tied_tensor_and_no_stale_files(eng
     with monkeypatch.context() as patch:
         patch.setattr("jengine.io.export.FILE_BYTES", 10_000)
         jengine.export_model(tmp_path, engine, state)
+    (tmp_path / "added_tokens.json").write_text('{"<of another model>": 260}')
     jengine.export_model(tmp_path, engine, state, dtype="bfloat16")
+    assert not (tmp_path / "added_tokens.json").exists()
     assert [file.name for file in tmp_path.glob("model*")] == ["model.safetensors"]
     expected = {name: x.astype(jnp.bfloat16) for name, x in engine.weights(state).items()}
     chex.assert_trees_all_equal(load_file(tmp_path / "model.safetensors"), expected, strict=True)
@@ -88,9 +90,11 @@ def test_an_adapters_checkpoint_exports_merged_or_alone_and_only_on_its_own_base
 
     command = ["export", str(tmp_path / "saved")]
     assert main([*command, str(base)]) == 2 and "export to another folder" in capsys.readouterr().err
+    assert main([*command, str(tmp_path / "beside"), "--adapter"]) == 0
     moved = base.rename(tmp_path / "moved")
     assert main([*command, str(tmp_path / "alone"), "--adapter"]) == 0
-    assert files(tmp_path / "alone") == files(tmp_path / "adapter")
+    assert files(tmp_path / "beside") == files(tmp_path / "alone") == files(tmp_path / "adapter")
+    assert json.loads(files(tmp_path / "beside")["adapter_config.json"])["base_model_name_or_path"] == str(base)
     command.append(str(tmp_path / "found"))
     assert main(command) == 2 and "--base" in capsys.readouterr().err
     assert (

@@ -52,11 +52,11 @@ def chat(name: str, *, system: str | None, seed: int | None, **settings: Any) ->
 
 def _open(name: str) -> tuple[Model, Path | None]:
     """The model, and an adapter's own chat template."""
-    folder = locate(name, (peft.CONFIG, peft.TEMPLATE, "config.json"))
+    folder = locate(name, (peft.CONFIG, "config.json"))
     if not (folder / peft.CONFIG).exists():
         return load_model(name), None
-    base, template = read_json(folder / peft.CONFIG).get("base_model_name_or_path", ""), folder / peft.TEMPLATE
-    return load_model(base, lora=name), template if template.exists() else None
+    base = read_json(folder / peft.CONFIG).get("base_model_name_or_path", "")
+    return load_model(base, lora=name), peft.own_template(name)
 
 
 def _lines() -> Iterator[str]:

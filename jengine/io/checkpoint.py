@@ -188,6 +188,11 @@ def _wanted(checkpoint: Checkpoint, engine: Engine, weights_only: bool) -> dict[
             for name, spec in layout.tensors.items()
             if spec.fixed
         }
+    if bool(checkpoint.manifest["lora"]) != (engine.model.lora is not None):
+        raise CheckpointError(
+            f"{checkpoint.folder} does not fit this engine, as only one of them has LoRA; "
+            "export it, and load that model"
+        )
     _compare(checkpoint, "lora", checkpoint.manifest["lora"], saved_model.relied_on(engine.model))
     for item, tree in wanted.items():
         if tree is not None:

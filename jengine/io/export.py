@@ -1,5 +1,6 @@
 """Write a Hugging Face folder, or a PEFT adapter, with one tensor in host memory at a time."""
 
+import dataclasses
 import functools
 import logging
 import math
@@ -18,7 +19,7 @@ from jengine.errors import CheckpointError, ConfigError
 from jengine.io import peft, saved_model
 from jengine.io.folders import staging, sync, write_json, write_once
 from jengine.io.generation import GENERATION_FILE, generation_settings
-from jengine.io.hub import PROCESSOR_FILES, PROCESSOR_TEMPLATE, WEIGHT_FILES
+from jengine.io.hub import COMPANION_FILES, PROCESSOR_FILES, PROCESSOR_TEMPLATE, WEIGHT_FILES
 from jengine.io.load import float_type
 from jengine.io.manifest import Checkpoint
 from jengine.io.tensors import append_tensors, start_tensors, write_tensors
@@ -77,7 +78,8 @@ def export_checkpoint(
         raise ConfigError(f"{checkpoint.folder} holds no adapter")
     else:
         tokenizer = load_tokenizer(model.folder) if has_tokenizer(model.folder) else None
-        _write_adapter(folder, alone, model, read, heads, tokenizer)
+        # The adapter must name its base, and not the checkpoint's copy of that model's config.
+        _write_adapter(folder, alone, dataclasses.replace(model, folder=_resolved(model.name)), read, heads, tokenizer)
     return checkpoint
 
 
@@ -109,7 +111,8 @@ def _write_model(
             config = {**model.config, **model.architecture.export_config}
             write_json(scratch / "config.json", config | {"dtype": dtype.name, "torch_dtype": dtype.name})
             _write_companions(scratch, model, tokenizer)
-            _move_into_place(scratch, folder, (*WEIGHT_FILES, *_PROCESSOR, "chat_template.jinja", HEADS))
+            companions = COMPANION_FILES if has_tokenizer(scratch) else (*_PROCESSOR, "chat_template.jinja")
+            _move_into_place(scratch, folder, (*WEIGHT_FILES, *companions, HEADS))
 
         write_once(folder, group, finish)
 
@@ -127,6 +130,8 @@ def _write_adapter(
             write_json(scratch / peft.CONFIG, peft.adapter_config(model))
             if tokenizer is not None and tokenizer.chat_template:
                 (scratch / peft.TEMPLATE).write_text(tokenizer.get_chat_template(), encoding="utf-8")
+            if model.source is None:
+                logger.warning("the adapter in %s was trained on random weights, and does not fit its base's", folder)
             if model.overrides:
                 write_json(scratch / peft.OVERRIDES, dict(model.overrides))
                 logger.warning("PEFT and vLLM do not read %s: give them its settings yourself", folder / peft.OVERRIDES)
@@ -157,7 +162,7 @@ def _move_into_place(scratch: Path, folder: Path, stale: tuple[str, ...]) -> Non
     for file in written:
         (folder / file).parent.mkdir(exist_ok=True)
         (scratch / file).replace(folder / file)
-    # An earlier export's weights or template would be read in place of the new ones.
+    # An earlier export's weights, tokenizer or template would be read in place of the new ones.
     for pattern in stale:
         for file in folder.glob(pattern):
             if file.relative_to(folder) not in written:

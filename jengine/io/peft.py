@@ -63,6 +63,12 @@ def read_adapter(name_or_folder: Any, base: Architecture) -> tuple[Architecture,
     return architecture, lora, weights
 
 
+def own_template(adapter: str) -> Path | None:
+    """The chat template that an adapter was trained with, if that was not its base's."""
+    template = locate(adapter, (CONFIG, TEMPLATE)) / TEMPLATE
+    return template if template.exists() else None
+
+
 def adapter_tensors(architecture: Architecture, weights: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     names = _stored_names(architecture)
     return {key: np.ascontiguousarray(_folded(name, weights[name])) for name, key in names.items()}
@@ -76,7 +82,7 @@ def adapter_config(model: Model) -> dict[str, Any]:
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": str(model.folder) if Path(model.name).expanduser().is_dir() else model.name,
+        "base_model_name_or_path": model.origin,
         "r": int(lora.rank),
         "lora_alpha": int(lora.alpha) if lora.alpha == int(lora.alpha) else float(lora.alpha),
         "lora_dropout": 0.0,

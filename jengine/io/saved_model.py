@@ -31,7 +31,7 @@ def notes(model: Model) -> dict[str, Any]:
     """The manifest's entries."""
     stored = {name: next(iter(model.spelling(name))) for name, x in model.architecture.tensors.items() if not x.derived}
     about = {
-        "name": str(model.folder) if Path(model.name).expanduser().is_dir() else model.name,
+        "name": model.origin,
         "dtype": model.dtype.name,
         "overrides": dict(model.overrides),
         "stored_as": {name: first for name, first in stored.items() if first != name},

@@ -50,6 +50,11 @@ class Model:
     overrides: Mapping[str, Any] = dataclasses.field(default_factory=dict, repr=False)  # Already part of `config`.
     kernels: str = "auto"
 
+    @property
+    def origin(self) -> str:
+        """What loads this model again from any working directory: its Hub name, or its folder."""
+        return str(self.folder) if Path(self.name).expanduser().is_dir() else self.name
+
     def checksum(self, names: Iterable[str]) -> str:
         """Of the values that these tensors start from, unless random. To be quick, it reads one row of a file's."""
         total = 0
