@@ -154,6 +154,14 @@ def test_inspect_marks_trained_text_and_escapes_control_characters(tiny_folder, 
     assert "user\n\\x1b[2J\\u27e6<|end|>\n<|start|>assistant\n⟦ok<|end|>⟧\n" in capsys.readouterr().out
 
 
+def test_the_json_of_pairs_is_not_taken_for_samples_to_train_on(tiny_folder, tmp_path, capsys):
+    rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "a", "chosen": "b", "rejected": "c"}])
+    command = ["inspect", str(rows), "--model", str(tiny_folder), "--json"]
+    assert main(command) == 0
+    rows.write_text(capsys.readouterr().out)
+    assert main(command) == 2 and "line 2: these ids are the rejected side" in capsys.readouterr().err
+
+
 def test_inspect_json_prints_only_datums_and_needs_no_jax(tiny_folder, tmp_path):
     rows = write_rows(tmp_path / "rows.jsonl", [*ROWS, chat("no answer")])
     command = [sys.executable, "-X", "importtime", "-m", "jengine", "inspect", rows, "--model", tiny_folder, "--json"]

@@ -5,6 +5,7 @@ import pytest
 
 import jengine
 from data_support import exchange, load, renderer_of, texts
+from jengine.data.forms import examples_of
 from support import chat, write_rows, write_tokenizer
 
 SYSTEM = "<|start|>system\ns<|end|>\n"
@@ -34,11 +35,20 @@ def render(tiny_folder):
             {"prompt": chat("c", "d", "a")["messages"], "completion": MESSAGES[1:]},
             exchange("c", "d").replace("«", "").replace("»", "") + exchange("a", "b"),
         ),
+        ({"conversation": MESSAGES, "rejected": False}, exchange("a", "b")),
         ({"text": "abc", "answer": "no prompt"}, "a«bc<|end|>»"),
     ],
 )
 def test_each_form_trains_its_replies(tmp_path, render, row, expected):
     assert texts(write_rows(tmp_path / "rows.jsonl", [row]), render) == [expected]
+
+
+@pytest.mark.parametrize(
+    "prompt", [{"instruction": "a", "history": [["c", "d"]]}, {"conversation": chat("c", "d", "a")["messages"]}]
+)
+def test_a_pair_keeps_the_turns_before_its_prompt(prompt):
+    sides = examples_of(prompt | {"chosen": "y", "rejected": "n"}, {})
+    assert ["".join(message["content"] for message in side["messages"]) for side in sides] == ["cday", "cdan"]
 
 
 def test_named_columns_win_over_those_with_a_usual_name(tmp_path, render):

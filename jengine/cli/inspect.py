@@ -88,7 +88,7 @@ def _show(dataset: Dataset, tokenizer: Any, *, as_json: bool, limit: int | None,
     samples = checked if found.whole else _read_all(dataset, tally)
     if as_json:
         for _, sample, images in itertools.islice(samples, limit):
-            print("\n".join(map(_as_json, sample, images)))
+            print("\n".join(map(_as_json, sample, images, SIDES if len(sample) == 2 else [None])))
         tally.log()
         return
     lengths, targets, image_tokens, count = array.array("i"), array.array("i"), array.array("i"), 0
@@ -111,8 +111,9 @@ def _show(dataset: Dataset, tokenizer: Any, *, as_json: bool, limit: int | None,
     _print_figures(np.array(lengths).reshape(count, -1), np.array(targets), batch_size, dataset.rules.microbatch_tokens)
 
 
-def _as_json(datum: Datum, images: Images) -> str:
+def _as_json(datum: Datum, images: Images, side: str | None) -> str:
     line = {name: x.tolist() for name, x in {**datum.model_inputs, **datum.loss_fn_inputs}.items()}
+    line |= {"side": side} if side else {}
     return json.dumps(line | ({"image_tokens": [image.placeholders for image in images]} if images else {}))
 
 

@@ -6,20 +6,19 @@ from collections.abc import Mapping
 from typing import Any
 
 from jengine.data.markers import IMAGE_COLUMNS, with_images
-from jengine.data.messages import Message, as_chat, check_messages, decoded
+from jengine.data.messages import CHAT_COLUMNS, Message, as_chat, check_messages, decoded
 from jengine.data.pairs import SIDES, as_chats, is_pair
 from jengine.data.readers.records import Row
 from jengine.data.token_rows import TOKEN_COLUMNS, as_tokens
 from jengine.errors import DatumError
 
-_CHATS = ("messages", "conversations", "conversation")
 _PROMPTS = ("prompt", "instruction", "question")
 _REPLIES = ("completion", "output", "response", "answer")
 _INPUTS = ("input", "context")
 _OTHER_NAMES = {"system_prompt": "system", "functions": "tools"}
 # Columns that tell a row's form. Where data.columns names one form, the row's own columns for others are passed over.
-_FORMS = (_CHATS, _REPLIES, SIDES, ("input_ids",), ("text",))
-_SYNONYMS = (_CHATS, _PROMPTS, _REPLIES, _INPUTS, IMAGE_COLUMNS)
+_FORMS = (CHAT_COLUMNS, _REPLIES, SIDES, ("input_ids",), ("text",))
+_SYNONYMS = (CHAT_COLUMNS, _PROMPTS, _REPLIES, _INPUTS, IMAGE_COLUMNS)
 COLUMNS = (*itertools.chain(*_SYNONYMS), *SIDES, *TOKEN_COLUMNS, "text", "system", "tools", "history")
 
 
@@ -31,10 +30,12 @@ def examples_of(given: Row, columns: Mapping[str, str], *, vision: bool = False)
 
 def _examples(row: Row, given: Row, columns: Mapping[str, str]) -> list[Row]:
     if is_pair(row):
-        return as_chats(row | {"prompt": _prompt(row)})
+        if isinstance(prompt := _prompt(row), str):
+            prompt = [*_history(row), {"role": "user", "content": prompt}]
+        return as_chats(row | {"prompt": prompt})
     if row.get("input_ids") is not None:
         return [as_tokens(row)]
-    if key := _only(row, _CHATS, "messages"):
+    if key := _only(row, CHAT_COLUMNS, "messages"):
         return [_chat(row, check_messages(row[key], key))]
     # An empty reply is a fault of the row, and no reason to train on its `text`.
     if row.keys() & _REPLIES and (prompt := _prompt(row)) is not None:

@@ -4,7 +4,7 @@ import ast
 import contextlib
 from typing import Any
 
-from jengine.data.messages import IMAGE, SLOTS, Message, decoded
+from jengine.data.messages import CHAT_COLUMNS, IMAGE, SLOTS, Message, decoded
 from jengine.data.readers.records import Row
 from jengine.errors import DatumError
 
@@ -29,7 +29,7 @@ def with_images(example: Row, row: Row, *, vision: bool) -> Row:
             raise DatumError("images need a chat, or a prompt and its completion, and not 'text' or 'input_ids'")
         return example
     slots = [slot for message in messages for slot in message.get(SLOTS, [None] * message["content"].count(IMAGE))]
-    if listed and not slots and not any(row.get(key) for key in ("messages", "conversations", "conversation")):
+    if listed and not slots and not any(row.get(key) for key in CHAT_COLUMNS):
         messages, slots = _opened_by_images(messages, len(listed)), [None] * len(listed)
     if not listed and not slots:
         return example

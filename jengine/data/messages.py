@@ -7,6 +7,7 @@ from typing import Any
 from jengine.errors import DatumError, suggest
 
 Message = dict[str, Any]
+CHAT_COLUMNS = ("messages", "conversations", "conversation")
 ROLES = ("system", "developer", "user", "assistant", "tool")
 _OTHER_NAMES = {
     "human": "user",

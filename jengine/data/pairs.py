@@ -1,11 +1,11 @@
 """A row of `prompt`, `chosen` and `rejected` as two chats."""
 
-from jengine.data.messages import as_chat, check_messages
+from jengine.data.messages import CHAT_COLUMNS, as_chat, check_messages
 from jengine.data.readers.records import Row
 from jengine.errors import DatumError
 
 SIDES = ("chosen", "rejected")
-_OTHER_FORMS = ("messages", "conversations", "text", "completion", "output", "response", "answer")
+_OTHER_FORMS = (*CHAT_COLUMNS, "text", "completion", "output", "response", "answer")
 
 
 def is_pair(row: Row) -> bool:
@@ -19,7 +19,7 @@ def as_chats(row: Row) -> list[Row]:
     """Only the replies are weighted: not the prompt, nor the turns with which both sides begin."""
     sides = [_messages(row, side, "assistant") for side in SIDES]
     if not any(message["role"] == "user" for side in sides for message in side):  # Otherwise they hold the prompt.
-        given = next((key for key in ("prompt", "conversations", "messages") if row.get(key) is not None), "prompt")
+        given = next((key for key in ("prompt", *CHAT_COLUMNS) if row.get(key) is not None), "prompt")
         prompt = _messages(row, given, "user")
         sides = [prompt + side for side in sides]
     shared = 0

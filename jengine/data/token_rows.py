@@ -16,6 +16,8 @@ _IGNORED = -100
 
 def as_tokens(row: Row) -> Row:
     """`tokens` and `weights`, each with an entry for every token."""
+    if row.get("side") == "rejected":  # As `jengine inspect --json` marks it.
+        raise DatumError("these ids are the rejected side of a preference pair; train on the file that it came from")
     ids = _numbers(row, "input_ids", None)
     given = {key: _numbers(row, key, len(ids)) for key in TOKEN_COLUMNS[1:] if row.get(key) is not None}
     weights, targets = np.ones(len(ids), np.float32), given.get("target_tokens", ids)
