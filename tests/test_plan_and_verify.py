@@ -12,13 +12,15 @@ import pytest
 
 import jengine
 from jengine.cli.main import main
-from jengine.cli.verify import _compare, _worst
+from jengine.cli.verify import _comparable, _compare, _worst
 from jengine.cli.workloads import QWEN3_VL_2B
 from jengine.parallel import fsdp
 from jengine.planning.memory import memory
 from jengine.planning.run import Run
 from jengine.planning.search import plainest, with_fitting_tokens
 from jengine.planning.traffic import traffic
+from jengine.recipes.config.load import load_config
+from jengine.recipes.setup import open_model
 from jengine.step.platform import memory_limit
 from support import EXPERTS, LLAMA3_8B, TINY, chat, equations, make_engine, random_datums, write_config, write_rows
 
@@ -67,6 +69,7 @@ def test_a_run_that_does_not_fit_is_given_meshes_that_do(plan):
         (["plan", "--devices", "12", "mesh.context=8"], r"does not fit 12 device.*\[1, 2, 3, 4, 6, 12\]"),
         (["plan", "--devices", "64", "mesh.pipeline=64"], r"more than the model's 32 layer.*\[1, 2, 4, 8, 16, 32\]"),
         (["plan", "--devices", "0"], "--devices: plan takes 1 to 16,384"),
+        (["plan", "--devices", "1", "train.microbatch_tokens=64"], "max_length=2048 tokens does not fit"),
         (["plan", "--devices", "2", "mesh.expert=2"], "mesh.expert"),
         # The folder holds no weights, and the message is not about them.
         (["train", f"data.train={__file__}", "mesh.pipeline=8", "train.pipeline_chunks=5"], r"\[1, 2, 3, 4\]"),
@@ -200,6 +203,15 @@ def test_verify_fails_a_layout_that_loses_a_sum_and_names_a_tensor(verify_words,
     text = capsys.readouterr().out
     assert differences(text)["loss"] < 0.01 < 0.25 < differences(text)["gradients"]
     assert re.search(r"gradients .* model\..*\nFAILED", text)
+
+
+def test_verify_compares_router_losses_per_datum_and_an_adapter_that_has_begun(tmp_path):
+    folder = write_config(tmp_path, TINY | EXPERTS | {"model_type": "qwen3_moe", "num_experts": 4})
+    section = {"name": folder, "pretrained": False, "lora": {}, "overrides": {"router_loss_scope": "microbatch"}}
+    config = load_config({"model": section, "data.train": "unread"})
+    model = _comparable(open_model(config.model, pretrained=False), config)
+    assert model.config["router_loss_scope"] == "datum"
+    assert [x.all() and "lora_B" in name for name, x in model.preset.items()] == [True] * 2 * 4
 
 
 def test_a_difference_is_relative_to_its_tensor_or_a_hundredth_of_the_largest_and_nan_fails():

@@ -1,5 +1,6 @@
 """`jengine plan`: what a config will need on a number of 80 GB GPUs."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -31,6 +32,11 @@ def plan(config: Config, devices: int) -> dict[str, Any]:
     ):
         if not 0 < value <= most:
             raise ConfigError(f"{setting}: plan takes 1 to {most:,}, got {value}")
+    if (train.microbatch_tokens or math.inf) < config.data.max_length - 1:
+        raise ConfigError(
+            f"a sample of data.max_length={config.data.max_length} tokens does not fit "
+            f"train.microbatch_tokens={train.microbatch_tokens}; raise that, or lower data.max_length"
+        )
     sizes = resolve_sizes(config.mesh.model_dump(), devices)
     without_gpu = {"dtype": config.model.dtype or "bfloat16", "kernels": "auto"}
     model = open_model(config.model.model_copy(update=without_gpu), pretrained=False)
@@ -74,7 +80,7 @@ def plan_text(figures: Mapping[str, Any]) -> str:
     lines += _table("Sent by a device in a step", figures["sent_bytes"])
     lines += ["", f"Pipeline bubble: {figures['bubble']:.1%}, with the layers cut as {figures['layers']}", ""]
     if not figures["meshes_that_fit"]:
-        return "\n".join([*lines, "No mesh fits: use more devices, or a lower train.microbatch_tokens."])
+        return "\n".join([*lines, "No mesh fits: use more devices, or a lower data.max_length and micro-batch."])
     lines.append("Meshes that fit, least wasteful first (GiB held, bubble, GiB sent):")
     for other in figures["meshes_that_fit"]:
         held, sent = (sum(other[name].values()) / GIB for name in ("memory_bytes", "sent_bytes"))

@@ -1,6 +1,7 @@
 """`jengine verify`: compare the configured layout with the plainest one that fits."""
 
 import dataclasses
+import logging
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -20,8 +21,10 @@ from jengine.parallel.mesh import describe, make_mesh
 from jengine.planning.search import plainest
 from jengine.recipes.config.schema import Config
 from jengine.recipes.objectives import datums_of
-from jengine.recipes.setup import build_engine, join_mesh, load_inputs
+from jengine.recipes.setup import build_engine, join_mesh, load_inputs, open_model
+from jengine.step.platform import memory_limit
 
+logger = logging.getLogger(__name__)
 # The measure that is judged, and its limit. In bfloat16, rounding alone moves single entries of a real model's
 # gradient by a third of the largest. FP8 rounds far more coarsely.
 _LIMITS = {"float32": ("largest", 1e-4), "bfloat16": ("rms", 0.25), "fp8": ("rms", 0.5)}
@@ -59,6 +62,7 @@ def verify(config: Config, *, samples: int | None = None, tolerance: float | Non
     mesh = join_mesh(config)
     group = Group.of(mesh)
     model, _, feed = group.together(lambda: load_inputs(config, mesh))
+    model = group.together(lambda: _comparable(model, config))
     chosen = _choose(datums_of(feed.checked), samples or max(8, mesh.size), config.train.seed)
     sides = 2 if feed.pairs else 1
     datums = group.together(lambda: [feed.complete(n // sides)[n % sides] for n in chosen])
@@ -66,7 +70,7 @@ def verify(config: Config, *, samples: int | None = None, tolerance: float | Non
     engine = build_engine(config, model, mesh, None)
     reference = _reference_engine(model, mesh, group, max(map(_length, datums)))
 
-    found = _run(engine, datums, [own], config.train.seed)
+    found = _run(engine, datums, [own], config.train.seed, as_in_training=True)
     alone = Group.of(reference.mesh).alone
     expected = _run(
         reference, datums, [[n] if alone or n in own else [] for n in range(len(datums))], config.train.seed
@@ -86,6 +90,19 @@ def verify(config: Config, *, samples: int | None = None, tolerance: float | Non
     return Verdict(len(datums), layouts, differences, measure, tolerance or limit)
 
 
+def _comparable(model: Model, config: Config) -> Model:
+    if model.config.get("router_loss_scope") == "microbatch":
+        logger.warning("verifying with router_loss_scope=datum, as pooled losses depend on the layout")
+        section = config.model.model_copy(update={"overrides": config.model.overrides | {"router_loss_scope": "datum"}})
+        model = open_model(section, pretrained=section.pretrained)
+    # A new adapter's B is 0, which would hide any fault in the gradient of A.
+    rng, tensors = np.random.default_rng(0), model.architecture.tensors
+    started = {
+        b: rng.normal(0, 0.01, tensors[b].shape).astype(np.float32) for _, b in model.architecture.adapters.values()
+    }
+    return dataclasses.replace(model, preset=started | dict(model.preset))
+
+
 def _length(datum: Datum) -> int:
     return len(datum.model_inputs["input_ids"])
 
@@ -97,7 +114,7 @@ def _choose(datums: Sequence[Datum], count: int, seed: int) -> list[int]:
 
 
 def _reference_engine(model: Model, mesh: Mesh, group: Group, longest: int) -> Engine:
-    own_limit = (mesh.local_devices[0].memory_stats() or {}).get("bytes_limit", math.inf)
+    own_limit = memory_limit(mesh) or math.inf
     # The configured layout's gradients are still held.
     held = 4 * sum(math.prod(spec.shape) for spec in model.architecture.tensors.values() if spec.trainable) / mesh.size
     run = plainest(model, longest + -longest % 256, mesh.size, 0.9 * min(group.gather(lambda: own_limit)) - held)
@@ -107,12 +124,16 @@ def _reference_engine(model: Model, mesh: Mesh, group: Group, longest: int) -> E
     return Engine(model, mesh=plain_mesh, microbatch_tokens=run.microbatch_tokens, recompute=run.recompute)
 
 
-def _run(engine: Engine, datums: Sequence[Datum], calls: list[list[int]], seed: int) -> _Found:
+def _run(
+    engine: Engine, datums: Sequence[Datum], calls: list[list[int]], seed: int, *, as_in_training: bool = False
+) -> _Found:
     state, loss_sum, weight_sum = engine.init(seed), 0.0, 0.0
     logprobs: dict[int, np.ndarray] = {}
     for indices in calls:
-        state, result = engine.forward_backward(state, [datums[index] for index in indices])
-        logprobs |= {index: output["logprobs"] for index, output in zip(indices, result.outputs, strict=True)}
+        batch = engine.collate([datums[index] for index in indices])
+        state, result = engine.forward_backward(state, batch, outputs=not as_in_training)
+        outputs = (engine.forward(state, batch) if as_in_training else result).outputs
+        logprobs |= {index: output["logprobs"] for index, output in zip(indices, outputs, strict=True)}
         loss_sum, weight_sum = loss_sum + float(result.loss_sum), weight_sum + float(result.weight_sum)
     window, denominator = state.window, state.ledger.denominator
     del state  # Its weights make room for the gradients.

@@ -49,7 +49,7 @@ class Run:
         shards, context = batch_shards(self.layout.mesh), self.split.shards
         default, multiple = self.default_tokens * context, token_multiple(context)
         planner = Planner(shards, True, self.microbatch_tokens, default, None, multiple, self.layout.stages)
-        arrangement = planner.arrange([min(self.length, self.microbatch_tokens or self.length)] * self.samples)
+        arrangement = planner.arrange([self.length] * self.samples)
         return arrangement.shape.tokens, len(arrangement.bins) // shards
 
     @property
