@@ -1,6 +1,7 @@
 """LoRA against PEFT, and a head of the user's own."""
 
 import json
+import shutil
 
 import chex
 import jax
@@ -15,7 +16,21 @@ from safetensors.numpy import load_file, save_file
 
 import jengine
 from jengine import Lora
-from support import DEEPSEEK, assert_matches, logprobs_by_datum, make_engine, one_at_a_time, random_datums
+from jengine.recipes.config.load import load_config
+from jengine.recipes.setup import load_inputs
+from support import (
+    CHATML,
+    DEEPSEEK,
+    assert_matches,
+    chat,
+    logprobs_by_datum,
+    make_engine,
+    make_mesh,
+    one_at_a_time,
+    random_datums,
+    write_rows,
+    write_tokenizer,
+)
 from transformers_reference import load, save_random_model, score
 
 DATUMS = random_datums(0, [5, 1, 64, 33, 2, 40])
@@ -185,6 +200,20 @@ def test_an_adapter_that_is_not_plain_lora_of_this_model_is_refused(base, adapte
         save_file(held, tmp_path / "adapter_model.safetensors")
         with pytest.raises(jengine.ConfigError, match=message):
             jengine.load_model(base, lora=tmp_path)
+
+
+def test_a_run_goes_on_with_an_adapters_own_chat_template(base, adapter, tmp_path):
+    own, template = shutil.copytree(adapter, tmp_path / "adapter"), "Own. " + CHATML
+    (own / "chat_template.jinja").write_text(template)
+    settings = {"model.name": write_tokenizer(shutil.copytree(base, tmp_path / "base")), "model.adapter": str(own)}
+    config = load_config(settings | {"data.train": write_rows(tmp_path / "rows.jsonl", [chat("a", "b")])})
+    assert load_inputs(config, make_mesh()).renderer.tokenizer.chat_template == template
+
+
+def test_a_checkpoint_without_lora_is_refused_by_an_engine_with_it(engine, state, plain, tmp_path):
+    jengine.save_checkpoint(tmp_path, engine, state)
+    with pytest.raises(jengine.CheckpointError, match="only one of them has LoRA; export it"):
+        jengine.load_checkpoint(tmp_path, plain[0], weights_only=True)
 
 
 def test_what_needs_an_adapter_says_so(engine, state, tmp_path):

@@ -20,6 +20,7 @@ from jengine.cli.main import main
 from jengine.io import arrays
 from jengine.recipes import compilation_cache, loop, setup
 from jengine.recipes import train as recipe
+from jengine.recipes.config.load import load_config
 from jengine.recipes.feed import Feed
 from jengine.recipes.monitoring import loss_plot, usage
 from resharding import write_model
@@ -161,6 +162,8 @@ def test_the_best_checkpoint_outlives_newer_ones_and_a_restart(run, settings, tm
     best = {"checkpoint__keep_best": True, "checkpoint__keep": 1, "train__eval_every": 1}
     with pytest.raises(jengine.ConfigError, match="keep_best needs data.eval"):
         run(**best)
+    with pytest.raises(jengine.ConfigError, match="and train.eval_every or checkpoint.every"):
+        run(checkpoint__keep_best=True, data__eval=settings["data.train"])
     for steps in (4, 6):
         run(train__steps=steps, data__eval=settings["data.train"], **best)
         assert kept(tmp_path) == ["best", "step-2", f"step-{steps}"]
@@ -211,6 +214,13 @@ def test_weights_from_starts_a_new_run_from_anothers_weights(run, unbroken, tmp_
     assert run(checkpoint__weights_from=unbroken, train__steps=2) == [1, 2]
     assert metrics(tmp_path, "learning_rate") == metrics(unbroken, "learning_rate")[:2]
     assert metrics(tmp_path)[0]["loss"] < 0.7 * metrics(unbroken)[0]["loss"]
+
+
+def test_a_key_that_has_no_effect_is_reported(settings, caplog):
+    unused = {"train.eval_every": 2, "train.dpo_beta": 0.5, "data.max_pixels": 999}
+    for given in ({}, unused):
+        setup.load_inputs(load_config(settings | given), make_mesh())
+        assert [key for key in unused if f"{key} has no effect" in caplog.text] == list(given)
 
 
 def test_a_changed_model_is_refused_with_the_difference(run, settings, finished):

@@ -73,6 +73,7 @@ class Feed:
         # The samples that were rendered before training, without their pixels: all of a small file's.
         self.checked, self.pairs = self._train.checked, self._train.pairs
         self.samples_per_epoch, self.steps_per_epoch = sum(self._train.sizes), self._order.steps_per_epoch
+        self.held_out_samples = sum(self._held_out.sizes) if self._held_out else 0
         # JSON values on which a resumed run must agree.
         self.identity: dict[str, Any] = {
             "the tokens and weights of data.train": self._train.describe(vocab_size),

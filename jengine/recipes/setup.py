@@ -1,5 +1,7 @@
 """From a config to its mesh, model, Datums and engine."""
 
+import logging
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import optax
@@ -8,6 +10,7 @@ from jax.sharding import Mesh
 from jengine.data.chat import Renderer
 from jengine.engine.engine import Engine
 from jengine.errors import ConfigError
+from jengine.io import peft
 from jengine.io.load import load_model
 from jengine.io.tokenizer import load_processor, load_tokenizer
 from jengine.lora import Lora
@@ -19,6 +22,7 @@ from jengine.parallel.mesh import check_mesh, make_mesh
 from jengine.recipes.config.schema import Config, ModelConfig
 from jengine.recipes.feed import Feed, check_files
 
+logger = logging.getLogger(__name__)
 _NOT_OVERRIDES = {"dtype", "pretrained", "name_or_folder", "lora", "heads", "fp8", "kernels", "freeze"}
 
 
@@ -38,17 +42,39 @@ def join_mesh(config: Config) -> Mesh:
 def load_inputs(config: Config, mesh: Mesh) -> Inputs:
     # These are said before a long download.
     check_files(config)
-    if config.checkpoint.keep_best and config.data.eval is None:
-        raise ConfigError("checkpoint.keep_best needs data.eval")
+    _check_keep_best(config)
     model = open_model(config.model, pretrained=False)
     check_layout(model.architecture, mesh.shape, config.train.pipeline_chunks)
     if config.model.pretrained:
         model = open_model(config.model, pretrained=True)
-    tokenizer = load_tokenizer(model.folder, config.data.chat_template)
+    tokenizer = load_tokenizer(model.folder, chat_template(config))
     processor = load_processor(model.architecture.processor, model.folder, tokenizer, config.data.max_pixels)
     renderer = Renderer(tokenizer, processor)
     feed = Feed(config, renderer, model.architecture.vocab_size, Group.of(mesh))
+    _warn_of_unused_keys(config, model, feed)
     return Inputs(model, renderer, feed)
+
+
+def chat_template(config: Config) -> Path | None:
+    """The file that takes the place of the model's own template."""
+    adapter = config.model.adapter
+    return config.data.chat_template or (None if adapter is None else peft.own_template(adapter))
+
+
+def _check_keep_best(config: Config) -> None:
+    often = config.train.eval_every or config.checkpoint.every
+    if config.checkpoint.keep_best and not (config.data.eval and often):
+        raise ConfigError("checkpoint.keep_best needs data.eval, and train.eval_every or checkpoint.every")
+
+
+def _warn_of_unused_keys(config: Config, model: Model, feed: Feed) -> None:
+    for key, unused, lack in (
+        ("train.eval_every", config.train.eval_every and not config.data.eval, "data.eval"),
+        ("train.dpo_beta", "dpo_beta" in config.train.model_fields_set and not feed.pairs, "preference pairs"),
+        ("data.max_pixels", config.data.max_pixels and not model.architecture.media, "a model that takes images"),
+    ):
+        if unused:
+            logger.warning("%s has no effect without %s", key, lack)
 
 
 def open_model(section: ModelConfig, *, pretrained: bool) -> Model:

@@ -28,7 +28,7 @@ from jengine.recipes.optimizer import make_optimizer
 from jengine.recipes.output.checkpoints import RunCheckpoints
 from jengine.recipes.output.folder import RunFolder
 from jengine.recipes.output.record import describe_run
-from jengine.recipes.setup import build_engine, join_mesh, load_inputs
+from jengine.recipes.setup import build_engine, chat_template, join_mesh, load_inputs
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ def train(config: ConfigLike, hooks: Iterable[Hook] = ()) -> None:
     group.on_first(lambda: check_extras(config.log))
     model, renderer, feed = group.together(lambda: load_inputs(config, mesh))
     steps, record = _count_steps(config, feed.steps_per_epoch), describe_run(config, model, feed, group)
-    tokenizer = renderer.tokenizer if config.data.chat_template else None
+    tokenizer = renderer.tokenizer if chat_template(config) else None
     folder = RunFolder(config.output_dir, group)
     checkpoints = RunCheckpoints(config.checkpoint, folder, record, tokenizer and tokenizer.chat_template, group)
     group.together(lambda: check_export_folder(folder.model, model))

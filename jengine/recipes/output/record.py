@@ -24,7 +24,12 @@ def describe_run(config: Config, model: Model, feed: Feed, group: Group) -> Reco
 
     record = group.together(describe)
     # Processes that differ in these would wait for each other at different places.
-    shared = record["identity"] | {x: record["config"][x] for x in ("train", "optimizer", "checkpoint", "log")}
+    shared = record["identity"] | {x: record["config"][x] for x in ("train", "optimizer", "checkpoint", "log", "mesh")}
+    shared |= {
+        "model.dtype": model.dtype.name,
+        "model.fp8": config.model.fp8,
+        "held-out samples": feed.held_out_samples,
+    }
     everyone = [json.loads(text) for text in group.gather(lambda: json.dumps(shared))]
     for member, found in zip(group.members, everyone, strict=True):
         if changes := _changes(everyone[0], found):
