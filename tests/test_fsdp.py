@@ -107,6 +107,14 @@ def test_five_layers_over_two_stages_fill_three_slots_and_come_back_whole(tiny_f
 
 
 @pytest.mark.parametrize(
+    ("shape", "held"), [((96, 32), (12, 32)), ((100, 32), (25, 16)), ((7, 32), (7, 4)), ((7, 6), (7, 3)), ((8,), (8,))]
+)
+def test_a_master_is_split_along_the_axis_of_its_compute_copy_and_then_over_the_stages(model, shape, held):
+    layout = WeightLayout(model.architecture, make_mesh(data=4, pipeline=2), jnp.dtype("float32"))
+    assert layout.logical_sharding(shape).shard_shape(shape) == held
+
+
+@pytest.mark.parametrize(
     ("sizes", "message"),
     [
         ({"data": 3}, r"data=3 does not fit 8 device.*\[1, 2, 4, 8\]"),

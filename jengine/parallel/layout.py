@@ -51,9 +51,13 @@ class Placement:
         axes: list[tuple[str, ...]] = [("expert",) * self.spec.by_expert] + [()] * (len(self.spec.shape) - 1)
         if self.split is not None:
             axes[self.split.axis] += self.split.over
-        while axes and not axes[-1]:
-            axes.pop()
-        return P(*["pipeline"] * self.staged, *(x or None for x in axes))
+        return _partition([("pipeline",)] * self.staged + axes)
+
+
+def _partition(axes: list[tuple[str, ...]]) -> P:
+    while axes and not axes[-1]:
+        axes = axes[:-1]
+    return P(*(x or None for x in axes))
 
 
 def split_axis(shape: tuple[int, ...], shards: int) -> int | None:
@@ -111,12 +115,16 @@ class WeightLayout:
 
     def logical_sharding(self, shape: tuple[int, ...]) -> NamedSharding:
         """Where a master weight lies. It depends on the shape alone, so it places any optimizer's state too."""
-        for choice in ((*WEIGHT_AXES, "pipeline"), WEIGHT_AXES, ("pipeline",)):
-            axes = tuple(axis for axis in choice if self.mesh.shape[axis] > 1)
-            axis = split_axis(shape, math.prod(self.mesh.shape[axis] for axis in axes))
-            if axis is not None:
-                return NamedSharding(self.mesh, P(*[None] * axis, axes))
-        return NamedSharding(self.mesh, P())
+        left = list(shape)
+        axes: list[tuple[str, ...]] = [()] * len(shape)
+        # First as in the compute view: to move a split to another axis, XLA would gather the whole tensor.
+        for choice in (WEIGHT_AXES, ("pipeline",)):
+            over = tuple(name for name in choice if self.mesh.shape[name] > 1)
+            shards = math.prod(self.mesh.shape[name] for name in over)
+            if (axis := split_axis(tuple(left), shards)) is not None:
+                left[axis] //= shards
+                axes[axis] += over
+        return NamedSharding(self.mesh, _partition(axes))
 
     @functools.cached_property
     def homes(self) -> dict[str, tuple[str, int | None]]:
