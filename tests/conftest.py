@@ -23,6 +23,11 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU, and `pytest -m gpu`")
 
 
+def pytest_runtest_makereport(call):
+    if call.when == "call" and call.duration > 1:
+        quick_compile.make_room()
+
+
 @pytest.fixture(scope="session")
 def tiny_folder(tmp_path_factory):
     """A config and a chat tokenizer, without weights."""

@@ -1,7 +1,9 @@
 """Shorten compilation, where tiny models spend most of their time. It leans on JAX's private parts."""
 
+import gc
 import os
 import time
+from pathlib import Path
 
 import jax
 
@@ -11,6 +13,17 @@ FLAGS = (
 )
 if jax.__version_info__ < (0, 11):  # The older emitters compile twice as fast, and JAX 0.11 has dropped them.
     FLAGS += " --xla_cpu_use_fusion_emitters=false"
+# Each kernel of a program takes memory maps, and XLA crashes at Linux's limit of 65,530.
+_MAPS, _MOST_MAPS = Path("/proc/self/maps"), 45_000
+_kept = {}
+
+
+def make_room():
+    """Drop every compiled program, if the process is running out of maps."""
+    if _MAPS.exists() and _MAPS.read_bytes().count(b"\n") > _MOST_MAPS:
+        _kept.clear()
+        jax.clear_caches()
+        gc.collect()
 
 
 def install():
@@ -20,18 +33,18 @@ def install():
     from jax._src import compiler
 
     os.environ.setdefault("XLA_FLAGS", FLAGS)
-    compile_, kept = compiler.backend_compile_and_load, {}
+    compile_ = compiler.backend_compile_and_load
 
     # In memory, because programs from JAX's own cache abort on a CPU mesh.
     def compile_once(backend, module, devices, options, host_callbacks):
         if host_callbacks:
             return compile_(backend, module, devices, options, host_callbacks)
         key = module.operation.get_asm(enable_debug_info=False), tuple(devices), options.SerializeAsString()
-        if key in kept:
-            return kept[key]
+        if key in _kept:
+            return _kept[key]
         start, program = time.monotonic(), compile_(backend, module, devices, options, ())
         if time.monotonic() - start > 1:
-            kept[key] = program
+            _kept[key] = program
         return program
 
     compiler.backend_compile_and_load = compile_once

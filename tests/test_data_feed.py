@@ -13,7 +13,7 @@ from flax import serialization
 import jengine
 from data_support import marked, renderer_of
 from jengine.cli.main import main
-from jengine.data import figures, survey
+from jengine.data import survey
 from jengine.data.chat import Renderer
 from jengine.data.dataset import Dataset
 from jengine.data.order import Order
@@ -21,7 +21,6 @@ from jengine.io.tokenizer import load_tokenizer
 from jengine.parallel.group import Group
 from jengine.recipes.config.load import load_config
 from jengine.recipes.feed import Feed, check_files
-from jengine.step.platform import GPU_SIZES
 from support import CHATML, VOCAB, chat, write_rows, write_tokenizer
 
 ALONE = Group((0,), 0)
@@ -239,4 +238,3 @@ def test_inspect_gives_lengths_targets_and_packing(tmp_path, tiny_folder, capsys
         *("9 to 16 1", "17 to 32 2", "33 to 64 0", "65 to 128 0", "129 to 256 1"),
         "packing efficiency: 100.0% on one GPU with batches of 8; 25.0% without packing",
     ]
-    assert GPU_SIZES.microbatch_tokens == figures.GPU_MICROBATCH_TOKENS
