@@ -1,3 +1,4 @@
+import dataclasses
 import gc
 
 import jax
@@ -6,6 +7,7 @@ import pytest
 import quick_compile
 
 pytest.register_assert_rewrite("support")
+collect_ignore = ["test_combinations.py"]  # It takes minutes, so it runs only when named.
 
 
 def pytest_configure(config):
@@ -40,9 +42,12 @@ def tiny_folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def model(tiny_folder):
+    """Its random weights are drawn once, because drawing them compiles a program for each shape and mesh."""
     import jengine
+    from support import make_engine
 
-    return jengine.load_model(tiny_folder, pretrained=False, dtype="float32")
+    drawn = make_engine(jengine.load_model(tiny_folder, pretrained=False, dtype="float32"))
+    return dataclasses.replace(drawn.model, preset=drawn.weights(drawn.init()))
 
 
 @pytest.fixture(scope="session")

@@ -12,7 +12,7 @@ FLAGS = (
     "--xla_cpu_parallel_codegen_split_count=1"
 )
 if jax.__version_info__ < (0, 11):  # The older emitters compile twice as fast, and JAX 0.11 has dropped them.
-    FLAGS += " --xla_cpu_use_fusion_emitters=false"
+    FLAGS += " --xla_cpu_use_fusion_emitters=false --xla_cpu_opt_preset=FAST_COMPILE"
 # Each kernel of a program takes memory maps, and XLA crashes at Linux's limit of 65,530.
 _MAPS, _MOST_MAPS = Path("/proc/self/maps"), 45_000
 _kept = {}
@@ -27,12 +27,15 @@ def make_room():
 
 
 def install():
-    """Skip LLVM's optimisations, and let engines with the same program share it. Newer JAX is left as it is."""
+    """Skip LLVM's optimisations, and before JAX 0.12 let engines with the same program share it."""
+    os.environ.setdefault("XLA_FLAGS", FLAGS)
+    # For xdist's workers, which start after this: a tenth of a compilation is malloc.
+    os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.tcache_count=4096:glibc.malloc.top_pad=67108864")
+    jax.config.update("jax_traceback_in_locations_limit", 0)
     if jax.__version_info__ >= (0, 12):
         return
     from jax._src import compiler
 
-    os.environ.setdefault("XLA_FLAGS", FLAGS)
     compile_ = compiler.backend_compile_and_load
 
     # In memory, because programs from JAX's own cache abort on a CPU mesh.

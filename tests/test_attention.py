@@ -38,7 +38,9 @@ def values_and_gradients(function, arguments, cotangent):
         out, pull_back = jax.vjp(function, *arguments)
         return out, *pull_back(cotangent.astype(out.dtype))
 
-    return {index: np.asarray(x, np.float32) for index, x in enumerate(jax.jit(run)(*arguments))}
+    # These arrays are large enough to repay LLVM's optimisations, which the other tests skip.
+    run = jax.jit(run, compiler_options={"xla_backend_optimization_level": 3})
+    return {index: np.asarray(x, np.float32) for index, x in enumerate(run(*arguments))}
 
 
 def check_kernel(kernel, lengths, dtype, tolerance, window=None):
@@ -173,22 +175,24 @@ def test_target_logprobs_match_optax(_):
     assert_matches(values_and_gradients(lambda x: target_logprobs(x, targets), (logits,), cotangent), expected)
 
 
-def run_engine(folder, dtype, device, **settings):
-    sizes = {"head_dim": 64, "hidden_size": 256, "intermediate_size": 512, "initializer_range": 0.02}
+KERNEL_SIZES = {"head_dim": 64, "hidden_size": 256, "intermediate_size": 512, "initializer_range": 0.02}
+
+
+def run_engine(folder, dtype, device, sizes=KERNEL_SIZES, **settings):
     model = jengine.load_model(folder, pretrained=False, dtype=dtype, **sizes)
     engine = jengine.Engine(model, mesh=jengine.make_mesh(devices=[device]), microbatch_tokens=2048, **settings)
     state, result = engine.forward_backward(engine.init(), random_datums(0, [600, 600, 600, 900, 300, 65, 7, 1]))
     return engine.gradients(state), logprobs_by_datum(result.outputs)
 
 
-@pytest.mark.parametrize("packing", [True, False])
-def test_a_step_laid_out_for_cudnn_matches_the_portable_one(tiny_folder, cudnn_stand_in, monkeypatch, packing):
-    expected = run_engine(tiny_folder, "float32", jax.devices()[0])
+def test_a_step_laid_out_for_cudnn_matches_the_portable_one(tiny_folder, cudnn_stand_in, monkeypatch):
+    sizes = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
+    case = tiny_folder, "float32", jax.devices()[0], sizes
+    expected = run_engine(*case)
     monkeypatch.setattr("jengine.engine.engine.choose_attention", lambda *_, **__: CUDNN)
-    for found, reference in zip(
-        run_engine(tiny_folder, "float32", jax.devices()[0], packing=packing), expected, strict=True
-    ):
-        assert_matches(found, reference)
+    for packing in (True, False):
+        for found, reference in zip(run_engine(*case, packing=packing), expected, strict=True):
+            assert_matches(found, reference)
 
 
 @pytest.mark.gpu

@@ -191,9 +191,9 @@ def test_a_users_state_that_cannot_be_saved_is_refused_before_anything_is_writte
     assert not list(tmp_path.iterdir())
 
 
-def test_random_weights_follow_the_key_and_the_configs_scale(engine, state):
-    name = "model.embed_tokens.weight"
-    first, second = engine.weights(state), engine.weights(engine.init(1))
+def test_random_weights_follow_the_key_and_the_configs_scale(tiny_folder):
+    name, engine = "model.embed_tokens.weight", make_engine(jengine.load_model(tiny_folder, pretrained=False))
+    first, second = engine.weights(engine.init()), engine.weights(engine.init(1))
     assert first[name].std() == pytest.approx(0.2, rel=0.05) and not np.array_equal(first[name], second[name])
     assert not np.array_equal(*(first[f"model.layers.{n}.mlp.up_proj.weight"] for n in range(2)))
 

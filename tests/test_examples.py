@@ -5,6 +5,7 @@ import runpy
 from pathlib import Path
 
 import numpy as np
+import optax
 import pytest
 
 import jengine
@@ -29,6 +30,7 @@ def test_the_loss_falls(run, name):
     assert name != "dpo" or losses[0] == pytest.approx(0.693147, abs=1e-6)
 
 
-def test_grpo_raises_a_reward_that_a_random_model_can_reach(run):
-    rewards = run("grpo", "60", lambda text, _: np.mean([letter.isascii() for letter in text] or 0))
+def test_grpo_raises_a_reward_that_a_random_model_can_reach(run, monkeypatch):
+    monkeypatch.setattr(optax, "adamw", lambda rate, adamw=optax.adamw: adamw(10 * rate))  # In fewer steps.
+    rewards = run("grpo", "15", lambda text, _: np.mean([letter.isascii() for letter in text] or 0))
     assert np.mean(rewards[-5:]) > np.mean(rewards[:5]) + 0.05

@@ -72,6 +72,11 @@ def test_bfloat16_stays_within_its_documented_tolerance(tiny_folder, datums, ref
     assert_matches(*found, 0.03)
 
 
+def test_random_weights_are_the_same_on_any_mesh(tiny_folder, engine, state):
+    spread = make_engine(jengine.load_model(tiny_folder, pretrained=False), mesh={"pipeline": 2, "data": 4})
+    chex.assert_trees_all_equal(spread.weights(spread.init()), engine.weights(state))
+
+
 def test_editing_a_packed_neighbour_leaves_a_sample_unchanged(engine, state):
     first, other = random_datums(1, [5, 1, 7]), random_datums(2, [5, 1, 7])
     before, after = (engine.forward(state, datums).outputs for datums in (first, [other[0], first[1], other[2]]))

@@ -22,6 +22,7 @@ from support import (
     make_engine,
     one_at_a_time,
     random_datums,
+    rms_error,
     write_config,
     write_rows,
     write_tokenizer,
@@ -54,8 +55,12 @@ def plain(folder):
 
 @pytest.fixture(scope="module")
 def reference(plain):
-    """The gradients, the outputs and the info of each Datum run alone."""
-    (engine, state), datums = plain, random_datums(0, LENGTHS)
+    return each_alone(*plain)
+
+
+def each_alone(engine, state):
+    """Datums, and the gradients, the loss, the outputs and the info of each run alone."""
+    datums = random_datums(0, LENGTHS)
     infos = [jax.device_get(engine.forward_backward(state, [datum])[1].info) for datum in datums]
     return datums, *one_at_a_time(engine, state, datums), infos
 
@@ -89,12 +94,15 @@ def test_gradients_router_losses_and_counts_match_one_datum_at_a_time(plain, ref
         state = engine.discard_gradients(state)
 
 
-def test_router_losses_keep_their_strength_under_any_denominator_and_split(folder, plain, reference, tmp_path):
-    (engine, start), (datums, gradients, *_, infos) = plain, reference
-    silent = make_engine(jengine.load_model(folder), microbatch_tokens=64)
+def test_router_losses_keep_their_strength_under_any_denominator_and_split(one_layer, tmp_path):
+    engine = make_engine(jengine.load_model(one_layer, **LOSSES), optax.sgd(0.1), donate=False, microbatch_tokens=64)
+    start = engine.init()
+    datums, gradients, *_, infos = each_alone(engine, start)
+    silent = make_engine(jengine.load_model(one_layer), microbatch_tokens=64)
     state, result = silent.forward_backward(silent.init(), datums)
     language, weights = silent.gradients(state), [datum.loss_fn_inputs["weights"].sum() for datum in datums]
     routers = {name: x - language[name] for name, x in gradients.items()}
+    assert rms_error(language, gradients) > 0.01
 
     def scanned(state, batch):
         return engine.forward_backward(state, batch, denominator=1)[0], None

@@ -89,7 +89,8 @@ def trace(engine, datums):
 
 
 def temporary_bytes(engine, datums):
-    return trace(engine, datums).lower().compile().memory_analysis().temp_size_in_bytes
+    compiled = trace(engine, datums).lower().compile({"xla_backend_optimization_level": 0})  # It is never run.
+    return compiled.memory_analysis().temp_size_in_bytes
 
 
 def test_activation_memory_is_flat_from_4_to_64_micro_batches(model):

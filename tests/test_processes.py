@@ -184,7 +184,8 @@ def test_a_process_without_images_matches_one_whichever_axis_crosses_them(tmp_pa
 
 
 @pytest.mark.slow
-def test_verify_passes_on_two_processes_and_one_of_them_says_so(settings, tmp_path):
+def test_verify_passes_on_two_processes_and_one_of_them_says_so(settings, tmp_path, monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", quick_compile.FLAGS)
     statuses, logs = run_two(tmp_path, lambda *own: command("verify", settings | {"mesh.pipeline": 2}) + flags(*own))
     assert statuses == [0, 0], "\n".join(logs)
     assert ["PASSED" in log for log in logs] == [True, False]
