@@ -15,8 +15,6 @@ from jengine import Statistic
 from jengine.model import Blueprint, LayerOutput, Part, buffer, parameter
 from support import chat, datum, make_engine, write_rows
 
-pytestmark = pytest.mark.quick
-
 
 class Counter(nnx.Module):
     """Adds gain² a weighted token to the loss, and counts tokens."""
@@ -54,7 +52,11 @@ def counting(model):
 
 @pytest.mark.parametrize(
     ("mesh", "recompute"),
-    [({}, "none"), ({"data": 2, "replica": 2}, "full"), ({"pipeline": 3, "context": 2}, "selective")],
+    [
+        ({}, "none"),
+        ({"data": 2, "replica": 2}, "full"),
+        pytest.param({"pipeline": 3, "context": 2}, "selective", marks=pytest.mark.quick),
+    ],
 )
 def test_statistics_fold_once_and_the_models_link_runs_once_a_step(tiny_folder, mesh, recompute):
     model = counting(jengine.load_model(tiny_folder, pretrained=False, dtype="bfloat16"))
