@@ -7,7 +7,6 @@ import pytest
 import quick_compile
 
 pytest.register_assert_rewrite("support")
-collect_ignore = ["test_combinations.py"]  # It takes minutes, so it runs only when named.
 
 
 def pytest_configure(config):
@@ -16,7 +15,7 @@ def pytest_configure(config):
     jax.config.update("jax_num_cpu_devices", 8)
     if config.option.markexpr != "gpu":
         jax.config.update("jax_platforms", "cpu")
-    if config.option.markexpr == "not slow":
+    if config.option.markexpr not in ("slow", "gpu", "quick"):
         quick_compile.install()
 
 

@@ -94,7 +94,8 @@ def first_failure(source, change, tests):
             shutil.copytree(ROOT / name, Path(folder, name))
         shutil.copy(ROOT / "pyproject.toml", folder)
         Path(folder, source).write_text((ROOT / source).read_text().replace(*change))
-        command = [sys.executable, "-m", "pytest", "-xq", "--tb=line", "--show-capture=no", f"tests/test_{tests}.py"]
+        command = [sys.executable, "-m", "pytest", "-xq", "--tb=line", "--show-capture=no", "-m", "not slow"]
+        command.append(f"tests/test_{tests}.py")
         variables = os.environ | {"PYTHONPATH": os.pathsep.join([folder, f"{folder}/models"]), "COLUMNS": "250"}
         run = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True)
     return re.search(r"^FAILED (.*)", run.stdout, re.M)[1] if run.returncode else None

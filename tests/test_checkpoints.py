@@ -46,6 +46,7 @@ def test_a_dense_checkpoint_continues_on_another_mesh(saved, mesh):
     assert_continues(saved, mesh)
 
 
+@pytest.mark.meshes
 def test_a_mixture_of_experts_continues_on_other_meshes(tmp_path):
     folder = write_model(tmp_path / "moe", TINY | DEEPSEEK | {"model_type": "deepseek_v3"})
     saved = save_in_a_window(jengine.load_model(folder, router_aux_loss_coef=0.2), tmp_path / "saved")

@@ -144,6 +144,7 @@ def test_the_sample_holds_every_pair_of_values():
     assert set().union(*map(pairs, SAMPLE)) == every_pair()
 
 
+@pytest.mark.meshes
 @pytest.mark.parametrize(
     "seed",
     sorted(DRAWS, key=lambda n: str((model_of(DRAWS[n]), DRAWS[n]["loss"]))),

@@ -116,6 +116,7 @@ def test_weights_are_cast_once_a_step_and_gathered_in_fp8(saved):
     assert {x.shape for x in gathered if x.dtype != jnp.float8_e4m3fn} == {(272, 32)}
 
 
+@pytest.mark.meshes
 @pytest.mark.parametrize("mesh", ELSEWHERE, ids=str)
 def test_a_checkpoint_continues_on_another_mesh_with_its_scales_and_open_maxima(saved, mesh):
     state = assert_continues(saved, mesh, FP8_FLIPS)
@@ -162,6 +163,7 @@ def test_a_recipe_or_a_model_that_fp8_cannot_serve_is_refused(tiny_folder, setti
         jengine.load_model(tiny_folder, pretrained=False, **{"fp8": "current"} | settings)
 
 
+@pytest.mark.meshes
 def test_lora_on_an_moe_trains_and_samples_alike_on_the_expert_axis_and_keeps_its_base_whole(tmp_path, caplog):
     caplog.set_level(logging.INFO)
     sizes = {"model_type": "deepseek_v3", "moe_intermediate_size": 16, "q_lora_rank": 16}

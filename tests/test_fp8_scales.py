@@ -71,7 +71,10 @@ def staged(tiny_folder):
     [
         {"recompute": "none"},
         pytest.param(None, id="pipeline x data", marks=pytest.mark.quick),
-        {"mesh": {"context": 2, "replica": 2, "expert": 2}, "experts": True, "recompute": "full"},
+        pytest.param(
+            {"mesh": {"context": 2, "replica": 2, "expert": 2}, "experts": True, "recompute": "full"},
+            marks=pytest.mark.meshes,
+        ),
     ],
     ids=str,
 )

@@ -31,7 +31,7 @@ def reference(engine, state, datums):
         pytest.param(
             {"data": 4, "replica": 2}, {"microbatch_tokens": 96, "recompute": "full"}, marks=pytest.mark.quick
         ),
-        ({"replica": 8}, {"microbatch_tokens": 128}),
+        pytest.param({"replica": 8}, {"microbatch_tokens": 128}, marks=pytest.mark.meshes),
         ({"data": 3, "replica": 2}, {"microbatch_tokens": 80}),
     ],
     ids=str,

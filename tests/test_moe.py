@@ -68,7 +68,7 @@ def each_alone(engine, state):
 @pytest.mark.parametrize(
     ("mesh", "settings"),
     [
-        ({"expert": 4, "data": 2}, {"recompute": "full"}),
+        pytest.param({"expert": 4, "data": 2}, {"recompute": "full"}, marks=pytest.mark.meshes),
         pytest.param({"expert": 2, "pipeline": 2, "context": 2}, {}, marks=pytest.mark.quick),
     ],
     ids=str,
@@ -94,6 +94,7 @@ def test_gradients_router_losses_and_counts_match_one_datum_at_a_time(plain, ref
         state = engine.discard_gradients(state)
 
 
+@pytest.mark.meshes
 def test_router_losses_keep_their_strength_under_any_denominator_and_split(one_layer, tmp_path):
     engine = make_engine(jengine.load_model(one_layer, **LOSSES), optax.sgd(0.1), donate=False, microbatch_tokens=64)
     start = engine.init()

@@ -37,7 +37,7 @@ LAYOUTS = [
 
 @pytest.mark.parametrize(
     ("seed", "mesh", "settings"),
-    [pytest.param(n, *layout, marks=[pytest.mark.quick] * (n == 3)) for n, layout in enumerate(LAYOUTS)],
+    [pytest.param(n, *x, marks=pytest.mark.quick if n == 3 else pytest.mark.meshes) for n, x in enumerate(LAYOUTS)],
     ids=str,
 )
 def test_random_datums_match_one_device_running_one_at_a_time(deep, plain, seed, mesh, settings):

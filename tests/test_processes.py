@@ -77,6 +77,7 @@ def job(saved, tmp_path_factory):
 ALL_DATUMS = [datum for call in calls() for own in call for datum in own]
 
 
+@pytest.mark.meshes
 @pytest.mark.parametrize("axis", MESHES)
 def test_two_processes_match_one_whichever_axis_crosses_them(job, engine, state, axis):
     gradients, _, _ = one_at_a_time(engine, state, ALL_DATUMS, mixed_loss)
@@ -88,6 +89,7 @@ def test_two_processes_match_one_whichever_axis_crosses_them(job, engine, state,
             assert_outputs_match(outputs, call[own], expected)
 
 
+@pytest.mark.meshes
 @pytest.mark.parametrize(
     ("case", "message"),
     [
@@ -105,10 +107,12 @@ def test_a_mistake_on_one_process_raises_on_both(job, case, message):
     assert first == second and first.startswith(message)
 
 
+@pytest.mark.meshes
 def test_a_one_token_datum_takes_its_layout_from_the_other_process(job):
     assert [found["shapes"]["reward"] for found in job[1]] == [(85, 2, 48)] * 2
 
 
+@pytest.mark.meshes
 def test_the_window_survives_mistakes_a_checkpoint_and_a_users_jit(job, model, engine, state):
     folder, found = job
     gradients, before = one_at_a_time(engine, state, ALL_DATUMS, mixed_loss)[0], engine.weights(state)
