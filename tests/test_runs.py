@@ -219,7 +219,7 @@ def test_weights_from_starts_a_new_run_from_anothers_weights(run, unbroken, tmp_
 def test_a_key_that_has_no_effect_is_reported(settings, caplog):
     unused = {"train.eval_every": 2, "train.dpo_beta": 0.5, "data.max_pixels": 999}
     for given in ({}, unused):
-        setup.load_inputs(load_config(settings | given), make_mesh())
+        setup.load_inputs(load_config(load_config(settings | given)), make_mesh())  # Twice, as the command does.
         assert [key for key in unused if f"{key} has no effect" in caplog.text] == list(given)
 
 

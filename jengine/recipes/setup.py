@@ -19,7 +19,7 @@ from jengine.parallel.group import Group
 from jengine.parallel.launch import initialize_distributed
 from jengine.parallel.layout import check_layout
 from jengine.parallel.mesh import check_mesh, make_mesh
-from jengine.recipes.config.schema import Config, ModelConfig
+from jengine.recipes.config.schema import Config, ModelConfig, TrainConfig
 from jengine.recipes.feed import Feed, check_files
 
 logger = logging.getLogger(__name__)
@@ -70,7 +70,7 @@ def _check_keep_best(config: Config) -> None:
 def _warn_of_unused_keys(config: Config, model: Model, feed: Feed) -> None:
     for key, unused, lack in (
         ("train.eval_every", config.train.eval_every and not config.data.eval, "data.eval"),
-        ("train.dpo_beta", "dpo_beta" in config.train.model_fields_set and not feed.pairs, "preference pairs"),
+        ("train.dpo_beta", config.train.dpo_beta != TrainConfig().dpo_beta and not feed.pairs, "preference pairs"),
         ("data.max_pixels", config.data.max_pixels and not model.architecture.media, "a model that takes images"),
     ):
         if unused:
