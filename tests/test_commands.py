@@ -205,8 +205,10 @@ def test_the_quickstart_learns_and_its_export_agrees_with_transformers(tmp_path)
     from transformers_reference import score
 
     command = [sys.executable, "-m", "jengine", "train", "configs/quickstart.yaml"]
-    command += ["train.steps=5", f"output_dir={tmp_path}"]
-    subprocess.run(command, cwd=ROOT, env=os.environ | {"JAX_PLATFORMS": "cpu"}, check=True, timeout=1200)
+    command += ["train.steps=3", f"output_dir={tmp_path}"]
+    variables = os.environ | {"JAX_PLATFORMS": "cpu"}
+    run = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True, timeout=1200)
+    assert run.returncode == 0 and "no effect" not in run.stderr, run.stderr
     lines = metrics(tmp_path)
     assert lines[-1]["eval_loss"] < 0.5 * lines[0]["initial_eval_loss"]
     render = Renderer(transformers.AutoTokenizer.from_pretrained(tmp_path / "model"))

@@ -100,7 +100,7 @@ def test_activation_memory_is_flat_from_4_to_64_micro_batches(model):
     assert many < 1.01 * few
 
 
-@pytest.mark.slow
+@pytest.mark.meshes
 @pytest.mark.parametrize("strategy", ["all_to_all", "all_gather"])
 def test_activation_memory_falls_with_the_context_size(tiny_folder, strategy):
     sizes = {"num_hidden_layers": 6, "hidden_size": 64, "intermediate_size": 224}

@@ -195,7 +195,7 @@ def test_verify_passes_a_sound_layout(verify_words, capsys):
     assert differences(text).keys() == {"loss", "outputs", "gradients"} and max(differences(text).values()) < 1e-5
 
 
-@pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.meshes)])
 def test_verify_fails_a_layout_that_loses_a_sum_and_names_a_tensor(verify_words, capsys, monkeypatch, dtype):
     monkeypatch.setattr(fsdp, "close_sum", lambda gradient, *_: gradient)
     assert main([*verify_words, f"model.dtype={dtype}"]) == 1

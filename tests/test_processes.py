@@ -14,7 +14,6 @@ import pytest
 from safetensors.numpy import load_file
 
 import jengine
-import quick_compile
 import vision_worker
 from mixed import assert_outputs_match, mixed_loss
 from process_worker import MESHES, calls
@@ -31,6 +30,8 @@ from support import (
     write_tokenizer,
 )
 from vision_support import TINY_QWEN3_VL
+
+pytestmark = pytest.mark.meshes
 
 
 def run_two(folder, command, variables=lambda address, own: {}):
@@ -77,7 +78,6 @@ def job(saved, tmp_path_factory):
 ALL_DATUMS = [datum for call in calls() for own in call for datum in own]
 
 
-@pytest.mark.meshes
 @pytest.mark.parametrize("axis", MESHES)
 def test_two_processes_match_one_whichever_axis_crosses_them(job, engine, state, axis):
     gradients, _, _ = one_at_a_time(engine, state, ALL_DATUMS, mixed_loss)
@@ -89,7 +89,6 @@ def test_two_processes_match_one_whichever_axis_crosses_them(job, engine, state,
             assert_outputs_match(outputs, call[own], expected)
 
 
-@pytest.mark.meshes
 @pytest.mark.parametrize(
     ("case", "message"),
     [
@@ -107,12 +106,10 @@ def test_a_mistake_on_one_process_raises_on_both(job, case, message):
     assert first == second and first.startswith(message)
 
 
-@pytest.mark.meshes
 def test_a_one_token_datum_takes_its_layout_from_the_other_process(job):
     assert [found["shapes"]["reward"] for found in job[1]] == [(85, 2, 48)] * 2
 
 
-@pytest.mark.meshes
 def test_the_window_survives_mistakes_a_checkpoint_and_a_users_jit(job, model, engine, state):
     folder, found = job
     gradients, before = one_at_a_time(engine, state, ALL_DATUMS, mixed_loss)[0], engine.weights(state)
@@ -139,9 +136,7 @@ def command(name, settings):
     return ["-m", "jengine", name, *(f"{key}={value}" for key, value in settings.items())]
 
 
-@pytest.mark.slow
-def test_dpo_with_lora_on_experts_that_cross_the_processes_matches_one_process(tmp_path, monkeypatch):
-    monkeypatch.setenv("XLA_FLAGS", quick_compile.FLAGS)
+def test_dpo_with_lora_on_experts_that_cross_the_processes_matches_one_process(tmp_path):
     config = TINY | DEEPSEEK | {"model_type": "deepseek_v3", "num_hidden_layers": 1, "first_k_dense_replace": 0}
     folder = write_tokenizer(write_config(tmp_path / "moe", config))
     rows = write_rows(
@@ -164,9 +159,7 @@ def test_dpo_with_lora_on_experts_that_cross_the_processes_matches_one_process(t
     assert json.loads(two[-1])["eval_loss"] == pytest.approx(json.loads(one[-1])["eval_loss"], rel=1e-4)
 
 
-@pytest.mark.slow
-def test_a_process_without_images_matches_one_whichever_axis_crosses_them(tmp_path, monkeypatch):
-    monkeypatch.setenv("XLA_FLAGS", quick_compile.FLAGS)
+def test_a_process_without_images_matches_one_whichever_axis_crosses_them(tmp_path):
     folder, worker = write_config(tmp_path / "model", TINY_QWEN3_VL), Path(vision_worker.__file__)
     statuses, logs = run_two(tmp_path, lambda address, own: [worker, folder, address, own])
     assert statuses == [0, 0], "\n".join(logs)
@@ -187,9 +180,7 @@ def test_a_process_without_images_matches_one_whichever_axis_crosses_them(tmp_pa
     )
 
 
-@pytest.mark.slow
-def test_verify_passes_on_two_processes_and_one_of_them_says_so(settings, tmp_path, monkeypatch):
-    monkeypatch.setenv("XLA_FLAGS", quick_compile.FLAGS)
+def test_verify_passes_on_two_processes_and_one_of_them_says_so(settings, tmp_path):
     statuses, logs = run_two(tmp_path, lambda *own: command("verify", settings | {"mesh.pipeline": 2}) + flags(*own))
     assert statuses == [0, 0], "\n".join(logs)
     assert ["PASSED" in log for log in logs] == [True, False]

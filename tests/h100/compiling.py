@@ -6,6 +6,7 @@ The compiler's memory figures leave out cuDNN's workspace, which only a real car
 import collections
 import importlib.util
 import math
+import os
 import re
 from pathlib import Path
 
@@ -20,6 +21,11 @@ MARKS = [
 CONFIGS = Path(__file__).parents[2] / "configs"
 # What JAX takes of an 80 GB card by default.
 USABLE_GIB = 0.75 * 79.1
+
+
+def cut(config, **fewer):
+    """The config with fewer layers, as each takes seconds to compile. JENGINE_ALL_LAYERS=1 keeps them all."""
+    return config if "JENGINE_ALL_LAYERS" in os.environ else config | fewer
 
 
 def cards(count):
@@ -55,4 +61,5 @@ def compile_verb(engine, datums, verb):
     total = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
     gib = (total + memory.temp_size_in_bytes) / 2**30
     print(f"{verb}: {gib:.1f} GiB a device")
-    return compiled.as_text(), gib
+    # Each call of a Mosaic kernel holds its code, which would make the text slow to search.
+    return re.sub(r"backend_config=\{kernel_hash .*", "", compiled.as_text()), gib

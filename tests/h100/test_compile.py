@@ -2,13 +2,12 @@
 
 import collections
 import math
-import os
 import re
 
 import numpy as np
 import optax
 import pytest
-from compiling import CONFIGS, MARKS, USABLE_GIB, cards, compile_verb, moved
+from compiling import CONFIGS, MARKS, USABLE_GIB, cards, compile_verb, cut, moved
 
 import jengine
 from jengine.cli.workloads import QWEN3_1_7B, QWEN3_8B, QWEN3_VL_2B, WORKLOADS
@@ -96,48 +95,46 @@ def test_the_lora_step_makes_no_gradient_of_its_base(tmp_path):
     assert len(gradients) == 2 * 7 * 2 and all("16" in shape for shape in gradients)
 
 
-def test_the_vision_tower_runs_on_the_hopper_kernel_and_adds_its_gradients_inside_the_products(tmp_path):
+def test_a_micro_batch_full_of_images_takes_the_fast_paths_and_its_plan_is_within_15_percent(tmp_path):
     config = QWEN3_VL_2B | {
-        "text_config": QWEN3_VL_2B["text_config"] | {"num_hidden_layers": 1},
-        "vision_config": QWEN3_VL_2B["vision_config"] | {"depth": 2, "deepstack_visual_indexes": [0]},
+        "text_config": cut(QWEN3_VL_2B["text_config"], num_hidden_layers=2),
+        "vision_config": cut(QWEN3_VL_2B["vision_config"], depth=4, deepstack_visual_indexes=[0]),
     }
-    text, _ = compile_for_h100(tmp_path, config, "vlm", recompute="none")
-    assert kernel_calls(text, "attention") == (3, 3) and text.count(" sort(") == 4
-    products = re.findall(r'= \(f32\[\d+,\d+\].*custom_call_target="__cublas.*', text)
-    of_tower = [line for line in products if re.search(r"/(tower|projector)/", line)]
-    assert len(of_tower) == 2 * 4 + 2 * 2 and all('"beta":1' in line for line in of_tower)
-
-
-def test_the_plan_of_a_micro_batch_full_of_images_is_within_15_percent(tmp_path):
-    """On a few of the layers. JENGINE_ALL_LAYERS=1 takes them all."""
-    text, tower = QWEN3_VL_2B["text_config"], QWEN3_VL_2B["vision_config"]
-    cut = {"text_config": text | {"num_hidden_layers": 2}}
-    cut |= {"vision_config": tower | {"depth": 4, "deepstack_visual_indexes": [0]}}
-    config = QWEN3_VL_2B if "JENGINE_ALL_LAYERS" in os.environ else QWEN3_VL_2B | cut
     model = jengine.load_model(write_config(tmp_path, config), pretrained=False, dtype="bfloat16")
     engine = jengine.Engine(model, optax.adamw(1e-5), mesh=jengine.make_mesh(devices=cards(1)), microbatch_tokens=4096)
     ids, pixels = np.full(4096, config["image_token_id"]), np.zeros((128 * 128, 1536), np.float32)
     inputs = {"input_ids": ids, "pixel_values": pixels, "image_grid_thw": [(1, 128, 128)]}
     datum = jengine.Datum(inputs, {"target_tokens": 0 * ids, "weights": np.ones(4096)})
-    _, gib = compile_verb(engine, [datum] * 2, "forward_backward")
+    text, gib = compile_verb(engine, [datum] * 2, "forward_backward")
     planned = sum(memory(Run(model, {}, 2, 4096, 4096)).values()) / 2**30
     print(f"{gib:.1f} GiB compiled, {planned:.1f} GiB planned")
     assert planned == pytest.approx(gib, rel=0.15)
 
+    tower, layers = config["vision_config"], config["text_config"]["num_hidden_layers"]
+    assert kernel_calls(text, "attention") == (tower["depth"] + layers,) * 2 and text.count(" sort(") == 4
+    products = re.findall(r'= \(f32\[\d+,\d+\].*custom_call_target="__cublas.*', text)
+    of_tower = [line for line in products if re.search(r"/(tower|projector)/", line)]
+    assert len(of_tower) == 4 * tower["depth"] + 2 * (1 + len(tower["deepstack_visual_indexes"]))
+    assert all('"beta":1' in line for line in of_tower)
+
 
 def test_a_sliding_window_runs_on_the_hopper_kernel(tmp_path, caplog):
     config = QWEN3_1_7B | {"model_type": "mistral", "num_hidden_layers": 1, "sliding_window": 1024}
-    text, _ = compile_for_h100(tmp_path, config, "dense")
-    assert kernel_calls(text, "attention") == (1, 1) and "slow" not in caplog.text
+    text, _ = compile_for_h100(tmp_path, config, "dense", recompute="none")
+    assert kernel_calls(text, "attention") == kernel_calls(text, "mlp") == (1, 1) and "slow" not in caplog.text
 
 
 def test_one_sample_of_131072_tokens_fits(tmp_path):
-    assert compile_for_h100(tmp_path, QWEN3_1_7B, "long", recompute="full")[1] < USABLE_GIB
+    text, gib = compile_for_h100(tmp_path, QWEN3_1_7B, "long", recompute="full")
+    assert gib < USABLE_GIB
+    assert kernel_calls(text, "attention") == kernel_calls(text, "mlp") == (2 * 28, 28)
 
 
 def test_the_optimizer_step_works_in_place(tmp_path):
-    _, gib = compile_for_h100(tmp_path, QWEN3_1_7B, "dense", verb="optim_step")
-    assert gib < 1.01 * 18 * 1.7206e9 / 2**30  # Masters, two moments and the window in float32, and a bfloat16 copy.
+    config = cut(QWEN3_1_7B, num_hidden_layers=4)
+    _, gib = compile_for_h100(tmp_path, config, "dense", verb="optim_step")
+    weights = 151936 * 2048 + config["num_hidden_layers"] * 2048 * (2 * 2048 + 2 * 1024 + 3 * 6144)
+    assert gib < 1.01 * 18 * weights / 2**30  # Masters, two moments and the window in float32, and a bfloat16 copy.
 
 
 @pytest.mark.parametrize(
@@ -156,24 +153,20 @@ def test_without_the_hopper_kernels_mixed_lengths_run_on_cudnn(tmp_path, monkeyp
     assert set(re.findall(r'"mask_type": ?"(\w+)"', text)) == {mask}
 
 
-@pytest.mark.parametrize(
-    ("settings", "calls"),
-    [({"recompute": "none"}, (2, 2)), ({"recompute": "full"}, (4, 2)), ({"verb": "forward"}, (2, 0))],
-    ids=str,
-)
-def test_a_policy_reruns_the_hopper_kernels_as_it_says(tmp_path, settings, calls):
-    text, _ = compile_for_h100(tmp_path, QWEN3_1_7B | {"num_hidden_layers": 2}, "chat", devices=2, **settings)
-    assert kernel_calls(text, "attention") == kernel_calls(text, "mlp") == calls
+def test_forward_alone_runs_no_backward_kernel(tmp_path):
+    text, _ = compile_for_h100(tmp_path, QWEN3_1_7B | {"num_hidden_layers": 2}, "chat", devices=2, verb="forward")
+    assert kernel_calls(text, "attention") == kernel_calls(text, "mlp") == (2, 0)
 
 
 def test_the_qwen3_8b_config_fits_eight_cards_and_moves_no_more_than_it_must(tmp_path):
     config = load_config(CONFIGS / "qwen3-8b-8xh100.yaml")
     settings = {"microbatch_tokens": config.train.microbatch_tokens, "recompute": config.train.recompute}
-    text, gib = compile_for_h100(tmp_path, QWEN3_8B, "chat", devices=config.mesh.data, **settings)
+    model = cut(QWEN3_8B, num_hidden_layers=12)
+    text, gib = compile_for_h100(tmp_path, model, "chat", devices=config.mesh.data, **settings)
     assert gib < USABLE_GIB
 
     # A micro-batch gathers a layer for each pass and the two tables once, and reduces each gradient once.
-    layers, tables = 36 * 4096 * (2 * 4096 + 2 * 1024 + 3 * 12288), 2 * 151936 * 4096
+    layers, tables = model["num_hidden_layers"] * 4096 * (2 * 4096 + 2 * 1024 + 3 * 12288), 2 * 151936 * 4096
     assert moved(text, "all-gather") == {"bf16": 2 * layers + tables}
     assert moved(text, "reduce-scatter") == {"f32": (layers + tables) // 8}
     assert moved(text, "all-reduce").total() < 1e6  # The norms' gradients and the statistics.

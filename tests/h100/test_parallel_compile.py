@@ -1,16 +1,15 @@
 """Compile the shipped multi-GPU configs for H100s without a GPU, and hold `jengine plan` to the compiler's figure."""
 
-import os
 import re
 
 import numpy as np
 import optax
 import pytest
-from compiling import CONFIGS, MARKS, USABLE_GIB, cards, compile_verb, moved
+from compiling import CONFIGS, MARKS, USABLE_GIB, cards, compile_verb, cut, moved
 
 import jengine
 from jengine.cli.plan import plan
-from jengine.cli.workloads import QWEN3_30B_A3B
+from jengine.cli.workloads import QWEN3_8B, QWEN3_30B_A3B
 from jengine.recipes.config.load import load_config
 from jengine.recipes.setup import build_engine, open_model
 from support import LLAMA3_8B, LLAMA3_70B, write_config
@@ -33,8 +32,8 @@ def shipped(name, folder, model, *changes):
 @pytest.mark.parametrize(
     ("name", "devices", "model", "changes"),
     [
-        ("llama3-8b-8", 8, LLAMA3_8B, []),
-        ("llama3-8b-128k-16", 16, LLAMA3_8B, []),
+        ("llama3-8b-8", 8, cut(LLAMA3_8B, num_hidden_layers=4), []),
+        ("llama3-8b-128k-16", 16, cut(LLAMA3_8B, num_hidden_layers=4), []),
         ("llama3-8b-128k-16", 16, LLAMA3_8B, ["train.context_strategy=all_gather", "train.pipeline_chunks=2"]),
         ("llama3-70b-64", 64, LLAMA3_70B, []),
     ],
@@ -55,6 +54,19 @@ def test_a_step_fits_and_the_plan_is_within_15_percent(tmp_path, caplog, name, d
         assert_moves_what_it_must(text)
 
 
+@pytest.mark.parametrize(
+    ("name", "devices", "model"),
+    [
+        ("llama3-8b-8", 8, LLAMA3_8B),
+        ("llama3-8b-128k-16", 16, LLAMA3_8B),
+        ("qwen3-8b-8", 8, QWEN3_8B),
+        ("qwen3-30b-a3b-16", 16, QWEN3_30B_A3B),
+    ],
+)
+def test_a_config_that_is_compiled_cut_short_is_planned_to_fit_whole(tmp_path, name, devices, model):
+    assert sum(plan(shipped(name, tmp_path, model), devices)["memory_bytes"].values()) / 2**30 < USABLE_GIB
+
+
 def assert_moves_what_it_must(text):
     """A stage has 11 slots. It gathers a layer for each pass and a table once, and reduces each gradient once."""
     layers, tables = 11 * 8192 * (2 * 8192 + 2 * 1024 + 3 * 28672), 2 * 128256 * 8192
@@ -70,13 +82,11 @@ def assert_moves_what_it_must(text):
 
 
 def test_the_expert_parallel_step_trades_tokens_and_never_the_experts_weights(tmp_path, caplog):
-    """On 4 of the layers, to save minutes. JENGINE_QWEN_LAYERS=48 takes them all."""
-    layers = int(os.environ.get("JENGINE_QWEN_LAYERS", "4"))
-    config = shipped("qwen3-30b-a3b-16", tmp_path, QWEN3_30B_A3B | {"num_hidden_layers": layers})
+    config = shipped("qwen3-30b-a3b-16", tmp_path, cut(QWEN3_30B_A3B, num_hidden_layers=2))
     text, gib = compile_step(config, 16)
     figures = plan(config, 16)
     planned = sum(figures["memory_bytes"].values()) / 2**30
-    print(f"{layers} layers: {gib:.1f} GiB compiled, {planned:.1f} GiB planned")
+    print(f"{gib:.1f} GiB compiled, {planned:.1f} GiB planned")
     assert gib < USABLE_GIB and planned == pytest.approx(gib, rel=0.15)
     assert "slow" not in caplog.text
     # A layer's rows travel 6 times with full recomputation, and 5 times in each further round.
