@@ -65,6 +65,7 @@ def outside_package(tmp_path, monkeypatch):
     shutil.rmtree(about)
 
 
+@pytest.mark.meshes
 def test_the_outside_family_passes_its_check(outside_package, monkeypatch, capsys):
     """On one of the meshes. JENGINE_EVERY_MESH=1 takes them all."""
     every_mesh, found = testing._every_mesh, []

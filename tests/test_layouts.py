@@ -62,6 +62,7 @@ def test_skipping_unweighted_tokens_in_the_head_changes_no_gradient(model, datum
     assert result.outputs == []
 
 
+@pytest.mark.meshes
 def test_bfloat16_stays_within_its_documented_tolerance(tiny_folder, datums, reference):
     model = jengine.load_model(tiny_folder, pretrained=False, dtype="bfloat16")
     found = []
@@ -90,6 +91,7 @@ def test_editing_a_packed_neighbour_leaves_a_sample_unchanged(engine, state):
     [optax.adamw(1e-2, eps=1e-3), optax.lamb(1e-2, eps=1e-3), optax.adafactor(1e-2, min_dim_size_to_factor=16)],
     ids=["adamw", "lamb", "adafactor"],
 )
+@pytest.mark.meshes
 def test_optimizers_that_look_at_whole_tensors_agree_across_meshes(model, datums, optimizer):
     weights = []
     for mesh in ({}, {"data": 4, "replica": 2}):
@@ -101,6 +103,7 @@ def test_optimizers_that_look_at_whole_tensors_agree_across_meshes(model, datums
     assert_matches(*weights)
 
 
+@pytest.mark.meshes
 def test_fifty_random_calls_compile_at_most_eight_programs(tiny_folder, tmp_path):
     sizes = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 2}
     model = jengine.load_model(tiny_folder, pretrained=False, vocab_size=8, hidden_size=8, intermediate_size=8, **sizes)

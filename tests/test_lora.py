@@ -90,6 +90,7 @@ def test_an_imported_adapter_its_gradients_and_its_trained_exports_match_peft(ba
             export(tmp_path / folder, engine, state)
 
 
+@pytest.mark.meshes
 def test_gradients_match_on_pipeline_context_and_data_and_a_checkpoint_holds_no_base(base, plain, tmp_path):
     engine = make_engine(plain[0].model, optax.adamw(0.01), {"pipeline": 2, "context": 2, "data": 2})
     state, result = engine.forward_backward(engine.init(), DATUMS)

@@ -54,7 +54,7 @@ def counting(model):
     ("mesh", "recompute"),
     [
         ({}, "none"),
-        ({"data": 2, "replica": 2}, "full"),
+        pytest.param({"data": 2, "replica": 2}, "full", marks=pytest.mark.meshes),
         pytest.param({"pipeline": 3, "context": 2}, "selective", marks=pytest.mark.quick),
     ],
 )

@@ -68,11 +68,12 @@ def each_alone(engine, state):
 @pytest.mark.parametrize(
     ("mesh", "settings"),
     [
-        pytest.param({"expert": 4, "data": 2}, {"recompute": "full"}, marks=pytest.mark.meshes),
+        ({"expert": 4, "data": 2}, {"recompute": "full"}),
         pytest.param({"expert": 2, "pipeline": 2, "context": 2}, {}, marks=pytest.mark.quick),
     ],
     ids=str,
 )
+@pytest.mark.meshes
 def test_gradients_router_losses_and_counts_match_one_datum_at_a_time(plain, reference, mesh, settings):
     datums, gradients, loss, outputs, infos = reference
     engine = make_engine(plain[0].model, mesh=mesh, microbatch_tokens=128, **settings)
@@ -145,6 +146,7 @@ def with_routes(datum, routes):
     return dataclasses.replace(datum, model_inputs=datum.model_inputs | {"routed_experts": routes})
 
 
+@pytest.mark.meshes
 def test_recorded_routes_are_replayed_under_packing_pipeline_context_and_recomputation(plain, reference):
     (engine, state), (datums, *_, infos), rng = plain, reference, np.random.default_rng(0)
     routes = [rng.random((n, 2, 8)).argsort(axis=2)[:, :, :3] for n in LENGTHS]

@@ -37,9 +37,10 @@ LAYOUTS = [
 
 @pytest.mark.parametrize(
     ("seed", "mesh", "settings"),
-    [pytest.param(n, *x, marks=pytest.mark.quick if n == 3 else pytest.mark.meshes) for n, x in enumerate(LAYOUTS)],
+    [pytest.param(n, *x, marks=pytest.mark.quick if n == 3 else ()) for n, x in enumerate(LAYOUTS)],
     ids=str,
 )
+@pytest.mark.meshes
 def test_random_datums_match_one_device_running_one_at_a_time(deep, plain, seed, mesh, settings):
     rng = np.random.default_rng(seed)
     tokens = int(rng.integers(70, 97))
@@ -61,6 +62,7 @@ def test_random_datums_match_one_device_running_one_at_a_time(deep, plain, seed,
         state = engine.discard_gradients(state)
 
 
+@pytest.mark.meshes
 def test_a_tied_model_trains_as_on_one_device_and_its_checkpoint_opens_there(tiny_folder, model, tmp_path):
     datums, optimizer = random_datums(0, [9, 30, 17, 4, 25]), optax.adamw(1e-2, eps=1e-3)
     engines = [

@@ -76,6 +76,7 @@ def test_the_real_smolvlm_matches_transformers():
     assert_agrees_with_transformers(make_engine(jengine.load_model(name)), datums, change=in_float64)
 
 
+@pytest.mark.meshes
 def test_a_packed_mix_matches_one_datum_at_a_time(alone, expected):
     engine = make_engine(alone.model, mesh={"pipeline": 2, "context": 2, "data": 2}, microbatch_tokens=48)
     state, result = engine.forward_backward(engine.init(), DATUMS)
@@ -106,6 +107,7 @@ def test_text_alone_gives_the_tower_a_gradient_of_exactly_zero(alone, like):
     assert result.info["step_consumed_img_tokens"] == 0 and bool(batch.patches) == like
 
 
+@pytest.mark.meshes
 def test_calls_with_and_without_images_share_a_window_and_a_checkpoint(alone, expected, tmp_path):
     state = alone.init()
     for datums in (DATUMS[:1], DATUMS[1:3]):
