@@ -242,7 +242,7 @@ def test_a_gpu_gets_cudnn_or_is_told_why_not(monkeypatch, caplog, change, reason
     monkeypatch.setattr(attention.jax, "__version_info__", case["version"])
     device = types.SimpleNamespace(platform="gpu", compute_capability=case["capability"], device_kind="a card")
     chosen = choose_attention(device, jnp.dtype(case["dtype"]), case["width"], packing=case["packing"])
-    assert chosen is (BLOCKWISE_GPU if reason else CUDNN)
+    assert chosen == (BLOCKWISE_GPU if reason else CUDNN if case["packing"] else CUDNN.without_packing())
     assert reason in caplog.text if reason else not caplog.text
 
 

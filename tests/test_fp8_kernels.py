@@ -128,4 +128,5 @@ def test_transformer_engine_is_refused_with_what_is_missing(tiny_folder, monkeyp
     refused("needs jengine's te extra")
     with pytest.raises(jengine.ConfigError, match="kernels='te' runs attention on cuDNN, and .* from Hopper on"):
         choose_attention(card, jnp.dtype("bfloat16"), 128, packing=True, kernels="te")
-    assert choose_attention(card, jnp.dtype("bfloat16"), 128, packing=False, kernels="te") is TRANSFORMER_ENGINE
+    chosen = choose_attention(card, jnp.dtype("bfloat16"), 128, packing=False, kernels="te")
+    assert chosen == TRANSFORMER_ENGINE.without_packing()

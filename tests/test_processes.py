@@ -14,6 +14,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import jengine
+import planted_kernels
 import vision_worker
 from mixed import assert_outputs_match, mixed_loss
 from process_worker import MESHES, calls
@@ -184,3 +185,19 @@ def test_verify_passes_on_two_processes_and_one_of_them_says_so(settings, tmp_pa
     statuses, logs = run_two(tmp_path, lambda *own: command("verify", settings | {"mesh.pipeline": 2}) + flags(*own))
     assert statuses == [0, 0], "\n".join(logs)
     assert ["PASSED" in log for log in logs] == [True, False]
+
+
+def test_a_kernel_that_is_wrong_on_one_process_gives_way_on_both(tiny_folder, tmp_path):
+    def variables(address, own):
+        launch = {"JAX_COORDINATOR_ADDRESS": address, "JAX_NUM_PROCESSES": "2", "JAX_PROCESS_ID": str(own)}
+        return launch | {"JAX_NUM_CPU_DEVICES": "1", "XDG_CACHE_HOME": str(tmp_path / f"cache-{own}")}
+
+    statuses, logs = run_two(tmp_path, lambda *_: [planted_kernels.__file__, tiny_folder, tmp_path], variables)
+    assert statuses == [0, 0], logs
+    assert "hopper-mlp at 32 x 45 gives way to its slower portable twin: on process 1, the gradient" in logs[0]
+    engine = make_engine(jengine.load_model(tiny_folder, pretrained=False, **planted_kernels.SIZES))
+    expected = engine.gradients(engine.forward_backward(engine.init(), planted_kernels.DATUMS)[0])
+    for own in range(2):
+        kernels, gradients = pickle.loads((tmp_path / f"{own}.pickle").read_bytes())
+        assert kernels == {"norm"}
+        assert_matches(gradients, expected, 0.03)

@@ -95,7 +95,20 @@ def fill(roster: Roster, arrangement: Arrangement, planner: Planner, like: Batch
     for index, where in starts.items():
         if index in samples and (media := samples[index].media) is not None:
             writer.add(*where, media)
-    tokens = dataclasses.replace(tokens, media_rows=writer.rows, position_shifts=writer.position_shifts)
+    return _with_media(batch, writer)
+
+
+def with_blank_patches(batch: Batch, planner: Planner) -> Batch:
+    """For a model that has an encoder, the batch with some patches of padding, so that a trace goes through it."""
+    if planner.media is None:
+        return batch
+    capacity, shards, tokens = batch.tokens.input_ids.shape
+    patches = 16 * planner.multiple * planner.media.merge
+    return _with_media(batch, MediaWriter(planner.media, (capacity, shards), tokens, patches, planner.stages))
+
+
+def _with_media(batch: Batch, writer: MediaWriter) -> Batch:
+    tokens = dataclasses.replace(batch.tokens, media_rows=writer.rows, position_shifts=writer.position_shifts)
     return dataclasses.replace(batch, tokens=tokens, patches=writer.arrays(), patch_spans=writer.spans)
 
 

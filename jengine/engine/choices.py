@@ -2,6 +2,8 @@
 
 import logging
 
+from jengine.kernels.attention import BLOCKWISE_GPU
+from jengine.kernels.gate import Verdicts, judged_by
 from jengine.model import Model
 from jengine.parallel.context import ContextSplit
 from jengine.parallel.layout import WeightLayout
@@ -10,12 +12,16 @@ from jengine.parallel.mesh import WEIGHT_AXES, axes_across_nodes, describe, weig
 logger = logging.getLogger(__name__)
 
 
-def log_choices(model: Model, layout: WeightLayout, split: ContextSplit, recompute: str, tokens: int) -> None:
+def log_choices(
+    model: Model, layout: WeightLayout, split: ContextSplit, recompute: str, tokens: int, verdicts: Verdicts | None
+) -> None:
     mesh, device = layout.mesh, layout.mesh.devices.flat[0]
+    refused = verdicts is not None and any(use.kernel == split.kernel.check_name for use in verdicts.failed)
+    attention = BLOCKWISE_GPU if refused else split.kernel
     logger.info(
         "%s on %d x %s (%s): %s, %s attention%s, %s recomputation, %d tokens a micro-batch",
         *(model.name, mesh.size, device.device_kind, describe(mesh.shape), model.dtype),
-        *(split.kernel.name, f" by {split.strategy}" * (split.shards > 1), recompute, tokens),
+        *(attention.name, f" by {split.strategy}" * (split.shards > 1), recompute, tokens),
     )
     if layout.stages > 1:
         logger.info("layers a %s: %s", "stage" if layout.chunks == 1 else "chunk", layout.counts)
@@ -26,8 +32,9 @@ def log_choices(model: Model, layout: WeightLayout, split: ContextSplit, recompu
         )
     for warning in model.architecture.warnings:
         logger.warning("%s", warning)
-    for log in model.architecture.logs:
-        log(device, model.dtype, split.kernel)
+    with judged_by(verdicts):
+        for log in model.architecture.logs:
+            log(device, model.dtype, attention)
     for axis in axes_across_nodes(mesh):
         logger.warning("the %s axis talks in every layer, and here it crosses nodes", axis)
     if weight_shards(mesh) > 1 and (share := layout.unsplit_share()) > 0.1:

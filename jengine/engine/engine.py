@@ -11,11 +11,9 @@ import optax
 from jax.sharding import Mesh
 
 from jengine.batching.batch import Batch
-from jengine.batching.collate import collate
-from jengine.batching.samples import Accepted, check_datums
 from jengine.batching.shapes import Planner
 from jengine.datum import Datum
-from jengine.engine import custom, lifecycle
+from jengine.engine import custom, first_use, lifecycle
 from jengine.engine.choices import log_choices
 from jengine.engine.lifecycle import MAX_PLANNED_CALLS, Ledger
 from jengine.engine.programs import Programs
@@ -98,15 +96,15 @@ class Engine:
             layout.stages,
             architecture.media and architecture.media.in_type(model.dtype),
         )
-        totals = step.abstract_totals(collate(check_datums([Datum.from_tokens([0, 0])], Accepted(1)), planner))
-        self._programs = Programs(step, chain, totals, self._options, donate)
+        totals, verdicts = first_use.probe(step, planner, group)
+        self._programs = Programs(step, chain, totals, self._options, verdicts, donate)
         if budget is None and (limit := platform.memory_limit(mesh)):
             run = Run(model, mesh.shape, 1, 1, None, recompute, layout.chunks, split.strategy, sizes.microbatch_tokens)
             run = with_fitting_tokens(run, min(group.gather(lambda: limit)), moments=self._programs.moments)
             planner = dataclasses.replace(planner, default_tokens=run.default_tokens * split.shards)
         self._collator, self._group = Collator(mesh, group, planner, architecture.accepted), group
         self._throttle = platform.Throttle(mesh)
-        log_choices(model, layout, split, recompute, budget or planner.default_tokens)
+        log_choices(model, layout, split, recompute, budget or planner.default_tokens, verdicts)
 
     @property
     def model(self) -> Model:
@@ -127,7 +125,7 @@ class Engine:
         read = functools.partial(initial_tensor, self._model, layout, as_key(key))
         params = {name: read(name) for name in layout.masters if not layout.tensors[name].derived}
         fixed = fixed_view(layout, read)
-        params |= derived_tensors(self._model, layout, params, fixed)
+        params |= derived_tensors(self._model, layout, params, fixed, self._programs.verdicts)
         opt_state, compute, window = self._programs.start(params)
         compute |= fixed
         # On the device, as a user's jit returns them, so that its second call compiles nothing.

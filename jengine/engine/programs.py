@@ -18,11 +18,13 @@ from jengine.engine.results import ForwardBackwardResult, ForwardResult, OptimSt
 from jengine.engine.state import TrainState, Window
 from jengine.errors import memory_advice
 from jengine.info import BatchInfo
-from jengine.losses import LossFn
+from jengine.kernels.gate import Verdicts, judged_by
+from jengine.losses import LossFn, cross_entropy
 from jengine.model import Tensors
 from jengine.optim.chain import Chain
 from jengine.optim.normalize import divide
 from jengine.statistics import fold, neutral, ratio
+from jengine.step.loss_call import as_pytree
 from jengine.step.step import NO_LOSS, Call, Step, Totals
 
 # Up to this many trained weights, the state always has room for the auxiliary losses' own gradient, 1 GiB at most.
@@ -33,9 +35,16 @@ class Programs:
     """Each program takes only the parts of the state that it needs, and donates only those that it replaces."""
 
     def __init__(
-        self, step: Step, chain: Chain | None, totals: Totals, options: Mapping[str, Any], donate: bool
+        self,
+        step: Step,
+        chain: Chain | None,
+        totals: Totals,
+        options: Mapping[str, Any],
+        verdicts: Verdicts | None,
+        donate: bool,
     ) -> None:
         self._step, self._chain, self._totals, self.layout = step, chain, totals, step.layout
+        self.verdicts = verdicts
         adapters = step.model.architecture.adapter_tensors
         self._adapter_keys = {self.layout.homes[name][0] for name in adapters}
         self._replicated = NamedSharding(self.layout.mesh, P())
@@ -44,7 +53,7 @@ class Programs:
         self._reserves = self.has_auxiliary and self._trained <= RESERVED_WEIGHTS
         self.abstract_state = self._abstract_state()
         self.shardings = to = jax.tree.map(lambda x: x.sharding, self.abstract_state)
-        compile_ = functools.partial(program, options=options)
+        compile_ = functools.partial(Program, options=options, verdicts=verdicts)
         donated = (lambda *positions: positions) if donate else (lambda *_: ())
         copies, gradients = self.changing(to.compute), to.window.gradients
 
@@ -89,6 +98,12 @@ class Programs:
         """The size of the optimizer's state, in float32 copies of the trained weights."""
         held = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(self.abstract_state.opt_state))
         return held / (4 * self._trained)
+
+    def compile_forward_backward(self, batch: Batch, *, outputs: bool) -> jax.stages.Compiled:
+        """The program that an eager call with cross-entropy runs. It needs no state, and so little memory."""
+        state, loss_fn = self.abstract_state, as_pytree(cross_entropy)
+        arguments = state.compute, state.window, batch, loss_fn
+        return self.forward_backward.compile(*arguments, {}, outputs=outputs, auxiliary=True)
 
     def _abstract_state(self) -> TrainState:
         def placed(x: Any, sharding: NamedSharding) -> Any:
@@ -226,18 +241,30 @@ class Programs:
         return BatchInfo(totals.data, self._step.model.post_batch_info(totals.statistics), auxiliary)
 
 
-def program(function: Callable[..., Any], *, options: Mapping[str, Any], **settings: Any) -> Callable[..., Any]:
-    """A jitted function that takes the engine's XLA options only at the top level, since a nested jit cannot."""
-    eager = jax.jit(function, compiler_options=dict(options), **settings)
-    settings.pop("donate_argnums", None)
-    nested = jax.jit(function, **settings)
+class Program:
+    """A jitted function that runs on the kernels that `verdicts` allow.
 
-    def call(*args: Any, **kwargs: Any) -> Any:
+    It takes the engine's XLA options only at the top level, since a nested jit cannot.
+    """
+
+    def __init__(
+        self, function: Callable[..., Any], *, options: Mapping[str, Any], verdicts: Verdicts | None, **settings: Any
+    ) -> None:
+        self._verdicts = verdicts
+        self._eager = jax.jit(function, compiler_options=dict(options), **settings)
+        settings.pop("donate_argnums", None)
+        self._nested = jax.jit(function, **settings)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
         try:
-            return (nested if tracing() else eager)(*args, **kwargs)
+            with judged_by(self._verdicts):
+                return (self._nested if tracing() else self._eager)(*args, **kwargs)
         except jax.errors.JaxRuntimeError as error:
             if advice := memory_advice(error):
                 error.add_note(advice)
             raise
 
-    return call
+    def compile(self, *args: Any, **kwargs: Any) -> jax.stages.Compiled:
+        """Compile what an eager call would run, without running it. The arguments may be abstract."""
+        with judged_by(self._verdicts):
+            return self._eager.lower(*args, **kwargs).compile()

@@ -13,6 +13,7 @@ from jax.sharding import NamedSharding
 
 from jengine.engine.state import TrainState
 from jengine.errors import ConfigError
+from jengine.kernels.gate import Verdicts, judged_by
 from jengine.model import Model, Tensors, TensorSpec
 from jengine.parallel.group import place, to_host
 from jengine.parallel.layout import WeightLayout, stack_rows
@@ -42,9 +43,13 @@ def fixed_view(layout: WeightLayout, read: Callable[[str], jax.Array]) -> Tensor
     return view
 
 
-def derived_tensors(model: Model, layout: WeightLayout, params: Tensors, fixed: Tensors) -> Tensors:
+def derived_tensors(
+    model: Model, layout: WeightLayout, params: Tensors, fixed: Tensors, verdicts: Verdicts | None
+) -> Tensors:
     """Their first values, from the other masters and the fixed view. Every process takes part."""
-    values = model.architecture.derive(layout.mesh, layout.dtype, functools.partial(_tensor, layout, params, fixed))
+    read = functools.partial(_tensor, layout, params, fixed)
+    with judged_by(verdicts):
+        values = model.architecture.derive(layout.mesh, layout.dtype, read)
     return {name: place(x, layout.logical_sharding(x.shape)) for name, x in values.items()}
 
 

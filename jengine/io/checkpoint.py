@@ -156,7 +156,8 @@ def restore(checkpoint: Checkpoint, engine: Engine, *, weights_only: bool = Fals
     items = engine._group.together(lambda: {item: _read(checkpoint, item, tree) for item, tree in wanted.items()})
     reread = functools.partial(initial_tensor, engine.model, layout, as_key(None))
     fixed, saved = fixed_view(layout, items["base"].pop if "base" in items else reread), items.get("window")
-    params = items["weights"] | (items.get("derived") or derived_tensors(engine.model, layout, items["weights"], fixed))
+    weights, verdicts = items["weights"], engine._programs.verdicts
+    params = weights | (items.get("derived") or derived_tensors(engine.model, layout, weights, fixed, verdicts))
     if weights_only:
         items["optimizer"], compute, window = programs.start(params)
         items["step"] = place(np.int32(0), programs.shardings.step)

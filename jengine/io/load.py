@@ -65,7 +65,8 @@ def load_model(
         preset |= weights
     architecture = with_frozen(architecture, freeze)
     if fp8 is not None:
-        recipe = Recipe(fp8 == "delayed", transformer_engine.product if kernels == "te" else product)
+        delayed = fp8 == "delayed"
+        recipe = transformer_engine.recipe(delayed) if kernels == "te" else Recipe(delayed, product)
         architecture = with_fp8(architecture, recipe, config.get("text_config", config).get("bos_token_id"))
     # The weights are downloaded last, once the config is known to be usable.
     source = SafetensorsSource(locate(name_or_folder, WEIGHT_FILES), base) if pretrained else None

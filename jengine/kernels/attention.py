@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from jengine.errors import ConfigError
-from jengine.kernels import blockwise, cudnn, hopper, transformer_engine
+from jengine.kernels import blockwise, cudnn, gate, hopper, transformer_engine
 from jengine.kernels.spans import Spans
 
 logger = logging.getLogger(__name__)
@@ -26,17 +26,26 @@ class Attention:
     its own among them. `segments` is [rows, slots]: the lengths of consecutive segments, longest first and 0 where
     unused, that cover every token, padding included. None is longer than tokens / rows. `slot_counts` are the sizes of
     the last axis that the kernel takes, or None when its cost does not depend on the table's shape.
+
+    `check_name` is the name under which a fast kernel is checked, and `packs` says whether that check covers packing.
     """
 
     name: str
     over_spans: Callable[[jax.Array, jax.Array, jax.Array, Spans, float], jax.Array]
     over_segments: Callable[[jax.Array, jax.Array, jax.Array, jax.Array, float], jax.Array] | None = None
     slot_counts: tuple[int, ...] | None = None
+    check_name: str = ""
+    packs: bool = True
+
+    def without_packing(self) -> "Attention":
+        """cuDNN runs unpacked Datums on more cards than packed ones, so they have a check of their own."""
+        return dataclasses.replace(self, check_name=f"{self.check_name}-unpacked", packs=False)
 
     def apply(
         self, q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array, scale: float, window: int | None = None
     ) -> jax.Array:
-        if self.over_segments is not None:
+        checked_layout = self.packs or segments.shape[1] == 1
+        if self.over_segments is not None and checked_layout and gate.allows(self.check_name, *_head_shape(q, k)):
             if window is None or window >= len(q) // len(segments):
                 return self.over_segments(q, k, v, segments, scale)
             logger.warning("attention runs on the slow blockwise kernel, because Datums may outgrow its window")
@@ -46,35 +55,45 @@ class Attention:
 BLOCKWISE_CPU = Attention("blockwise", functools.partial(blockwise.attention, block=64))
 BLOCKWISE_GPU = Attention("blockwise", functools.partial(blockwise.attention, block=1024))
 # cuDNN's time and workspace grow with the slots: 8 GiB at 32 slots and 16,384 tokens.
-CUDNN = Attention("cuDNN", BLOCKWISE_GPU.over_spans, cudnn.attention, slot_counts=(1, 4, 16, 32))
-TRANSFORMER_ENGINE = dataclasses.replace(CUDNN, name="Transformer Engine", over_segments=transformer_engine.attention)
+CUDNN = Attention(
+    "cuDNN", BLOCKWISE_GPU.over_spans, cudnn.attention, slot_counts=(1, 4, 16, 32), check_name="cudnn-attention"
+)
+TRANSFORMER_ENGINE = dataclasses.replace(
+    CUDNN, name="Transformer Engine", over_segments=transformer_engine.attention, check_name="te-attention"
+)
 
 
-def _hopper(*arguments: Any) -> jax.Array:
-    return hopper.load("attention").attention(*arguments)
+def _head_shape(q: jax.Array, k: jax.Array) -> tuple[int, int, int]:
+    return q.shape[1], k.shape[1], q.shape[2]
 
 
-HOPPER = Attention("Hopper", _hopper)
+def _hopper(q: jax.Array, k: jax.Array, v: jax.Array, spans: Spans, scale: float) -> jax.Array:
+    if gate.allows(HOPPER.check_name, *_head_shape(q, k)):
+        return hopper.load("attention").attention(q, k, v, spans, scale)
+    return BLOCKWISE_GPU.over_spans(q, k, v, spans, scale)
+
+
+HOPPER = Attention("Hopper", _hopper, check_name="hopper-attention")
 
 
 def choose_attention(
     device: Any, dtype: jnp.dtype, head_width: int, *, packing: bool, kernels: str = "auto"
 ) -> Attention:
     if kernels == "te":
-        if obstacle := _cudnn_obstacle(device, dtype, head_width, packing):
+        if obstacle := cudnn_obstacle(device, dtype, head_width, packing):
             raise ConfigError(f"kernels='te' runs attention on cuDNN, and {obstacle}")
-        return TRANSFORMER_ENGINE
+        return TRANSFORMER_ENGINE if packing else TRANSFORMER_ENGINE.without_packing()
     if device.platform != "gpu":
         return BLOCKWISE_CPU
     if hopper.serves(dtype, device) and head_width <= 128:
         return HOPPER
-    if obstacle := _cudnn_obstacle(device, dtype, head_width, packing):
+    if obstacle := cudnn_obstacle(device, dtype, head_width, packing):
         logger.warning("attention runs on the slow blockwise kernel, because %s", obstacle)
         return BLOCKWISE_GPU
-    return CUDNN
+    return CUDNN if packing else CUDNN.without_packing()
 
 
-def _cudnn_obstacle(device: Any, dtype: jnp.dtype, head_width: int, packing: bool) -> str | None:
+def cudnn_obstacle(device: Any, dtype: jnp.dtype, head_width: int, packing: bool) -> str | None:
     major = str(getattr(device, "compute_capability", "")).partition(".")[0]
     if not major.isdigit() or int(major) < 8:
         return f"cuDNN attention needs an NVIDIA GPU from Ampere on, not {device.device_kind}"

@@ -11,6 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jengine.kernels import gate
+
 E4M3, E5M2 = jnp.dtype(jnp.float8_e4m3fn), jnp.dtype(jnp.float8_e5m2)
 # cuBLAS takes FP8 matrices whose sides are multiples of this.
 MULTIPLE = 16
@@ -57,23 +59,37 @@ def has_hardware(device: Any = None) -> bool:
 
 
 def product(a: Scaled, b: Scaled, axes: tuple[int, int], dtype: jnp.dtype) -> jax.Array:
-    """On FP8 hardware, and elsewhere with the same operands in a wider type."""
-    left, right, result = a.values, b.values, dtype
-    if has_hardware():
-        # Scaling the operands would run in bfloat16 under XLA's defaults, and a float32 result at half the speed.
-        result = jnp.dtype(jnp.bfloat16)
-    else:
-        # Without the barrier XLA may drop a cast that is undone at once, and the rounding with it.
-        left, right = (x.astype(dtype) for x in lax.optimization_barrier((left, right)))
+    """On FP8 hardware, and elsewhere emulated."""
+    if not has_hardware():
+        return emulated_product(a, b, axes, dtype)
+    # Scaling the operands would run in bfloat16 under XLA's defaults, and a float32 result at half the speed.
+    return _dot(a, b, (a.values, b.values), axes, jnp.dtype(jnp.bfloat16)).astype(dtype)
+
+
+def emulated_product(a: Scaled, b: Scaled, axes: tuple[int, int], dtype: jnp.dtype) -> jax.Array:
+    """The portable twin: the same operands in a wider type."""
+    # Without the barrier XLA may drop a cast that is undone at once, and the rounding with it.
+    left, right = (x.astype(dtype) for x in lax.optimization_barrier((a.values, b.values)))
+    return _dot(a, b, (left, right), axes, dtype)
+
+
+def _dot(
+    a: Scaled, b: Scaled, operands: tuple[jax.Array, jax.Array], axes: tuple[int, int], result: jnp.dtype
+) -> jax.Array:
     # For FP8 the default is a narrower accumulator, which is too coarse for gradients.
     precision = lax.Precision.HIGHEST if a.values.dtype == E5M2 or result == jnp.float32 else None
-    summed = lax.dot_general(left, right, (((axes[0],), (axes[1],)), ((), ())), precision, result)
-    return (summed * (a.scale * b.scale).astype(result)).astype(dtype)
+    summed = lax.dot_general(*operands, (((axes[0],), (axes[1],)), ((), ())), precision, result)
+    return summed * (a.scale * b.scale).astype(result)
 
 
 class Recipe(NamedTuple):
     delayed: bool  # Whether inputs and gradients take the scales given, and not those of their own largest values.
     multiply: Product
+    check_name: str = "fp8-product"  # The name under which `multiply` is checked.
+
+    def product_for(self, weight: jax.Array) -> Product:
+        refused = has_hardware() and not gate.allows(self.check_name, *weight.shape)
+        return emulated_product if refused else self.multiply
 
 
 class Rounded(NamedTuple):
@@ -109,7 +125,7 @@ def linear(
 
 
 def _forward(recipe: Recipe, ready: bool, x: jax.Array, rounded: Rounded, weight: jax.Array, scales: jax.Array) -> Any:
-    y = recipe.multiply(rounded.read(E4M3), _narrow(ready, weight, scales), (1, 1), x.dtype)
+    y = recipe.product_for(weight)(rounded.read(E4M3), _narrow(ready, weight, scales), (1, 1), x.dtype)
     return y, (rounded, weight, scales)
 
 
@@ -117,8 +133,9 @@ def _backward(recipe: Recipe, ready: bool, saved: tuple[Rounded, jax.Array, jax.
     x, weight, scales = saved
     # Padding has no gradient, so it needs no mask.
     gradient = Rounded.of(dy, largest(dy), scales[GRADIENT] if recipe.delayed else None, E5M2)
-    dx = recipe.multiply(gradient.read(E5M2), _narrow(ready, weight, scales), (1, 0), dy.dtype)
-    d_weight = recipe.multiply(gradient.read(E5M2), x.read(E4M3), (0, 0), dy.dtype).astype(jnp.float32)
+    multiply = recipe.product_for(weight)
+    dx = multiply(gradient.read(E5M2), _narrow(ready, weight, scales), (1, 0), dy.dtype)
+    d_weight = multiply(gradient.read(E5M2), x.read(E4M3), (0, 0), dy.dtype).astype(jnp.float32)
     return dx, None, d_weight, jnp.stack([x.maximum, 0.0, gradient.maximum])
 
 

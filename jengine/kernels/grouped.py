@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jengine.kernels import hopper
+from jengine.kernels import gate, hopper
 from jengine.kernels.matmul import einsum
 
 _HOPPER_TILE = 128
@@ -24,7 +24,8 @@ class Tiling:
     @classmethod
     def choose(cls, rows_a_group: int, widths: tuple[int, ...], dtype: jnp.dtype, device: Any = None) -> "Tiling":
         """The portable loop pays for every tile, so its tiles grow with the groups."""
-        if hopper.serves(dtype, device) and not any(width % _HOPPER_TILE for width in widths):
+        suits = hopper.serves(dtype, device) and not any(width % _HOPPER_TILE for width in widths)
+        if suits and gate.allows("hopper-grouped", *widths):
             return cls(_HOPPER_TILE, True)
         return cls(min(1 << (max(rows_a_group // 2, 4).bit_length() - 1), 1024), False)
 

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from jengine.kernels import hopper
+from jengine.kernels.gate import allows
 from jengine.kernels.matmul import EXPENSIVE, einsum, linear, linear_gradients
 from jengine.kernels.recompute import keeping_inputs
 
@@ -13,7 +14,8 @@ Arrays = tuple[jax.Array, ...]
 
 def gated_mlp(x: jax.Array, gate_weight: jax.Array, up_weight: jax.Array, down_weight: jax.Array) -> jax.Array:
     """For [tokens, width] inputs, with weights as `linear` takes them."""
-    if hopper.serves(x.dtype) and hopper.load("mlp").takes(*x.shape, len(gate_weight)):
+    (tokens, width), inner = x.shape, len(gate_weight)
+    if hopper.serves(x.dtype) and hopper.load("mlp").takes(tokens, width, inner) and allows("hopper-mlp", width, inner):
         return _fused(x, gate_weight, up_weight, down_weight)
     return linear(swiglu(linear(x, gate_weight), linear(x, up_weight)), down_weight)
 

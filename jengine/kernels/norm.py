@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jengine.kernels import hopper
+from jengine.kernels import gate, hopper
 from jengine.kernels.recompute import keeping_inputs
 from jengine.kernels.rotary import Rotation, rotate
 
@@ -40,7 +40,9 @@ def _norm(eps: float, x: jax.Array, weight: jax.Array) -> jax.Array:
 
 
 def _fuses(x: jax.Array, rotation: Rotation | None) -> bool:
-    return hopper.serves(x.dtype) and hopper.load("norm").takes(x.shape, rotated=rotation is not None)
+    rotated = rotation is not None
+    suits = hopper.serves(x.dtype) and hopper.load("norm").takes(x.shape, rotated=rotated)
+    return suits and gate.allows("hopper-rotated-norm" if rotated else "hopper-norm", x.shape[-1])
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))

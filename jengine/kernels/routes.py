@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jengine.kernels import hopper
+from jengine.kernels import gate, hopper
 
 
 class Routes(NamedTuple):
@@ -45,7 +45,8 @@ def one_hot(experts: jax.Array, count: int) -> jax.Array:
 
 def sum_rows(x: jax.Array, index: jax.Array) -> jax.Array:
     """For each line of `index`, the sum of those rows of `x`, taken in float32."""
-    if hopper.serves(x.dtype) and hopper.load("rows").takes(x.shape[1]):
+    width, terms = x.shape[1], index.shape[1]
+    if hopper.serves(x.dtype) and hopper.load("rows").takes(width) and gate.allows("hopper-rows", width, terms):
         return hopper.load("rows").sum_rows(x, index)
     return functools.reduce(jnp.add, (_take(x, column).astype(jnp.float32) for column in index.T)).astype(x.dtype)
 

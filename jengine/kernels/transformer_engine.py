@@ -95,5 +95,9 @@ def product(a: fp8.Scaled, b: fp8.Scaled, axes: tuple[int, int], dtype: jnp.dtyp
     return _module("cpp_extensions").gemm(operand(a, axes[0]), operand(b, axes[1]), contracting_dims=((1,), (1,)))
 
 
+def recipe(delayed: bool) -> fp8.Recipe:
+    return fp8.Recipe(delayed, product, "te-fp8-product")
+
+
 def _module(name: str) -> Any:
     return importlib.import_module(f"transformer_engine.jax.{name}")

@@ -2,13 +2,13 @@
 
 import contextlib
 import logging
-import os
 from collections.abc import Iterator
-from pathlib import Path
 
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Mesh
+
+from jengine.installation import cache_folder
 
 logger = logging.getLogger(__name__)
 
@@ -35,10 +35,8 @@ def is_safe(platform: str, devices: int, processes: int, jax_version: tuple[int,
 
 
 def _own_folder() -> str | None:
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "jengine" / "compiled"
-    with contextlib.suppress(OSError):
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    return str(folder) if os.access(folder, os.W_OK) else None
+    folder = cache_folder("compiled")
+    return None if folder is None else str(folder)
 
 
 def _use(folder: str | None) -> None:

@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec as P
 from jengine.batching.samples import check_ids
 from jengine.engine.engine import Engine
 from jengine.engine.lifecycle import tracing
-from jengine.engine.programs import program
+from jengine.engine.programs import Program
 from jengine.engine.state import TrainState
 from jengine.engine.weights import as_key
 from jengine.errors import ConfigError, DatumError, LifecycleError, require_positive, unboxed
@@ -64,7 +64,7 @@ def sample(
     request = Request(None, np.int32(max_tokens), np.float32(temperature), np.float32(top_p), stops, key)
     if engine not in _programs:
         bound = functools.partial(generate, engine.model.architecture, engine._programs.layout)
-        _programs[engine] = program(bound, options=engine.compiler_options)
+        _programs[engine] = Program(bound, options=engine.compiler_options, verdicts=engine._programs.verdicts)
 
     # Prompts of like length run together, in few shapes.
     order, shards = sorted(range(len(prompts)), key=lambda n: len(prompts[n])), batch_shards(engine.mesh)

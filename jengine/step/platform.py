@@ -22,11 +22,18 @@ def default_sizes(mesh: Mesh) -> Sizes:
     return GPU_SIZES if mesh.devices.flat[0].platform == "gpu" else Sizes(256, (128,))
 
 
+def local_card(mesh: Mesh) -> Any:
+    """One of the mesh's GPUs that this process can run on. A CPU is none, nor is a card that is only compiled for."""
+    return next((device for device in _present(mesh) if device.platform == "gpu"), None)
+
+
+def _present(mesh: Mesh) -> list[Any]:
+    return [device for device in jax.local_devices() if device in mesh.local_devices]
+
+
 def memory_limit(mesh: Mesh) -> int | None:
     """The bytes that JAX may take on the smallest of this process's devices. A CPU has no such limit."""
-    # A device that is only compiled for has no figures to give.
-    devices = set(mesh.local_devices).intersection(jax.local_devices())
-    return min(((device.memory_stats() or {}).get("bytes_limit", 0) for device in devices), default=0) or None
+    return min(((device.memory_stats() or {}).get("bytes_limit", 0) for device in _present(mesh)), default=0) or None
 
 
 def compiler_options(mesh: Mesh) -> dict[str, Any]:

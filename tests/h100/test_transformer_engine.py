@@ -35,7 +35,7 @@ def test_the_offsets_given_to_it_describe_the_datums(lengths):
 
 def test_a_sharded_step_runs_on_it_and_matches_the_default_kernels(tiny_folder, monkeypatch):
     monkeypatch.setattr(transformer_engine, "require", lambda *_, **__: None)
-    monkeypatch.setattr("jengine.kernels.attention._cudnn_obstacle", lambda *_: None)
+    monkeypatch.setattr("jengine.kernels.attention.cudnn_obstacle", lambda *_: None)
     sizes, gradients = {"num_hidden_layers": 1, "intermediate_size": 48, "initializer_range": 0.02}, []
     for kernels in ("auto", "te"):
         model = jengine.load_model(

@@ -1,0 +1,163 @@
+"""A small case for each fast kernel, forwards and backwards.
+
+A case calls the function that a model would call, so the gate decides whether it runs on the kernel or on its twin.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jengine.kernels import experts, fp8, transformer_engine
+from jengine.kernels.attention import CUDNN, HOPPER, TRANSFORMER_ENGINE, Attention
+from jengine.kernels.grouped import Groups, Tiling
+from jengine.kernels.mlp import gated_mlp
+from jengine.kernels.noise import Noise
+from jengine.kernels.norm import rms_norm, rms_norm_and_residual
+from jengine.kernels.routes import sum_rows
+from jengine.kernels.spans import Spans
+
+Results = dict[str, jax.Array]
+_EPS = 0.01
+
+
+class Kernel(NamedTuple):
+    """`case(noise, tokens, *widths)` gives results, each to match within `tolerance` of its largest entry."""
+
+    case: Callable[..., Results]
+    tokens: int  # Enough that a multiprocessor takes several tiles in turn.
+    tolerance: float = 2**-6
+
+
+def _with_gradients(function: Callable[..., jax.Array], noise: Noise, **inputs: jax.Array) -> Results:
+    output, pull_back = jax.vjp(function, *inputs.values())
+    gradients = pull_back(noise.activation(*output.shape).astype(output.dtype))
+    return {"the output": output} | {f"the gradient of {name}": x for name, x in zip(inputs, gradients, strict=True)}
+
+
+def _awkward_spans(keys: int) -> Spans:
+    """Datums of odd lengths, one of them within a window, and an image that attends both ways.
+
+    A run of the queries is left out, as under context parallelism.
+    """
+    lengths = [2 * keys // 5, 1, 7, 65, keys // 5]
+    owner = np.repeat(np.arange(6), [*lengths, keys - sum(lengths)])
+    windowed, image = owner == 4, owner == 5
+    first, last = np.searchsorted(owner, owner), np.arange(keys)
+    first[windowed] = np.maximum(first, last - 76)[windowed]
+    last[image] = keys - 1
+    queries = np.r_[: keys // 8, keys // 4 : keys]
+    return Spans(jnp.asarray(first[queries]), jnp.asarray(last[queries]))
+
+
+def _awkward_segments(tokens: int) -> jax.Array:
+    """Two rows of packed Datums, of which the second lies across both rows. See `Attention`."""
+    long, short = [7 * tokens // 16, tokens // 3], [65, 17, 7, 1]
+    return jnp.array([*long, tokens - sum(long + short), *short, 0]).reshape(2, 4)
+
+
+def _attention_inputs(noise: Noise, queries: int, keys: int, heads: int, key_heads: int, width: int) -> Results:
+    q = noise.activation(queries, heads, width)
+    return {"q": q, "k": noise.activation(keys, key_heads, width), "v": noise.activation(keys, key_heads, width)}
+
+
+def _over_spans(noise: Noise, tokens: int, heads: int, key_heads: int, width: int) -> Results:
+    spans = _awkward_spans(tokens)
+    inputs = _attention_inputs(noise, len(spans.first), tokens, heads, key_heads, width)
+    return _with_gradients(lambda q, k, v: HOPPER.over_spans(q, k, v, spans, width**-0.5), noise, **inputs)
+
+
+def _over_segments(attention: Attention, noise: Noise, tokens: int, heads: int, key_heads: int, width: int) -> Results:
+    """An engine that packs also makes micro-batches with one Datum a row, which take another graph."""
+    layouts = {"unpacked": jnp.full((2, 1), tokens // 2)}
+    if attention.packs:
+        layouts["packed"] = _awkward_segments(tokens)
+    inputs = _attention_inputs(noise, tokens, tokens, heads, key_heads, width)
+    results: Results = {}
+    for layout, segments in layouts.items():
+        attend = functools.partial(attention.apply, segments=segments, scale=width**-0.5)
+        results |= {f"{name}, {layout},": x for name, x in _with_gradients(attend, noise, **inputs).items()}
+    return results
+
+
+def _norm(noise: Noise, tokens: int, width: int) -> Results:
+    def both_forms(x: jax.Array, weight: jax.Array) -> jax.Array:
+        normed, residual = rms_norm_and_residual(x, weight, _EPS)
+        return jnp.stack([normed, residual, rms_norm(x, weight, _EPS)])
+
+    return _with_gradients(both_forms, noise, x=noise.activation(tokens, width, std=0.25), weight=noise.weight(width))
+
+
+def _rotated_norm(noise: Noise, tokens: int, width: int) -> Results:
+    angles = noise.weight(tokens, 1, width // 2, std=4)
+    signed = jnp.stack([-angles, angles], axis=2)
+    norm = functools.partial(rms_norm, eps=_EPS, rotation=(jnp.cos(signed), jnp.sin(signed)))
+    return _with_gradients(norm, noise, x=noise.activation(tokens, 3, width, std=0.25), weight=noise.weight(width))
+
+
+def _mlp(noise: Noise, tokens: int, width: int, inner: int) -> Results:
+    gate, up = (noise.weight(inner, width, std=2 * width**-0.5) for _ in range(2))
+    down = noise.weight(width, inner, std=inner**-0.5)
+    return _with_gradients(gated_mlp, noise, x=noise.activation(tokens, width), gate=gate, up=up, down=down)
+
+
+def _grouped(noise: Noise, tokens: int, width: int, inner: int) -> Results:
+    """An expert with one tile, one with no rows, and one with the rest."""
+    x, dy, scales = noise.activation(tokens, width), noise.activation(tokens, width), noise.weight(tokens, 1)
+    gate_up, down = noise.weight(3, 2 * inner, width, std=width**-0.5), noise.weight(3, width, inner)
+    weights = experts.Experts(gate_up.astype(x.dtype), down.astype(x.dtype))
+    tiling = Tiling.choose(256, (width, inner), x.dtype)
+    groups = Groups.ending_at(jnp.array([tiling.rows, tiling.rows, tokens]), tiling)
+    projected = experts.project(x, weights, groups)
+    dx, d_scales, d_weights = experts.gradients(x, projected, scales, dy, weights, groups)
+    return {
+        "the output": experts.finish(projected, scales, weights, groups),
+        "the gradient of x": dx,
+        "the gradient of the routing weights": d_scales,
+        "the gradient of gate_up": d_weights.gate_up,
+        "the gradient of down": d_weights.down,
+    }
+
+
+def _rows(noise: Noise, tokens: int, width: int, terms: int) -> Results:
+    """The backward pass is the same kernel. Some indices lie past the end, as those of padding do."""
+    index = np.random.default_rng(0).integers(9 * tokens // 8, size=(3 * tokens // 4, terms))
+    return {"the output": sum_rows(noise.activation(tokens, width), jnp.asarray(index))}
+
+
+def _fp8_linear(recipe: fp8.Recipe, noise: Noise, tokens: int, outputs: int, inputs: int) -> Results:
+    scales = jnp.array([2.0**-5, 2.0**-6, 2.0**-12])
+
+    def linear(x: jax.Array, weight: jax.Array) -> jax.Array:
+        fixed = jax.lax.stop_gradient(x)
+        rounded = fp8.Rounded.of(fixed, fp8.largest(fixed), scales[fp8.INPUT], fp8.E4M3)
+        return fp8.linear(recipe, False, x, rounded, weight, scales)
+
+    return _with_gradients(linear, noise, x=noise.activation(tokens, inputs), weight=noise.weight(outputs, inputs))
+
+
+def _on_cudnn(attention: Attention) -> tuple[str, Kernel]:
+    return attention.check_name, Kernel(functools.partial(_over_segments, attention), 2048, 2e-2)
+
+
+def _in_fp8(recipe: fp8.Recipe) -> tuple[str, Kernel]:
+    # The forward product has a narrow accumulator, whose error grows with the width. This is e4m3's own rounding.
+    return recipe.check_name, Kernel(functools.partial(_fp8_linear, recipe), 512, 2**-4)
+
+
+KERNELS = {
+    HOPPER.check_name: Kernel(_over_spans, 2500),
+    "hopper-norm": Kernel(_norm, 4096),
+    "hopper-rotated-norm": Kernel(_rotated_norm, 4096),
+    "hopper-mlp": Kernel(_mlp, 768),
+    "hopper-grouped": Kernel(_grouped, 3072),
+    "hopper-rows": Kernel(_rows, 1000),
+} | dict(
+    [
+        *map(_on_cudnn, (CUDNN, CUDNN.without_packing(), TRANSFORMER_ENGINE, TRANSFORMER_ENGINE.without_packing())),
+        *map(_in_fp8, (fp8.Recipe(True, fp8.product), transformer_engine.recipe(True))),
+    ]
+)
