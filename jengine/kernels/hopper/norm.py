@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
+from jengine.kernels import hopper
 from jengine.kernels.hopper import common
 from jengine.kernels.hopper.common import Ref, plgpu
 from jengine.kernels.rotary import Rotation
@@ -70,7 +71,7 @@ class _Tile(NamedTuple):
 def takes(shape: tuple[int, ...], *, rotated: bool) -> bool:
     """Whether the tiles divide an array, and a row fits the registers."""
     if rotated:
-        return shape[0] % _TOKENS == 0 and shape[-1] in (64, 128)
+        return shape[0] % _TOKENS == 0 and shape[-1] in hopper.ROTATED_WIDTHS
     return len(shape) == 2 and shape[0] % _TOKENS == 0 and shape[1] % 256 == 0 and shape[1] <= 5120
 
 
