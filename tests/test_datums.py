@@ -172,6 +172,14 @@ def test_any_lengths_give_segments_that_keep_the_kernels_contract(slot_counts, p
             assert (owner == owner[start_of_segment])[owner >= 0].all()
 
 
+@pytest.mark.parametrize(
+    ("budget", "packing", "tokens", "rows"), [(3000, False, 3000, 4), (6250, True, 6250, 1), (1001, True, 1002, 1)]
+)
+def test_a_row_for_cudnn_has_an_even_length(budget, packing, tokens, rows):
+    shape = Planner(1, packing, budget, 8192, CUDNN.slot_counts).arrange([100] * 400).shape
+    assert (shape.tokens, shape.rows) == (tokens, rows)
+
+
 def test_full_rows_take_plain_causal_attention_and_mixed_lengths_are_packed_tightly():
     planner = Planner(1, True, 16384, 8192, CUDNN.slot_counts)
     shape = planner.arrange([4096] * 16).shape

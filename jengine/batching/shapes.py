@@ -60,10 +60,10 @@ class Planner:
         arrange = functools.partial(self._arrange, lengths, patching, tokens)
         if self.slot_counts is None:
             return arrange(rows=1, slots=tokens)
-        padded = arrange(_rows(tokens, max(*lengths, _SHORTEST_PADDED_ROW)), slots=1)
+        padded = arrange(_even_rows(tokens, max(*lengths, _SHORTEST_PADDED_ROW)), slots=1)
         if not self.packing:
             return padded
-        rows = _rows(tokens, max(*lengths, _SHORTEST_PACKED_ROW))
+        rows = _even_rows(tokens, max(*lengths, _SHORTEST_PACKED_ROW))
         packed = [arrange(rows, slots) for slots in self.slot_counts if slots > 1]
         # Fewer slots are faster, and `min` keeps the first of equals.
         options = [padded, *packed] if padded.shape.rows == rows else packed
@@ -96,7 +96,7 @@ class Planner:
         need = max(longest, sum(lengths) / bins, self.default_tokens // 4, 256)
         while tokens % 4 == 0 and tokens // 4 >= need:
             tokens //= 4
-        return tokens + -tokens % self.multiple
+        return tokens + -tokens % math.lcm(self.multiple, 2 if self.slot_counts else 1)
 
     def _arrange(
         self, lengths: Sequence[int], patching: Patching, tokens: int, rows: int, slots: int, fixed: bool = False
@@ -162,6 +162,11 @@ def _rows(tokens: int, longest: int) -> int:
     while tokens % (2 * rows) == 0 and tokens // (2 * rows) >= longest:
         rows *= 2
     return rows
+
+
+def _even_rows(tokens: int, longest: int) -> int:
+    """As `_rows`, with an even number of tokens in each. JAX trains on no other length with cuDNN."""
+    return _rows(tokens // 2, math.ceil(longest / 2))
 
 
 def _refuse_longer(lengths: Sequence[int], limit: int, source: str) -> None:
