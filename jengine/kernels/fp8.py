@@ -70,7 +70,8 @@ def emulated_product(a: Scaled, b: Scaled, axes: tuple[int, int], dtype: jnp.dty
     """The portable twin: the same operands in a wider type."""
     # Without the barrier XLA may drop a cast that is undone at once, and the rounding with it.
     left, right = (x.astype(dtype) for x in lax.optimization_barrier((a.values, b.values)))
-    return _dot(a, b, (left, right), axes, dtype)
+    # Without this one it would see through the widening, and multiply on FP8 hardware after all.
+    return _dot(a, b, lax.optimization_barrier((left, right)), axes, dtype)
 
 
 def _dot(
