@@ -45,6 +45,13 @@ def assert_matches(actual: Mapping[Any, Any], expected: Mapping[Any, Any], toler
             raise AssertionError(f"{name} differs by {worst:.2g} of its size, over {tolerance:g}; first at {first}")
 
 
+def rms_error(actual: Mapping[Any, Any], expected: Mapping[Any, Any]) -> float:
+    """The length of the difference, as a share of the reference's, over all tensors."""
+    _require(actual.keys() == expected.keys(), "the two sides have different tensors")
+    errors, sizes = np.sum([(np.square(actual[name] - x).sum(), np.square(x).sum()) for name, x in expected.items()], 0)
+    return math.sqrt(errors / sizes)
+
+
 def check_family(
     folder: str | os.PathLike[str],
     *,

@@ -13,14 +13,13 @@ def pytest_configure(config):
     gc.set_threshold(50_000, 20, 20)  # Tracing makes many objects, and frequent collections slow it.
     jax.config.update("jax_numpy_rank_promotion", "raise")
     jax.config.update("jax_num_cpu_devices", 8)
-    if config.option.markexpr != "gpu":
-        jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_platforms", "cpu")  # The `gpu` tests run in processes of their own.
     if config.option.markexpr not in ("slow", "gpu", "quick"):
         quick_compile.install()
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
+    if item.get_closest_marker("gpu") and item.config.option.markexpr != "gpu":
         pytest.skip("needs a GPU, and `pytest -m gpu`")
 
 

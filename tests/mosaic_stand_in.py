@@ -1,7 +1,7 @@
 """Mosaic GPU's documented behaviour on a CPU, with a Python thread for each warpgroup.
 
-It checks a kernel's arithmetic, indices and barriers. Copies and products finish at once, so only a real card shows a
-missing wait for one of them.
+It checks a kernel's arithmetic, indices and barriers. Copies and products finish at once, so it sees no missing wait
+for one of them. h100/test_interpreter.py does for copies, on a newer JAX.
 """
 
 import concurrent.futures

@@ -12,6 +12,7 @@ import numpy as np
 
 import jengine
 from jengine.testing import assert_matches as assert_matches
+from jengine.testing import rms_error as rms_error
 
 VOCAB = 263
 # Where float32 differs in its last bit, a value may round to its FP8 neighbour, and later ones follow.
@@ -152,13 +153,6 @@ def every_expert(x, chosen, weights, gate_up, down):
     shares = (jax.nn.one_hot(chosen, len(down)) * weights[..., None]).sum(axis=1)
     gate, up = jnp.split(jnp.einsum("tw,eiw->tei", x, gate_up), 2, axis=-1)
     return (jnp.einsum("tei,ewi->tew", jax.nn.silu(gate) * up, down) * shares[..., None]).sum(axis=1)
-
-
-def rms_error(actual, expected):
-    """The length of the difference, as a share of the reference's, over all tensors."""
-    assert actual.keys() == expected.keys()
-    errors, sizes = np.sum([(np.square(actual[name] - x).sum(), np.square(x).sum()) for name, x in expected.items()], 0)
-    return math.sqrt(errors / sizes)
 
 
 def logprobs_by_datum(outputs):

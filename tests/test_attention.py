@@ -1,4 +1,4 @@
-"""Attention kernels against attention written out in full. The `gpu` tests run the same checks on real cuDNN."""
+"""Attention kernels against attention written out in full."""
 
 import types
 
@@ -13,24 +13,17 @@ import jengine
 from jengine.batching.collate import collate
 from jengine.batching.samples import Accepted, check_datums
 from jengine.batching.shapes import Planner
+from jengine.doctor.portable import dense_attention
 from jengine.kernels import attention, cudnn
 from jengine.kernels.attention import BLOCKWISE_CPU, BLOCKWISE_GPU, CUDNN, HOPPER, choose_attention
 from jengine.kernels.logprobs import target_logprobs
 from jengine.kernels.matmul import linear
 from jengine.kernels.spans import Spans
 from jengine.parallel.context import ContextSplit
-from support import VOCAB, assert_matches, logprobs_by_datum, make_mesh, random_datums, write_config
-from vision_support import TINY_QWEN3_VL, qwen_mix
+from support import VOCAB, assert_matches, logprobs_by_datum, make_mesh, random_datums
 
 # The last has Datums that lie across the rows of cuDNN's table, and all but the first have padding.
 LENGTHS = [[512] * 4, [700, 1000], [1], [900, 700, 300, 65, 7, 1], [37] * 50, [600, 600, 600]]
-on_cpu_and_gpu = pytest.mark.parametrize("_", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
-
-
-def dense_attention(q, k, v, visible, scale):
-    q, k, v = (jnp.repeat(x.astype(jnp.float32), q.shape[1] // x.shape[1], axis=1) for x in (q, k, v))
-    scores = jnp.einsum("qhd,khd->hqk", q, k, precision="highest") * scale
-    return jnp.einsum("hqk,khd->qhd", jax.nn.softmax(jnp.where(visible[None], scores, -1e30)), v, precision="highest")
 
 
 def values_and_gradients(function, arguments, cotangent):
@@ -145,15 +138,7 @@ def test_the_offsets_given_to_cudnn_describe_the_datums(cudnn_stand_in, lengths)
     check_kernel(CUDNN, lengths, jnp.float32, 1e-5)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("lengths", LENGTHS, ids=len)
-def test_gpu_attention_kernels_match_the_reference(lengths):
-    check_kernel(CUDNN, lengths, jnp.bfloat16, 2e-2)
-    check_kernel(BLOCKWISE_GPU, lengths, jnp.float32, 1e-5)
-
-
-@on_cpu_and_gpu
-def test_linear_gives_a_float32_weight_gradient_that_was_never_rounded(_):
+def test_linear_gives_a_float32_weight_gradient_that_was_never_rounded():
     rng = np.random.default_rng(0)
     x, weight, cotangent = (
         jnp.asarray(rng.normal(size=size), jnp.bfloat16) for size in ((512, 64), (96, 64), (512, 96))
@@ -164,8 +149,7 @@ def test_linear_gives_a_float32_weight_gradient_that_was_never_rounded(_):
     assert_matches({2: found[2]}, {2: cotangent.T @ x})
 
 
-@on_cpu_and_gpu
-def test_target_logprobs_match_optax(_):
+def test_target_logprobs_match_optax():
     rng = np.random.default_rng(0)
     logits, targets = jnp.asarray(rng.normal(size=(64, 999)) * 5, jnp.float32), rng.integers(999, size=64)
     cotangent = jnp.asarray(rng.normal(size=64))
@@ -175,10 +159,7 @@ def test_target_logprobs_match_optax(_):
     assert_matches(values_and_gradients(lambda x: target_logprobs(x, targets), (logits,), cotangent), expected)
 
 
-KERNEL_SIZES = {"head_dim": 64, "hidden_size": 256, "intermediate_size": 512, "initializer_range": 0.02}
-
-
-def run_engine(folder, dtype, device, sizes=KERNEL_SIZES, **settings):
+def run_engine(folder, dtype, device, sizes, **settings):
     model = jengine.load_model(folder, pretrained=False, dtype=dtype, **sizes)
     engine = jengine.Engine(model, mesh=jengine.make_mesh(devices=[device]), microbatch_tokens=2048, **settings)
     state, result = engine.forward_backward(engine.init(), random_datums(0, [600, 600, 600, 900, 300, 65, 7, 1]))
@@ -193,36 +174,6 @@ def test_a_step_laid_out_for_cudnn_matches_the_portable_one(tiny_folder, cudnn_s
     for packing in (True, False):
         for found, reference in zip(run_engine(*case, packing=packing), expected, strict=True):
             assert_matches(found, reference)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("dtype", "settings", "tolerance"),
-    [
-        ("float32", {}, 1e-4),
-        ("bfloat16", {}, 0.1),
-        ("bfloat16", {"packing": False, "recompute": "none"}, 0.1),
-        ("bfloat16", {"recompute": "full"}, 0.1),
-    ],
-)
-@pytest.mark.parametrize("hopper", ["0", "1"])
-def test_a_step_on_the_gpu_matches_float32_on_the_cpu(tiny_folder, monkeypatch, hopper, dtype, settings, tolerance):
-    monkeypatch.setenv("JENGINE_HOPPER_KERNELS", hopper)
-    jax.clear_caches()
-    expected = run_engine(tiny_folder, "float32", jax.devices("cpu")[0])
-    for found, reference in zip(run_engine(tiny_folder, dtype, jax.devices()[0], **settings), expected, strict=True):
-        assert_matches(found, reference, tolerance)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.1)])
-def test_a_step_with_images_on_the_gpu_matches_float32_on_the_cpu(tmp_path, dtype, tolerance):
-    def gradients(dtype, device):
-        model = jengine.load_model(write_config(tmp_path, TINY_QWEN3_VL), pretrained=False, dtype=dtype)
-        engine = jengine.Engine(model, mesh=jengine.make_mesh(devices=[device]))
-        return engine.gradients(engine.forward_backward(engine.init(), qwen_mix())[0])
-
-    assert_matches(gradients(dtype, jax.devices()[0]), gradients("float32", jax.devices("cpu")[0]), tolerance)
 
 
 @pytest.mark.parametrize(

@@ -11,15 +11,8 @@ from jengine.kernels.experts import Experts
 from jengine.parallel.exchange import Transfer
 from jengine.parallel.expert import ExpertSplit
 from support import (
-    DEEPSEEK,
-    TINY,
     assert_matches,
     every_expert,
-    logprobs_by_datum,
-    make_engine,
-    random_datums,
-    rollouts,
-    write_config,
 )
 
 TOKENS, EXPERTS, K = 96, 8, 2
@@ -43,7 +36,7 @@ def with_gradients(function):
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize("shards", [1, 4, 8, pytest.param(1, marks=pytest.mark.gpu, id="gpu")])
+@pytest.mark.parametrize("shards", [1, 4, 8])
 def test_no_token_is_dropped_however_skewed_the_routing(shards):
     rng = np.random.default_rng(0)
     x, weights, *experts = (
@@ -63,7 +56,7 @@ def test_no_token_is_dropped_however_skewed_the_routing(shards):
     assert len(unused) == EXPERTS - K
 
 
-@pytest.mark.parametrize("shards", [2, pytest.param(1, marks=pytest.mark.gpu, id="gpu")])
+@pytest.mark.parametrize("shards", [2, 1])
 def test_a_transfer_writes_each_run_at_the_offset_that_its_sender_names(shards):
     def trade(rows, into, *offsets):
         return Transfer(*offsets).write(rows, into)
@@ -80,49 +73,10 @@ def test_a_transfer_writes_each_run_at_the_offset_that_its_sender_names(shards):
     assert jax.jit(over_experts(trade, shards))(rows, into, *jnp.array(offsets))[:, 0].tolist() == expected
 
 
-@pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.gpu)])
-def test_memory_follows_the_routed_tokens_and_not_tokens_times_experts(dtype):
+def test_memory_follows_the_routed_tokens_and_not_tokens_times_experts():
     def temporary_bytes(experts):
-        x, chosen = jax.ShapeDtypeStruct((16384, 256), dtype), jax.ShapeDtypeStruct((16384, 4), jnp.int32)
+        x, chosen = jax.ShapeDtypeStruct((16384, 256), jnp.float32), jax.ShapeDtypeStruct((16384, 4), jnp.int32)
         weights = (jax.ShapeDtypeStruct(x, jnp.float32) for x in ((16384, 4), (experts, 256, 256), (experts, 256, 128)))
         return with_gradients(mix(1)).lower(x, chosen, *weights).compile().memory_analysis().temp_size_in_bytes
 
     assert temporary_bytes(64) < 1.5 * temporary_bytes(8)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("family", "dtype", "tolerance", "lora"),
-    [
-        ("qwen3_moe", "bfloat16", 0.1, None),
-        ("qwen3_moe", "bfloat16", 0.1, jengine.Lora(experts=True)),
-        ("deepseek_v3", "bfloat16", 0.1, None),
-        ("deepseek_v3", "float32", 1e-4, None),
-    ],
-)
-def test_a_step_on_the_gpu_matches_float32_on_the_cpu(tmp_path, family, dtype, tolerance, lora):
-    """Every token takes every expert, so that rounding flips no route. DeepSeek's heads have their real widths."""
-    sizes = {"hidden_size": 256, "head_dim": 64, "moe_intermediate_size": 128, "initializer_range": 0.02}
-    sizes |= {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128, "n_group": 1}
-    sizes |= {"num_experts": 3, "n_routed_experts": 3, "router_aux_loss_coef": 0.01, "router_z_loss_coef": 0.01}
-    folder = write_config(tmp_path, TINY | DEEPSEEK | sizes | {"model_type": family})
-
-    def run(dtype, device):
-        model = jengine.load_model(folder, pretrained=False, dtype=dtype, lora=lora)
-        engine = jengine.Engine(model, mesh=jengine.make_mesh(devices=[device]), microbatch_tokens=1024)
-        state, result = engine.forward_backward(engine.init(), random_datums(0, [600, 900, 300, 65, 7, 1]))
-        return engine.gradients(state), logprobs_by_datum(result.outputs)
-
-    for found, expected in zip(run(dtype, jax.devices()[0]), run("float32", jax.devices("cpu")[0]), strict=True):
-        assert_matches(found, expected, tolerance)
-
-
-@pytest.mark.gpu
-def test_samples_from_the_gpu_are_rescored_alike_with_their_routes(tmp_path):
-    sizes = {"model_type": "qwen3_moe", "hidden_size": 256, "head_dim": 64, "moe_intermediate_size": 128}
-    folder = write_config(tmp_path, TINY | sizes | {"num_experts": 16, "initializer_range": 0.02})
-    engine = make_engine(jengine.load_model(folder, pretrained=False, dtype="bfloat16"), microbatch_tokens=1024)
-    state = engine.init()
-    completions = jengine.sample(engine, state, [[1, 2, 3] * n for n in range(1, 17)], max_tokens=40, top_p=0.9)
-    statistics = engine.forward(state, list(rollouts(completions)), jengine.losses.importance_sampling).statistics
-    assert [statistics["ratio_min"], statistics["ratio_max"]] == pytest.approx([1, 1], abs=0.05)

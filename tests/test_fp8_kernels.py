@@ -1,24 +1,20 @@
-"""FP8 casts and products against NumPy. The `gpu` tests run the same checks on real cuBLAS and Transformer Engine."""
+"""FP8 casts and products against NumPy."""
 
 import importlib.util
-import re
 import types
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 
 import jengine
-from jengine.kernels import fp8, transformer_engine
+from jengine.kernels import fp8
 from jengine.kernels.attention import TRANSFORMER_ENGINE, choose_attention
 from jengine.kernels.fp8 import E4M3, E5M2
-from support import assert_matches, random_datums, rms_error
-from test_attention import LENGTHS, check_kernel
+from support import assert_matches
 
 pytestmark = pytest.mark.quick
-TE = [pytest.mark.gpu, pytest.mark.skipif(not importlib.util.find_spec("transformer_engine_jax"), reason="needs te")]
 
 
 def on_one_device(function):
@@ -32,9 +28,8 @@ def rounded(x, scale, dtype):
     return np.clip(np.float64(x) / scale, -limit, limit).astype(dtype).astype(np.float64) * scale
 
 
-@pytest.mark.parametrize("_", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(("dtype", "limit"), [(E4M3, 448), (E5M2, 57344)], ids=str)
-def test_a_cast_rounds_every_bfloat16_and_saturates(_, dtype, limit):
+def test_a_cast_rounds_every_bfloat16_and_saturates(dtype, limit):
     def cast(x):
         return np.float64(jax.jit(lambda x: fp8.cast(x, jnp.float32(0.25), dtype))(x))
 
@@ -71,39 +66,10 @@ def check_linear(multiply, delayed, dtype, tolerance, tokens=200):
 
 @pytest.mark.parametrize("delayed", [True, False])
 @pytest.mark.parametrize(
-    ("multiply", "dtype", "tolerance"),
-    [
-        (fp8.product, jnp.float32, 1e-6),
-        (fp8.product, jnp.bfloat16, 2**-8),
-        pytest.param(fp8.product, jnp.bfloat16, 2**-7, marks=pytest.mark.gpu),
-        pytest.param(transformer_engine.product, jnp.bfloat16, 2**-7, marks=TE),
-    ],
-    ids=["float32", "bfloat16", "cublas", "te"],
+    ("dtype", "tolerance"), [(jnp.float32, 1e-6), (jnp.bfloat16, 2**-8)], ids=["float32", "bfloat16"]
 )
-def test_a_linear_multiplies_the_rounded_operands_in_all_three_products(multiply, dtype, tolerance, delayed):
-    check_linear(multiply, delayed, dtype, tolerance)
-
-
-@pytest.mark.parametrize("lengths", [pytest.param(lengths, marks=TE) for lengths in LENGTHS], ids=len)
-def test_transformer_engines_attention_matches_the_reference(lengths):
-    check_kernel(TRANSFORMER_ENGINE, lengths, jnp.bfloat16, 2e-2)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("recipe", ["delayed", "current"])
-@pytest.mark.parametrize("kernels", ["auto", pytest.param("te", marks=TE)])
-def test_a_step_on_the_gpu_has_only_fp8_products_in_its_layers_and_matches_the_emulation(tiny_folder, recipe, kernels):
-    sizes = {"head_dim": 64, "hidden_size": 256, "intermediate_size": 512, "initializer_range": 0.02}
-    gradients = []
-    for device, name in ((jax.devices("cpu")[0], "auto"), (jax.devices()[0], kernels)):
-        model = jengine.load_model(tiny_folder, pretrained=False, dtype="bfloat16", fp8=recipe, kernels=name, **sizes)
-        engine = jengine.Engine(model, optax.sgd(0.1), mesh=jengine.make_mesh(devices=[device]), microbatch_tokens=2048)
-        inputs = engine.init(), engine.collate(random_datums(0, [600, 900, 300, 65, 7, 1]))
-        step = jax.jit(engine.forward_backward, compiler_options=engine.compiler_options).lower(*inputs).compile()
-        gradients.append(engine.gradients(step(*inputs)[0]))
-    call = {"auto": r"__cublas\$lt\$matmul\$f8", "te": r"te_gemm\w*"}[kernels]
-    assert len(re.findall(f'custom_call_target="{call}"', step.as_text())) == 2 * 7 * 3
-    assert rms_error(gradients[1], gradients[0]) < 0.3
+def test_a_linear_multiplies_the_rounded_operands_in_all_three_products(dtype, tolerance, delayed):
+    check_linear(fp8.product, delayed, dtype, tolerance)
 
 
 @pytest.mark.parametrize(("version", "expected"), [("8.0", False), ("8.9", True), ("10.0", True), ("gfx942", False)])

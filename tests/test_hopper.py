@@ -1,4 +1,4 @@
-"""The Hopper kernels against their formulas in float32: on a stand-in for the card, and on a real one."""
+"""The Hopper kernels against their formulas in float32, on a stand-in for the card."""
 
 import jax
 import jax.numpy as jnp
@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import mosaic_stand_in
+from jengine.doctor.portable import dense_attention
 from jengine.kernels import hopper
 from jengine.kernels.attention import HOPPER
 from jengine.kernels.experts import Experts
@@ -14,17 +15,8 @@ from jengine.kernels.norm import rms_norm, rms_norm_and_residual
 from jengine.kernels.spans import Spans
 from jengine.parallel.expert import ExpertSplit
 from support import assert_matches, every_expert
-from test_attention import dense_attention
 
 EPS = 0.01
-
-
-def cases(names, small, large):
-    """A stand-in runs the small cases, and a card runs them all."""
-    on_card = [pytest.param("card", *case, marks=pytest.mark.gpu) for case in small + large]
-    return pytest.mark.parametrize(
-        f"check,{names}", [("stand-in", *case) for case in small] + on_card, indirect=["check"]
-    )
 
 
 def normal(seed, *shape, std=1.0):
@@ -38,7 +30,7 @@ def values_and_gradients(function, *arguments):
 
 
 @pytest.fixture
-def check(request, monkeypatch):
+def check(monkeypatch):
     monkeypatch.setenv(hopper.SWITCH, "1")
     jitted = jax.jit(values_and_gradients, static_argnums=0)
 
@@ -46,33 +38,21 @@ def check(request, monkeypatch):
         with jax.default_matmul_precision("highest"):
             expected = jitted(formula, *activations, *weights)
         arguments = *(jnp.asarray(x, jnp.bfloat16) for x in activations), *map(jnp.asarray, weights)
-        if request.param == "card":
-            assert "mosaic_gpu" in jitted.lower(kernel, *arguments).as_text()
-            found = jitted(kernel, *arguments)
-        else:
-            card = mosaic_stand_in.install(monkeypatch)
-            found = values_and_gradients(kernel, *arguments)
-            assert card.CompilerParams.called
+        card = mosaic_stand_in.install(monkeypatch)
+        found = values_and_gradients(kernel, *arguments)
+        assert card.CompilerParams.called
         for one, reference in zip(found, expected, strict=True):
             assert_matches({0: np.asarray(one, np.float32)}, {0: np.asarray(reference)}, 2**-6)
         return found
 
     # Traced for a mesh, as in the engine, which is how kernels are chosen.
     with jax.set_mesh(jax.sharding.Mesh(jax.devices()[:1], ("data",))):
-        if request.param == "card" and not hopper.serves(jnp.bfloat16):
-            pytest.skip("needs a Hopper card")
         yield compare
 
 
-@cases(
+@pytest.mark.parametrize(
     "lengths,queries,heads,width",
     [([30, 400, 1, 69], np.s_[:], (2, 1), 128), ([130, 300, 210], np.r_[100:150, 500:600], (3, 3), 40)],
-    [
-        ([4096], np.s_[:], (8, 2), 128),
-        ([900, 700, 300, 65, 7, 1] + [1] * 300 + [37] * 50, np.s_[:], (9, 3), 64),
-        ([5], np.s_[:], (1, 1), 80),
-        ([130, 2500, 1, 1465], np.r_[512:1024, 3072:3584], (16, 8), 128),
-    ],
 )
 def test_attention(check, lengths, queries, heads, width):
     owner = np.repeat(np.arange(len(lengths)), lengths)
@@ -86,7 +66,7 @@ def test_attention(check, lengths, queries, heads, width):
     )
 
 
-@cases("lengths,window", [([30, 470], 150)], [([4096], 1024), ([2500, 1, 1465], 77)])
+@pytest.mark.parametrize("lengths,window", [([30, 470], 150)])
 def test_attention_within_a_window(check, lengths, window):
     owner = np.repeat(np.arange(len(lengths)), lengths)
     visible = np.triu(np.tril(owner[:, None] == owner[None, :]), 1 - window)
@@ -97,7 +77,7 @@ def test_attention_within_a_window(check, lengths, window):
     )
 
 
-@cases("sizes,heads,width", [([24, 300, 1, 1, 130], 1, 64)], [([1024] * 3 + [1] * 200, 16, 64), ([4000, 60], 16, 72)])
+@pytest.mark.parametrize("sizes,heads,width", [([24, 300, 1, 1, 130], 1, 64)])
 def test_attention_both_ways_within_images(check, sizes, heads, width):
     owner, scale = np.repeat(np.arange(len(sizes)), sizes), width**-0.5
     spans = Spans(jnp.asarray(np.searchsorted(owner, owner)), jnp.asarray(np.searchsorted(owner, owner, "right") - 1))
@@ -112,14 +92,14 @@ def norm(x, weight):
     return x / jnp.sqrt(jnp.mean(x**2, axis=-1, keepdims=True) + EPS) * jnp.broadcast_to(weight, x.shape)
 
 
-@cases("tokens,width", [(32, 256)], [(96, 1536), (4096, 2048), (96, 5120)])
+@pytest.mark.parametrize("tokens,width", [(32, 256)])
 def test_the_norm_with_and_without_a_residual(check, tokens, width):
     arguments = [normal(0, tokens, width, std=0.3)], [normal(1, width)]
     check(lambda x, w: rms_norm_and_residual(x, w, EPS), lambda x, w: (norm(x, w), x), *arguments)
     check(lambda x, w: (rms_norm(x, w, EPS),), lambda x, w: (norm(x, w),), *arguments)
 
 
-@cases("tokens,width", [(32, 64)], [(4096, 128)])
+@pytest.mark.parametrize("tokens,width", [(32, 64)])
 def test_the_rotated_norm(check, tokens, width):
     angles = normal(2, tokens, 1, width // 2, std=3)
     signed = jnp.stack([-angles, angles], axis=2)
@@ -132,7 +112,7 @@ def test_the_rotated_norm(check, tokens, width):
     check(lambda x, w: (rms_norm(x, w, EPS, rotation),), formula, [x], [normal(1, width)])
 
 
-@cases("tokens,width,inner", [(512, 128, 512)], [(256, 64, 256), (768, 576, 1536), (4352, 1024, 2816)])
+@pytest.mark.parametrize("tokens,width,inner", [(512, 128, 512)])
 def test_the_gated_mlp(check, tokens, width, inner):
     gate, up = (normal(seed, inner, width, std=2 * width**-0.5) for seed in (1, 2))
     check(
@@ -143,15 +123,7 @@ def test_the_gated_mlp(check, tokens, width, inner):
     )
 
 
-@cases(
-    "loads,k,width,inner",
-    [([5, 0, 131, 0], 1, 128, 128), ([6, 0, 4, 2], 2, 256, 128)],
-    [
-        ([0, 700, 0], 1, 256, 384),
-        ([2000, 0, 129, 128, 1, 3000, 742, 0, 3000], 3, 2048, 768),
-        ([1024] * 32, 8, 1024, 512),
-    ],
-)
+@pytest.mark.parametrize("loads,k,width,inner", [([5, 0, 131, 0], 1, 128, 128), ([6, 0, 4, 2], 2, 256, 128)])
 def test_experts(check, loads, k, width, inner):
     chosen = np.random.default_rng(0).permutation(np.repeat(np.arange(len(loads)), loads).reshape(k, -1).T)
     chosen = np.insert(chosen, [0, 3], -1, axis=0)  # Padding.

@@ -21,7 +21,6 @@ from jengine.planning.search import plainest, with_fitting_tokens
 from jengine.planning.traffic import traffic
 from jengine.recipes.config.load import load_config
 from jengine.recipes.setup import open_model
-from jengine.step.platform import memory_limit
 from support import EXPERTS, LLAMA3_8B, TINY, chat, equations, make_engine, random_datums, write_config, write_rows
 
 CONFIGS = Path(__file__).parent.parent / "configs"
@@ -109,14 +108,6 @@ def test_an_engine_takes_the_micro_batch_that_its_devices_have_room_for(
     assert engine.collate(random_datums(0, [20] * 200)).tokens.datum.shape[2] == 2 * tokens
     assert engine.collate(random_datums(0, [2000])).tokens.datum.shape[2] == 2048
     assert engine._programs.moments == pytest.approx(2 if optimizer else 0, abs=1e-3)
-
-
-@pytest.mark.gpu
-def test_a_gpu_tells_its_memory_and_an_engine_fits_its_micro_batch_to_that(llama):
-    mesh = jengine.make_mesh(devices=jax.devices()[:1])
-    assert memory_limit(mesh) > GIB
-    engine = jengine.Engine(jengine.load_model(llama, pretrained=False), optax.adam(1), mesh=mesh)
-    assert engine._collator.planner.default_tokens == 1024  # The state alone takes 135 GiB.
 
 
 def test_the_plan_counts_a_towers_activations_unless_it_is_frozen(tmp_path):

@@ -72,6 +72,12 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--own-jit", action="store_true", help="run the whole step in one jax.jit, as a user may")
     bench.add_argument("--max-length", type=int, help="shorten the samples, for a trial run")
     bench.set_defaults(run=_bench)
+
+    doctor = commands.add_parser("doctor", help="check this machine's kernels, features and links between devices")
+    doctor.add_argument("--json", action="store_true", help="print the results as JSON")
+    doctor.add_argument("--only", nargs="+", action="extend", metavar="NAME", help="run only these cases")
+    doctor.add_argument("--seconds", type=float, metavar="N", help="stop after this time; what is left is not run")
+    doctor.set_defaults(run=_doctor)
     return parser
 
 
@@ -117,7 +123,7 @@ def run_config(args: argparse.Namespace, *first: str) -> Any:
     return load_config(words[0], [*first, *words[1:]]) if has_file else load_config({}, [*first, *words])
 
 
-def _set_up_gpus() -> None:
+def set_up_gpus() -> None:
     """Defaults that JAX reads as it starts."""
     # XLA runs a loop from the host, so without a thread of its own for that, a call waits until the device is done.
     os.environ.setdefault("PJRT_GPU_ENABLE_ASYNC_DISPATCH", "1")
@@ -127,7 +133,7 @@ def _set_up_gpus() -> None:
 
 
 def _launch(args: argparse.Namespace) -> None:
-    _set_up_gpus()
+    set_up_gpus()
     from jengine.parallel.launch import initialize_distributed
 
     initialize_distributed(args.coordinator_address, args.num_processes, args.process_id)
@@ -192,15 +198,22 @@ def _export(args: argparse.Namespace) -> None:
 
 
 def _chat(args: argparse.Namespace) -> None:
-    _set_up_gpus()
+    set_up_gpus()
     from jengine.cli.chat import chat
 
     settings = {"max_tokens": args.max_tokens, "temperature": args.temperature, "top_p": args.top_p}
     chat(args.folder, system=args.system, seed=args.seed, **settings)
 
 
+def _doctor(args: argparse.Namespace) -> int:
+    from jengine.cli.doctor import doctor
+
+    set_up_gpus()
+    return doctor(args.only, args.seconds, as_json=args.json)
+
+
 def _bench(args: argparse.Namespace) -> None:
-    _set_up_gpus()
+    set_up_gpus()
     from jengine.cli.bench import bench
     from jengine.recipes.config.parse import merge, parse_assignments
 

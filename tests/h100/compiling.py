@@ -43,13 +43,18 @@ def moved(text, collective):
     return total
 
 
+def abstract(tree, sharding):
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), tree)
+
+
+def abstract_batch(engine, datums):
+    on_host = engine._collator.on_host(datums)
+    return jax.tree.map(lambda sharding, part: abstract(part, sharding), engine._collator.shardings, on_host)
+
+
 def compile_verb(engine, datums, verb):
     """The compiled text, and the GiB that a device needs."""
-    batch = jax.tree.map(
-        lambda sharding, part: jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), part),
-        engine._collator.shardings,
-        engine._collator.on_host(datums),
-    )
+    batch = abstract_batch(engine, datums)
     step = {
         "forward": lambda state, batch: (state, engine.forward(state, batch)),
         "forward_backward": lambda state, batch: engine.forward_backward(state, batch, outputs=False),

@@ -22,7 +22,7 @@ TRIALS = {
     for trial in (
         Trial(Use("hopper-attention", (2, 1, 128)), 400),
         Trial(Use("hopper-norm", (256,)), 32),
-        Trial(Use("hopper-rotated-norm", (64,)), 32),
+        Trial(Use("hopper-rotated-norm", (128,)), 32),
         Trial(Use("hopper-mlp", (320, 256)), 512),
         Trial(Use("hopper-grouped", (128, 128)), 512),
         Trial(Use("hopper-rows", (256, 3)), 16),

@@ -1,0 +1,1 @@
+"""`jengine doctor`: small cases that check this machine, each in a process of its own."""

@@ -1,0 +1,63 @@
+"""The cases, most valuable first. This module imports no JAX, so that the doctor works where JAX does not."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+# What a case found besides passing, such as its largest difference or a bandwidth.
+Figures = dict[str, Any]
+
+
+class Case(NamedTuple):
+    """`module.check(name)` gives Figures, or raises. An AssertionError's text is shown as it is."""
+
+    name: str
+    module: str
+    needs: str | None = None  # A key of `machine.lacks`.
+    alone: bool = False  # It is timed, so nothing runs beside it.
+    variables: Mapping[str, str] = {}
+
+
+_WITHOUT_HOPPER = {"JENGINE_HOPPER_KERNELS": "0"}
+_COLLECTIVES = ("all-gather", "reduce-scatter", "all-reduce", "collective-permute", "all-to-all", "ragged-all-to-all")
+CASES = {
+    case.name: case
+    for case in (
+        Case("card", "machine", "driver"),
+        Case("dense", "features"),
+        Case("hopper-attention", "kernels", "hopper"),
+        Case("hopper-mlp", "kernels", "hopper"),
+        Case("hopper-norm", "kernels", "hopper"),
+        Case("hopper-rotated-norm", "kernels", "hopper"),
+        Case("moe", "features"),
+        Case("hopper-grouped", "kernels", "hopper"),
+        Case("hopper-rows", "kernels", "hopper"),
+        Case("resume", "features"),
+        Case("lora", "features"),
+        Case("fp8", "features"),
+        Case("fp8-product", "kernels", "fp8"),
+        Case("vision", "features"),
+        Case("sampling", "features"),
+        Case("window", "features"),
+        Case("blockwise-attention", "portable"),
+        Case("portable-kernels", "portable"),
+        Case("cudnn-attention", "kernels", "packed cudnn"),
+        Case("cudnn-attention-unpacked", "kernels", "cudnn"),
+        Case("dense-cudnn", "features", "hopper", variables=_WITHOUT_HOPPER),
+        Case("dense-unpacked", "features", "cudnn", variables=_WITHOUT_HOPPER),
+        Case("latent-attention", "features"),
+        Case("float32", "features", "gpu"),
+        Case("lora-experts", "features"),
+        Case("fp8-current", "features"),
+        Case("te-attention", "kernels", "te"),
+        Case("te-fp8-product", "kernels", "te"),
+        Case("te-fp8", "features", "te"),
+        Case("fsdp", "features", "devices", alone=True),
+        *(Case(name, "collectives", "devices", alone=True) for name in _COLLECTIVES),
+        Case("first-use", "start", "gpu", alone=True),
+    )
+}
+
+
+def require(holds: Any, problem: str) -> None:
+    if not holds:
+        raise AssertionError(problem)

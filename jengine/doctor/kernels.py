@@ -1,0 +1,37 @@
+"""Each fast kernel against its portable twin, at real models' widths and at awkward ones."""
+
+import jax
+
+from jengine.doctor.cases import Figures, require
+from jengine.kernels.compare import Trial, compare
+from jengine.kernels.gate import Use
+from jengine.kernels.hopper import ROTATED_WIDTHS
+from jengine.parallel.mesh import make_mesh
+from jengine.step.platform import compiler_options
+
+_ATTENTION = [((16, 8, 128), None), ((9, 3, 64), 4096)]
+# Over a short sum the narrow accumulator loses nothing, so the first is held to bfloat16's rounding.
+_FP8 = [((96, 64), 200, 2**-7), ((6144, 2048), None)]
+# For each kernel: its widths, then the tokens and the tolerance where they are not those of its first use.
+_SIZES: dict[str, list] = {
+    "hopper-attention": [*_ATTENTION, ((16, 16, 72), 4060), ((1, 1, 80), 201)],
+    "hopper-mlp": [((2048, 6144), None), ((64, 256), 256), ((576, 1536), 768), ((1024, 2816), 4352)],
+    "hopper-norm": [((2048,), None), ((1536,), 96), ((5120,), 96)],
+    "hopper-rotated-norm": [((width,), tokens) for width in ROTATED_WIDTHS for tokens in (None, 48)],
+    "hopper-grouped": [((2048, 768), None), ((256, 384), 256), ((1024, 512), 32768)],
+    "hopper-rows": [((2048, 8), None), ((2048, 1), None), ((256, 3), 9), ((1280, 2), 4100)],
+    "cudnn-attention": _ATTENTION,
+    "cudnn-attention-unpacked": [((16, 8, 128), None), ((9, 3, 64), 2044)],
+    "te-attention": _ATTENTION,
+    "fp8-product": _FP8,
+    "te-fp8-product": _FP8,
+}
+TRIALS = {name: [Trial(Use(name, widths), *rest) for widths, *rest in sizes] for name, sizes in _SIZES.items()}
+
+
+def check(name: str) -> Figures:
+    device = jax.local_devices()[0]
+    verdicts = compare(TRIALS[name], device, compiler_options(make_mesh(devices=[device])))
+    problems = [f"{trial.use}: {x.problem}" for trial, x in zip(TRIALS[name], verdicts, strict=True) if x.problem]
+    require(not problems, "; ".join(problems))
+    return {"difference": max(verdict.difference or 0.0 for verdict in verdicts)}

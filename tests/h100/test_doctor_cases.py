@@ -1,0 +1,95 @@
+"""Compile the doctor's cases for an H100, so that none wastes a card's time on a fault that shows without one."""
+
+import jax
+import pytest
+from compiling import MARKS, abstract, abstract_batch, cards
+
+import jengine
+from jengine.doctor import collectives, features, kernels, models
+from jengine.doctor.cases import CASES
+from jengine.engine import first_use
+from jengine.engine.programs import Program
+from jengine.kernels import compare
+from jengine.step import platform
+
+pytestmark = MARKS
+OF_LAYER = {"hopper-attention", "hopper-norm", "hopper-rotated-norm", "hopper-mlp"}
+OF_EXPERTS = OF_LAYER - {"hopper-mlp"} | {"hopper-grouped", "hopper-rows"}
+KERNELS_OF = {
+    "dense-cudnn": {"cudnn-attention"},
+    "dense-unpacked": {"cudnn-attention-unpacked"},
+    "float32": set(),
+    "window": OF_LAYER - {"hopper-rotated-norm"},
+    "latent-attention": {"cudnn-attention", "hopper-norm", "hopper-mlp", "hopper-grouped", "hopper-rows"},
+    "lora": OF_LAYER - {"hopper-mlp"},
+    **dict.fromkeys(("fp8", "fp8-current"), OF_LAYER - {"hopper-mlp"} | {"fp8-product"}),
+    **dict.fromkeys(("moe", "lora-experts", "sampling"), OF_EXPERTS),
+}
+
+
+def compilable(names):
+    """Transformer Engine's library needs a driver, and so does cuDNN from JAX 0.12 on."""
+    skip = pytest.mark.skipif(jax.__version_info__ >= (0, 12), reason="cuDNN needs a card")
+    return [
+        pytest.param(name, marks=[skip] * ("cudnn" in str(KERNELS_OF.get(name, name))))
+        for name in names
+        if CASES[name].needs != "te" and name != "resume"  # Its step is that of `dense`.
+    ]
+
+
+@pytest.mark.parametrize("name", compilable(kernels.TRIALS))
+def test_a_kernels_trials_reach_it_and_its_twin_does_not(name):
+    [card] = cards(1)
+    options = platform.compiler_options(jengine.make_mesh(devices=[card]))
+    call = {"hopper": "mosaic_gpu", "cudnn": "__cudnn$fmha", "fp8": "__cublas$lt$matmul$f8"}[name.partition("-")[0]]
+    for trial in kernels.TRIALS[name]:
+        twin = compare.lower_twin(trial, card)
+        assert call in compare.lower_fast(trial, card, twin.out_info).compile(options).as_text(), trial
+    assert call not in twin.compile(options).as_text()
+
+
+@pytest.mark.parametrize("name", compilable(features.FEATURES))
+def test_a_feature_compiles_on_the_kernels_that_were_checked_at_its_start(name, tmp_path, monkeypatch, caplog):
+    for variable, value in CASES[name].variables.items():
+        monkeypatch.setenv(variable, value)
+    # As if the card were there, and every kernel passed.
+    monkeypatch.setattr(platform, "local_card", lambda mesh: mesh.devices.flat[0])
+    monkeypatch.setattr(first_use, "_own_problems", lambda *_: {})
+    feature = features.FEATURES[name]
+    engine = feature.build(tmp_path, cards(8))
+    assert {use.kernel for use in engine._programs.verdicts.passed} == KERNELS_OF.get(name, OF_LAYER)
+    batch = abstract_batch(engine, models.random_datums(engine.model))
+    if feature.samples:
+        text = compile_sampling(engine, monkeypatch).as_text()
+        assert "mosaic_gpu" in text
+    elif "fp8" in feature.model:
+        features.check_fp8_calls(engine, batch)
+    else:
+        text = engine._programs.compile_forward_backward(batch, outputs=True).as_text()
+        assert ("mosaic_gpu" in text) == any("hopper" in use.kernel for use in engine._programs.verdicts.passed)
+    assert "not checked" not in caplog.text
+
+
+def compile_sampling(engine, monkeypatch):
+    class CompiledError(Exception):
+        pass
+
+    def compile_instead(program, *arguments):
+        raise CompiledError(program.compile(*arguments))
+
+    monkeypatch.setattr(Program, "__call__", compile_instead)
+    monkeypatch.setattr("jengine.sampling.sample.place", abstract)
+    monkeypatch.setattr(engine, "_check", lambda _: None)
+    with pytest.raises(CompiledError) as stop:
+        jengine.sample(engine, engine._programs.abstract_state, [[1, 2, 3]] * 16, key=jax.random.key(0))
+    return stop.value.args[0]
+
+
+@pytest.mark.parametrize("name", collectives.COLLECTIVES)
+def test_a_collective_is_the_one_that_it_is_named_for(name):
+    text = collectives.compile_collective(name, cards(8))[0].as_text()
+    assert f" {name}(" in text or f" {name}-start(" in text
+
+
+def test_a_card_that_is_not_there_is_not_checked(tmp_path):
+    assert features.FEATURES["dense"].build(tmp_path, cards(1))._programs.verdicts is None
