@@ -19,7 +19,8 @@ from resharding import write_model
 from support import TINY, make_mesh, write_tokenizer
 
 ROOT = Path(__file__).parent.parent
-PAGES = {str(path.relative_to(ROOT)): path.read_text() for path in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"))}
+PATHS = *ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "benchmarks/README.md"
+PAGES = {str(path.relative_to(ROOT)): path.read_text() for path in PATHS}
 ADDING = "docs/adding-a-model.md"
 
 

@@ -1,10 +1,11 @@
 """`jengine bench`: time whole optimizer steps through the public engine, collation included."""
 
+import dataclasses
 import json
 import statistics
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,8 @@ import numpy as np
 import optax
 
 from jengine.batching.batch import Batch
-from jengine.cli.workloads import WORKLOADS
+from jengine.cli.workloads import WORKLOADS, Workload
+from jengine.datum import Datum
 from jengine.engine.engine import Engine
 from jengine.engine.results import OptimStepResult
 from jengine.engine.state import TrainState
@@ -35,44 +37,29 @@ def bench(
     overrides: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """Figures for a workload, which each device gets in full. `max_length` and `overrides` shrink it for a trial."""
-    require_choice("workload", name, WORKLOADS)
     if steps <= WARMUP_STEPS:
         raise ConfigError(f"steps: expected more than the {WARMUP_STEPS} warm-up steps, got {steps}")
     if max_length is not None:
         require_positive("max_length", max_length, integer=True)
-    workload, overrides = WORKLOADS[name], dict(overrides or {})
-    microbatch_tokens = workload.microbatch_tokens if microbatch_tokens is None else microbatch_tokens
-    recompute = workload.recompute if recompute is None else recompute
-    with tempfile.TemporaryDirectory() as folder:
-        (Path(folder) / "config.json").write_text(json.dumps(workload.config))
-        settings: dict[str, Any] = {
-            "dtype": "bfloat16",
-            "pretrained": False,
-            "lora": workload.lora,
-            "fp8": workload.fp8,
-        }
-        model = load_model(folder, **settings | overrides)
-    engine = Engine(model, optax.adamw(1e-5), microbatch_tokens=microbatch_tokens, recompute=recompute)
-    devices, architecture = list(engine.mesh.devices.flat), model.architecture
+    overrides = dict(overrides or {})
+    workload = configured(name, microbatch_tokens, recompute)
+    engine = engine_for(workload, overrides)
+    devices, architecture = list(engine.mesh.devices.flat), engine.model.architecture
     state = jax.block_until_ready(engine.init())
 
     def step(state: TrainState, batch: Batch) -> tuple[TrainState, OptimStepResult]:
         return engine.optim_step(engine.forward_backward(state, batch, outputs=False)[0])
 
     run = jax.jit(step, donate_argnums=0, compiler_options=engine.compiler_options) if own_jit else step
-    # Lengths have a generator of their own, so that they are those which the peers are timed on.
-    length_rng, token_rng = np.random.default_rng(0), np.random.default_rng(1)
     seconds, rates, flops, padding = [], [], [], []
     with _CompileTimer() as compiling:
-        for _ in range(steps):
-            lengths = np.concatenate([workload.lengths(length_rng) for _ in devices]).clip(1, max_length)
-            datums = workload.datums(lengths, model, token_rng)
+        for datums in datums_of_steps(workload, engine, steps, max_length):
             start = time.perf_counter()
             state, result = jax.block_until_ready(run(state, engine.collate(datums)))
             seconds.append(time.perf_counter() - start)
             if result.skipped:
                 raise RuntimeError(f"a step was skipped with reason {result.skip_reason}, so the figures are void")
-            rates.append(int(lengths.sum()) / seconds[-1])
+            rates.append(sum(len(datum.model_inputs["input_ids"]) for datum in datums) / seconds[-1])
             flops.append(architecture.flops(result.info.data) / seconds[-1])
             padding.append(float(result.info["padding_share"]))
     peaks = [stats["peak_bytes_in_use"] for device in devices if (stats := device.memory_stats())]
@@ -87,12 +74,35 @@ def bench(
         "loss": round(float(result.loss), 4),
         "device": devices[0].device_kind,
         "devices": len(devices),
-        "microbatch_tokens": microbatch_tokens,
-        "recompute": recompute,
+        "microbatch_tokens": workload.microbatch_tokens,
+        "recompute": workload.recompute,
         "own_jit": own_jit,
         "changes": overrides | ({} if max_length is None else {"max_length": max_length}),
         "jax": jax.__version__,
     }
+
+
+def configured(name: str, microbatch_tokens: int | None, recompute: Recompute | None) -> Workload:
+    """The workload, with the settings that are given in place of its own."""
+    require_choice("workload", name, WORKLOADS)
+    given: dict[str, Any] = {"microbatch_tokens": microbatch_tokens, "recompute": recompute}
+    return dataclasses.replace(WORKLOADS[name], **{key: value for key, value in given.items() if value is not None})
+
+
+def engine_for(workload: Workload, overrides: Mapping[str, Any]) -> Engine:
+    settings: dict[str, Any] = {"dtype": "bfloat16", "pretrained": False, "lora": workload.lora, "fp8": workload.fp8}
+    with tempfile.TemporaryDirectory() as folder:
+        (Path(folder) / "config.json").write_text(json.dumps(workload.config))
+        model = load_model(folder, **{**settings, **overrides})
+    return Engine(model, optax.adamw(1e-5), microbatch_tokens=workload.microbatch_tokens, recompute=workload.recompute)
+
+
+def datums_of_steps(workload: Workload, engine: Engine, steps: int, max_length: int | None) -> Iterator[list[Datum]]:
+    # Lengths have a generator of their own, so that they are those which the peers are timed on.
+    length_rng, token_rng = np.random.default_rng(0), np.random.default_rng(1)
+    for _ in range(steps):
+        lengths = np.concatenate([workload.lengths(length_rng) for _ in range(engine.mesh.size)]).clip(1, max_length)
+        yield workload.datums(lengths, engine.model, token_rng)
 
 
 class _CompileTimer:

@@ -1,0 +1,1 @@
+"""The parts of gpu_run.py and report.py."""

@@ -1,0 +1,88 @@
+"""The manual's status table: how far each feature has been checked."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from gpu.record import Record
+from jengine.doctor.cases import CASES
+
+
+class Feature(NamedTuple):
+    """`cpu` and `compiled` are what the tests hold. The doctor's `cases` and the `workloads` are its runs on a card."""
+
+    name: str
+    cpu: str
+    compiled: str
+    cases: tuple[str, ...] = ()
+    workloads: tuple[str, ...] = ()
+
+
+def _cases(module: str, needs: str) -> tuple[str, ...]:
+    return tuple(name for name, case in CASES.items() if (case.module, case.needs) == (module, needs))
+
+
+FEATURES = [
+    Feature("Dense models", "yes", "H100", ("dense",), ("dense", "chat", "short", "long")),
+    Feature("Mixtures of experts", "yes", "H100", ("moe",), ("moe",)),
+    Feature("Latent attention", "yes", "H100", ("latent-attention",)),
+    Feature("Sliding windows", "yes", "H100", ("window",)),
+    Feature("Vision", "yes", "H100", ("vision",), ("vlm",)),
+    Feature("LoRA", "yes", "H100", ("lora", "lora-experts"), ("lora",)),
+    Feature("FP8", "emulated", "H100", ("fp8", "fp8-current", "fp8-product"), ("dense-fp8",)),
+    Feature("float32", "yes", "H100", ("float32",)),
+    Feature("Sampling, policy losses and routing replay", "yes", "H100, the sampler", ("sampling",)),
+    Feature("Custom losses and DPO", "yes", "no"),
+    Feature("Saving and resuming", "yes", "no", ("resume",)),
+    Feature("`jengine train`, with a kill and an export", "yes", "H100, its step", (), ("train",)),
+    Feature("Hopper kernels", "interpreted", "H100", _cases("kernels", "hopper"), ("dense", "moe")),
+    Feature(
+        "cuDNN attention",
+        "a stand-in",
+        "H100",
+        ("cudnn-attention", "cudnn-attention-unpacked", "dense-cudnn", "dense-unpacked"),
+    ),
+    Feature("Portable kernels", "yes", "H100", ("blockwise-attention", "portable-kernels")),
+    Feature("Transformer Engine", "a stand-in", "no", ("te-attention", "te-fp8-product", "te-fp8")),
+    Feature(
+        "The check before first use, and an unset micro-batch", "stand-ins", "H100, the checks", ("card", "first-use")
+    ),
+    Feature("Collectives, and FSDP", "virtual devices", "8 to 64 H100s", (*_cases("collectives", "devices"), "fsdp")),
+    Feature("Pipeline, context and expert parallelism", "virtual devices", "16 to 64 H100s"),
+    Feature("Several processes", "two, on one host", "no"),
+    Feature("Several hosts, and network file systems", "no", "no"),
+    Feature("SLURM, Open MPI and `examples/train.sbatch`", "mock environments", "no"),
+    Feature("Exports in vLLM", "no", "no"),
+]
+
+
+def rows(records: Mapping[str, Record]) -> list[list[str]]:
+    """`records` are by the name of their card."""
+    table = [["Feature", "Checked on a CPU", "Compiled for", "Run on a card"]]
+    for feature in FEATURES:
+        runs = [f"{card.upper()}: {text}" for card, record in records.items() if (text := _runs(feature, record))]
+        table.append([feature.name, feature.cpu, feature.compiled, ". ".join(runs) or "never"])
+    return table
+
+
+def commit(entry: Mapping[str, str | None]) -> str:
+    return entry["commit"] or "an uncommitted change"
+
+
+def _runs(feature: Feature, record: Record) -> str:
+    by_outcome: dict[str, list[str]] = {}
+    for name in feature.cases:
+        entry = record["doctor"].get(name, {"status": "not run"})
+        ran = entry["status"] in ("passed", "failed")
+        outcome = f"{entry['status']} at {commit(entry)}".replace("failed", "**failed**") if ran else "not run"
+        by_outcome.setdefault(outcome, []).append(f"`{name}`")
+    for name in feature.workloads:
+        if failure := record["failures"].get(f"workloads:{name}"):
+            by_outcome.setdefault(f"**failed** at {commit(failure)}", []).append(f"`{name}`")
+        elif entry := record["workloads"].get(name):
+            whole = name == "train" and "export_loss" in entry
+            by_outcome.setdefault(f"{'passed' if whole else 'timed'} at {commit(entry)}", []).append(f"`{name}`")
+    unrun = by_outcome.pop("not run", [])
+    parts = [f"{', '.join(names)} {outcome}" for outcome, names in by_outcome.items()]
+    if parts and unrun:
+        parts.append("not checked" if len(unrun) == len(feature.cases) else f"{', '.join(unrun)} not run")
+    return "; ".join(parts)

@@ -1,0 +1,199 @@
+"""Measure what is unmeasured or stale on this machine's card, most valuable first, and stop within the time.
+
+Run it again to go on. On a CPU it is a rehearsal with shrunken workloads, and writes only to --out.
+See benchmarks/README.md.
+"""
+
+import argparse
+import contextlib
+import shlex
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from gpu import fine_tune, record, targets, workloads
+from gpu.sitting import OutOfTimeError, Sitting, TaskError
+from jengine.cli.commands import set_up_gpus
+from jengine.cli.doctor import exit_on_signals, machine_text, result_text
+from jengine.doctor.cases import CASES
+from jengine.doctor.run import count_workers, describe_machine, run_cases
+from jengine.errors import suggest
+
+DOCTOR, TRAIN, PROFILE = "doctor", "train", "profile"
+# A case and a workload may share a name, so a case is given as doctor:NAME.
+TASKS = [DOCTOR, *(f"{DOCTOR}:{name}" for name in CASES), *targets.TARGETS, PROFILE]
+# For killing what still runs, and writing the record.
+_LEAVING_SECONDS = 3
+# First guesses of how long things take on a card. A task that has been timed goes by its own last time.
+_GUESSES = {"compile": 80, TRAIN: 220, PROFILE: 40, "workload": 40, "peer": 70}
+_REHEARSAL_SHARE = 0.25
+# What the autotuner takes of the card while a full-size step compiles.
+_COMPILE_GIB = 8
+
+
+def parse(argv: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--seconds", type=float, required=True, help="the time for everything")
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="gets the record and a log")
+    parser.add_argument("--peer", metavar="COMMAND", help="times a peer; {peer} and {workload} are filled in")
+    parser.add_argument("--train", type=Path, metavar="FILE", help="the rows for jengine train")
+    parser.add_argument("--eval", type=Path, metavar="FILE", help="its held-out rows")
+    parser.add_argument("--tokenizer", type=Path, metavar="DIR", help="its tokenizer, with a chat template")
+    parser.add_argument("--torch-python", default=sys.executable, metavar="PYTHON", help="loads its export")
+    parser.add_argument("--only", nargs="+", metavar="TASK", help="doctor, doctor:CASE, a workload, train or profile")
+    args = parser.parse_args(argv)
+    if not args.seconds > 0:
+        parser.error(f"--seconds: expected a positive number, got {args.seconds:g}")
+    for task in args.only or ():
+        if task not in TASKS:
+            parser.error(f"--only: there is no task {task!r}; {suggest(task, TASKS)}")
+    files = {"--train": args.train, "--eval": args.eval, "--tokenizer": args.tokenizer}
+    if any(files.values()) or TRAIN in (args.only or ()):
+        for flag, path in files.items():
+            if path is None:
+                parser.error(f"train needs --train, --eval and --tokenizer, and {flag} is not given")
+            if not path.exists():
+                parser.error(f"{flag}: {path} does not exist")
+        if not (args.tokenizer / "tokenizer.json").is_file():
+            parser.error(f"--tokenizer: {args.tokenizer} has no tokenizer.json")
+    try:
+        args.peer = args.peer and shlex.split(args.peer)
+    except ValueError as error:
+        parser.error(f"--peer: {error}")
+    if args.peer and not any("{workload}" in word for word in args.peer):
+        parser.error("--peer: the command needs {workload}, as in 'python peer.py {peer} {workload}'")
+    return args
+
+
+class Run:
+    def __init__(self, args: argparse.Namespace, sitting: Sitting, book: record.Book) -> None:
+        self.args, self.sitting, self.book = args, sitting, book
+        self.failed: list[str] = []
+
+    def doctor(self) -> None:
+        only = self.args.only
+        if only:
+            names = [name for name in CASES if DOCTOR in only or f"{DOCTOR}:{name}" in only]
+        else:
+            names = self.book.due(DOCTOR, CASES)
+        with contextlib.closing(run_cases(names, self.sitting.machine, self.sitting.deadline)) as results:
+            for result in results:
+                self.sitting.say(result_text(result))
+                if result.status != "not run":
+                    entry = {"status": result.status, "detail": result.detail, "seconds": result.seconds}
+                    self.book.write(DOCTOR, result.name, entry | result.figures)
+                if result.status == "failed":
+                    self.failed.append(f"{DOCTOR}:{result.name}")
+
+    def due_workloads(self) -> list[str]:
+        if self.args.only:
+            return [name for name in targets.TARGETS if name in self.args.only]
+        unfinished = [name for name, entry in self.book.record["workloads"].items() if not self._whole(name, entry)]
+        due = self.book.due("workloads", targets.TARGETS, unfinished)
+        if TRAIN in due and not self.args.train:
+            self.sitting.say("train is left out: it needs --train, --eval and --tokenizer")
+            due.remove(TRAIN)
+        return due
+
+    def measure(self, due: list[str]) -> None:
+        """Compile as many as fit side by side, and then time them one at a time, with the card to themselves."""
+        while chosen := self._fitting(due):
+            due = [name for name in due if name not in chosen]
+            workers = count_workers(self.sitting.machine, _COMPILE_GIB)
+            compiled = workloads.precompile(self.sitting, {name: self._command(name) for name in chosen}, workers)
+            for name in chosen:
+                if self._estimate(name) <= self.sitting.left:
+                    self._attempt(name, self._stages(name, compiled.get(name)))
+
+    def profile(self) -> None:
+        name = targets.furthest(self.book.record["workloads"])
+        if self.args.only:
+            wanted = PROFILE in self.args.only
+        else:
+            # It waits for the workloads, which may change which one is furthest.
+            wanted = not self.due_timings() and not self.book.is_current("profiles", name)
+        if wanted and self._estimate(PROFILE) <= self.sitting.left:
+            self._attempt(name, workloads.profile(self.sitting, name), "profiles")
+
+    def due_timings(self) -> list[str]:
+        return [name for name in self.book.due("workloads", targets.TARGETS) if name != TRAIN]
+
+    def _stages(self, name: str, compile_seconds: float | None) -> record.Stages:
+        args = self.args
+        if name == TRAIN:
+            stages = fine_tune.measure(self.sitting, self._command(name), args.torch_python)
+        else:
+            stages = workloads.measure(self.sitting, name, args.peer)
+        return ({**entry, "cold_compile_seconds": compile_seconds} for entry in stages)
+
+    def _attempt(self, name: str, stages: record.Stages, section: str = "workloads") -> None:
+        """Record each stage's figures as they come, so that a later failure or the deadline loses none."""
+        start = time.monotonic()
+        try:
+            for entry in stages:
+                self.book.write(section, name, entry | {"seconds": round(time.monotonic() - start, 1)})
+        except OutOfTimeError:
+            self.sitting.say(f"not run    {name}: the time ran out")
+        except TaskError as error:
+            self.book.write_failure(section, name, str(error))
+            self.failed.append(name)
+            self.sitting.say(f"failed     {name}: {error}")
+
+    def _command(self, name: str) -> list[str]:
+        """The arguments of `jengine`."""
+        if name == TRAIN:
+            return fine_tune.prepare(self.sitting, self.args.train, self.args.eval, self.args.tokenizer)
+        return workloads.arguments(name, self.sitting.rehearsal)
+
+    def _whole(self, name: str, entry: record.Entry) -> bool:
+        if name == TRAIN:
+            return "export_loss" in entry
+        return bool(entry["peer"]) or not (self.args.peer and targets.TARGETS[name].peer)
+
+    def _fitting(self, due: list[str]) -> list[str]:
+        left, chosen = self.sitting.left - self._estimate("compile"), []
+        for name in due:
+            if (seconds := self._estimate(name)) <= left:
+                left -= seconds
+                chosen.append(name)
+        return chosen
+
+    def _estimate(self, name: str) -> float:
+        last = self.book.record["workloads"].get(name, {})
+        if "seconds" in last and self._whole(name, last):
+            return 1.1 * last["seconds"]
+        with_peer = name in targets.TARGETS and self.args.peer and targets.TARGETS[name].peer
+        guess = _GUESSES.get(name, _GUESSES["workload"]) + (_GUESSES["peer"] if with_peer else 0)
+        return guess * (_REHEARSAL_SHARE if self.sitting.rehearsal else 1)
+
+
+def main(argv: list[str] | None = None) -> int:
+    args = parse(argv)
+    deadline = time.monotonic() + args.seconds - _LEAVING_SECONDS
+    set_up_gpus()
+    args.out.mkdir(parents=True, exist_ok=True)
+    with exit_on_signals(), tempfile.TemporaryDirectory() as scratch:
+        machine = describe_machine(deadline)
+        sitting = Sitting(machine, deadline, Path(scratch), args.out / "log.txt")
+        sitting.say(machine_text(machine))
+        if "device" not in machine:
+            return 1 if machine else 0
+        if sitting.rehearsal and "driver" not in machine["lacks"]:
+            sitting.say("The driver lists a card, but JAX runs on the CPU. For a rehearsal, set JAX_PLATFORMS=cpu.")
+            return 1
+        run = Run(args, sitting, record.Book(machine, args.out))
+        run.doctor()
+        run.measure(run.due_workloads())
+        run.profile()
+    left = [f"{DOCTOR}:{name}" for name in run.book.due(DOCTOR, CASES)] + run.book.due("workloads", targets.TARGETS)
+    sitting.say(f"\nFailed: {', '.join(run.failed) or 'nothing'}\nLeft: {', '.join(left) or 'nothing'}")
+    sitting.say(f"The record is {run.book.path}")
+    return 1 if run.failed else 0
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except record.RecordError as error:
+        sys.exit(str(error))

@@ -1,0 +1,179 @@
+"""What the measuring run takes next, what it records, and the pages that are written from the record."""
+
+import json
+import re
+import sys
+import time
+import types
+
+import pytest
+
+import gpu_run
+import report
+from gpu import record, status, targets, top_kernels, workloads
+from gpu.sitting import Sitting
+from jengine.doctor.cases import CASES
+
+H100 = {"platform": "gpu", "device": "NVIDIA H100 80GB HBM3", "cores": 2, "memory_gib": 70, "exclusive": False}
+OLD = {"commit": "0ld", "source": "old", "date": "2020-01-01"}
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    """In place of benchmarks/results, with a stale `dense`."""
+    monkeypatch.setattr(record, "RESULTS", tmp_path)
+    monkeypatch.setattr(record, "installed_source", lambda: "new")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    (tmp_path / "out").mkdir()
+    (tmp_path / "h100.json").write_text(json.dumps({"workloads": {"dense": {"jengine": 5, "peer": 4} | OLD}}))
+    return tmp_path
+
+
+@pytest.fixture
+def sit(home, monkeypatch):
+    """Times the workloads that are due, with stand-ins for jengine and the peer, and gives those that were timed."""
+    monkeypatch.setattr(workloads, "precompile", lambda *_: {})
+    figures = dict.fromkeys(("peak_gib", "compile_seconds", "step_seconds", "padding_share", "jax"))
+    timed = home / "timed"
+
+    def sit(*flags, seconds=5000, broken=""):
+        bench = f"import sys; open({str(timed)!r}, 'a').write(sys.argv[2] + ' ')"
+        bench += f"; assert sys.argv[2] != {broken!r}, '/var/x/y.py'"
+        line = json.dumps(figures | {"tokens_per_second": 300})
+        monkeypatch.setattr(workloads, "JENGINE", [sys.executable, "-S", "-c", f"{bench}; print({line!r})"])
+        timed.write_text("")
+        args = gpu_run.parse(["--seconds", "1", "--out", str(home / "out"), *flags])
+        sitting = Sitting(H100, time.monotonic() + seconds, home, home / "log.txt")
+        run = gpu_run.Run(args, sitting, record.Book(H100, args.out))
+        run.measure(run.due_workloads())
+        return timed.read_text().split()
+
+    return sit
+
+
+def peer(rate):
+    return "--peer", f"""echo '{{"tokens_per_second": {rate}, "of": "{{peer}} {{workload}}"}}'"""
+
+
+def test_the_unmeasured_come_before_the_stale_and_nothing_is_timed_twice(sit, home):
+    # 80 s for compiling and 110 for a workload with its peer, and then only one without a peer fits.
+    assert sit(*peer(200), "--only", "chat", seconds=185) == []
+    assert sit(*peer(200), "--only", "chat", "long", seconds=125) == ["long"]
+    assert sit(*peer(200)) == ["chat", "moe", "dense-fp8", "lora", "vlm", "short", "dense"]
+    assert sit(*peer(200)) == []
+    saved = record.read(home / "h100.json")
+    assert saved == record.read(home / "out/h100.json")
+    assert {name: saved["workloads"]["lora"][name] for name in ("jengine", "peer", "source")} == {
+        "jengine": 300,
+        "peer": 200,
+        "source": "new",
+    }
+    assert '"of": "transformers lora"' in (home / "log.txt").read_text()
+    assert targets.furthest(saved["workloads"]) == "vlm"  # 1.5 times its peer, of 2.
+
+
+def test_a_workload_without_its_peer_is_timed_again_once_there_is_one(sit):
+    sit()
+    assert sit(*peer(200)) == ["dense", "chat", "moe", "dense-fp8", "lora", "vlm"]
+
+
+def test_a_failure_keeps_the_last_figures_and_is_tried_again_only_when_named(sit, home):
+    sit(broken="dense")
+    saved = record.read(home / "h100.json")
+    assert saved["workloads"]["dense"]["jengine"] == 5
+    assert saved["failures"]["workloads:dense"]["problem"].endswith("status 1: AssertionError: y.py")
+    assert sit() == [] and sit("--only", "dense") == ["dense"]
+    assert not record.read(home / "h100.json")["failures"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "problem"),
+    [
+        (peer(0), "printed 0 for"),
+        (("--peer", "echo {workload}"), "no line of JSON"),
+        (("--peer", "absent-peer {workload}"), "did not start"),
+    ],
+)
+def test_a_peer_that_fails_leaves_jengines_figure(sit, home, flags, problem):
+    sit(*flags, "--only", "chat")
+    saved = record.read(home / "h100.json")
+    assert (saved["workloads"]["chat"]["jengine"], saved["workloads"]["chat"]["peer"]) == (300, None)
+    assert problem in saved["failures"]["workloads:chat"]["problem"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--only", "dens"], "did you mean 'dense'"),
+        (["--only", "train"], "--train is not given"),
+        (["--train", "absent.jsonl"], "absent.jsonl does not exist"),
+        (["--peer", "python peer.py"], "needs {workload}"),
+        (["--seconds", "0"], "a positive number"),
+    ],
+)
+def test_a_wrong_flag_is_refused_before_any_time_is_spent(capsys, flags, message):
+    with pytest.raises(SystemExit, match="2"):
+        gpu_run.parse(["--seconds", "9", "--out", "out", *flags])
+    assert message in capsys.readouterr().err
+
+
+def test_a_record_from_another_machine_is_merged_and_gets_its_commit(home, monkeypatch):
+    monkeypatch.setattr(record, "commit_of", {"new": "abc1234"}.get)
+    new = {"commit": None, "source": "new", "date": "2021-01-01"}
+    older = {"dense": {"jengine": 1, "peer": 1} | new | {"date": "2019-01-01"}}
+    (path := home / "out/h100.json").write_text(
+        json.dumps({"machine": H100, "doctor": {"moe": {"status": "passed"} | new}, "workloads": older})
+    )
+    report.take_in(path)
+    merged = record.read(home / "h100.json")
+    assert merged["doctor"]["moe"]["commit"] == "abc1234" and merged["workloads"]["dense"]["jengine"] == 5
+    for text, message in (('{"machine": {"platform": "cpu"}}', "not a record from a card"), ("[1]", "not a record:")):
+        path.write_text(text)
+        with pytest.raises(record.RecordError, match=message):
+            report.take_in(path)
+
+
+@pytest.mark.parametrize(
+    ("device", "name"), [(H100["device"], "h100"), ("NVIDIA H200", "h200"), ("NVIDIA H100 PCIe", "h100-pcie")]
+)
+def test_each_kind_of_card_has_its_own_record(device, name):
+    assert record.card_name(device) == name
+
+
+def test_the_status_table_says_what_ran_where():
+    doctor = {
+        "lora": {"status": "passed"} | OLD,
+        "fp8": {"status": "failed"} | OLD,
+        "te-fp8": {"status": "skipped"} | OLD,
+    }
+    h100 = {"doctor": doctor, "workloads": {"dense": OLD}, "failures": {"workloads:train": OLD}}
+    cells = {row[0]: row[3] for row in status.rows({"h100": h100})}
+    assert cells["LoRA"] == "H100: `lora` passed at 0ld; `lora-experts` not run"
+    assert cells["FP8"].startswith("H100: `fp8` **failed** at 0ld")
+    assert cells["Dense models"] == "H100: `dense` timed at 0ld; not checked"
+    assert cells["`jengine train`, with a kill and an export"] == "H100: `train` **failed** at 0ld"
+    assert cells["Transformer Engine"] == cells["Vision"] == "never"
+
+
+def test_the_manual_shows_the_record_and_every_case():
+    for page, text in report.pages(report.read_records()).items():
+        assert page.read_text() == text, "run python benchmarks/report.py"
+    assert sorted(name for feature in status.FEATURES for name in feature.cases) == sorted(CASES)
+    assert set(CASES) <= set(re.findall(r"`([\w-]+)`", (record.ROOT / "docs/doctor.md").read_text()))
+
+
+def test_a_cards_profile_counts_each_kernel_once():
+    def line(name, *events):
+        return types.SimpleNamespace(
+            name=name, events=[types.SimpleNamespace(name=x, duration_ns=ns) for x, ns in events]
+        )
+
+    stream = line("Stream #13(Compute)", ("norm", 1e6), ("gemm", 3e6), ("norm", 1e6))
+    planes = [
+        types.SimpleNamespace(name="/device:GPU:0", lines=[stream, line("XLA Ops", ("gemm", 3e6))]),
+        types.SimpleNamespace(name="/host:CPU", lines=[line("Stream #13", ("launch", 9e6))]),
+    ]
+    assert top_kernels.summarize(types.SimpleNamespace(planes=planes), "gpu") == {
+        "kernel_ms": 5,
+        "kernels": [{"name": "gemm", "ms": 3, "calls": 1}, {"name": "norm", "ms": 2, "calls": 2}],
+    }
