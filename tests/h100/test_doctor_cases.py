@@ -39,7 +39,7 @@ def compilable(names):
 
 @pytest.mark.parametrize("name", compilable(kernels.TRIALS))
 def test_a_kernels_trials_reach_it_and_its_twin_does_not(name):
-    [card] = cards(1)
+    card = cards(8)[3]  # On a cluster, only the first process has card 0.
     options = platform.compiler_options(jengine.make_mesh(devices=[card]))
     call = {"hopper": "mosaic_gpu", "cudnn": "__cudnn$fmha", "fp8": "__cublas$lt$matmul$f8"}[name.partition("-")[0]]
     for trial in kernels.TRIALS[name]:
@@ -89,6 +89,16 @@ def compile_sampling(engine, monkeypatch):
 def test_a_collective_is_the_one_that_it_is_named_for(name):
     text = collectives.compile_collective(name, cards(8))[0].as_text()
     assert f" {name}(" in text or f" {name}-start(" in text
+
+
+def test_a_kernels_code_does_not_depend_on_what_was_lowered_before_it():
+    """Otherwise a start with cached verdicts would miss the step that the first start compiled."""
+    trial, [card] = kernels.TRIALS["hopper-norm"][0], cards(1)
+    expected, texts = compare.lower_twin(trial, card).out_info, set()
+    for _ in range(2):
+        jax.clear_caches()
+        texts.add(compare.lower_fast(trial, card, expected).as_text())
+    assert len(texts) == 1
 
 
 def test_a_card_that_is_not_there_is_not_checked(tmp_path):
