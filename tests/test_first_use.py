@@ -113,6 +113,24 @@ def test_a_full_card_is_no_lasting_verdict(narrow, monkeypatch, caplog, cache):
     assert "could not be checked" in caplog.text and not list(cache.iterdir())
 
 
+def test_a_kernel_that_spoils_the_card_is_named_and_is_left_out_at_the_next_start(narrow, monkeypatch):
+    plant(monkeypatch)
+    run, calls = jax.stages.Compiled.__call__, []
+
+    def after_a_fault(*arguments):
+        """The MLP's twin runs, and from its kernel on nothing does."""
+        calls.append(None)
+        if len(calls) > 1:
+            raise jax.errors.JaxRuntimeError("CUDA_ERROR_ILLEGAL_ADDRESS")
+        return run(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(jax.stages.Compiled, "__call__", after_a_fault)
+        with pytest.raises(jax.errors.JaxRuntimeError, match="the kernel hopper-mlp at 32 x 45 failed its check"):
+            make_engine(narrow)
+    assert make_engine(narrow)._programs.verdicts == Verdicts(frozenset({NORM}), frozenset({MLP}))
+
+
 def test_a_verdict_holds_for_one_card_library_source_and_width(narrow, tiny_folder, monkeypatch, checks, cache):
     def checked(model=narrow, **settings):
         checks.clear()

@@ -24,6 +24,7 @@ from jengine.sampling.sample import Completion, sample
 from jengine.testing import assert_matches, rms_error
 
 Arrays = Mapping[Any, np.ndarray]
+_CHANGE = "the weights' change"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,7 +82,8 @@ def check(name: str) -> Figures:
     errors = {what: rms_error(found[what], x) for what, x in expected.items()}
     for what, error in errors.items():
         require(error <= feature.tolerance, f"{what}: the rms difference from float32 is {error:.2g}")
-        if "fp8" not in feature.model:  # In FP8 single entries are far off by design.
+        # Single entries are far off in FP8 by design, and in a weight near 1 by float32's spacing there.
+        if "fp8" not in feature.model and what != _CHANGE:
             assert_matches(_named(what, found[what]), _named(what, expected[what]), feature.tolerance)
     if "fp8" in feature.model and fp8.has_hardware(jax.local_devices()[0]):
         check_fp8_calls(engine, engine.collate(batches[0]))
@@ -122,7 +124,7 @@ class _Steps:
 
     def seen(self) -> dict[str, Arrays]:
         weights = self.engine.weights(self.state)
-        return self._seen | {"the weights' change": {name: x - self._start[name] for name, x in weights.items()}}
+        return self._seen | {_CHANGE: {name: x - self._start[name] for name, x in weights.items()}}
 
 
 def _own_steps(feature: Feature, engine: Engine, folder: Path) -> tuple[dict[str, Arrays], list[list[Datum]]]:

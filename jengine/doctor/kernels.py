@@ -31,7 +31,7 @@ TRIALS = {name: [Trial(Use(name, widths), *rest) for widths, *rest in sizes] for
 
 def check(name: str) -> Figures:
     device = jax.local_devices()[0]
-    verdicts = compare(TRIALS[name], device, compiler_options(make_mesh(devices=[device])))
+    verdicts = list(compare(TRIALS[name], device, compiler_options(make_mesh(devices=[device]))))
     problems = [f"{trial.use}: {x.problem}" for trial, x in zip(TRIALS[name], verdicts, strict=True) if x.problem]
     require(not problems, "; ".join(problems))
     return {"difference": max(verdict.difference or 0.0 for verdict in verdicts)}

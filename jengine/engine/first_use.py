@@ -5,7 +5,6 @@ import dataclasses
 import hashlib
 import json
 import logging
-import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -70,12 +69,17 @@ def _own_problems(uses: Sequence[Use], card: Any, mesh: Mesh) -> dict[str, str]:
     cache = _VerdictCache(card)
     verdicts = {use: verdict for use in uses if (verdict := cache.read(use)) is not None}
     if new := [use for use in uses if use not in verdicts]:
-        start = time.perf_counter()
+        logger.info("checking against their portable twins, once: %s", ", ".join(map(str, new)))
         found = compare([Trial(use) for use in new], card, platform.compiler_options(mesh))
-        for use, verdict in zip(new, found, strict=True):
-            verdicts[use] = verdict
-            cache.write(use, verdict)
-        logger.info("checked %d kernel(s) against their twins in %.1f s", len(new), time.perf_counter() - start)
+        try:
+            for use, verdict in zip(new, found, strict=True):
+                verdicts[use] = verdict
+                cache.write(use, verdict)  # At once, since a kernel that faults takes the later checks with it.
+        except jax.errors.JaxRuntimeError as error:
+            for use in new:
+                if use in verdicts and verdicts[use].problem:
+                    error.add_note(f"Before this, the kernel {use} failed its check. A new start does without it.")
+            raise
     return {str(use): f"{x.problem}{cache.advice(use)}" for use, x in verdicts.items() if x.problem}
 
 

@@ -1,7 +1,7 @@
 """Run a fast kernel's case in bfloat16 and its twin's in float32, on one device, and compare them there."""
 
 import concurrent.futures
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -30,8 +30,8 @@ class Verdict(NamedTuple):
     lasting: bool = True  # False if the same trial may well pass next time.
 
 
-def compare(trials: Sequence[Trial], device: Any, options: Mapping[str, Any]) -> list[Verdict]:
-    """A verdict for each trial, under these XLA options. What goes wrong with a twin is no verdict, and is raised."""
+def compare(trials: Sequence[Trial], device: Any, options: Mapping[str, Any]) -> Iterator[Verdict]:
+    """Each trial's verdict in turn, under these XLA options. What goes wrong with a twin is no verdict, and raises."""
     # Choosing among cuBLAS's algorithms takes longer than the cases themselves.
     options = {**options, "xla_gpu_autotune_level": 0}
     with concurrent.futures.ThreadPoolExecutor() as pool:
@@ -44,7 +44,8 @@ def compare(trials: Sequence[Trial], device: Any, options: Mapping[str, Any]) ->
             fast = pool.submit(lower_fast, trial, device, twin.out_info)
             concurrent.futures.wait([fast])
             compiling.append((compiled_twin, pool.submit(lambda fast: fast.result().compile(options), fast)))
-        return [_run(trial, *programs) for trial, programs in zip(trials, compiling, strict=True)]
+        for trial, programs in zip(trials, compiling, strict=True):
+            yield _run(trial, *programs)
 
 
 def lower_twin(trial: Trial, device: Any) -> jax.stages.Lowered:
