@@ -6,10 +6,12 @@ See benchmarks/README.md.
 
 import argparse
 import contextlib
+import importlib.util
 import shlex
 import sys
 import tempfile
 import time
+from importlib import metadata
 from pathlib import Path
 
 from gpu import fine_tune, record, targets, workloads
@@ -57,6 +59,10 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
                 parser.error(f"{flag}: {path} does not exist")
         if not (args.tokenizer / "tokenizer.json").is_file():
             parser.error(f"--tokenizer: {args.tokenizer} has no tokenizer.json")
+        if not importlib.util.find_spec("pydantic"):
+            parser.error("train needs pydantic, which is not installed")
+    if not metadata.entry_points(group="jengine.models"):
+        parser.error("jengine must be installed, and not only on the path: its models are found by entry points")
     try:
         args.peer = args.peer and shlex.split(args.peer)
     except ValueError as error:
@@ -69,7 +75,6 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
 class Run:
     def __init__(self, args: argparse.Namespace, sitting: Sitting, book: record.Book) -> None:
         self.args, self.sitting, self.book = args, sitting, book
-        self.failed: list[str] = []
 
     def doctor(self) -> None:
         only = self.args.only
@@ -83,8 +88,6 @@ class Run:
                 if result.status != "not run":
                     entry = {"status": result.status, "detail": result.detail, "seconds": result.seconds}
                     self.book.write(DOCTOR, result.name, entry | result.figures)
-                if result.status == "failed":
-                    self.failed.append(f"{DOCTOR}:{result.name}")
 
     def due_workloads(self) -> list[str]:
         if self.args.only:
@@ -137,7 +140,6 @@ class Run:
             self.sitting.say(f"not run    {name}: the time ran out")
         except TaskError as error:
             self.book.write_failure(section, name, str(error))
-            self.failed.append(name)
             self.sitting.say(f"failed     {name}: {error}")
 
     def _command(self, name: str) -> list[str]:
@@ -186,10 +188,12 @@ def main(argv: list[str] | None = None) -> int:
         run.doctor()
         run.measure(run.due_workloads())
         run.profile()
-    left = [f"{DOCTOR}:{name}" for name in run.book.due(DOCTOR, CASES)] + run.book.due("workloads", targets.TARGETS)
-    sitting.say(f"\nFailed: {', '.join(run.failed) or 'nothing'}\nLeft: {', '.join(left) or 'nothing'}")
+    possible = [name for name, case in CASES.items() if case.needs not in machine["lacks"]]
+    left = [f"{DOCTOR}:{name}" for name in run.book.due(DOCTOR, possible)] + run.book.due("workloads", targets.TARGETS)
+    failed = [task.removeprefix("workloads:") for task in run.book.failed()]
+    sitting.say(f"\nFailed: {', '.join(failed) or 'nothing'}\nLeft: {', '.join(left) or 'nothing'}")
     sitting.say(f"The record is {run.book.path}")
-    return 1 if run.failed else 0
+    return 1 if failed else 0
 
 
 if __name__ == "__main__":

@@ -11,11 +11,12 @@ import pytest
 import gpu_run
 import report
 from gpu import record, status, targets, top_kernels, workloads
-from gpu.sitting import Sitting
+from gpu.sitting import Sitting, TaskError, choices_of
 from jengine.doctor.cases import CASES
+from jengine.doctor.jobs import Ended
 
 H100 = {"platform": "gpu", "device": "NVIDIA H100 80GB HBM3", "cores": 2, "memory_gib": 70, "exclusive": False}
-OLD = {"commit": "0ld", "source": "old", "date": "2020-01-01"}
+OLD = {"commit": "0ld", "source": "old", "date": "2020-01-01T00:00:00+00:00"}
 
 
 @pytest.fixture
@@ -117,10 +118,35 @@ def test_a_wrong_flag_is_refused_before_any_time_is_spent(capsys, flags, message
     assert message in capsys.readouterr().err
 
 
+def test_a_skip_is_no_result_and_a_slow_clock_loses_none(home):
+    ahead = OLD | {"date": "2999-01-01T00:00:00+00:00"}
+    (home / "h100.json").write_text(
+        json.dumps({"doctor": dict.fromkeys(("fsdp", "moe"), {"status": "passed"} | ahead)})
+    )
+    before, book = record.read(home / "h100.json"), record.Book(H100, home / "out")
+    for name, outcome in (("fsdp", "skipped"), ("te-fp8", "skipped"), ("moe", "failed")):
+        book.write("doctor", name, {"status": outcome})
+    merged = record.merge(before, book.record)["doctor"]
+    assert {name: x["status"] for name, x in merged.items()} == {"fsdp": "passed", "moe": "failed", "te-fp8": "skipped"}
+    assert book.due("doctor", ["fsdp", "moe", "te-fp8"]) == ["te-fp8", "fsdp"] and book.failed() == ["doctor:moe"]
+
+
+@pytest.mark.parametrize(
+    ("output", "problem"),
+    [
+        ("Hopper attention\nwarning: the kernel hopper-mlp gives way to its slower portable twin", "hopper-mlp"),
+        ("cuDNN attention", "did not run on the Hopper kernels"),
+    ],
+)
+def test_a_run_off_the_tuned_path_gives_no_figure(output, problem):
+    with pytest.raises(TaskError, match=problem):
+        choices_of(Ended("bench", "exited", 0, output), {"compute_capability": "9.0"})
+
+
 def test_a_record_from_another_machine_is_merged_and_gets_its_commit(home, monkeypatch):
     monkeypatch.setattr(record, "commit_of", {"new": "abc1234"}.get)
-    new = {"commit": None, "source": "new", "date": "2021-01-01"}
-    older = {"dense": {"jengine": 1, "peer": 1} | new | {"date": "2019-01-01"}}
+    new = {"commit": None, "source": "new", "date": "2021-01-01T00:00:00+00:00"}
+    older = {"dense": {"jengine": 1, "peer": 1} | new | {"date": "2019-01-01T00:00:00+00:00"}}
     (path := home / "out/h100.json").write_text(
         json.dumps({"machine": H100, "doctor": {"moe": {"status": "passed"} | new}, "workloads": older})
     )

@@ -61,7 +61,7 @@ def measure(sitting: Sitting, arguments: Sequence[str], torch_python: str) -> St
         entry = {
             "jengine": round(statistics.median(step["tokens_per_second"] for step in timed), 1),
             "peer": None,
-            "choices": choices_of(killed),
+            "choices": choices_of(killed, sitting.machine),
             "peak_gib": timed[-1].get("device_memory_gib"),
             "data_wait_share": round(statistics.mean(step["data_wait_share"] for step in timed), 4),
             "killed_after_step": len(before),

@@ -52,13 +52,18 @@ def merge(old: Record, new: Record) -> Record:
     for section in SECTIONS:
         merged[section] = dict(old[section])
         for name, entry in new[section].items():
-            if entry["date"] >= old[section].get(name, entry)["date"]:
+            if _rank(entry) >= _rank(old[section].get(name, entry)):
                 merged[section][name] = entry
     for task, failure in list(merged["failures"].items()):
         section, _, name = task.partition(":")
         if merged[section].get(name, failure)["date"] > failure["date"]:
             del merged["failures"][task]
     return merged
+
+
+def _rank(entry: Entry) -> tuple[bool, str]:
+    """A machine that skips a case does not undo another machine's result."""
+    return entry.get("status") != "skipped", entry["date"]
 
 
 def installed_source() -> str:
@@ -96,28 +101,41 @@ class Book:
     def is_current(self, section: str, name: str, *, unfinished: bool = False) -> bool:
         """Whether it has been measured with this source, or has failed with it."""
         failed = self.record["failures"].get(f"{section}:{name}", {}).get("source") == self._source
-        return failed or (not unfinished and self.record[section].get(name, {}).get("source") == self._source)
+        entry = self.record[section].get(name, {})
+        return failed or (not unfinished and entry.get("status") != "skipped" and entry.get("source") == self._source)
+
+    def failed(self) -> list[str]:
+        """What has failed with this source, in this run or an earlier one."""
+        cases = {f"doctor:{name}": x for name, x in self.record["doctor"].items() if x["status"] == "failed"}
+        return [task for task, entry in (cases | self.record["failures"]).items() if entry["source"] == self._source]
 
     def due(self, section: str, names: Iterable[str], unfinished: Collection[str] = ()) -> list[str]:
         """What has never succeeded, and then what is stale."""
 
         def succeeded(name: str) -> bool:
             entry = self.record[section].get(name)
-            return entry is not None and entry.get("status") != "failed" and name not in unfinished
+            return entry is not None and entry.get("status", "passed") == "passed" and name not in unfinished
 
         return sorted((x for x in names if not self.is_current(section, x, unfinished=x in unfinished)), key=succeeded)
 
     def write(self, section: str, name: str, entry: Entry) -> None:
-        now = datetime.datetime.now(datetime.UTC).isoformat(timespec="microseconds")
+        if entry.get("status") == "skipped" and name in self.record[section]:
+            return
         # A record is committed, so the folders of this machine are cut from its messages.
         entry = json.loads(re.sub(r"(?<![\w/])/(?:[\w.+-]+/)+", "", json.dumps(entry)))
-        self.record[section][name] = entry | {"commit": self._commit, "source": self._source, "date": now}
+        self.record[section][name] = entry | {"commit": self._commit, "source": self._source, "date": self._date()}
         self.record["failures"].pop(f"{section}:{name}", None)
         self._save()
 
     def write_failure(self, section: str, name: str, problem: str) -> None:
         """Apart from the figures, so that the last good ones stay."""
         self.write("failures", f"{section}:{name}", {"problem": problem})
+
+    def _date(self) -> str:
+        """Later than every entry's, even where this machine's clock is behind, so that a merge keeps what is new."""
+        dates = [entry["date"] for section in SECTIONS for entry in self.record[section].values()]
+        after = [datetime.datetime.fromisoformat(date) + datetime.timedelta(microseconds=1) for date in dates]
+        return max([datetime.datetime.now(datetime.UTC), *after]).isoformat(timespec="microseconds")
 
     def _save(self) -> None:
         for path in self._paths:

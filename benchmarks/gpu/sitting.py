@@ -94,6 +94,11 @@ def figures_of(ended: Ended, key: str) -> dict[str, Any]:
     raise TaskError(f"{ended.name} printed no line of JSON with {key}")
 
 
-def choices_of(ended: Ended) -> list[str]:
-    """What the Engine said of its kernels. A figure that was measured on a twin shows here."""
+def choices_of(ended: Ended, machine: Machine) -> list[str]:
+    """What the Engine said of its kernels. A run off the tuned path gives no figure, though the log has it."""
+    for line in ended.output.splitlines():
+        if "portable twin" in line and line.startswith("warning: "):
+            raise TaskError(f"{ended.name}: {line.removeprefix('warning: ')}")
+    if machine.get("compute_capability") == "9.0" and "Hopper attention" not in ended.output:
+        raise TaskError(f"{ended.name} did not run on the Hopper kernels")
     return [line for line in ended.output.splitlines() if " attention" in line or line.startswith("warning: ")]

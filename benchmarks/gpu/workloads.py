@@ -61,7 +61,7 @@ def measure(sitting: Sitting, name: str, peer_command: Sequence[str] | None) -> 
     """The workload, and straight after it its peer."""
     ended = sitting.run(f"jengine bench {name}", [*JENGINE, *arguments(name, sitting.rehearsal)])
     own = figures_of(ended, "tokens_per_second")
-    entry = {"jengine": own["tokens_per_second"], "peer": None, "choices": choices_of(ended)}
+    entry = {"jengine": own["tokens_per_second"], "peer": None, "choices": choices_of(ended, sitting.machine)}
     entry |= {key: own[key] for key in ("peak_gib", "compile_seconds", "step_seconds", "padding_share", "jax")}
     sitting.say(f"timed      {name}: {entry['jengine']:,.0f} tokens/s")
     yield entry
