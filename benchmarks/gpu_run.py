@@ -15,7 +15,7 @@ from importlib import metadata
 from pathlib import Path
 
 from gpu import fine_tune, record, targets, workloads
-from gpu.sitting import OutOfTimeError, Sitting, TaskError
+from gpu.runner import OutOfTimeError, Runner, TaskError
 from jengine.cli.commands import set_up_gpus
 from jengine.cli.doctor import exit_on_signals, machine_text, result_text
 from jengine.doctor.cases import CASES
@@ -73,8 +73,8 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
 
 
 class Run:
-    def __init__(self, args: argparse.Namespace, sitting: Sitting, book: record.Book) -> None:
-        self.args, self.sitting, self.book = args, sitting, book
+    def __init__(self, args: argparse.Namespace, runner: Runner, book: record.Book) -> None:
+        self.args, self.runner, self.book = args, runner, book
 
     def doctor(self) -> None:
         only = self.args.only
@@ -82,9 +82,9 @@ class Run:
             names = [name for name in CASES if DOCTOR in only or f"{DOCTOR}:{name}" in only]
         else:
             names = self.book.due(DOCTOR, CASES)
-        with contextlib.closing(run_cases(names, self.sitting.machine, self.sitting.deadline)) as results:
+        with contextlib.closing(run_cases(names, self.runner.machine, self.runner.deadline)) as results:
             for result in results:
-                self.sitting.say(result_text(result))
+                self.runner.say(result_text(result))
                 if result.status != "not run":
                     entry = {"status": result.status, "detail": result.detail, "seconds": result.seconds}
                     self.book.write(DOCTOR, result.name, entry | result.figures)
@@ -92,10 +92,9 @@ class Run:
     def due_workloads(self) -> list[str]:
         if self.args.only:
             return [name for name in targets.TARGETS if name in self.args.only]
-        unfinished = [name for name, entry in self.book.record["workloads"].items() if not self._whole(name, entry)]
-        due = self.book.due("workloads", targets.TARGETS, unfinished)
+        due = self._unmeasured()
         if TRAIN in due and not self.args.train:
-            self.sitting.say("train is left out: it needs --train, --eval and --tokenizer")
+            self.runner.say("train is left out: it needs --train, --eval and --tokenizer")
             due.remove(TRAIN)
         return due
 
@@ -103,10 +102,10 @@ class Run:
         """Compile as many as fit side by side, and then time them one at a time, with the card to themselves."""
         while chosen := self._fitting(due):
             due = [name for name in due if name not in chosen]
-            workers = count_workers(self.sitting.machine, _COMPILE_GIB)
-            compiled = workloads.precompile(self.sitting, {name: self._command(name) for name in chosen}, workers)
+            workers = count_workers(self.runner.machine, _COMPILE_GIB)
+            compiled = workloads.precompile(self.runner, {name: self._command(name) for name in chosen}, workers)
             for name in chosen:
-                if self._estimate(name) <= self.sitting.left:
+                if self._estimate(name) <= self.runner.left:
                     self._attempt(name, self._stages(name, compiled.get(name)))
 
     def profile(self) -> None:
@@ -115,19 +114,28 @@ class Run:
             wanted = PROFILE in self.args.only
         else:
             # It waits for the workloads, which may change which one is furthest.
-            wanted = not self.due_timings() and not self.book.is_current("profiles", name)
-        if wanted and self._estimate(PROFILE) <= self.sitting.left:
-            self._attempt(name, workloads.profile(self.sitting, name), "profiles")
+            wanted = set(self._unmeasured()) <= {TRAIN} and not self.book.is_current("profiles", name)
+        if wanted and self._estimate(PROFILE) <= self.runner.left:
+            self._attempt(name, workloads.profile(self.runner, name), "profiles")
 
-    def due_timings(self) -> list[str]:
-        return [name for name in self.book.due("workloads", targets.TARGETS) if name != TRAIN]
+    def left(self) -> list[str]:
+        """What this machine could still add to the record."""
+        possible = [name for name, case in CASES.items() if case.needs not in self.runner.machine["lacks"]]
+        profiled = self.book.is_current("profiles", targets.furthest(self.book.record["workloads"]))
+        cases = [f"{DOCTOR}:{name}" for name in self.book.due(DOCTOR, possible)]
+        return cases + self._unmeasured() + ([] if profiled else [PROFILE])
+
+    def _unmeasured(self) -> list[str]:
+        entries = self.book.record["workloads"]
+        unfinished = [name for name in targets.TARGETS if name in entries and not self._whole(name, entries[name])]
+        return self.book.due("workloads", targets.TARGETS, unfinished)
 
     def _stages(self, name: str, compile_seconds: float | None) -> record.Stages:
         args = self.args
         if name == TRAIN:
-            stages = fine_tune.measure(self.sitting, self._command(name), args.torch_python)
+            stages = fine_tune.measure(self.runner, self._command(name), args.torch_python)
         else:
-            stages = workloads.measure(self.sitting, name, args.peer)
+            stages = workloads.measure(self.runner, name, args.peer)
         return ({**entry, "cold_compile_seconds": compile_seconds} for entry in stages)
 
     def _attempt(self, name: str, stages: record.Stages, section: str = "workloads") -> None:
@@ -137,16 +145,16 @@ class Run:
             for entry in stages:
                 self.book.write(section, name, entry | {"seconds": round(time.monotonic() - start, 1)})
         except OutOfTimeError:
-            self.sitting.say(f"not run    {name}: the time ran out")
+            self.runner.say(f"not run    {name}: the time ran out")
         except TaskError as error:
             self.book.write_failure(section, name, str(error))
-            self.sitting.say(f"failed     {name}: {error}")
+            self.runner.say(f"failed     {name}: {error}")
 
     def _command(self, name: str) -> list[str]:
         """The arguments of `jengine`."""
         if name == TRAIN:
-            return fine_tune.prepare(self.sitting, self.args.train, self.args.eval, self.args.tokenizer)
-        return workloads.arguments(name, self.sitting.rehearsal)
+            return fine_tune.prepare(self.runner, self.args.train, self.args.eval, self.args.tokenizer)
+        return workloads.arguments(name, self.runner.rehearsal)
 
     def _whole(self, name: str, entry: record.Entry) -> bool:
         if name == TRAIN:
@@ -154,7 +162,7 @@ class Run:
         return bool(entry["peer"]) or not (self.args.peer and targets.TARGETS[name].peer)
 
     def _fitting(self, due: list[str]) -> list[str]:
-        left, chosen = self.sitting.left - self._estimate("compile"), []
+        left, chosen = self.runner.left - self._estimate("compile"), []
         for name in due:
             if (seconds := self._estimate(name)) <= left:
                 left -= seconds
@@ -167,7 +175,7 @@ class Run:
             return 1.1 * last["seconds"]
         with_peer = name in targets.TARGETS and self.args.peer and targets.TARGETS[name].peer
         guess = _GUESSES.get(name, _GUESSES["workload"]) + (_GUESSES["peer"] if with_peer else 0)
-        return guess * (_REHEARSAL_SHARE if self.sitting.rehearsal else 1)
+        return guess * (_REHEARSAL_SHARE if self.runner.rehearsal else 1)
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -177,22 +185,20 @@ def main(argv: list[str] | None = None) -> int:
     args.out.mkdir(parents=True, exist_ok=True)
     with exit_on_signals(), tempfile.TemporaryDirectory() as scratch:
         machine = describe_machine(deadline)
-        sitting = Sitting(machine, deadline, Path(scratch), args.out / "log.txt")
-        sitting.say(machine_text(machine))
+        runner = Runner(machine, deadline, Path(scratch), args.out / "log.txt")
+        runner.say(machine_text(machine))
         if "device" not in machine:
             return 1 if machine else 0
-        if sitting.rehearsal and "driver" not in machine["lacks"]:
-            sitting.say("The driver lists a card, but JAX runs on the CPU. For a rehearsal, set JAX_PLATFORMS=cpu.")
+        if runner.rehearsal and "driver" not in machine["lacks"]:
+            runner.say("The driver lists a card, but JAX runs on the CPU. For a rehearsal, set JAX_PLATFORMS=cpu.")
             return 1
-        run = Run(args, sitting, record.Book(machine, args.out))
+        run = Run(args, runner, record.Book(machine, args.out))
         run.doctor()
         run.measure(run.due_workloads())
         run.profile()
-    possible = [name for name, case in CASES.items() if case.needs not in machine["lacks"]]
-    left = [f"{DOCTOR}:{name}" for name in run.book.due(DOCTOR, possible)] + run.book.due("workloads", targets.TARGETS)
     failed = [task.removeprefix("workloads:") for task in run.book.failed()]
-    sitting.say(f"\nFailed: {', '.join(failed) or 'nothing'}\nLeft: {', '.join(left) or 'nothing'}")
-    sitting.say(f"The record is {run.book.path}")
+    runner.say(f"\nFailed: {', '.join(failed) or 'nothing'}\nLeft: {', '.join(run.left()) or 'nothing'}")
+    runner.say(f"The record is {run.book.path}")
     return 1 if failed else 0
 
 

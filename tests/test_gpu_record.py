@@ -11,7 +11,7 @@ import pytest
 import gpu_run
 import report
 from gpu import record, status, targets, top_kernels, workloads
-from gpu.sitting import Sitting, TaskError, choices_of
+from gpu.runner import Runner, TaskError, choices_of
 from jengine.doctor.cases import CASES
 from jengine.doctor.jobs import Ended
 
@@ -31,37 +31,37 @@ def home(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def sit(home, monkeypatch):
+def measure(home, monkeypatch):
     """Times the workloads that are due, with stand-ins for jengine and the peer, and gives those that were timed."""
     monkeypatch.setattr(workloads, "precompile", lambda *_: {})
     figures = dict.fromkeys(("peak_gib", "compile_seconds", "step_seconds", "padding_share", "jax"))
     timed = home / "timed"
 
-    def sit(*flags, seconds=5000, broken=""):
+    def measure(*flags, seconds=5000, broken=""):
         bench = f"import sys; open({str(timed)!r}, 'a').write(sys.argv[2] + ' ')"
         bench += f"; assert sys.argv[2] != {broken!r}, '/var/x/y.py'"
         line = json.dumps(figures | {"tokens_per_second": 300})
         monkeypatch.setattr(workloads, "JENGINE", [sys.executable, "-S", "-c", f"{bench}; print({line!r})"])
         timed.write_text("")
         args = gpu_run.parse(["--seconds", "1", "--out", str(home / "out"), *flags])
-        sitting = Sitting(H100, time.monotonic() + seconds, home, home / "log.txt")
-        run = gpu_run.Run(args, sitting, record.Book(H100, args.out))
+        runner = Runner(H100, time.monotonic() + seconds, home, home / "log.txt")
+        run = gpu_run.Run(args, runner, record.Book(H100, args.out))
         run.measure(run.due_workloads())
         return timed.read_text().split()
 
-    return sit
+    return measure
 
 
 def peer(rate):
     return "--peer", f"""echo '{{"tokens_per_second": {rate}, "of": "{{peer}} {{workload}}"}}'"""
 
 
-def test_the_unmeasured_come_before_the_stale_and_nothing_is_timed_twice(sit, home):
+def test_the_unmeasured_come_before_the_stale_and_nothing_is_timed_twice(measure, home):
     # 80 s for compiling and 110 for a workload with its peer, and then only one without a peer fits.
-    assert sit(*peer(200), "--only", "chat", seconds=185) == []
-    assert sit(*peer(200), "--only", "chat", "long", seconds=125) == ["long"]
-    assert sit(*peer(200)) == ["chat", "moe", "dense-fp8", "lora", "vlm", "short", "dense"]
-    assert sit(*peer(200)) == []
+    assert measure(*peer(200), "--only", "chat", seconds=185) == []
+    assert measure(*peer(200), "--only", "chat", "long", seconds=125) == ["long"]
+    assert measure(*peer(200)) == ["chat", "moe", "dense-fp8", "lora", "vlm", "short", "dense"]
+    assert measure(*peer(200)) == []
     saved = record.read(home / "h100.json")
     assert saved == record.read(home / "out/h100.json")
     assert {name: saved["workloads"]["lora"][name] for name in ("jengine", "peer", "source")} == {
@@ -73,17 +73,17 @@ def test_the_unmeasured_come_before_the_stale_and_nothing_is_timed_twice(sit, ho
     assert targets.furthest(saved["workloads"]) == "vlm"  # 1.5 times its peer, of 2.
 
 
-def test_a_workload_without_its_peer_is_timed_again_once_there_is_one(sit):
-    sit()
-    assert sit(*peer(200)) == ["dense", "chat", "moe", "dense-fp8", "lora", "vlm"]
+def test_a_workload_without_its_peer_is_timed_again_once_there_is_one(measure):
+    measure()
+    assert measure(*peer(200)) == ["dense", "chat", "moe", "dense-fp8", "lora", "vlm"]
 
 
-def test_a_failure_keeps_the_last_figures_and_is_tried_again_only_when_named(sit, home):
-    sit(broken="dense")
+def test_a_failure_keeps_the_last_figures_and_is_tried_again_only_when_named(measure, home):
+    measure(broken="dense")
     saved = record.read(home / "h100.json")
     assert saved["workloads"]["dense"]["jengine"] == 5
     assert saved["failures"]["workloads:dense"]["problem"].endswith("status 1: AssertionError: y.py")
-    assert sit() == [] and sit("--only", "dense") == ["dense"]
+    assert measure() == [] and measure("--only", "dense") == ["dense"]
     assert not record.read(home / "h100.json")["failures"]
 
 
@@ -95,8 +95,8 @@ def test_a_failure_keeps_the_last_figures_and_is_tried_again_only_when_named(sit
         (("--peer", "absent-peer {workload}"), "did not start"),
     ],
 )
-def test_a_peer_that_fails_leaves_jengines_figure(sit, home, flags, problem):
-    sit(*flags, "--only", "chat")
+def test_a_peer_that_fails_leaves_jengines_figure(measure, home, flags, problem):
+    measure(*flags, "--only", "chat")
     saved = record.read(home / "h100.json")
     assert (saved["workloads"]["chat"]["jengine"], saved["workloads"]["chat"]["peer"]) == (300, None)
     assert problem in saved["failures"]["workloads:chat"]["problem"]

@@ -9,23 +9,23 @@ from pathlib import Path
 from typing import Any
 
 from gpu.record import Stages
-from gpu.sitting import JENGINE, Sitting, TaskError, choices_of, figures_of, script
+from gpu.runner import JENGINE, Runner, TaskError, choices_of, figures_of, script
 from gpu.workloads import SHRUNKEN
 
 STEPS, SAVED_STEP = 16, 8
 _WARMUP_STEPS = 2
 
 
-def prepare(sitting: Sitting, train: Path, held_out: Path, tokenizer: Path) -> list[str]:
+def prepare(runner: Runner, train: Path, held_out: Path, tokenizer: Path) -> list[str]:
     """Write the model's folder and the run's config, and return the arguments of `jengine`."""
     from jengine.cli.workloads import QWEN3_1_7B, WORKLOADS  # It imports JAX, which takes seconds.
 
-    model, chat = sitting.scratch / "model", WORKLOADS["chat"]
+    model, chat = runner.scratch / "model", WORKLOADS["chat"]
     model.mkdir(exist_ok=True)
     for path in tokenizer.iterdir():
         if path.is_file() and path.name.startswith(("tokenizer", "special_tokens", "added_tokens", "chat_template")):
             shutil.copyfile(path, model / path.name)
-    (model / "config.json").write_text(json.dumps(QWEN3_1_7B | (SHRUNKEN if sitting.rehearsal else {})))
+    (model / "config.json").write_text(json.dumps(QWEN3_1_7B | (SHRUNKEN if runner.rehearsal else {})))
     config = {
         "model": {"name": str(model), "pretrained": False, "dtype": "bfloat16"},
         "data": {"train": str(train.resolve()), "eval": str(held_out.resolve())},
@@ -38,22 +38,22 @@ def prepare(sitting: Sitting, train: Path, held_out: Path, tokenizer: Path) -> l
         },
         "optimizer": {"learning_rate": 0.0003},
         "checkpoint": {"every": SAVED_STEP, "keep": 1},
-        "output_dir": str(sitting.scratch / "run"),
+        "output_dir": str(runner.scratch / "run"),
     }
     settings = []
-    if sitting.rehearsal:
+    if runner.rehearsal:
         vocabulary = json.loads((model / "tokenizer.json").read_bytes())
         ids = len(vocabulary["model"]["vocab"]) + len(vocabulary["added_tokens"])
         settings = [f"model.overrides.vocab_size={ids}", "train.batch_size=4", "train.microbatch_tokens=2048"]
-    (sitting.scratch / "train.yaml").write_text(json.dumps(config))
-    return ["train", str(sitting.scratch / "train.yaml"), *settings]
+    (runner.scratch / "train.yaml").write_text(json.dumps(config))
+    return ["train", str(runner.scratch / "train.yaml"), *settings]
 
 
-def measure(sitting: Sitting, arguments: Sequence[str], torch_python: str) -> Stages:
-    run = sitting.scratch / "run"
+def measure(runner: Runner, arguments: Sequence[str], torch_python: str) -> Stages:
+    run = runner.scratch / "run"
     try:
         # The run goes on while it saves, so the kill comes some steps after the checkpoint.
-        killed = sitting.run("jengine train", [*JENGINE, *arguments], (run / f"checkpoints/step-{SAVED_STEP}").exists)
+        killed = runner.run("jengine train", [*JENGINE, *arguments], (run / f"checkpoints/step-{SAVED_STEP}").exists)
         _require(killed.how == "killed", "the run ended before it could be killed")
         before = _metrics(run)
         # Later steps share the machine with the save.
@@ -61,15 +61,15 @@ def measure(sitting: Sitting, arguments: Sequence[str], torch_python: str) -> St
         entry = {
             "jengine": round(statistics.median(step["tokens_per_second"] for step in timed), 1),
             "peer": None,
-            "choices": choices_of(killed, sitting.machine),
+            "choices": choices_of(killed, runner.machine),
             "peak_gib": timed[-1].get("device_memory_gib"),
             "data_wait_share": round(statistics.mean(step["data_wait_share"] for step in timed), 4),
             "killed_after_step": len(before),
         }
-        sitting.say(f"timed      train: {entry['jengine']:,.0f} tokens/s, and killed it after step {len(before)}")
+        runner.say(f"timed      train: {entry['jengine']:,.0f} tokens/s, and killed it after step {len(before)}")
         yield entry
 
-        resumed = sitting.run("jengine train, again", [*JENGINE, *arguments])
+        resumed = runner.run("jengine train, again", [*JENGINE, *arguments])
         after = _metrics(run)
         entry |= {"held_out_loss": [after[0]["initial_eval_loss"], after[-1]["eval_loss"]]}
         yield entry
@@ -78,10 +78,8 @@ def measure(sitting: Sitting, arguments: Sequence[str], torch_python: str) -> St
         first, last = entry["held_out_loss"]
         _require(last < first, f"the held-out loss went from {first:.3f} to {last:.3f}")
 
-        loaded = sitting.run("loading the export", [*script("load_export", torch_python), str(run / "model")])
-        sitting.say(
-            f"passed     train: it resumed, its held-out loss fell from {first:.2f} to {last:.2f}, and it loads"
-        )
+        loaded = runner.run("loading the export", [*script("load_export", torch_python), str(run / "model")])
+        runner.say(f"passed     train: it resumed, its held-out loss fell from {first:.2f} to {last:.2f}, and it loads")
         yield entry | figures_of(loaded, "export_loss")
     finally:
         shutil.rmtree(run, ignore_errors=True)  # A checkpoint takes 20 GB.

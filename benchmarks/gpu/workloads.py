@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Mapping, Sequence
 
 from gpu.record import Stages
-from gpu.sitting import JENGINE, Sitting, TaskError, choices_of, figures_of, script
+from gpu.runner import JENGINE, Runner, TaskError, choices_of, figures_of, script
 from gpu.targets import TARGETS
 from jengine.doctor.jobs import run_jobs
 
@@ -36,50 +36,50 @@ def arguments(name: str, rehearsal: bool) -> list[str]:
     return ["bench", name, *_SHRUNKEN_MODELS.get(name, _SHRUNKEN_TEXT), *sizes]
 
 
-def precompile(sitting: Sitting, commands: Mapping[str, Sequence[str]], workers: int) -> dict[str, float]:
+def precompile(runner: Runner, commands: Mapping[str, Sequence[str]], workers: int) -> dict[str, float]:
     """Fill the compilation cache for these `jengine` commands, and return the seconds that each took.
 
     One that fails here is still timed, and then shows its own error.
     """
     jobs = [
-        sitting.job(name, [*script("precompile"), *words], XLA_PYTHON_CLIENT_PREALLOCATE="false")
+        runner.job(name, [*script("precompile"), *words], XLA_PYTHON_CLIENT_PREALLOCATE="false")
         for name, words in commands.items()
     ]
     seconds = {}
-    with contextlib.closing(run_jobs(jobs, workers, sitting.deadline)) as results:
+    with contextlib.closing(run_jobs(jobs, workers, runner.deadline)) as results:
         for ended in results:
-            sitting.note_output(ended._replace(name=f"compiling {ended.name}"))
+            runner.note_output(ended._replace(name=f"compiling {ended.name}"))
             if ended.problem:
-                sitting.say(f"{ended.name} was not compiled ahead: {ended.problem}")
+                runner.say(f"{ended.name} was not compiled ahead: {ended.problem}")
             else:
                 seconds[ended.name] = round(ended.seconds, 1)
-                sitting.say(f"compiled   {ended.name} in {ended.seconds:.0f} s")
+                runner.say(f"compiled   {ended.name} in {ended.seconds:.0f} s")
     return seconds
 
 
-def measure(sitting: Sitting, name: str, peer_command: Sequence[str] | None) -> Stages:
+def measure(runner: Runner, name: str, peer_command: Sequence[str] | None) -> Stages:
     """The workload, and straight after it its peer."""
-    ended = sitting.run(f"jengine bench {name}", [*JENGINE, *arguments(name, sitting.rehearsal)])
+    ended = runner.run(f"jengine bench {name}", [*JENGINE, *arguments(name, runner.rehearsal)])
     own = figures_of(ended, "tokens_per_second")
-    entry = {"jengine": own["tokens_per_second"], "peer": None, "choices": choices_of(ended, sitting.machine)}
+    entry = {"jengine": own["tokens_per_second"], "peer": None, "choices": choices_of(ended, runner.machine)}
     entry |= {key: own[key] for key in ("peak_gib", "compile_seconds", "step_seconds", "padding_share", "jax")}
-    sitting.say(f"timed      {name}: {entry['jengine']:,.0f} tokens/s")
+    runner.say(f"timed      {name}: {entry['jengine']:,.0f} tokens/s")
     yield entry
 
     if peer_command and (peer := TARGETS[name].peer):
         command = [word.replace("{peer}", peer).replace("{workload}", name) for word in peer_command]
-        other = figures_of(sitting.run(f"{peer} {name}", command), "tokens_per_second")
+        other = figures_of(runner.run(f"{peer} {name}", command), "tokens_per_second")
         rate = other["tokens_per_second"]
         if not isinstance(rate, int | float) or not rate > 0:
             raise TaskError(f"{peer} {name} printed {rate!r} for tokens_per_second")
-        sitting.say(f"timed      {name} on {peer}: {rate:,.0f} tokens/s, so the ratio is {entry['jengine'] / rate:.2f}")
+        runner.say(f"timed      {name} on {peer}: {rate:,.0f} tokens/s, so the ratio is {entry['jengine'] / rate:.2f}")
         yield entry | {"peer": rate, "peer_peak_gib": other.get("peak_gib")}
 
 
-def profile(sitting: Sitting, name: str) -> Stages:
-    ended = sitting.run(f"the profile of {name}", [*script("top_kernels"), *arguments(name, sitting.rehearsal)])
+def profile(runner: Runner, name: str) -> Stages:
+    ended = runner.run(f"the profile of {name}", [*script("top_kernels"), *arguments(name, runner.rehearsal)])
     entry = figures_of(ended, "kernels")
-    sitting.say(f"profiled   {name}: {entry['kernel_ms']:.0f} ms of kernels in a step of {entry['step_ms']:.0f} ms")
+    runner.say(f"profiled   {name}: {entry['kernel_ms']:.0f} ms of kernels in a step of {entry['step_ms']:.0f} ms")
     for kernel in entry["kernels"]:
-        sitting.say(f"  {kernel['ms']:9.2f} ms {kernel['calls']:6} x  {kernel['name']:.90}")
+        runner.say(f"  {kernel['ms']:9.2f} ms {kernel['calls']:6} x  {kernel['name']:.90}")
     yield entry

@@ -33,7 +33,7 @@ def script(name: str, python: str = sys.executable) -> list[str]:
 
 
 @dataclasses.dataclass(frozen=True)
-class Sitting:
+class Runner:
     machine: Machine
     deadline: float  # By `time.monotonic`.
     scratch: Path
