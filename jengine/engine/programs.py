@@ -19,6 +19,7 @@ from jengine.engine.state import TrainState, Window
 from jengine.errors import memory_advice
 from jengine.info import BatchInfo
 from jengine.kernels.gate import Verdicts, judged_by
+from jengine.kernels.hopper import numbering
 from jengine.losses import LossFn, cross_entropy
 from jengine.model import Tensors
 from jengine.optim.chain import Chain
@@ -256,6 +257,7 @@ class Program:
         self._nested = jax.jit(function, **settings)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        numbering.restart()
         try:
             with judged_by(self._verdicts):
                 return (self._nested if tracing() else self._eager)(*args, **kwargs)
@@ -266,5 +268,6 @@ class Program:
 
     def compile(self, *args: Any, **kwargs: Any) -> jax.stages.Compiled:
         """Compile what an eager call would run, without running it. The arguments may be abstract."""
+        numbering.restart()
         with judged_by(self._verdicts):
             return self._eager.lower(*args, **kwargs).compile()

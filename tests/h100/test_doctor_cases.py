@@ -1,5 +1,7 @@
 """Compile the doctor's cases for an H100, so that none wastes a card's time on a fault that shows without one."""
 
+import re
+
 import jax
 import pytest
 from compiling import MARKS, abstract, abstract_batch, cards
@@ -10,6 +12,7 @@ from jengine.doctor.cases import CASES
 from jengine.engine import first_use
 from jengine.engine.programs import Program
 from jengine.kernels import compare
+from jengine.kernels.norm import rms_norm
 from jengine.step import platform
 
 pytestmark = MARKS
@@ -91,14 +94,21 @@ def test_a_collective_is_the_one_that_it_is_named_for(name):
     assert f" {name}(" in text or f" {name}-start(" in text
 
 
-def test_a_kernels_code_does_not_depend_on_what_was_lowered_before_it():
+def test_a_programs_code_does_not_depend_on_what_was_lowered_before_it():
     """Otherwise a start with cached verdicts would miss the step that the first start compiled."""
-    trial, [card] = kernels.TRIALS["hopper-norm"][0], cards(1)
-    expected, texts = compare.lower_twin(trial, card).out_info, set()
+    mesh = jengine.make_mesh(devices=cards(1))
+    norm = jax.shard_map(
+        lambda x: rms_norm(x, x[0].astype("float32"), 0.1),
+        mesh=mesh,
+        in_specs=jax.P(),
+        out_specs=jax.P(),
+        check_vma=False,
+    )
+    x, hashes = jax.ShapeDtypeStruct((16, 256), "bfloat16", sharding=jax.NamedSharding(mesh, jax.P())), []
     for _ in range(2):
         jax.clear_caches()
-        texts.add(compare.lower_fast(trial, card, expected).as_text())
-    assert len(texts) == 1
+        hashes.append(re.findall(r"kernel_hash = .{64}", Program(norm, options={}, verdicts=None).compile(x).as_text()))
+    assert hashes[0] and hashes[0] == hashes[1]
 
 
 def test_a_card_that_is_not_there_is_not_checked(tmp_path):

@@ -15,9 +15,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu
 from jax.experimental.xla_metadata import set_xla_metadata
 
-from jengine.kernels.hopper import stable_code
+from jengine.kernels.hopper import numbering
 
-stable_code.install()
+numbering.install()
 
 # Untyped, because the checks also run beside a JAX that is too old for these kernels.
 plgpu: Any = mosaic_gpu
