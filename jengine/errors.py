@@ -49,6 +49,12 @@ def unboxed(value: Any) -> Any:
     return value.item() if getattr(value, "shape", None) == () else value
 
 
+def require(holds: Any, problem: str) -> None:
+    """For checks that must also run under `python -O`, which drops `assert`."""
+    if not holds:
+        raise AssertionError(problem)
+
+
 def require_choice(setting: str, value: object, choices: Iterable[str]) -> None:
     choices = list(choices)
     if value not in choices:

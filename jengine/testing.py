@@ -15,7 +15,7 @@ import numpy as np
 from jengine.datum import Datum
 from jengine.engine.engine import Engine
 from jengine.engine.state import TrainState
-from jengine.errors import ConfigError
+from jengine.errors import ConfigError, require
 from jengine.io.export import export_model
 from jengine.io.load import load_model
 from jengine.lora import Lora
@@ -34,11 +34,11 @@ _LENGTHS = (1, 5, 150, 70, 33, 13)
 
 def assert_matches(actual: Mapping[Any, Any], expected: Mapping[Any, Any], tolerance: float = 1e-5) -> None:
     """Each tensor within `tolerance` of its largest entry, or of 1% of the largest entry of any tensor."""
-    _require(actual.keys() == expected.keys(), f"only one side has {sorted(map(str, {*actual} ^ {*expected}))}")
+    require(actual.keys() == expected.keys(), f"only one side has {sorted(map(str, {*actual} ^ {*expected}))}")
     floor = 0.01 * max(np.abs(x).max() for x in expected.values())
-    _require(floor > 0, "the expected values are all 0, or not finite")
+    require(floor > 0, "the expected values are all 0, or not finite")
     for name, x in expected.items():
-        _require(actual[name].shape == x.shape, f"{name}: expected shape {x.shape}, got {actual[name].shape}")
+        require(actual[name].shape == x.shape, f"{name}: expected shape {x.shape}, got {actual[name].shape}")
         errors = np.abs(actual[name] - x) / max(np.abs(x).max(), floor)
         if not (worst := errors.max()) <= tolerance:
             first = np.argwhere(~(errors <= tolerance))[0].tolist()
@@ -47,7 +47,7 @@ def assert_matches(actual: Mapping[Any, Any], expected: Mapping[Any, Any], toler
 
 def rms_error(actual: Mapping[Any, Any], expected: Mapping[Any, Any]) -> float:
     """The length of the difference, as a share of the reference's, over all tensors."""
-    _require(actual.keys() == expected.keys(), "the two sides have different tensors")
+    require(actual.keys() == expected.keys(), "the two sides have different tensors")
     errors, sizes = np.sum([(np.square(actual[name] - x).sum(), np.square(x).sum()) for name, x in expected.items()], 0)
     return math.sqrt(errors / sizes)
 
@@ -98,11 +98,6 @@ def check_family(
     if model.architecture.attends_only:
         with _checking("sampling against forward"):
             _check_sampling(alone, start, tokens)
-
-
-def _require(holds: Any, problem: str) -> None:
-    if not holds:
-        raise AssertionError(problem)
 
 
 @contextlib.contextmanager
@@ -170,7 +165,7 @@ def _check_causal(engine: Engine, state: TrainState, tokens: int) -> None:
 def _check_lora(engine: Engine, datums: Sequence[Datum]) -> None:
     gradients, _ = _run(engine, engine.init(), [datums])
     for _, name in engine.model.architecture.adapters.values():
-        _require(gradients[name].any(), f"{name} has no gradient; its module must apply `adapter_of`")
+        require(gradients[name].any(), f"{name} has no gradient; its module must apply `adapter_of`")
 
 
 def _check_sampling(engine: Engine, state: TrainState, tokens: int) -> None:

@@ -56,8 +56,3 @@ CASES = {
         Case("first-use", "start", "gpu", alone=True),
     )
 }
-
-
-def require(holds: Any, problem: str) -> None:
-    if not holds:
-        raise AssertionError(problem)

@@ -12,7 +12,8 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jengine.doctor.cases import Figures, require
+from jengine.doctor.cases import Figures
+from jengine.errors import require
 from jengine.kernels.attention import Attention
 from jengine.parallel import fsdp, pipeline
 from jengine.parallel.context import ContextSplit

@@ -12,9 +12,10 @@ import optax
 
 from jengine.datum import Datum
 from jengine.doctor import models
-from jengine.doctor.cases import Figures, require
+from jengine.doctor.cases import Figures
 from jengine.engine.engine import Engine
 from jengine.engine.state import TrainState
+from jengine.errors import require
 from jengine.io.checkpoint import load_checkpoint, save_checkpoint
 from jengine.kernels import fp8
 from jengine.lora import Lora

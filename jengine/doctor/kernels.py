@@ -2,7 +2,8 @@
 
 import jax
 
-from jengine.doctor.cases import Figures, require
+from jengine.doctor.cases import Figures
+from jengine.errors import require
 from jengine.kernels.compare import Trial, compare
 from jengine.kernels.gate import Use
 from jengine.kernels.hopper import ROTATED_WIDTHS

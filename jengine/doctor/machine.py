@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 
 from jengine import installation
-from jengine.doctor.cases import Figures, require
+from jengine.doctor.cases import Figures
+from jengine.errors import require
 from jengine.kernels import fp8, hopper
 from jengine.kernels.attention import cudnn_obstacle
 

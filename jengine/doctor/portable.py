@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jengine.doctor.cases import Figures, require
+from jengine.doctor.cases import Figures
+from jengine.errors import require
 from jengine.kernels import fp8
 from jengine.kernels.attention import BLOCKWISE_GPU
 from jengine.kernels.logprobs import target_logprobs

@@ -9,8 +9,9 @@ import jax
 import optax
 
 from jengine.doctor import models
-from jengine.doctor.cases import Figures, require
+from jengine.doctor.cases import Figures
 from jengine.engine.engine import Engine
+from jengine.errors import require
 from jengine.parallel.mesh import make_mesh
 
 _WIDTHS = {"hidden_size": 2048, "intermediate_size": 6144, "num_attention_heads": 16, "num_key_value_heads": 8}

@@ -32,7 +32,7 @@ class Verdict(NamedTuple):
 
 def compare(trials: Sequence[Trial], device: Any, options: Mapping[str, Any]) -> Iterator[Verdict]:
     """Each trial's verdict in turn, under these XLA options. What goes wrong with a twin is no verdict, and raises."""
-    # Choosing among cuBLAS's algorithms takes longer than the cases themselves.
+    # Each program runs once, so autotuning would only lengthen the start.
     options = {**options, "xla_gpu_autotune_level": 0}
     with concurrent.futures.ThreadPoolExecutor() as pool:
         compiling = []
