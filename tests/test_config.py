@@ -84,5 +84,5 @@ def test_every_shipped_config_loads(path):
 
 
 def test_every_key_is_documented():
-    manual = (ROOT / "docs/configuration.md").read_text()
+    manual = (ROOT / "docs/reference/configuration.md").read_text()
     assert [key for key in KEYS if f"`{key}`" not in manual] == []

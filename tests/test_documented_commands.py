@@ -15,7 +15,8 @@ from jengine.recipes.config.load import KEYS, load_config
 from support import write_rows
 
 ROOT = Path(__file__).parent.parent
-TEXT = "\n".join((ROOT / f"docs/{page}.md").read_text() for page in ("configuration", "data", "checkpoints"))
+PAGES = ("configuration", "data", "checkpoints")
+TEXT = "\n".join((ROOT / f"docs/reference/{page}.md").read_text() for page in PAGES)
 REQUIRED = ["model.name=m", "data.train=rows.jsonl"]
 
 

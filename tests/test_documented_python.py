@@ -19,7 +19,7 @@ from resharding import write_model
 from support import TINY, make_mesh, write_tokenizer
 
 ROOT = Path(__file__).parent.parent
-PATHS = *ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "benchmarks/README.md"
+PATHS = *ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), ROOT / "benchmarks/README.md"
 PAGES = {str(path.relative_to(ROOT)): path.read_text() for path in PATHS}
 ADDING = "docs/adding-a-model.md"
 
@@ -88,7 +88,7 @@ def test_the_outside_family_fails_without_its_window(outside_package):
 
 
 def test_the_support_table_is_the_list_that_the_combinations_are_drawn_from():
-    assert f"\n{support_table()}\n\n" in PAGES["docs/models.md"]
+    assert f"\n{support_table()}\n\n" in PAGES["docs/reference/models.md"]
 
 
 def test_the_manual_names_every_public_name_and_every_decoder_default():

@@ -185,7 +185,7 @@ def test_the_manual_shows_the_record_and_every_case():
     for page, text in report.pages(report.read_records()).items():
         assert page.read_text() == text, "run python benchmarks/report.py"
     assert sorted(name for feature in status.FEATURES for name in feature.cases) == sorted(CASES)
-    assert set(CASES) <= set(re.findall(r"`([\w-]+)`", (record.ROOT / "docs/doctor.md").read_text()))
+    assert set(CASES) <= set(re.findall(r"`([\w-]+)`", (record.ROOT / "docs/reference/doctor.md").read_text()))
 
 
 def test_a_cards_profile_counts_each_kernel_once():

@@ -3,7 +3,7 @@
 #   jengine train config.yaml
 #
 # The same command resumes a run that was stopped. Any key can also be set there, as in train.steps=100.
-# jengine's docs/configuration.md lists them all.
+# jengine's docs/reference/configuration.md lists them all.
 
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct  # A Hugging Face name, or a folder.
