@@ -15,7 +15,7 @@ import numpy as np
 import jengine
 from jengine.cli.workloads import WORKLOADS
 from jengine.data.chat import Renderer
-from jengine.data.forms import examples_of
+from jengine.data.formats import examples_of
 from jengine.io.hub import locate
 from jengine.io.tokenizer import load_tokenizer
 

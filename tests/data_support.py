@@ -5,8 +5,8 @@ import itertools
 
 from jengine.data.chat import Renderer
 from jengine.data.dataset import Dataset, Source
-from jengine.data.samples import Rules
-from jengine.data.survey import survey
+from jengine.data.preflight import preflight
+from jengine.data.samples import SampleSettings
 from jengine.io.tokenizer import load_tokenizer
 
 
@@ -17,10 +17,10 @@ def renderer_of(folder):
 
 def load(path, render, columns=None, **rules):
     """The samples of a small file, by line or row."""
-    dataset = Dataset([Source(path, columns or {})], render, Rules(**rules))
-    found = survey(dataset)
-    found.tally.log()
-    return {dataset.place(number).number: sample for number, sample in found.samples.items()}
+    dataset = Dataset([Source(path, columns or {})], render, SampleSettings(**rules))
+    found = preflight(dataset)
+    found.counts.log()
+    return {dataset.location(number).number: sample for number, sample in found.samples.items()}
 
 
 def marked(datum, render):

@@ -9,7 +9,7 @@ import pytest
 import jengine
 from data_support import load, renderer_of
 from jengine.data.chat import Renderer
-from jengine.data.forms import examples_of
+from jengine.data.formats import examples_of
 from jengine.io.hub import locate
 from jengine.io.tokenizer import load_tokenizer
 from support import CHATML, chat, write_rows, write_tokenizer

@@ -16,7 +16,7 @@ import jengine
 from data_support import exchange, load, renderer_of, texts
 from jengine.data.readers import csv_rows, json_rows, text
 from jengine.data.readers.records import Spool
-from jengine.data.rows import open_rows
+from jengine.data.sources import open_rows
 from support import chat, write_rows
 
 ROWS = [{"question": 'é, "x"; y?', "answer": "one\ntwo"}, {"question": "007", "answer": "NA\t😀"}]
@@ -84,7 +84,7 @@ def test_lines_are_counted_alike_wherever_a_piece_ends(tmp_path, monkeypatch, na
         for module in (text, csv_rows):
             monkeypatch.setattr(module, "PIECE", size)
         rows = open_rows(tmp_path / name, Spool())
-        assert list(rows) == ROWS and rows.place(1) == ("line", 4 if name == "comma.csv" else 3)
+        assert list(rows) == ROWS and rows.location(1) == ("line", 4 if name == "comma.csv" else 3)
 
 
 def tool_row(name):

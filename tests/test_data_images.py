@@ -18,15 +18,15 @@ import data_support
 import jengine
 from image_support import FAMILIES, IMAGE, encoded, noise, reference_of, renderer_of, write_model
 from jengine.cli.main import main
-from jengine.data import survey
+from jengine.data import preflight
 from jengine.data.dataset import Dataset, Source
-from jengine.data.pictures import Picture
-from jengine.data.samples import Rules
+from jengine.data.images import ImageFile
+from jengine.data.samples import SampleSettings
 from jengine.errors import ConfigError, DatumError
 from jengine.io.hub import locate
 from jengine.parallel.group import Group
 from jengine.recipes.config.load import load_config
-from jengine.recipes.feed import Feed
+from jengine.recipes.loader import DataLoader
 from support import chat, make_mesh, write_rows
 
 WIDE, TALL = noise(50, 20), noise(17, 40)
@@ -60,7 +60,7 @@ def file(tmp_path):
 def read(folders, file):
     def read(row, family="qwen3_vl", max_pixels=None, columns=None, **rules):
         render = render_with(folders[family], max_pixels)
-        return Dataset([Source(write_rows(file, [row]), columns or {})], render, Rules(**rules))[0]
+        return Dataset([Source(write_rows(file, [row]), columns or {})], render, SampleSettings(**rules))[0]
 
     return read
 
@@ -123,7 +123,10 @@ def test_text_rows_questions_without_markers_and_pairs(read, folders, family):
 def test_parquet_holds_its_images(folders, file):
     images = [{"bytes": encoded(WIDE), "path": "gone.png"}, {"bytes": None, "path": "tall.png"}]
     pq.write_table(pa.Table.from_pylist([asking(*images), asking()]), file)
-    rows, processor = Dataset([Source(file)], render_with(folders["qwen3_vl"]), Rules()), reference(folders["qwen3_vl"])
+    rows, processor = (
+        Dataset([Source(file)], render_with(folders["qwen3_vl"]), SampleSettings()),
+        reference(folders["qwen3_vl"]),
+    )
     assert_as_processor(*rows[0].sample, processor, [[PART, PART, text("?")], "A"], [WIDE, TALL])
     assert_as_processor(*rows[1].sample, processor, ["?", "A"], [])
 
@@ -161,9 +164,9 @@ def test_grey_palette_16_bit_alpha_and_rotation():
         (encoded(Image.fromarray(alpha).convert("RGBA")), grey),
         *((encoded(Image.fromarray(grey), kind, exif=exif), grey.T) for kind in ("PNG", "TIFF")),
     ]:
-        np.testing.assert_array_equal(Picture("", content).load(), np.dstack([expected] * 3), strict=True)
-        assert Picture("", content).measure()[:2] == expected.shape[::-1]
-    photo, turned = (Picture("", encoded(WIDE, "JPEG", **settings)) for settings in ({}, {"exif": exif}))
+        np.testing.assert_array_equal(ImageFile("", content).load(), np.dstack([expected] * 3), strict=True)
+        assert ImageFile("", content).measure()[:2] == expected.shape[::-1]
+    photo, turned = (ImageFile("", encoded(WIDE, "JPEG", **settings)) for settings in ({}, {"exif": exif}))
     np.testing.assert_array_equal(turned.load(), np.rot90(photo.load(), -1))
     assert (photo.measure()[:2], turned.measure()[:2]) == ((50, 20), (20, 50))
 
@@ -255,40 +258,40 @@ def test_a_text_model_refuses_images_and_keeps_the_marker_as_text(tiny_folder, f
 
 
 @pytest.fixture
-def make_feed(folders, file):
+def make_loader(folders, file):
     def make(*settings):
         config = load_config({"model.name": "m", "train.batch_size": 2}, [f"data.train={file}", *settings])
-        return Feed(config, render_with(folders["qwen3_vl"]), 280, Group((0,), 0))
+        return DataLoader(config, render_with(folders["qwen3_vl"]), 280, Group((0,), 0))
 
     return make
 
 
 @pytest.mark.parametrize("large", [False, True])
-def test_a_feed_holds_no_pixels_and_knows_its_images(make_feed, file, monkeypatch, large):
-    monkeypatch.setattr(survey, "RENDER_ALL", (0, 0) if large else survey.RENDER_ALL)
+def test_a_loader_holds_no_pixels_and_knows_its_images(make_loader, file, monkeypatch, large):
+    monkeypatch.setattr(preflight, "RENDER_ALL", (0, 0) if large else preflight.RENDER_ALL)
     write_rows(file, [asking("wide.png"), asking(), asking("tall.png", "wide.png")])
-    feed = make_feed(f"data.eval={file}", "data.skip_broken=true")
+    loader = make_loader(f"data.eval={file}", "data.skip_broken=true")
 
     def counts(calls):
         return [[len(x.model_inputs.get("image_grid_thw", ())) for [x] in call] for call in calls]
 
-    assert counts([feed.checked, [feed.complete(2)]]) == [[0, 0, 0], [2]]
-    assert counts(feed.held_out()) == [[1, 0], [2]]
-    steps = counts(feed.batches(1, 4))
-    assert sorted(steps[0] + steps[1]) == [0, 1, 2] and counts(make_feed().batches(3, 4)) == steps[2:]
-    assert make_feed().identity == feed.identity
+    assert counts([loader.checked, [loader.complete(2)]]) == [[0, 0, 0], [2]]
+    assert counts(loader.held_out()) == [[1, 0], [2]]
+    steps = counts(loader.batches(1, 4))
+    assert sorted(steps[0] + steps[1]) == [0, 1, 2] and counts(make_loader().batches(3, 4)) == steps[2:]
+    assert make_loader().identity == loader.identity
     WIDE.rotate(180).save(file.parent / "wide.png")
-    assert make_feed().identity != feed.identity
+    assert make_loader().identity != loader.identity
     (file.parent / "tall.png").unlink()
     # The step of that row alone gets a Datum without weight or images.
-    assert counts(feed.held_out()) == [[1, 0], [0]]
+    assert counts(loader.held_out()) == [[1, 0], [0]]
     with pytest.raises(DatumError, match="line 3: image 1 .*tall.png"):
-        make_feed()
+        make_loader()
 
 
-def test_data_without_any_image_gets_a_warning(make_feed, file, caplog):
+def test_data_without_any_image_gets_a_warning(make_loader, file, caplog):
     write_rows(file, [{"question": "?", "answer": "A", "photo": "wide.png"}])
-    make_feed()
+    make_loader()
     assert "data.columns.images" in caplog.text
 
 
@@ -331,7 +334,7 @@ def test_a_run_counts_image_tokens_and_exports_its_processor(folders, file, tmp_
 @pytest.mark.parametrize(("max_pixels", "edge"), [(None, 2048), (512**2, 512)])
 def test_the_real_smolvlm_processor(file, max_pixels, edge):
     folder = locate("HuggingFaceTB/SmolVLM-256M-Instruct")
-    rows = Dataset([Source(write_rows(file, [FORMS["LLaVA"]]))], renderer_of(folder, max_pixels), Rules())
+    rows = Dataset([Source(write_rows(file, [FORMS["LLaVA"]]))], renderer_of(folder, max_pixels), SampleSettings())
     [datum], turns = rows[0].sample, [[PART, text("or"), PART, text("?")], [text("A")]]
     assert_as_processor(datum, reference(folder), turns, [WIDE, TALL], size={"longest_edge": edge})
     assert trained(datum, reference(folder)) == " A<end_of_utterance>"

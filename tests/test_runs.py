@@ -21,7 +21,7 @@ from jengine.io import arrays
 from jengine.recipes import compilation_cache, loop, setup
 from jengine.recipes import train as recipe
 from jengine.recipes.config.load import load_config
-from jengine.recipes.feed import Feed
+from jengine.recipes.loader import DataLoader
 from jengine.recipes.monitoring import loss_plot, usage
 from resharding import write_model
 from support import TINY, chat, make_mesh, write_rows, write_tokenizer
@@ -201,9 +201,9 @@ def test_the_step_before_a_broken_row_or_a_failing_hook_is_saved(run, tmp_path, 
         yield from batches(feed, first, 3)
         raise jengine.DatumError("rows.jsonl, line 7")
 
-    batches = Feed.batches
+    batches = DataLoader.batches
     with monkeypatch.context() as patch, pytest.raises(jengine.DatumError, match="line 7"):
-        patch.setattr(Feed, "batches", broken)
+        patch.setattr(DataLoader, "batches", broken)
         run()
     with pytest.raises(ZeroDivisionError):
         run(at(9, lambda: 1 / 0))
@@ -257,8 +257,8 @@ def test_the_metrics_give_mfu_memory_and_the_wait_for_data(run, unbroken, tmp_pa
             threading.Event().wait(0.2)
             yield samples
 
-    batches = Feed.batches
-    monkeypatch.setattr(Feed, "batches", slow)
+    batches = DataLoader.batches
+    monkeypatch.setattr(DataLoader, "batches", slow)
     run(train__steps=2)
     line = metrics(tmp_path)[0]
     assert 1 > line["data_wait_share"] >= 0.2 * line["tokens_per_second"] / line["step_consumed_tokens"]

@@ -9,7 +9,7 @@ from pathlib import Path
 import jengine
 from jengine.data.chat import Renderer
 from jengine.data.dataset import Dataset, Source
-from jengine.data.samples import Rules
+from jengine.data.samples import SampleSettings
 from jengine.io.tokenizer import load_processor, load_tokenizer
 
 MAX_PIXELS, DATUMS_A_CALL = 512 * 512, 4  # As in configs/vision-quickstart.yaml.
@@ -18,7 +18,7 @@ MAX_PIXELS, DATUMS_A_CALL = 512 * 512, 4  # As in configs/vision-quickstart.yaml
 def held_out(model) -> list[jengine.Datum]:
     tokenizer = load_tokenizer(model.folder)
     processor = load_processor(model.architecture.processor, model.folder, tokenizer, MAX_PIXELS)
-    rows = Dataset([Source(Path(__file__).parent / "eval.jsonl")], Renderer(tokenizer, processor), Rules())
+    rows = Dataset([Source(Path(__file__).parent / "eval.jsonl")], Renderer(tokenizer, processor), SampleSettings())
     return [rows[number].sample[0] for number in range(len(rows))]
 
 

@@ -15,16 +15,16 @@ from tqdm import tqdm
 
 from jengine.cli.terminal import plain
 from jengine.data.chat import Renderer
-from jengine.data.dataset import Dataset, Outcome, Source
-from jengine.data.figures import histogram, packing_efficiency
-from jengine.data.forms import COLUMNS
+from jengine.data.dataset import Dataset, RowResult, Source
+from jengine.data.formats import COLUMNS
+from jengine.data.length_stats import histogram, packing_efficiency
 from jengine.data.pairs import SIDES
-from jengine.data.placeholders import Placed
+from jengine.data.placeholders import ImageSpan
 from jengine.data.prefetch import prefetch
-from jengine.data.rows import find
-from jengine.data.samples import DEFAULT_MAX_LENGTH, Rules, Sample
-from jengine.data.survey import survey
-from jengine.data.tally import Tally
+from jengine.data.preflight import preflight
+from jengine.data.samples import DEFAULT_MAX_LENGTH, Sample, SampleSettings
+from jengine.data.skip_counts import SkipCounts
+from jengine.data.sources import find_files
 from jengine.datum import Datum
 from jengine.errors import ConfigError, suggest
 from jengine.io.hub import locate, read_json
@@ -33,7 +33,7 @@ from jengine.io.tokenizer import has_processor, load_processor, load_tokenizer
 OPEN, CLOSE = "⟦", "⟧"
 _SHOWN, _ROWS_A_TASK, _BAR = 5, 64, 40
 _LEAST = {"limit": 0, "max_length": 2, "max_pixels": 1, "batch_size": 1, "microbatch_tokens": 1}
-Images = Sequence[Placed]
+Images = Sequence[ImageSpan]
 
 
 def inspect(args: argparse.Namespace) -> None:
@@ -42,9 +42,9 @@ def inspect(args: argparse.Namespace) -> None:
             raise ConfigError(f"--{name.replace('_', '-')}: expected at least {least}, got {value}")
     sources = [Source(path, _columns(args.columns)) for path in args.files]
     for path in args.files:  # Before a download.
-        find(path)
+        find_files(path)
     folder = locate(args.model)
-    rules = Rules(
+    rules = SampleSettings(
         args.max_length or DEFAULT_MAX_LENGTH,
         args.overlong,
         args.skip_broken,
@@ -82,14 +82,14 @@ def _vocab_size(folder: Path) -> int | None:
 
 
 def _show(dataset: Dataset, tokenizer: Any, *, as_json: bool, limit: int | None, batch_size: int) -> None:
-    found = survey(dataset)
-    tally = found.tally if found.whole else Tally()
+    found = preflight(dataset)
+    counts = found.counts if found.all_rendered else SkipCounts()
     checked = ((n, sample, found.images.get(n, [()] * len(sample))) for n, sample in found.samples.items())
-    samples = checked if found.whole else _read_all(dataset, tally)
+    samples = checked if found.all_rendered else _read_all(dataset, counts)
     if as_json:
         for _, sample, images in itertools.islice(samples, limit):
             print("\n".join(map(_as_json, sample, images, SIDES if len(sample) == 2 else [None])))
-        tally.log()
+        counts.log()
         return
     lengths, targets, image_tokens, count = array.array("i"), array.array("i"), array.array("i"), 0
     for count, (number, sample, images) in enumerate(samples, 1):
@@ -99,16 +99,18 @@ def _show(dataset: Dataset, tokenizer: Any, *, as_json: bool, limit: int | None,
             lengths.append(len(datum.loss_fn_inputs["weights"]) + 1)
             targets.append(int(np.count_nonzero(datum.loss_fn_inputs["weights"])))
             if count <= (_SHOWN if limit is None else limit):
-                place = dataset.place(number)
+                place = dataset.location(number)
                 name = plain(str(place)) if len(dataset.file_spans) > 1 else f"{place.unit} {place.number}"
                 heading = f"--- {name}{side}: {lengths[-1]} tokens, {targets[-1]} trained"
                 tqdm.write("\n".join([heading, *map(_described, own), _marked(datum, own, tokenizer)]), file=sys.stdout)
-    tally.log()
+    counts.log()
     print(f"--- {count} samples, {sum(lengths)} tokens, {sum(targets)} trained; trained tokens are in {OPEN} {CLOSE}")
     if image_tokens:
         print(f"{len(image_tokens)} images, {sum(image_tokens)} image tokens")
         _print_spread("tokens per image", np.array(image_tokens))
-    _print_figures(np.array(lengths).reshape(count, -1), np.array(targets), batch_size, dataset.rules.microbatch_tokens)
+    _print_figures(
+        np.array(lengths).reshape(count, -1), np.array(targets), batch_size, dataset.settings.microbatch_tokens
+    )
 
 
 def _as_json(datum: Datum, images: Images, side: str | None) -> str:
@@ -117,18 +119,20 @@ def _as_json(datum: Datum, images: Images, side: str | None) -> str:
     return json.dumps(line | ({"image_tokens": [image.placeholders for image in images]} if images else {}))
 
 
-def _described(image: Placed) -> str:
-    return f"{plain(image.picture.name)}: {image.measured.width} x {image.measured.height}, {image.placeholders} tokens"
+def _described(image: ImageSpan) -> str:
+    return f"{plain(image.file.name)}: {image.info.width} x {image.info.height}, {image.placeholders} tokens"
 
 
-def _read_all(dataset: Dataset, tally: Tally) -> Iterator[tuple[int, Sample, Sequence[Images]]]:
-    def read(start: int) -> list[tuple[int, Outcome]]:
-        return [(number, dataset.outline(number)) for number in range(len(dataset))[start : start + _ROWS_A_TASK]]
+def _read_all(dataset: Dataset, counts: SkipCounts) -> Iterator[tuple[int, Sample, Sequence[Images]]]:
+    def read(start: int) -> list[tuple[int, RowResult]]:
+        return [
+            (number, dataset.without_pixels(number)) for number in range(len(dataset))[start : start + _ROWS_A_TASK]
+        ]
 
     with contextlib.closing(prefetch(read, range(0, len(dataset), _ROWS_A_TASK))) as futures:
         outcomes = (outcome for future in futures for outcome in future.result())
         for number, outcome in tqdm(outcomes, total=len(dataset), unit="row", disable=None, leave=False):
-            tally.add(dataset.place(number), outcome.notes)
+            counts.add(dataset.location(number), outcome.notes)
             if outcome.sample is not None:
                 yield number, outcome.sample, outcome.images
 

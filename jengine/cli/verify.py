@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jengine.cli.terminal import plain
-from jengine.data.order import Order
+from jengine.data.batch_sampler import BatchSampler
 from jengine.datum import Datum
 from jengine.engine.engine import Engine
 from jengine.errors import ConfigError, require_positive
@@ -110,7 +110,7 @@ def _length(datum: Datum) -> int:
 def _choose(datums: Sequence[Datum], count: int, seed: int) -> list[int]:
     """The longest, which is the likeliest to span shards, and then the first that training would see."""
     longest = max(range(len(datums)), key=lambda index: _length(datums[index]))
-    return list(dict.fromkeys([longest, *Order([len(datums)], count, seed).batch(1)]))[:count]
+    return list(dict.fromkeys([longest, *BatchSampler([len(datums)], count, seed).batch(1)]))[:count]
 
 
 def _reference_engine(model: Model, mesh: Mesh, group: Group, longest: int) -> Engine:

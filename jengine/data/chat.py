@@ -1,14 +1,15 @@
 """Turn an example into tokens, and find those that the assistant wrote."""
 
+import datetime
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from jengine.data.images import ImageFile, Processor
 from jengine.data.messages import IMAGE, Message
-from jengine.data.pictures import Picture, Processor
-from jengine.data.placeholders import Expanded, Placed, reserved
-from jengine.data.turns import Chat, Template
+from jengine.data.placeholders import Expanded, ImageSpan, reserved
+from jengine.data.template import Chat, Template
 from jengine.errors import ConfigError, DatumError
 
 
@@ -16,20 +17,20 @@ class Rendered(NamedTuple):
     tokens: np.ndarray
     trained: np.ndarray  # Whether each token is, or its weight.
     dropped: Collection[str] = ()
-    images: Sequence[Placed] = ()
+    images: Sequence[ImageSpan] = ()
 
 
 class Renderer:
-    def __init__(self, tokenizer: Any, processor: Processor | None = None) -> None:
+    def __init__(self, tokenizer: Any, processor: Processor | None = None, date: datetime.date | None = None) -> None:
         self.tokenizer, self.processor = tokenizer, processor
-        self.template = Template(tokenizer, vision=processor is not None)
+        self.template = Template(tokenizer, date or datetime.date.today(), vision=processor is not None)
         self.end_of_turn = self.template.end_of_turn
         tokens = (processor.token, processor.video_token) if processor else ()
         vocabulary = tokenizer.get_added_vocab()
         self._placeholders = {token: vocabulary[token] for token in filter(None, tokens) if token in vocabulary}
 
     def __call__(self, example: dict[str, Any]) -> Rendered:
-        """`example` comes from `forms.examples_of`, with a `Picture` for each of its `images`."""
+        """`example` comes from `forms.examples_of`, with a `ImageFile` for each of its `images`."""
         rendered = self._render(example)
         outside = np.ones(len(rendered.tokens), bool)
         for image in rendered.images:
@@ -66,7 +67,7 @@ class Renderer:
         end = self.tokenizer.eos_token_id
         return np.array(ids if end is None or ids[-1:] == [end] else [*ids, end], np.int32)
 
-    def _chat(self, messages: list[Message], tools: Any, pictures: Sequence[Picture]) -> Rendered:
+    def _chat(self, messages: list[Message], tools: Any, pictures: Sequence[ImageFile]) -> Rendered:
         if not self.tokenizer.chat_template:
             raise ConfigError("the model has no chat template; give one as data.chat_template, or use 'text' rows")
         chat = Chat(self.template, messages, tools)
@@ -81,7 +82,7 @@ class Renderer:
         images = expanded.placed(starts, ends) if expanded else ()
         return Rendered(np.array(encoded["input_ids"], np.int32), trained, chat.dropped(), images)
 
-    def _expanded(self, text: str, messages: list[Message], pictures: Sequence[Picture]) -> Expanded | None:
+    def _expanded(self, text: str, messages: list[Message], pictures: Sequence[ImageFile]) -> Expanded | None:
         if self.processor is None or not pictures:
             return None
         # It would pass for an image that the template has left out.

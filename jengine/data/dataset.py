@@ -13,13 +13,13 @@ from typing import NamedTuple
 import numpy as np
 
 from jengine.data.chat import Renderer
-from jengine.data.forms import examples_of, names_in
-from jengine.data.pictures import find_picture
-from jengine.data.placeholders import Placed
+from jengine.data.formats import examples_of, names_in
+from jengine.data.images import find_image
+from jengine.data.placeholders import ImageSpan
 from jengine.data.readers.records import Row, Rows, Spool
-from jengine.data.rows import HUB, find, open_rows
-from jengine.data.samples import Note, Rules, Sample
-from jengine.data.tally import Place
+from jengine.data.samples import Note, Sample, SampleSettings
+from jengine.data.skip_counts import RowLocation
+from jengine.data.sources import HUB, find_files, open_rows
 from jengine.datum import Datum
 from jengine.errors import DatumError
 
@@ -33,19 +33,19 @@ class Source(NamedTuple):
     columns: Mapping[str, str] = MappingProxyType({})
 
 
-class Outcome(NamedTuple):
+class RowResult(NamedTuple):
     sample: Sample | None
     notes: list[Note]
-    images: Sequence[Sequence[Placed]] = ()  # Those of each Datum.
+    images: Sequence[Sequence[ImageSpan]] = ()  # Those of each Datum.
 
 
 class Dataset:
     """Holds only an index. The rows of all sources are numbered together, from 0."""
 
-    def __init__(self, sources: Sequence[Source], renderer: Renderer, rules: Rules) -> None:
-        self.sources, self.rules, self._renderer = sources, rules, renderer
+    def __init__(self, sources: Sequence[Source], renderer: Renderer, rules: SampleSettings) -> None:
+        self.sources, self.settings, self._renderer = sources, rules, renderer
         self.vision, spool = renderer.processor is not None, Spool()
-        files = [[open_rows(path, spool) for path in find(source.path)] for source in sources]
+        files = [[open_rows(path, spool) for path in find_files(source.path)] for source in sources]
         self._files = [(rows, source) for source, own in zip(sources, files, strict=True) for rows in own]
         self.file_spans = _spans([len(rows) for rows, _ in self._files])
         self.source_spans = _spans([sum(map(len, own)) for own in files])
@@ -57,8 +57,8 @@ class Dataset:
     def __len__(self) -> int:
         return self.source_spans[-1].stop
 
-    def __getitem__(self, number: int) -> Outcome:
-        outcome = self.outline(number)
+    def __getitem__(self, number: int) -> RowResult:
+        outcome = self.without_pixels(number)
         if outcome.sample is None or not any(outcome.images):
             return outcome
         with self._blaming(number):
@@ -67,18 +67,18 @@ class Dataset:
             except DatumError as error:
                 return self._broken(error)
 
-    def outline(self, number: int) -> Outcome:
+    def without_pixels(self, number: int) -> RowResult:
         """The row without its pixels, which would take most of the time and the memory. Its images are checked."""
         with self._blaming(number):
             try:
                 parts = [self._renderer(example) for example in self._examples(number)]
-                self.rules.check_ids(parts)
+                self.settings.check_ids(parts)
             except DatumError as error:
                 return self._broken(error)
-            sample, notes = self.rules.apply(parts)
+            sample, notes = self.settings.apply(parts)
         ends = [len(datum.model_inputs["input_ids"]) for datum in sample or ()]
         images = [[x for x in part.images if x.span.stop <= end] for part, end in zip(parts, ends, strict=False)]
-        return Outcome(sample, notes, images)
+        return RowResult(sample, notes, images)
 
     def check_form(self, number: int) -> None:
         """Finds most of what can be wrong with a row, in a small share of the time that rendering takes."""
@@ -93,20 +93,20 @@ class Dataset:
             return names_in(rows[index])
         return set()
 
-    def place(self, number: int) -> Place:
+    def location(self, number: int) -> RowLocation:
         rows, _, index = self._locate(number)
-        return Place(rows.name, *rows.place(index))
+        return RowLocation(rows.name, *rows.location(index))
 
-    def _broken(self, error: DatumError) -> Outcome:
-        if not self.rules.skip_broken:
+    def _broken(self, error: DatumError) -> RowResult:
+        if not self.settings.skip_broken:
             raise DatumError(f"{error}{_ADVICE}") from None
         # A note may be sent to other processes, as UTF-8.
-        return Outcome(None, [Note("skipped as broken", 0, str(error).encode(errors="replace").decode())])
+        return RowResult(None, [Note("skipped as broken", 0, str(error).encode(errors="replace").decode())])
 
-    def _with_pixels(self, datum: Datum, images: Sequence[Placed]) -> Datum:
+    def _with_pixels(self, datum: Datum, images: Sequence[ImageSpan]) -> Datum:
         if (processor := self._renderer.processor) is None or not images:
             return datum
-        pixels = processor.inputs([image.picture.load() for image in images])
+        pixels = processor.inputs([image.file.load() for image in images])
         return dataclasses.replace(datum, model_inputs={**datum.model_inputs, **pixels})
 
     def _examples(self, number: int) -> list[Row]:
@@ -117,12 +117,12 @@ class Dataset:
             raise DatumError("nested too deeply") from None
         first, pairs = self._first = self._first or (number, len(examples) == 2)
         if pairs != (len(examples) == 2):
-            paired, single = map(self.place, (first, number) if pairs else (number, first))
+            paired, single = map(self.location, (first, number) if pairs else (number, first))
             names = [f"{x.unit} {x.number}" if paired.file == single.file else str(x) for x in (paired, single)]
             raise DatumError(f"the data holds preference pairs, as {names[0]}, or not, as {names[1]}")
         for example in (example for example in examples if "images" in example):
             folder = Path() if rows.name.startswith(HUB) else Path(rows.name).parent
-            example["images"] = [find_picture(x, at, folder) for at, x in enumerate(example["images"], 1)]
+            example["images"] = [find_image(x, at, folder) for at, x in enumerate(example["images"], 1)]
         return examples
 
     def _locate(self, number: int) -> tuple[Rows, Source, int]:
@@ -134,7 +134,7 @@ class Dataset:
         try:
             yield
         except DatumError as error:
-            raise DatumError(f"{self.place(number)}: {error}{advice}") from None
+            raise DatumError(f"{self.location(number)}: {error}{advice}") from None
 
 
 def _spans(sizes: list[int]) -> list[range]:

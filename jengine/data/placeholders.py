@@ -6,21 +6,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jengine.data.pictures import Measured, Picture, Processor
+from jengine.data.images import ImageFile, ImageInfo, Processor
 from jengine.errors import DatumError
 
 
-class Placed(NamedTuple):
+class ImageSpan(NamedTuple):
     """An image in a sample."""
 
-    picture: Picture
-    measured: Measured
+    file: ImageFile
+    info: ImageInfo
     placeholders: int
     span: range  # Its tokens, with those that frame it.
 
 
 class Expanded:
-    def __init__(self, text: str, pictures: Sequence[Picture], processor: Processor) -> None:
+    def __init__(self, text: str, pictures: Sequence[ImageFile], processor: Processor) -> None:
         before, token, after = map(re.escape, (processor.frame[0], processor.token, processor.frame[1]))
         self._found = list(re.finditer(f"(?:{before})?({token})(?:{after})?", text))
         if len(self._found) > len(pictures):
@@ -41,12 +41,12 @@ class Expanded:
         pairs = zip(self._found, self._texts, strict=True)
         return at + sum(len(text) - len(self._token) for match, text in pairs if match.end(1) <= at)
 
-    def placed(self, starts: np.ndarray, ends: np.ndarray) -> list[Placed]:
+    def placed(self, starts: np.ndarray, ends: np.ndarray) -> list[ImageSpan]:
         """`starts` and `ends` are where each token lies in the text."""
         images = []
         for picture, size, text, match in zip(self._pictures, self._sizes, self._texts, self._found, strict=True):
             [inside] = np.nonzero((ends > self.moved(match.start())) & (starts < self.moved(match.end())))
-            images.append(Placed(picture, size, text.count(self._token), range(inside[0], inside[-1] + 1)))
+            images.append(ImageSpan(picture, size, text.count(self._token), range(inside[0], inside[-1] + 1)))
         return images
 
 
@@ -54,7 +54,7 @@ def reserved(token: str) -> DatumError:
     return DatumError(f"the row holds {token}, a placeholder that this model keeps for its media; remove it")
 
 
-def _expand(processor: Processor, picture: Picture, size: Measured) -> str:
+def _expand(processor: Processor, picture: ImageFile, size: ImageInfo) -> str:
     try:
         return processor.expand(size.width, size.height)
     except ValueError as error:

@@ -24,7 +24,7 @@ class Note(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Rules:
+class SampleSettings:
     max_length: int = DEFAULT_MAX_LENGTH
     overlong: Overlong = "cut"
     skip_broken: bool = False

@@ -18,8 +18,8 @@ from jengine.errors import DatumError, JengineError
 from jengine.optim.skip import SkipReason
 from jengine.parallel.group import Group
 from jengine.recipes.config.schema import Config
-from jengine.recipes.feed import Feed
 from jengine.recipes.hooks import Hooks
+from jengine.recipes.loader import DataLoader
 from jengine.recipes.monitoring import usage
 from jengine.recipes.monitoring.profiler import Profiler
 from jengine.recipes.objectives import Objective
@@ -42,7 +42,7 @@ class Loop:
     engine: Engine
     objective: Objective
     group: Group
-    feed: Feed
+    feed: DataLoader
     folder: RunFolder
     checkpoints: RunCheckpoints
     hooks: Hooks

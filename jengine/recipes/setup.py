@@ -20,7 +20,7 @@ from jengine.parallel.launch import initialize_distributed
 from jengine.parallel.layout import check_layout
 from jengine.parallel.mesh import check_mesh, make_mesh
 from jengine.recipes.config.schema import Config, ModelConfig, TrainConfig
-from jengine.recipes.feed import Feed, check_files
+from jengine.recipes.loader import DataLoader, check_files, first_day
 
 logger = logging.getLogger(__name__)
 _NOT_OVERRIDES = {"dtype", "pretrained", "name_or_folder", "lora", "heads", "fp8", "kernels", "freeze"}
@@ -29,7 +29,7 @@ _NOT_OVERRIDES = {"dtype", "pretrained", "name_or_folder", "lora", "heads", "fp8
 class Inputs(NamedTuple):
     model: Model
     renderer: Renderer
-    feed: Feed
+    feed: DataLoader
 
 
 def join_mesh(config: Config) -> Mesh:
@@ -49,8 +49,8 @@ def load_inputs(config: Config, mesh: Mesh) -> Inputs:
         model = open_model(config.model, pretrained=True)
     tokenizer = load_tokenizer(model.folder, chat_template(config))
     processor = load_processor(model.architecture.processor, model.folder, tokenizer, config.data.max_pixels)
-    renderer = Renderer(tokenizer, processor)
-    feed = Feed(config, renderer, model.architecture.vocab_size, Group.of(mesh))
+    renderer = Renderer(tokenizer, processor, first_day(config.output_dir))
+    feed = DataLoader(config, renderer, model.architecture.vocab_size, Group.of(mesh))
     _warn_of_unused_keys(config, model, feed)
     return Inputs(model, renderer, feed)
 
@@ -67,7 +67,7 @@ def _check_keep_best(config: Config) -> None:
         raise ConfigError("checkpoint.keep_best needs data.eval, and train.eval_every or checkpoint.every")
 
 
-def _warn_of_unused_keys(config: Config, model: Model, feed: Feed) -> None:
+def _warn_of_unused_keys(config: Config, model: Model, feed: DataLoader) -> None:
     for key, unused, lack in (
         ("train.eval_every", config.train.eval_every and not config.data.eval, "data.eval"),
         ("train.dpo_beta", config.train.dpo_beta != TrainConfig().dpo_beta and not feed.pairs, "preference pairs"),

@@ -48,7 +48,7 @@ class ParquetRows:
         block = bisect.bisect_right(self._starts, index) - 1
         return _row(pa.ipc.open_stream(self._blocks[block]).read_next_batch().slice(index - self._starts[block], 1))
 
-    def place(self, index: int) -> tuple[str, int]:
+    def location(self, index: int) -> tuple[str, int]:
         return "row", index + 1
 
 
@@ -76,7 +76,7 @@ class HubRows:
     def __getitem__(self, index: int) -> Row:
         return _row(self._rows[index])
 
-    def place(self, index: int) -> tuple[str, int]:
+    def location(self, index: int) -> tuple[str, int]:
         return "row", index + 1
 
 

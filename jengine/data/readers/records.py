@@ -29,7 +29,7 @@ class Rows(Protocol):
     def __getitem__(self, index: int) -> Row:
         """A DatumError gives the cause, and leaves the place to the caller."""
 
-    def place(self, index: int) -> tuple[str, int]:
+    def location(self, index: int) -> tuple[str, int]:
         """Such as ("line", 3)."""
 
 

@@ -49,7 +49,7 @@ class TextRows:
             raise DatumError("not valid UTF-8; save the file as UTF-8") from None
         return self._parse(text)
 
-    def place(self, index: int) -> tuple[str, int]:
+    def location(self, index: int) -> tuple[str, int]:
         return ("line", self._lines[index]) if self._by_line else ("row", index + 1)
 
 

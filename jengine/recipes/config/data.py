@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field, PlainValidator, SerializeAsAny, TypeAdapter
 
-from jengine.data.forms import COLUMNS
+from jengine.data.formats import COLUMNS
 from jengine.data.samples import DEFAULT_MAX_LENGTH, Overlong
 from jengine.datum import Weighting
 from jengine.errors import suggest

@@ -9,13 +9,13 @@ from jengine.io.manifest import Checkpoint
 from jengine.model import Model
 from jengine.parallel.group import Group
 from jengine.recipes.config.schema import Config
-from jengine.recipes.feed import Feed
+from jengine.recipes.loader import DataLoader
 
 logger = logging.getLogger(__name__)
 Record = dict[str, Any]
 
 
-def describe_run(config: Config, model: Model, feed: Feed, group: Group) -> Record:
+def describe_run(config: Config, model: Model, feed: DataLoader, group: Group) -> Record:
     """The `identity`, on which a resumed run must agree, and the `config`. All processes must have the same."""
 
     def describe() -> Record:
@@ -60,7 +60,7 @@ def _learning(record: Record) -> Record:
     return {"optimizer": config["optimizer"], "train": {"dpo_beta": config["train"]["dpo_beta"]}}
 
 
-def _identity(config: Config, model: Model, feed: Feed) -> Record:
+def _identity(config: Config, model: Model, feed: DataLoader) -> Record:
     """What decides the model, the optimizer's state and the samples of each step."""
     start = config.checkpoint.weights_from
     return {

@@ -1,4 +1,4 @@
-"""The families' image processors: transformers' own, on Pillow. See `jengine.data.pictures.Processor`.
+"""The families' image processors: transformers' own, on Pillow. See `jengine.data.images.Processor`.
 
 transformers is imported only when one is built, as `load_model` does not need it.
 """

@@ -3,7 +3,7 @@
 import numpy as np
 
 from jengine.batching.shapes import GPU_TOKENS, Planner
-from jengine.data.order import Order
+from jengine.data.batch_sampler import BatchSampler
 
 _STEPS_PACKED = 200
 
@@ -16,7 +16,7 @@ def histogram(lengths: np.ndarray) -> list[tuple[int, int, int]]:
 
 def packing_efficiency(lengths: np.ndarray, batch_size: int, budget: int | None, *, packing: bool) -> float:
     """The share of computed positions that hold a token, in a run's first steps. `lengths` is [samples, Datums]."""
-    planner, order = Planner(1, packing, budget, GPU_TOKENS, None), Order([len(lengths)], batch_size, 0)
+    planner, order = Planner(1, packing, budget, GPU_TOKENS, None), BatchSampler([len(lengths)], batch_size, 0)
     real = computed = 0
     for step in range(1, min(order.steps_per_epoch, _STEPS_PACKED) + 1):
         inputs = (lengths[order.batch(step)].ravel() - 1).tolist()  # A sample's last token is only a target.

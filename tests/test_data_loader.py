@@ -13,14 +13,14 @@ from flax import serialization
 import jengine
 from data_support import marked, renderer_of
 from jengine.cli.main import main
-from jengine.data import survey
+from jengine.data import preflight
+from jengine.data.batch_sampler import BatchSampler
 from jengine.data.chat import Renderer
 from jengine.data.dataset import Dataset
-from jengine.data.order import Order
 from jengine.io.tokenizer import load_tokenizer
 from jengine.parallel.group import Group
 from jengine.recipes.config.load import load_config
-from jengine.recipes.feed import Feed, check_files
+from jengine.recipes.loader import DataLoader, check_files, first_day
 from support import CHATML, VOCAB, chat, write_rows, write_tokenizer
 
 ALONE = Group((0,), 0)
@@ -39,7 +39,7 @@ def make(tiny_folder):
     def make(train, *settings, group=ALONE):
         config = load_config({"model.name": "m", "train.batch_size": 4}, [f"data.train={train}", *settings])
         check_files(config)
-        return Feed(config, renderer_of(tiny_folder), VOCAB, group)
+        return DataLoader(config, renderer_of(tiny_folder), VOCAB, group)
 
     return make
 
@@ -53,7 +53,7 @@ def large(monkeypatch):
         "_SPREAD_ROWS": 2,
         "_SPREAD_ROWS_A_SOURCE": 2,
     }.items():
-        monkeypatch.setattr(survey, name, value)
+        monkeypatch.setattr(preflight, name, value)
 
 
 def on_processes(count, function):
@@ -80,11 +80,11 @@ def test_a_resumed_run_gets_the_remaining_samples_and_reads_no_others(tmp_path, 
     assert ids_of(make(path, "train.seed=1").batches(1, 3)) not in (unbroken[:3], unbroken[3:6])
 
     request.getfixturevalue("large")
-    feed, read, get = make(path), [], Dataset.__getitem__
+    loader, read, get = make(path), [], Dataset.__getitem__
     monkeypatch.setattr(Dataset, "__getitem__", lambda self, number: read.append(number) or get(self, number))
-    assert ids_of(feed.batches(5, 9)) == unbroken[4:]
+    assert ids_of(loader.batches(5, 9)) == unbroken[4:]
     assert sorted(read) == sorted(n for batch in unbroken[4:] for n in batch)
-    assert len(next(feed.batches(3 * 10**12 + 1, 10**13))) == 4
+    assert len(next(loader.batches(3 * 10**12 + 1, 10**13))) == 4
 
 
 @pytest.mark.parametrize("count", [2, 5])
@@ -94,9 +94,9 @@ def test_every_process_count_gets_the_same_steps_and_counts(tmp_path, make, larg
     settings = write_rows(tmp_path / "rows.jsonl", rows), "data.skip_broken=true", "data.max_length=4"
 
     def run(group):
-        feed = make(*settings, group=group)
-        batches = ids_of(feed.batches(1, 6))
-        feed.report()
+        loader = make(*settings, group=group)
+        batches = ids_of(loader.batches(1, 6))
+        loader.report()
         return batches
 
     shares = on_processes(count, run)
@@ -140,7 +140,7 @@ def test_more_is_checked_before_training_the_smaller_the_data(tmp_path, make, la
     write_rows(tmp_path / "a.jsonl", [*rows_of([0]), {"txet": "a"}])
     with pytest.raises(jengine.DatumError, match="a.jsonl, line 2"):
         make(tmp_path / "*.jsonl")
-    monkeypatch.setattr(survey, "PARSE_ALL", (3, 1000))
+    monkeypatch.setattr(preflight, "PARSE_ALL", (3, 1000))
     with pytest.raises(jengine.DatumError, match="rows.jsonl, line 2"):
         make(path)
 
@@ -157,12 +157,13 @@ def test_a_template_that_shows_the_date_keeps_the_first_day_of_a_run(tmp_path):
     tokenizer = load_tokenizer(write_tokenizer(tmp_path, "{{ strftime_now('%d %b %Y') }}" + CHATML))
     rows = write_rows(tmp_path / "rows.jsonl", [chat("a", "b")])
     config = load_config({"model.name": "m", "data.train": rows, "output_dir": tmp_path})
-    first, later = Renderer(tokenizer), Renderer(tokenizer)
-    first.template.date = datetime.date(2020, 2, 3)
-    identity = Feed(config, first, VOCAB, ALONE).identity
-    assert Feed(config, later, VOCAB, ALONE).identity != identity
+    first = Renderer(tokenizer, date=datetime.date(2020, 2, 3))
+    later = Renderer(tokenizer, date=first_day(tmp_path))
+    identity = DataLoader(config, first, VOCAB, ALONE).identity
+    assert DataLoader(config, later, VOCAB, ALONE).identity != identity
     (tmp_path / "run.json").write_text(json.dumps({"identity": identity}))
-    resumed = Feed(config, later, VOCAB, ALONE)
+    later = Renderer(tokenizer, date=first_day(tmp_path))
+    resumed = DataLoader(config, later, VOCAB, ALONE)
     assert resumed.identity == identity and marked(resumed.checked[0][0], later).startswith("03 Feb 2020")
 
 
@@ -178,19 +179,19 @@ def test_held_out_rows_come_once_in_order(tmp_path, make, request):
 def test_files_mix_by_weight_each_with_its_own_columns(tmp_path, make):
     few = write_rows(tmp_path / "few.jsonl", [{"ids": [n, 1]} for n in range(3)])
     many = write_rows(tmp_path / "many.jsonl", [*rows_of(range(10, 19)), {"text": ""}])
-    feed = make(f"[{{path: {few}, weight: 3, columns: {{input_ids: ids}}}}, {{path: {many}, weight: 1}}]")
-    seen = collections.Counter(n for batch in ids_of(feed.batches(1, 9)) for n in batch)
+    loader = make(f"[{{path: {few}, weight: 3, columns: {{input_ids: ids}}}}, {{path: {many}, weight: 1}}]")
+    seen = collections.Counter(n for batch in ids_of(loader.batches(1, 9)) for n in batch)
     assert seen == dict.fromkeys(range(3), 9) | dict.fromkeys(range(10, 19), 1)
     joined = make(f"[{few}, {many}]", "data.columns.input_ids=ids")
     assert sorted(n for batch in ids_of(joined.batches(1, 3)) for n in batch) == [0, 1, 2, *range(10, 19)]
-    assert joined.identity != feed.identity
+    assert joined.identity != loader.identity
 
 
 @pytest.mark.parametrize("seed", range(10))
 def test_a_source_fills_its_share_and_uses_its_samples_evenly(seed):
     rng = np.random.default_rng(seed)
     sizes, weights = rng.integers(1, 60, 4).tolist(), rng.lognormal(0, 2, 4).tolist()
-    order, total, counts = Order(sizes, 1000, seed, weights), sum(sizes), 0
+    order, total, counts = BatchSampler(sizes, 1000, seed, weights), sum(sizes), 0
     for epoch in range(1, 6):
         counts += np.bincount(order.batch(epoch), minlength=total)
         parts = np.split(counts, np.cumsum(sizes)[:-1])

@@ -5,7 +5,7 @@ import pytest
 
 import jengine
 from data_support import exchange, load, renderer_of, texts
-from jengine.data.forms import examples_of
+from jengine.data.formats import examples_of
 from support import chat, write_rows, write_tokenizer
 
 SYSTEM = "<|start|>system\ns<|end|>\n"

@@ -11,7 +11,7 @@ logger = logging.getLogger(__name__)
 _ROWS_NAMED = 10
 
 
-class Place(NamedTuple):
+class RowLocation(NamedTuple):
     file: str
     unit: str
     number: int
@@ -28,11 +28,11 @@ class _Count:
     lost_targets: int = 0
 
 
-class Tally:
+class SkipCounts:
     def __init__(self) -> None:
         self._counts: dict[tuple[str, str, str], _Count] = {}
 
-    def add(self, place: Place, notes: Iterable[Note]) -> None:
+    def add(self, place: RowLocation, notes: Iterable[Note]) -> None:
         for note in notes:
             count = self._counts.setdefault((place.file, place.unit, note.what), _Count(note.cause))
             count.rows += 1

@@ -18,11 +18,11 @@ _STAND_IN = {"role": "assistant", "content": _MARK}
 class Template:
     """A tokenizer's chat template, and how it closes an assistant turn."""
 
-    def __init__(self, tokenizer: Any, *, vision: bool = False) -> None:
+    def __init__(self, tokenizer: Any, date: datetime.date, *, vision: bool = False) -> None:
         self._vision, self._needs_parts = vision, needs_parts(tokenizer)
         self._tokenizer, self.added_tokens = tokenizer, sorted(tokenizer.get_added_vocab(), key=len, reverse=True)
         # Some templates write the date. It is fixed, so that a row's tokens do not change at midnight.
-        self.date, self.shows_date = datetime.date.today(), "strftime_now" in str(tokenizer.chat_template)
+        self.date, self.shows_date = date, "strftime_now" in str(tokenizer.chat_template)
         self.end_of_turn = end_of_turn(tokenizer)
         self.closer = None if self.end_of_turn is None else tokenizer.convert_ids_to_tokens(self.end_of_turn)
         question = {"role": "user", "content": "?"}

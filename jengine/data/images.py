@@ -36,13 +36,13 @@ class Processor(Protocol):
         """The `model_inputs` of a Datum with these images."""
 
 
-class Measured(NamedTuple):
+class ImageInfo(NamedTuple):
     width: int
     height: int
     digest: bytes
 
 
-class Picture(NamedTuple):
+class ImageFile(NamedTuple):
     """Where an image lies. Its pixels are read when they are asked for, and never kept."""
 
     name: str
@@ -52,7 +52,7 @@ class Picture(NamedTuple):
         with self._opened():
             pass
 
-    def measure(self) -> Measured:
+    def measure(self) -> ImageInfo:
         """The upright size. The image is decoded, so that damage shows."""
         with self._opened() as (image, file):
             width, height = image.size
@@ -63,7 +63,7 @@ class Picture(NamedTuple):
             else:
                 width, height = _upright_rgb(image).size
             file.seek(0)
-            return Measured(width, height, hashlib.file_digest(file, "sha1").digest())
+            return ImageInfo(width, height, hashlib.file_digest(file, "sha1").digest())
 
     def load(self) -> Image.Image:
         with self._opened() as (image, _):
@@ -91,7 +91,7 @@ class Picture(NamedTuple):
             raise DatumError(f"{self.name}: cannot be read: {getattr(error, 'strerror', None) or error}") from None
 
 
-def find_picture(given: Any, number: int, folder: Path) -> Picture:
+def find_image(given: Any, number: int, folder: Path) -> ImageFile:
     """`given` is the row's image of that number: a path from `folder`, a data: URI, bytes, or an object with one."""
     name = f"image {number}"
     if isinstance(given, dict):
@@ -101,17 +101,17 @@ def find_picture(given: Any, number: int, folder: Path) -> Picture:
             raise DatumError(f"{name}: expected binary 'bytes', as Parquet has them; in a text file, use a data: URI")
         given = next(filter(None, map(given.get, ("bytes", "path", "url"))), given)
     if isinstance(given, bytes):
-        return Picture(name, given)
+        return ImageFile(name, given)
     if not isinstance(given, str) or not (given := given.strip()):
         raise DatumError(f"{name}: expected a path, a data: URI or an object with 'bytes' or 'path', got {given!r:.80}")
     if given[:5].lower() == "data:":
-        return Picture(name, _from_uri(given, name))
+        return ImageFile(name, _from_uri(given, name))
     if given[:7].lower() == "file://":
         given = urllib.parse.unquote(given[7:])
     elif re.match(r"\w+://", given):
         raise DatumError(f"{name} ({given:.200}): URLs are never fetched; download the image and give its path")
     path = folder / os.path.expanduser(given)
-    return Picture(f"{name} ({path!s:.400})", path)
+    return ImageFile(f"{name} ({path!s:.400})", path)
 
 
 def _from_uri(uri: str, name: str) -> bytes:

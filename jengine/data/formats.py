@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from jengine.data.markers import IMAGE_COLUMNS, with_images
+from jengine.data.image_markers import IMAGE_COLUMNS, with_images
 from jengine.data.messages import CHAT_COLUMNS, Message, as_chat, check_messages, decoded
 from jengine.data.pairs import SIDES, as_chats, is_pair
 from jengine.data.readers.records import Row

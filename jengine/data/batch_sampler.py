@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 
-class Order:
+class BatchSampler:
     """Samples are numbered through all sources. An epoch has as many as they hold, so its last batch may be short.
 
     Without weights it has each sample once. With them each source fills its share of every epoch, and repeats a sample

@@ -23,7 +23,7 @@ _UNREAD = {
 }
 
 
-def find(pattern: Path) -> list[Path]:
+def find_files(pattern: Path) -> list[Path]:
     """The files that `pattern` names, in an order that is the same on every machine."""
     if os.path.isfile(pattern) or str(pattern).startswith(HUB):
         return [pattern]
