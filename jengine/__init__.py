@@ -9,23 +9,23 @@ from jengine.errors import CheckpointError, ConfigError, DatumError, JengineErro
 if TYPE_CHECKING:
     from jengine import losses
     from jengine.batching.batch import Batch
+    from jengine.batching.statistics import Statistic
     from jengine.engine.engine import Engine
     from jengine.engine.results import ForwardBackwardResult, ForwardResult, OptimStepResult
     from jengine.engine.state import TrainState
-    from jengine.info import BatchForwardInfo, ComposeDataBatchInfo, DataBatchInfo
     from jengine.io.checkpoint import load_checkpoint, load_user_state, save_checkpoint
     from jengine.io.export import export_adapter, export_model
     from jengine.io.load import load_model
-    from jengine.lora import Lora
     from jengine.losses import ModelOutput, cross_entropy
     from jengine.model import Model
+    from jengine.model.info import BatchForwardInfo, ComposeDataBatchInfo, DataBatchInfo
     from jengine.optim.skip import SkipReason
     from jengine.parallel.launch import initialize_distributed
     from jengine.parallel.mesh import make_mesh
     from jengine.recipes.step_info import TrainStepInfo
     from jengine.recipes.train import train
     from jengine.sampling.sample import Completion, sample
-    from jengine.statistics import Statistic
+    from jengine.transforms.lora import Lora
 
 # Imported on first use, so that the command line starts at once and data workers never load JAX.
 _HOMES = {
@@ -33,11 +33,11 @@ _HOMES = {
     "engine.engine": ("Engine",),
     "engine.results": ("ForwardBackwardResult", "ForwardResult", "OptimStepResult"),
     "engine.state": ("TrainState",),
-    "info": ("BatchForwardInfo", "ComposeDataBatchInfo", "DataBatchInfo"),
+    "model.info": ("BatchForwardInfo", "ComposeDataBatchInfo", "DataBatchInfo"),
     "io.checkpoint": ("load_checkpoint", "load_user_state", "save_checkpoint"),
     "io.export": ("export_adapter", "export_model"),
     "io.load": ("load_model",),
-    "lora": ("Lora",),
+    "transforms.lora": ("Lora",),
     "losses": ("ModelOutput", "cross_entropy"),
     "model": ("Model",),
     "optim.skip": ("SkipReason",),
@@ -46,7 +46,7 @@ _HOMES = {
     "recipes.step_info": ("TrainStepInfo",),
     "recipes.train": ("train",),
     "sampling.sample": ("Completion", "sample"),
-    "statistics": ("Statistic",),
+    "batching.statistics": ("Statistic",),
 }
 
 __all__ = [

@@ -18,12 +18,12 @@ from jengine.engine.state import TrainState
 from jengine.errors import ConfigError, require
 from jengine.io.export import export_model
 from jengine.io.load import load_model
-from jengine.lora import Lora
 from jengine.model import Model
 from jengine.parallel.expert import expert_sizes
 from jengine.parallel.mesh import AXES, describe, make_mesh
 from jengine.sampling.sample import sample
 from jengine.step.stage import POLICIES
+from jengine.transforms.lora import Lora
 
 __all__ = ["assert_matches", "check_family"]
 

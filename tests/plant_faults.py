@@ -78,7 +78,11 @@ FAULTS = {
         ("used = self._layout.counts[0]", "used = len(flow.additions)"),
         "vision",
     ),
-    "experts-adapter-unscaled": ("jengine/lora.py", ("weight + self.scale * einsum", "weight + einsum"), "lora"),
+    "experts-adapter-unscaled": (
+        "jengine/transforms/lora.py",
+        ("weight + self.scale * einsum", "weight + einsum"),
+        "lora",
+    ),
     "skipped-step-counts": ("jengine/engine/programs.py", ("step + ~skipped", "step + 1"), "optim_step"),
     "unweighted-nan-leaks": (
         "jengine/step/head.py",

@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import pytest
 
 import jengine
-from jengine import installation
-from jengine.engine import first_use
+from jengine.engine import first_use, installation
 from jengine.kernels import compare, fp8, gate
 from jengine.kernels.attention import CUDNN, HOPPER
 from jengine.kernels.gate import Use, Verdicts

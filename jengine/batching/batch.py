@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jengine.batching.statistics import is_statistic
 from jengine.errors import LifecycleError
 from jengine.kernels.spans import Spans
-from jengine.statistics import is_statistic
 
 _REDUCERS = {"sum": np.add, "max": np.maximum, "min": np.minimum}
 

@@ -19,10 +19,10 @@ from jengine.io.generation import generation_settings, listed
 from jengine.io.hub import locate, read_json
 from jengine.io.load import load_model
 from jengine.io.tokenizer import load_tokenizer
-from jengine.lora import frozen
 from jengine.model import Model
 from jengine.parallel.mesh import make_mesh
 from jengine.sampling.sample import check_settings, sample
+from jengine.transforms.lora import frozen
 
 logger = logging.getLogger(__name__)
 MAX_LINE_CHARACTERS = 2**20

@@ -9,9 +9,9 @@ import numpy as np
 
 from jengine.batching.media import PIXELS
 from jengine.datum import Datum
-from jengine.lora import Lora
 from jengine.model import Model
 from jengine.step.stage import Recompute
+from jengine.transforms.lora import Lora
 
 QWEN3_1_7B = {
     "model_type": "qwen3",

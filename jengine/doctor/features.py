@@ -18,11 +18,11 @@ from jengine.engine.state import TrainState
 from jengine.errors import require
 from jengine.io.checkpoint import load_checkpoint, save_checkpoint
 from jengine.kernels import fp8
-from jengine.lora import Lora
 from jengine.losses import LossFn, cross_entropy, importance_sampling
 from jengine.parallel.mesh import make_mesh
 from jengine.sampling.sample import Completion, sample
 from jengine.testing import assert_matches, rms_error
+from jengine.transforms.lora import Lora
 
 Arrays = Mapping[Any, np.ndarray]
 _CHANGE = "the weights' change"

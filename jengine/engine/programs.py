@@ -13,18 +13,18 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jengine.batching.batch import Batch
+from jengine.batching.statistics import fold, neutral, ratio
 from jengine.engine.lifecycle import Ledger, tracing
 from jengine.engine.results import ForwardBackwardResult, ForwardResult, OptimStepResult
 from jengine.engine.state import TrainState, Window
 from jengine.errors import memory_advice
-from jengine.info import BatchInfo
 from jengine.kernels.gate import Verdicts, judged_by
 from jengine.kernels.hopper import numbering
 from jengine.losses import LossFn, cross_entropy
 from jengine.model import Tensors
+from jengine.model.info import BatchInfo
 from jengine.optim.chain import Chain
 from jengine.optim.normalize import divide
-from jengine.statistics import fold, neutral, ratio
 from jengine.step.loss_call import as_pytree
 from jengine.step.step import NO_LOSS, Call, Step, Totals
 

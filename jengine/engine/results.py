@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jengine.batching.batch import TokenOutputs, by_datum
-from jengine.info import BatchInfo
+from jengine.model.info import BatchInfo
 
 
 @jax.tree_util.register_dataclass

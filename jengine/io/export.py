@@ -25,8 +25,8 @@ from jengine.io.manifest import Checkpoint
 from jengine.io.tensors import append_tensors, start_tensors, write_tensors
 from jengine.io.tokenizer import has_tokenizer, load_tokenizer
 from jengine.model import Model
+from jengine.model.spellings import piece_shape
 from jengine.parallel.group import Group
-from jengine.spellings import piece_shape
 
 logger = logging.getLogger(__name__)
 Folder = str | os.PathLike[str]

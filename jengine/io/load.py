@@ -9,16 +9,16 @@ import jax.numpy as jnp
 
 from jengine.errors import ConfigError, require_choice
 from jengine.fp8.convert import RECIPES, with_fp8
-from jengine.freeze import with_frozen
-from jengine.heads import with_heads
 from jengine.io.hub import WEIGHT_FILES, locate
 from jengine.io.model_config import read_config
 from jengine.io.peft import read_adapter, read_overrides
 from jengine.io.tensors import SafetensorsSource
 from jengine.kernels import transformer_engine
 from jengine.kernels.fp8 import Recipe, product
-from jengine.lora import Lora, with_adapters
 from jengine.model import Model
+from jengine.transforms.freeze import with_frozen
+from jengine.transforms.heads import with_heads
+from jengine.transforms.lora import Lora, with_adapters
 
 
 def load_model(

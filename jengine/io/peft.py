@@ -12,8 +12,8 @@ import numpy as np
 from jengine.errors import ConfigError, require_positive
 from jengine.io.hub import locate, read_json
 from jengine.io.tensors import listing, open_tensors
-from jengine.lora import Lora, with_adapters
 from jengine.model import Architecture, Model
+from jengine.transforms.lora import Lora, with_adapters
 
 logger = logging.getLogger(__name__)
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"

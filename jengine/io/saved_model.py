@@ -18,9 +18,9 @@ from jengine.io.folders import write_json
 from jengine.io.hub import COMPANION_FILES, PROCESSOR_TEMPLATE, read_json
 from jengine.io.load import load_model
 from jengine.io.manifest import Checkpoint
-from jengine.lora import Lora, with_adapters
 from jengine.model import Model
-from jengine.spellings import Spelling, whole
+from jengine.model.spellings import Spelling, whole
+from jengine.transforms.lora import Lora, with_adapters
 
 FOLDER = "model"
 # As first found, so that files which are replaced during a run cannot pass for its base.

@@ -12,7 +12,7 @@ import safetensors
 from jengine.errors import ConfigError
 from jengine.io.hub import read_json
 from jengine.model import Architecture
-from jengine.spellings import Spelling, assemble, piece_shape
+from jengine.model.spellings import Spelling, assemble, piece_shape
 
 logger = logging.getLogger(__name__)
 _FLOAT_TYPES = {"float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16"}

@@ -8,10 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jengine.batching.statistics import Statistic
 from jengine.errors import ConfigError
 from jengine.losses.output import ModelOutput
 from jengine.losses.settings import Settings, field
-from jengine.statistics import Statistic
 
 
 @dataclasses.dataclass(frozen=True)

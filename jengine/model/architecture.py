@@ -14,11 +14,11 @@ from jax.sharding import Mesh
 from jengine.batching.batch import Batch, Tokens
 from jengine.batching.media import MediaFormat
 from jengine.batching.samples import Accepted, LayerInputs
-from jengine.info import BatchForwardInfo, DataBatchInfo, statistic_values, token_totals
+from jengine.batching.statistics import Statistic
 from jengine.kernels.attention import Attention
+from jengine.model.info import BatchForwardInfo, DataBatchInfo, statistic_values, token_totals
+from jengine.model.spellings import Spelling, whole
 from jengine.model.tensors import Part, Tensors, TensorSpec
-from jengine.spellings import Spelling, whole
-from jengine.statistics import Statistic
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -30,7 +30,7 @@ class Architecture:
     follow the optimizer in the Optax chain: they see every tensor, and as keywords the window's `statistics`, the
     `maxima` of its observed tensors, and the names that are `trainable`.
 
-    A batch with media first runs the `encoder`: each `part(flow, patches)` gives the next Flow, from None to one with a
+    A batch with media first runs the `encoder`: each `part(flow, patches)` gives the next Activations, from None to one with a
     row for each token that the media become.
     """
 

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from jengine.batching.batch import Tokens
-from jengine.encoder import Flow, Patches
+from jengine.batching.statistics import Statistic
 from jengine.kernels.experts import Experts
+from jengine.model.activations import Activations, Patches
 from jengine.model.tensors import Tensors
-from jengine.statistics import Statistic
 
 Scope = Literal["datum", "microbatch"]
 
@@ -47,10 +47,10 @@ class Context:
         """For each token, the sum of `x`, which is 0 on padding, over its Datum or micro-batch. It has no gradient."""
         return self.token_split.total(jax.lax.stop_gradient(x), self.tokens.segments if scope == "datum" else None)
 
-    def join(self, encoded: Flow | None, embedded: jax.Array) -> Flow:
+    def join(self, encoded: Activations | None, embedded: jax.Array) -> Activations:
         """The first layer's input."""
         if encoded is None or self.patches is None or self.tokens.media_rows is None:
-            return Flow(embedded)
+            return Activations(embedded)
         return self.patches.join(encoded, embedded, self.tokens.media_rows)
 
     def mix_experts(self, x: jax.Array, chosen: jax.Array, weights: jax.Array, experts: Experts) -> jax.Array:

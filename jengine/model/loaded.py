@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jengine.batching.batch import Batch
-from jengine.info import BatchForwardInfo, DataBatchInfo
+from jengine.batching.statistics import Statistic
 from jengine.model.architecture import Architecture
-from jengine.spellings import Spelling, whole
-from jengine.statistics import Statistic
+from jengine.model.info import BatchForwardInfo, DataBatchInfo
+from jengine.model.spellings import Spelling, whole
 
 
 class LoraSettings(Protocol):

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jengine.batching.statistics import Statistic
 from jengine.model import Architecture, Tensors
 from jengine.optim import hyperparameters
 from jengine.optim.clip import clip_by_known_norm
@@ -15,7 +16,6 @@ from jengine.optim.rates import scale_by_name
 from jengine.optim.scheduled import with_scheduled_overrides
 from jengine.optim.skip import keep_if, skip_reason
 from jengine.optim.trainable import on_trainable
-from jengine.statistics import Statistic
 
 
 class Update(NamedTuple):

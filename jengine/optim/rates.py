@@ -7,7 +7,7 @@ import optax
 
 from jengine.errors import ConfigError, require_positive
 from jengine.model import Architecture
-from jengine.patterns import matching
+from jengine.model.patterns import matching
 
 _SETTING = "learning_rate_scales"
 

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
+from jengine.batching.statistics import Tree
 from jengine.errors import ConfigError
 from jengine.kernels import experts as kernel
 from jengine.kernels.experts import Experts
@@ -21,7 +22,6 @@ from jengine.kernels.routes import Routes, one_hot
 from jengine.model import Architecture
 from jengine.parallel import exchange
 from jengine.parallel.mesh import divisors
-from jengine.statistics import Tree
 
 logger = logging.getLogger(__name__)
 # A shard's room for one round, in even shares of the rows. More saves rounds, and costs memory in every layer.

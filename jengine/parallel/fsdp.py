@@ -9,10 +9,10 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.sharding import Mesh
 
+from jengine.batching.statistics import Tree
 from jengine.model import Tensors
 from jengine.parallel.layout import Placement, Split
 from jengine.parallel.mesh import AXES
-from jengine.statistics import Tree
 
 GATHER_PRIMITIVE = "all_gather"
 

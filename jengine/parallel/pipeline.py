@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jengine.batching.statistics import Tree
 from jengine.parallel.schedule import IDLE, Schedule
-from jengine.statistics import Tree
 
 
 class Pass(NamedTuple):

@@ -4,8 +4,8 @@ import jax
 from jax import lax
 from jax.sharding import Mesh
 
+from jengine.batching.statistics import Tree, map_statistics
 from jengine.parallel.mesh import AXES, BATCH_AXES
-from jengine.statistics import Tree, map_statistics
 
 _COLLECTIVES = {"sum": lax.psum, "max": lax.pmax, "min": lax.pmin}
 

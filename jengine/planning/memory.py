@@ -12,9 +12,9 @@ from jax.sharding import AbstractDevice, AbstractMesh, NamedSharding
 
 from jengine.batching.batch import Tokens
 from jengine.batching.media import PIXELS
-from jengine.encoder import Patches
 from jengine.kernels.spans import Spans
 from jengine.model import Blueprint, Context, Model, Part, Tensors
+from jengine.model.activations import Patches
 from jengine.parallel.expert import ROOM, ExpertSplit
 from jengine.planning.run import Run
 from jengine.step.platform import GPU_SIZES

@@ -13,7 +13,6 @@ from jengine.errors import ConfigError
 from jengine.io import peft
 from jengine.io.load import load_model
 from jengine.io.tokenizer import load_processor, load_tokenizer
-from jengine.lora import Lora
 from jengine.model import Model
 from jengine.parallel.group import Group
 from jengine.parallel.launch import initialize_distributed
@@ -21,6 +20,7 @@ from jengine.parallel.layout import check_layout
 from jengine.parallel.mesh import check_mesh, make_mesh
 from jengine.recipes.config.schema import Config, ModelConfig, TrainConfig
 from jengine.recipes.loader import DataLoader, check_files, first_day
+from jengine.transforms.lora import Lora
 
 logger = logging.getLogger(__name__)
 _NOT_OVERRIDES = {"dtype", "pretrained", "name_or_folder", "lora", "heads", "fp8", "kernels", "freeze"}

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jengine.engine.results import OptimStepResult
-from jengine.info import BatchForwardInfo, BatchInfo, DataBatchInfo
+from jengine.model.info import BatchForwardInfo, BatchInfo, DataBatchInfo
 from jengine.optim.skip import SkipReason
 
 

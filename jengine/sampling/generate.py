@@ -7,13 +7,13 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
+from jengine.batching.statistics import neutral
 from jengine.model import Architecture, Tensors
 from jengine.parallel.layout import WeightLayout
 from jengine.parallel.mesh import BATCH_AXES
 from jengine.parallel.reduce import fold_over_mesh
 from jengine.sampling.cache import CachedModel, Places
 from jengine.sampling.choose import choose
-from jengine.statistics import neutral
 
 PROMPT_CHUNK = 32
 

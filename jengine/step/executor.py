@@ -9,15 +9,15 @@ import jax.numpy as jnp
 from jax import lax
 
 from jengine.batching.batch import Batch
-from jengine.encoder import Flow, Patches
+from jengine.batching.statistics import PAIRWISE, Mean, Statistic, fold, map_statistics, neutral
 from jengine.losses import LossFn
 from jengine.model import Context, Model, Tensors
+from jengine.model.activations import Activations, Patches
 from jengine.parallel import pipeline
 from jengine.parallel.context import ContextSplit
 from jengine.parallel.expert import ExpertSplit
 from jengine.parallel.pipeline import Pass
 from jengine.parallel.schedule import Schedule
-from jengine.statistics import PAIRWISE, Mean, Statistic, fold, map_statistics, neutral
 from jengine.step.head import Head, LossInputs
 from jengine.step.saved import Saved
 from jengine.step.stage import Block, Reports, Stage
@@ -143,7 +143,7 @@ class Executor:
             if slot in block.parts
         }
 
-        def run(operand: tuple[Tensors, Flow]) -> tuple[Tensors, Flow]:
+        def run(operand: tuple[Tensors, Activations]) -> tuple[Tensors, Activations]:
             gradients, d_flow = operand
             saved = ring if now.place is None else ring.read(now.place)
             weights, totals = (self._chunk(view, block, now.chunk) for view in (self.weights, gradients))
@@ -189,12 +189,16 @@ class Executor:
         head, split, weights, loss_fn = self.head, self.split, self.weights, self.loss_fn
 
         @jax.jit
-        def score(gradients: Tensors, flow: Flow, context: Context, microbatch: jax.Array) -> tuple[Any, ...]:
+        def score(gradients: Tensors, flow: Activations, context: Context, microbatch: jax.Array) -> tuple[Any, ...]:
             per_token = jax.tree.map(lambda x: split.own(x[microbatch, 0]), batch.token_inputs)
             inputs = LossInputs(per_token, batch.pad_values, batch.replicated_inputs)
             summed, rows = head.score(weights, gradients, flow.hidden, context.tokens, inputs, loss_fn, **settings)
             loss = LossSums(summed.loss_sum, context.tokens.weights.sum(), summed.statistics)
-            d_flow = None if rows.d_hidden is None else Flow(rows.d_hidden, tuple(map(jnp.zeros_like, flow.additions)))
+            d_flow = (
+                None
+                if rows.d_hidden is None
+                else Activations(rows.d_hidden, tuple(map(jnp.zeros_like, flow.additions)))
+            )
             return loss, rows.outputs, summed.d_weights, d_flow
 
         return score

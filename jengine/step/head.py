@@ -13,11 +13,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from jengine.batching.batch import Tokens
+from jengine.batching.statistics import Mean, Statistic, fold, neutral
 from jengine.losses import LossFn, ModelOutput
 from jengine.model import Part, Tensors
 from jengine.parallel import fsdp
 from jengine.parallel.layout import WeightLayout
-from jengine.statistics import Mean, Statistic, fold, neutral
 from jengine.step.loss_call import ChunkOutputs, call_loss
 
 # The per-token input that a loss across Datums sends back. It alone then tells which tokens have a gradient.

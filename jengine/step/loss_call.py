@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jengine.batching.statistics import PAIRWISE, Mean, Statistic, is_statistic, neutral
 from jengine.errors import ConfigError, DatumError
 from jengine.losses import LossFn, ModelOutput
 from jengine.losses.preference import Dpo
 from jengine.model import Tensors
-from jengine.statistics import PAIRWISE, Mean, Statistic, is_statistic, neutral
 
 
 class ChunkOutputs(NamedTuple):

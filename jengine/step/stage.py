@@ -10,14 +10,14 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jengine.encoder import Flow
+from jengine.batching.statistics import Statistic, map_statistics
 from jengine.kernels import cudnn
 from jengine.kernels.matmul import EXPENSIVE
 from jengine.model import Architecture, Blueprint, Context, Part, Tensors
+from jengine.model.activations import Activations
 from jengine.parallel import fsdp, pipeline
 from jengine.parallel.layout import Split, WeightLayout
 from jengine.parallel.mesh import weight_shards
-from jengine.statistics import Statistic, map_statistics
 from jengine.step.saved import Saved
 
 Recompute = Literal["none", "selective", "full"]
@@ -76,8 +76,15 @@ class Stage:
             self.blocks.append(Block({number: slot.part for number, slot in run}, at))
 
     def forward(
-        self, block: Block, weights: Tensors, flow: Flow | None, context: Context, position: Any = 0, *, save: bool
-    ) -> tuple[Flow, Reports, Saved | None]:
+        self,
+        block: Block,
+        weights: Tensors,
+        flow: Activations | None,
+        context: Context,
+        position: Any = 0,
+        *,
+        save: bool,
+    ) -> tuple[Activations, Reports, Saved | None]:
         parts = {slot: part for slot, part in block.parts.items() if slot >= EMBEDDING or context.patches is not None}
 
         def run(sinks: Tensors, flow: Any) -> tuple[Any, Reports]:
@@ -104,7 +111,7 @@ class Stage:
         return result, reports, Saved.of(pull_back, (weights, sinks, context))
 
     def backward(
-        self, weights: Tensors, totals: Tensors, saved: Saved, d_flow: Flow, context: Context, seeds: Any
+        self, weights: Tensors, totals: Tensors, saved: Saved, d_flow: Activations, context: Context, seeds: Any
     ) -> tuple[Tensors, Any]:
         """`totals` plus the gradients of a block's weights, and its input's. `seeds` weigh each slot's own losses.
 
@@ -116,11 +123,11 @@ class Stage:
         found, d_input = saved.pull_back((weights, sinks, context))((d_flow, seeds, sinks | summed))
         return {key: found[key] if key in summed else jnp.maximum(x, found[key]) for key, x in totals.items()}, d_input
 
-    def send(self, flow: Flow, step: int) -> Flow:
-        """A Flow or its gradient, to a neighbouring stage. Additions that the first position uses up do not travel."""
+    def send(self, flow: Activations, step: int) -> Activations:
+        """A Activations or its gradient, to a neighbouring stage. Additions that the first position uses up do not travel."""
         used = self._layout.counts[0]
         hidden, later = pipeline.send((flow.hidden, flow.additions[used:]), step)
-        return Flow(hidden, (*map(jnp.zeros_like, flow.additions[:used]), *later))
+        return Activations(hidden, (*map(jnp.zeros_like, flow.additions[:used]), *later))
 
     def by_layer(self, reports: Reports) -> Report:
         """From reports with a leading axis of positions: the losses' sums, and statistics in the layers' order."""
@@ -145,7 +152,7 @@ class Stage:
         own = {name: x[:, layer] for name, x in context.tokens.layer_inputs.items()}
         return dataclasses.replace(context, tokens=dataclasses.replace(context.tokens, layer_inputs=own))
 
-    def _after_layer(self, flow: Flow, slot: int, position: Any) -> Flow:
+    def _after_layer(self, flow: Activations, slot: int, position: Any) -> Activations:
         for at, layer in enumerate(self._layout.slots[slot].layers):
             if layer is not None and layer < len(flow.additions):
                 flow = flow._replace(hidden=flow.hidden + (position == at) * flow.additions[layer])

@@ -8,16 +8,16 @@ import jax
 from jax.sharding import PartitionSpec as P
 
 from jengine.batching.batch import Batch, TokenOutputs
-from jengine.info import DataBatchInfo
+from jengine.batching.statistics import Mean, Statistic
 from jengine.losses import LossFn
 from jengine.model import Model, Tensors
+from jengine.model.info import DataBatchInfo
 from jengine.parallel import fsdp, pipeline
 from jengine.parallel.collator import BATCH_PARTITIONS, BY_SHARD
 from jengine.parallel.context import ContextSplit
 from jengine.parallel.layout import WeightLayout
 from jengine.parallel.reduce import fold_over_mesh, gather_shards
 from jengine.parallel.schedule import forward_only, one_forward_one_backward
-from jengine.statistics import Mean, Statistic
 from jengine.step.executor import Executor, Sums
 from jengine.step.head import Head
 from jengine.step.stage import Stage

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jengine.model import Architecture, Family
-from jengine.spellings import Spelling, whole
+from jengine.model.spellings import Spelling, whole
 from jengine_models.layers.attention import SelfAttention
 from jengine_models.layers.config import DECODER_DEFAULTS, DecoderConfig, factor, flag
 from jengine_models.layers.decoder import DecoderLayer

@@ -12,8 +12,8 @@ from jengine.kernels.matmul import add_bias, fan_out, linear
 from jengine.kernels.mlp import gated_mlp, swiglu
 from jengine.kernels.norm import rms_norm, rms_norm_and_residual
 from jengine.kernels.rotary import Rotation
-from jengine.lora import adapter_of
 from jengine.model import Context, LayerOutput, parameter
+from jengine.transforms.lora import adapter_of
 
 
 class Linear(nnx.Module):

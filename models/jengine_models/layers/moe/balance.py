@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jengine.info import BatchForwardInfo
+from jengine.batching.statistics import Statistic, ratio
 from jengine.model import Tensors
-from jengine.statistics import Statistic, ratio
+from jengine.model.info import BatchForwardInfo
 
 COUNTS = "expert_counts"
 

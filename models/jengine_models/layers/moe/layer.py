@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jengine.batching.statistics import Statistic
 from jengine.kernels.experts import Experts
-from jengine.lora import adapter_of
 from jengine.model import Architecture, Context, LayerOutput, parameter
+from jengine.model.spellings import Spelling, whole
 from jengine.parallel.expert import log_expert_kernel
-from jengine.spellings import Spelling, whole
-from jengine.statistics import Statistic
+from jengine.transforms.lora import adapter_of
 from jengine_models.layers.basic import GatedMLP
 from jengine_models.layers.config import DecoderConfig
 from jengine_models.layers.decoder import DecoderLayer, decoder

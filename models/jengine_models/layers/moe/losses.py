@@ -6,8 +6,8 @@ Each Datum adds its weight sum times its own loss, so the total does not depend 
 import jax
 import jax.numpy as jnp
 
+from jengine.batching.statistics import ratio
 from jengine.model import Context, Tensors
-from jengine.statistics import ratio
 from jengine_models.layers.moe.config import MoEConfig
 from jengine_models.layers.moe.router import Routing
 

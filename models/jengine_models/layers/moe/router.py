@@ -8,10 +8,10 @@ from flax import nnx
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
+from jengine.batching.statistics import ratio
 from jengine.kernels.matmul import EXPENSIVE, linear
 from jengine.kernels.routes import one_hot
 from jengine.model import buffer, parameter
-from jengine.statistics import ratio
 from jengine_models.layers.config import DecoderConfig
 from jengine_models.layers.moe.config import MoEConfig, SigmoidRouting
 

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 
 from jengine.batching.batch import Batch
 from jengine.errors import ConfigError
-from jengine.info import ComposeDataBatchInfo, token_totals
 from jengine.kernels.attention import Attention
 from jengine.model import Architecture, Blueprint, Part
+from jengine.model.info import ComposeDataBatchInfo, token_totals
 from jengine_models.layers.config import count
 from jengine_models.layers.vision.tower import TowerConfig
 

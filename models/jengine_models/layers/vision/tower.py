@@ -10,12 +10,12 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
 from jengine.batching.media import PIXELS
-from jengine.encoder import Flow, Patches
 from jengine.kernels.matmul import add_bias, linear
 from jengine.kernels.mlp import gelu
 from jengine.kernels.norm import layer_norm
 from jengine.kernels.rotary import Rotation, rotate
 from jengine.model import parameter
+from jengine.model.activations import Activations, Patches
 from jengine_models.layers.basic import Linear, project
 
 # A patch's other arrays: rows of the position table, their shares, and its row and column in the image.
@@ -59,11 +59,11 @@ class PatchEmbedding(nnx.Module):
         self.table = parameter(config.table_side**2, config.width, std=config.std)
 
     @jax.named_scope("patch_embedding")
-    def __call__(self, _: None, patches: Patches) -> Flow:
+    def __call__(self, _: None, patches: Patches) -> Activations:
         pixels, taps, shares = (patches.arrays[name] for name in (PIXELS, TAPS, SHARES))
         x = linear(pixels, self.weight[...].reshape(-1, math.prod(self.weight.shape[1:])))
         positions = (self.table[...][taps] * shares[..., None]).sum(axis=1)
-        return Flow(add_bias(x, self.bias[...]) + positions.astype(x.dtype))
+        return Activations(add_bias(x, self.bias[...]) + positions.astype(x.dtype))
 
 
 class TowerLayer(nnx.Module):
@@ -75,7 +75,7 @@ class TowerLayer(nnx.Module):
         self.fc1, self.fc2 = config.linear(width, config.mlp_width), config.linear(config.mlp_width, width)
 
     @jax.named_scope("tower")
-    def __call__(self, flow: Flow, patches: Patches) -> Flow:
+    def __call__(self, flow: Activations, patches: Patches) -> Activations:
         x = flow.hidden + self._attend(self.norm1(flow.hidden), patches)
         return flow._replace(hidden=x + self.fc2(gelu(self.fc1(self.norm2(x)), approximate=True)))
 
@@ -110,7 +110,7 @@ class Projector(nnx.Module):
         self.fc2 = Linear(self.merged, outputs, bias=mlp, std=config.std)
 
     @jax.named_scope("projector")
-    def __call__(self, flow: Flow, _: Patches) -> Flow:
+    def __call__(self, flow: Activations, _: Patches) -> Activations:
         x = self.norm(flow.hidden.reshape(-1, self.merged))
         x = self.fc2(x if self.fc1 is None else gelu(self.fc1(x), approximate=False))
         return flow._replace(additions=(*flow.additions, x)) if self.aside else flow._replace(hidden=x)

@@ -5,7 +5,7 @@ from typing import Any
 
 from jengine.errors import ConfigError
 from jengine.model import Architecture, Part
-from jengine.patterns import matching
+from jengine.model.patterns import matching
 
 
 def with_frozen(architecture: Architecture, patterns: Any) -> Architecture:

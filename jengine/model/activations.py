@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jengine.kernels.spans import Spans
 
 
-class Flow(NamedTuple):
+class Activations(NamedTuple):
     """What passes from part to part. `additions[n]` joins the hidden states after the model's layer n."""
 
     hidden: jax.Array
@@ -36,11 +36,11 @@ class Patches:
         """Attention both ways within each image, over [patches, heads, width] arrays."""
         return self.split.over_spans(q, k, v, self.spans, scale)
 
-    def join(self, encoded: Flow, embedded: jax.Array, rows: jax.Array) -> Flow:
+    def join(self, encoded: Activations, embedded: jax.Array, rows: jax.Array) -> Activations:
         """The embedded tokens, with the encoder's result in place of those that have one of its `rows`."""
 
         def by_token(x: jax.Array) -> jax.Array:
             return self.split.whole(x).at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
         hidden, additions = jax.tree.map(by_token, encoded)
-        return Flow(jnp.where((rows >= 0)[:, None], hidden, embedded), additions)
+        return Activations(jnp.where((rows >= 0)[:, None], hidden, embedded), additions)

@@ -4,7 +4,7 @@ import fnmatch
 from typing import Any
 
 from jengine.errors import ConfigError, suggest
-from jengine.model import Architecture
+from jengine.model.architecture import Architecture
 
 
 def matching(setting: str, pattern: Any, architecture: Architecture) -> set[str]:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jengine.batching.batch import Batch
-from jengine.statistics import Statistic, ratio
+from jengine.batching.statistics import Statistic, ratio
 
 
 @jax.tree_util.register_dataclass

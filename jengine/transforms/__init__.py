@@ -1,0 +1,1 @@
+"""What `load_model` does to an architecture: each takes one and gives another."""
