@@ -1,5 +1,6 @@
 """The settings of `jengine train`."""
 
+import inspect
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 
 import jengine
 from jengine.recipes.config.load import KEYS, load_config
-from jengine.recipes.config.schema import OptimizerConfig
+from jengine.recipes.config.schema import LoraConfig, MeshConfig, ModelConfig, OptimizerConfig, TrainConfig
 from jengine.recipes.optimizer import schedule
 
 ROOT = Path(__file__).parent.parent
@@ -81,6 +82,30 @@ def test_the_rate_warms_up_and_then_decays(decay, falling):
 @pytest.mark.parametrize("path", sorted(filter(Path.is_file, ROOT.glob("configs/**/*"))), ids=lambda path: path.name)
 def test_every_shipped_config_loads(path):
     assert load_config(path).output_dir.parent == Path("runs")
+
+
+def test_patterns_keep_their_dots_and_dollar_braces_are_plain_text(tmp_path):
+    (tmp_path / "run.yaml").write_text("optimizer.learning_rate_scales: {visual.blocks: 0.1}\noutput_dir: ${run}/${")
+    config = load_config(tmp_path / "run.yaml", [*REQUIRED, "optimizer.learning_rate_scales.mlp.gate=2"])
+    assert config.optimizer.learning_rate_scales == {"visual.blocks": 0.1, "mlp.gate": 2}
+    assert config.output_dir == Path("${run}/${")
+
+
+@pytest.mark.parametrize(
+    ("section", "function", "keys"),
+    [
+        (LoraConfig, "Lora", "rank alpha targets experts"),
+        (MeshConfig, "make_mesh", "data replica pipeline context expert"),
+        (ModelConfig, "load_model", "dtype pretrained fp8 kernels"),
+        (OptimizerConfig, "Engine", "max_grad_norm skip_grad_norm"),
+        (TrainConfig, "Engine", "microbatch_tokens packing recompute pipeline_chunks context_strategy"),
+    ],
+)
+def test_a_key_has_the_default_of_the_argument_that_it_sets(section, function, keys):
+    """The schema repeats these defaults, so that reading a config does not import JAX."""
+    parameters = inspect.signature(getattr(jengine, function)).parameters
+    for key in keys.split():
+        assert section.model_fields[key].default == parameters[key].default, key
 
 
 def test_every_key_is_documented():

@@ -14,8 +14,8 @@ import pytest
 
 import jengine
 from data_support import exchange, load, renderer_of, texts
-from jengine.data.readers import csv_rows, json_rows, text
-from jengine.data.readers.records import Spool
+from jengine.data.readers import json_rows
+from jengine.data.readers.rows import Spool
 from jengine.data.sources import open_rows
 from support import chat, write_rows
 
@@ -67,24 +67,29 @@ def test_a_csv_cell_may_hold_messages(tmp_path, render, spell):
     assert texts(tmp_path / "a.csv", render) == [exchange("a", reply)]
 
 
-def test_an_array_is_read_alike_wherever_its_pieces_end(tmp_path, monkeypatch):
+def test_an_array_is_read_alike_wherever_its_chunks_end(tmp_path, monkeypatch):
     rng = random.Random(0)
     values = ['a"]\\', "😀\n", True, None, -1.5e-7, float("-inf"), [], {"b": [1, {}]}]
     rows = [{"x" * n: rng.choice(values) for n in range(rng.randrange(6))} for _ in range(40)]
     for chunk in range(1, 60):
-        monkeypatch.setattr(json_rows, "PIECE", chunk)
+        monkeypatch.setattr(json_rows, "_CHUNK", chunk)
         (tmp_path / "a.json").write_text(json.dumps(rows, indent=rng.choice([None, 1]), ensure_ascii=chunk % 2))
         assert list(open_rows(tmp_path / "a.json", Spool())) == rows
 
 
 @pytest.mark.parametrize("name", ["lines.jsonl", "comma.csv"])
-def test_lines_are_counted_alike_wherever_a_piece_ends(tmp_path, monkeypatch, name):
+def test_lines_are_counted_in_a_file_from_windows(tmp_path, name):
     (tmp_path / name).write_bytes(TEXTS[name].replace("\n", "\r\n").encode("utf-8-sig"))
-    for size in range(1, 70):
-        for module in (text, csv_rows):
-            monkeypatch.setattr(module, "PIECE", size)
-        rows = open_rows(tmp_path / name, Spool())
-        assert list(rows) == ROWS and rows.location(1) == ("line", 4 if name == "comma.csv" else 3)
+    rows = open_rows(tmp_path / name, Spool())
+    assert list(rows) == ROWS
+    assert str(rows.location(1)) == f"{tmp_path / name}, line {4 if name == 'comma.csv' else 3}"
+
+
+def test_a_long_csv_cell_is_read_and_the_csv_modules_limit_stays(tmp_path):
+    limit = csv.field_size_limit()
+    (tmp_path / "a.csv").write_text("text\n" + "a" * (limit + 1))
+    assert list(open_rows(tmp_path / "a.csv", Spool())) == [{"text": "a" * (limit + 1)}]
+    assert csv.field_size_limit() == limit
 
 
 def tool_row(name):

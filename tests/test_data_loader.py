@@ -50,8 +50,8 @@ def large(monkeypatch):
     for name, value in {
         "RENDER_ALL": (0, 0),
         "PARSE_ALL": (0, 0),
-        "_SPREAD_ROWS": 2,
-        "_SPREAD_ROWS_A_SOURCE": 2,
+        "_SAMPLED_ROWS": 2,
+        "_MIN_SAMPLED_ROWS_PER_SOURCE": 2,
     }.items():
         monkeypatch.setattr(preflight, name, value)
 

@@ -1,1 +1,1 @@
-"""Files to chats to Datums."""
+"""From data files to Datums. Start with `dataset.py`."""

@@ -1,4 +1,4 @@
-"""Which samples a step trains on. An epoch is shuffled whole: Grain's shuffle by index measured far slower."""
+"""Choose the samples of each step. A resumed run relies on this order, so it must not change."""
 
 import functools
 import itertools
@@ -11,22 +11,24 @@ import numpy as np
 class BatchSampler:
     """Samples are numbered through all sources. An epoch has as many as they hold, so its last batch may be short.
 
-    Without weights it has each sample once. With them each source fills its share of every epoch, and repeats a sample
-    only when it has given all the others.
+    Without weights, an epoch has each sample once. With weights, each source fills its share of every epoch, and
+    repeats a sample only after it has given all the others.
     """
 
     def __init__(
         self, sizes: Sequence[int], batch_size: int, seed: int, weights: Sequence[float] | None = None
     ) -> None:
-        self._sizes, self._batch_size, self._seed = sizes, batch_size, seed
+        self._sizes = sizes
+        self._batch_size = batch_size
+        self._seed = seed
         self.steps_per_epoch = math.ceil(sum(sizes) / batch_size)
         self.shares = list(sizes) if weights is None else _shares(sum(sizes), weights)
         self._epoch = functools.lru_cache(maxsize=1)(self._shuffled)
 
     def batch(self, step: int) -> list[int]:
         """Steps count from 1."""
-        epoch, position = divmod(step - 1, self.steps_per_epoch)
-        return self._epoch(epoch)[position * self._batch_size : (position + 1) * self._batch_size].tolist()
+        epoch, index = divmod(step - 1, self.steps_per_epoch)
+        return self._epoch(epoch)[index * self._batch_size : (index + 1) * self._batch_size].tolist()
 
     def _shuffled(self, epoch: int) -> np.ndarray:
         starts = itertools.accumulate(self._sizes[:-1], initial=0)
@@ -35,23 +37,27 @@ class BatchSampler:
         return drawn
 
     def _draw(self, source: int, epoch: int) -> np.ndarray:
-        """The epoch's stretch of the source's own endless order."""
+        """A source gives one pass over its samples after another. Return the part of them that falls in this epoch."""
         size, share = self._sizes[source], self.shares[source]
         start, stop = epoch * share, (epoch + 1) * share
         parts = []
-        for lap in range(start // size, -(-stop // size)):
-            low, high = max(start - lap * size, 0), min(stop - lap * size, size)
-            parts.append(np.arange(size))
-            if high - low < size:
-                parts[-1] = np.random.default_rng([self._seed, lap, source + 1]).permutation(size)[low:high]
+        for pass_number in range(start // size, (stop - 1) // size + 1):
+            offset = pass_number * size
+            if start <= offset and offset + size <= stop:  # A whole pass is shuffled with the epoch.
+                parts.append(np.arange(size))
+            else:
+                order = np.random.default_rng([self._seed, pass_number, source + 1]).permutation(size)
+                parts.append(order[max(start - offset, 0) : stop - offset])
         return np.concatenate(parts)
 
 
 def _shares(total: int, weights: Sequence[float]) -> list[int]:
-    """Whole numbers that add up to `total`, none of them 0."""
+    """Positive integers that add up to `total`, in proportion to the weights."""
     relative = np.divide(weights, max(weights))
     exact = total * relative / relative.sum()
     shares = np.maximum(exact.round(), 1).astype(int)
-    while excess := int(np.sign(shares.sum() - total)):
-        shares[np.argmax(np.where(shares > excess, excess * (shares - exact), -np.inf))] -= excess
+    while shares.sum() > total:
+        shares[np.argmax(np.where(shares > 1, shares - exact, -np.inf))] -= 1
+    while shares.sum() < total:
+        shares[np.argmax(exact - shares)] += 1
     return shares.tolist()

@@ -1,4 +1,4 @@
-"""Tell which form a row has, and bring it into the few that are rendered. No tokenizer is needed for this."""
+"""Recognise a row's format, and convert it to messages, text or token ids. This needs no tokenizer."""
 
 import itertools
 import math
@@ -6,17 +6,17 @@ from collections.abc import Mapping
 from typing import Any
 
 from jengine.data.image_markers import IMAGE_COLUMNS, with_images
-from jengine.data.messages import CHAT_COLUMNS, Message, as_chat, check_messages, decoded
+from jengine.data.messages import CHAT_COLUMNS, Message, as_chat, check_messages, parse_json_text
 from jengine.data.pairs import SIDES, as_chats, is_pair
-from jengine.data.readers.records import Row
+from jengine.data.readers.rows import Row
 from jengine.data.token_rows import TOKEN_COLUMNS, as_tokens
 from jengine.errors import DatumError
 
 _PROMPTS = ("prompt", "instruction", "question")
 _REPLIES = ("completion", "output", "response", "answer")
 _INPUTS = ("input", "context")
-_OTHER_NAMES = {"system_prompt": "system", "functions": "tools"}
-# Columns that tell a row's form. Where data.columns names one form, the row's own columns for others are passed over.
+_ALIASES = {"system_prompt": "system", "functions": "tools"}
+# The columns that decide a row's format. If data.columns maps one format's, those of the other formats are ignored.
 _FORMS = (CHAT_COLUMNS, _REPLIES, SIDES, ("input_ids",), ("text",))
 _SYNONYMS = (CHAT_COLUMNS, _PROMPTS, _REPLIES, _INPUTS, IMAGE_COLUMNS)
 COLUMNS = (*itertools.chain(*_SYNONYMS), *SIDES, *TOKEN_COLUMNS, "text", "system", "tools", "history")
@@ -37,14 +37,15 @@ def _examples(row: Row, given: Row, columns: Mapping[str, str]) -> list[Row]:
         return [as_tokens(row)]
     if key := _only(row, CHAT_COLUMNS, "messages"):
         return [_chat(row, check_messages(row[key], key))]
-    # An empty reply is a fault of the row, and no reason to train on its `text`.
+    # Test for the column and not its value, so that an empty reply is an error and does not fall through to `text`.
     if row.keys() & _REPLIES and (prompt := _prompt(row)) is not None:
         return [_exchange(row, prompt)]
     if "text" in row:
         return [{"text": _string(row, "text")}]
     if row.keys() & _REPLIES and (empty := [key for key in _PROMPTS if key in row]):
         raise DatumError(f"{empty[0]}: expected a string or a list of messages, got None")
-    absent = "".join(f"; there is no column {x!r}" for x in columns.values() if column_name(x) not in names_in(given))
+    names = set(map(column_name, given))
+    absent = "".join(f"; there is no column {x!r}" for x in columns.values() if column_name(x) not in names)
     raise DatumError(
         "expected a value under 'messages', 'conversations', 'prompt' and 'completion', 'instruction' and 'output', "
         f"'chosen' and 'rejected', 'input_ids' or 'text', got {given!r:.200}; data.columns maps other names{absent}"
@@ -55,29 +56,26 @@ def column_name(key: str) -> str:
     return key.strip().lower()
 
 
-def names_in(row: Row) -> set[str]:
-    return set(map(column_name, row))
-
-
 def _renamed(given: Row, columns: Mapping[str, str]) -> Row:
+    """The row under jengine's column names, with `data.columns` applied."""
     # pandas writes NaN for an empty cell.
     row = {column_name(k): None if isinstance(v, float) and math.isnan(v) else v for k, v in given.items()}
     if len(row) < len(given):
         raise DatumError(f"some of the names {list(given)!r:.200} differ only in case or spaces")
-    taken = {name: column_name(column) for name, column in columns.items() if column_name(column) in row}
-    if taken:
-        hidden = set(taken.values()).union(*(x for x in _SYNONYMS if taken.keys() & x))
-        if any(taken.keys() & form for form in _FORMS):
-            hidden = hidden.union(*(form for form in _FORMS if not taken.keys() & form))
-        row = {k: v for k, v in row.items() if k not in hidden} | {name: row[column] for name, column in taken.items()}
-    for other, name in _OTHER_NAMES.items():
-        if other in row and row.get(name) is None:
-            row[name] = row[other]
+    if mapped := {name: column_name(column) for name, column in columns.items() if column_name(column) in row}:
+        hidden = set(mapped.values())
+        hidden.update(*(synonyms for synonyms in _SYNONYMS if mapped.keys() & synonyms))
+        if any(mapped.keys() & names for names in _FORMS):
+            hidden.update(*(names for names in _FORMS if not mapped.keys() & names))
+        row = {k: v for k, v in row.items() if k not in hidden} | {name: row[column] for name, column in mapped.items()}
+    for alias, name in _ALIASES.items():
+        if alias in row and row.get(name) is None:
+            row[name] = row[alias]
     return row
 
 
 def _only(row: Row, names: tuple[str, ...], usual: str) -> str | None:
-    """Which of `names` has a value."""
+    """The one of `names` that has a value. If several have, `usual` must be among them."""
     found = [name for name in names if row.get(name) is not None]
     if len(found) > 1 and usual not in found:
         raise DatumError(f"either {found[0]!r} or {found[1]!r} could be the {usual}; say which as data.columns.{usual}")
@@ -85,7 +83,7 @@ def _only(row: Row, names: tuple[str, ...], usual: str) -> str | None:
 
 
 def _prompt(row: Row) -> Any:
-    """A list of messages, or a string, which Alpaca's `input` follows after a blank line."""
+    """A list of messages, or a string. Alpaca's `input` is added to a string after a blank line."""
     key = _only(row, _PROMPTS, "prompt")
     if key and isinstance(row[key], list | dict):
         return row[key]
@@ -106,16 +104,18 @@ def _exchange(row: Row, prompt: Any) -> Row:
         before = [x | {"weight": 0} for x in check_messages([prompt] if isinstance(prompt, dict) else prompt, "prompt")]
     chat = _chat(row, before + replies)
     if isinstance(prompt, str) and isinstance(reply, str) and len(chat["messages"]) == 2:
-        # For a model without a template. Only `prompt` is written to run on into its reply.
+        # For a model without a template. A reply follows `prompt` directly, and other columns after a line break.
         chat["plain"] = (prompt if row.get("prompt") else f"{prompt}\n", reply)
     return chat
 
 
 def _history(row: Row) -> list[Message]:
-    turns = decoded(row.get("history"), "history") or []
+    turns = parse_json_text(row.get("history"), "history") or []
     if not isinstance(turns, list) or not all(isinstance(turn, list) and len(turn) == 2 for turn in turns):
         raise DatumError(f"history: expected a list of [prompt, reply] pairs, got {turns!r:.80}")
-    messages = [{"role": role, "content": turn[at]} for turn in turns for at, role in enumerate(("user", "assistant"))]
+    messages = []
+    for prompt, reply in turns:
+        messages += [{"role": "user", "content": prompt}, {"role": "assistant", "content": reply}]
     return check_messages(messages, "history") if messages else []
 
 
@@ -126,7 +126,7 @@ def _chat(row: Row, messages: list[Message]) -> Row:
 
 
 def _string(row: Row, key: str) -> str:
-    """A whole number has only one spelling, so it may stand for text, as an answer often does."""
+    """Integers count as text, because answers often are integers. Floats do not: their spelling has been lost."""
     if isinstance(value := row[key], str) or (type(value) is int and key != "text"):
         return str(value)
     raise DatumError(f"{key}: expected a string, got {value!r:.80}")

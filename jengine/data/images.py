@@ -17,9 +17,9 @@ from PIL import ExifTags, Image, ImageOps
 from jengine.errors import DatumError
 
 PIXEL_LIMIT = 8192 * 8192
-# Not all that Pillow knows: for some it would run another program.
+# Only these, because for some other formats Pillow runs an external program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
-_TURNED = (5, 6, 7, 8)  # The EXIF orientations that swap width and height.
+_TRANSPOSED = (5, 6, 7, 8)  # The EXIF orientations that swap width and height.
 
 
 class Processor(Protocol):
@@ -43,7 +43,7 @@ class ImageInfo(NamedTuple):
 
 
 class ImageFile(NamedTuple):
-    """Where an image lies. Its pixels are read when they are asked for, and never kept."""
+    """An encoded image. Its pixels are decoded when they are asked for, and never kept."""
 
     name: str
     source: Path | bytes
@@ -53,12 +53,12 @@ class ImageFile(NamedTuple):
             pass
 
     def measure(self) -> ImageInfo:
-        """The upright size. The image is decoded, so that damage shows."""
+        """The size after the EXIF rotation. This decodes the image, to find any damage."""
         with self._opened() as (image, file):
             width, height = image.size
             if image.draft(None, (1, 1)):  # A JPEG decodes faster at an eighth of its size.
                 image.load()
-                if image.getexif().get(ExifTags.Base.Orientation) in _TURNED:
+                if image.getexif().get(ExifTags.Base.Orientation) in _TRANSPOSED:
                     width, height = height, width
             else:
                 width, height = _upright_rgb(image).size
@@ -71,7 +71,8 @@ class ImageFile(NamedTuple):
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[tuple[Image.Image, Any]]:
-        source, too_large = self.source, f"over the limit of {PIXEL_LIMIT:,} pixels; scale it down"
+        source = self.source
+        too_large = f"over the limit of {PIXEL_LIMIT:,} pixels; scale it down"
         try:
             if isinstance(source, Path) and not os.path.isfile(source):
                 raise DatumError("no such file; a path is relative to the data file")
@@ -92,14 +93,14 @@ class ImageFile(NamedTuple):
 
 
 def find_image(given: Any, number: int, folder: Path) -> ImageFile:
-    """`given` is the row's image of that number: a path from `folder`, a data: URI, bytes, or an object with one."""
+    """`given` is a path relative to `folder`, a data: URI, bytes, or an object that holds one of these."""
     name = f"image {number}"
     if isinstance(given, dict):
         if given.get("bytes") and given.get("path"):
             name += f" ({given['path']!s:.200})"
         if isinstance(given.get("bytes"), str):
             raise DatumError(f"{name}: expected binary 'bytes', as Parquet has them; in a text file, use a data: URI")
-        given = next(filter(None, map(given.get, ("bytes", "path", "url"))), given)
+        given = given.get("bytes") or given.get("path") or given.get("url") or given
     if isinstance(given, bytes):
         return ImageFile(name, given)
     if not isinstance(given, str) or not (given := given.strip()):

@@ -1,4 +1,4 @@
-"""What the lengths of samples say about a run."""
+"""Statistics of the samples' lengths, for `jengine inspect`."""
 
 import numpy as np
 
@@ -16,10 +16,12 @@ def histogram(lengths: np.ndarray) -> list[tuple[int, int, int]]:
 
 def packing_efficiency(lengths: np.ndarray, batch_size: int, budget: int | None, *, packing: bool) -> float:
     """The share of computed positions that hold a token, in a run's first steps. `lengths` is [samples, Datums]."""
-    planner, order = Planner(1, packing, budget, GPU_TOKENS, None), BatchSampler([len(lengths)], batch_size, 0)
+    planner = Planner(1, packing, budget, GPU_TOKENS, None)
+    sampler = BatchSampler([len(lengths)], batch_size, seed=0)
     real = computed = 0
-    for step in range(1, min(order.steps_per_epoch, _STEPS_PACKED) + 1):
-        inputs = (lengths[order.batch(step)].ravel() - 1).tolist()  # A sample's last token is only a target.
+    for step in range(1, min(sampler.steps_per_epoch, _STEPS_PACKED) + 1):
+        inputs = (lengths[sampler.batch(step)].ravel() - 1).tolist()  # A sample's last token is only a target.
         arrangement = planner.arrange(inputs)
-        real, computed = real + sum(inputs), computed + len(arrangement.bins) * arrangement.shape.tokens
+        real += sum(inputs)
+        computed += len(arrangement.bins) * arrangement.shape.tokens
     return real / computed

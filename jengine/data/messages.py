@@ -9,47 +9,48 @@ from jengine.errors import DatumError, suggest
 Message = dict[str, Any]
 CHAT_COLUMNS = ("messages", "conversations", "conversation")
 ROLES = ("system", "developer", "user", "assistant", "tool")
-_OTHER_NAMES = {
+_ROLE_ALIASES = {
     "human": "user",
     **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "bot", "ai", "function_call"), "assistant"),
     **dict.fromkeys(("function", "function_response", "observation", "ipython"), "tool"),
 }
-# Templates differ in which they read.
+# Templates differ in which of these keys they read, so a message gets all three.
 _REASONING = ("reasoning_content", "reasoning", "thinking")
-# A message's content is always a string, in which this marks an image. One with image parts lists them under SLOTS.
-IMAGE, SLOTS = "<image>", "image slots"
+IMAGE = "<image>"  # A checked message's content is always a string, in which this marks each image.
+IMAGE_PARTS = "image parts"  # The key under which a checked message lists its image parts, if it had any.
 _IMAGE_KEYS = ("image", "image_url", "path", "url")
 
 
 def check_messages(messages: Any, key: str = "messages") -> list[Message]:
-    """From OpenAI's form or ShareGPT's."""
-    if not isinstance(messages := decoded(messages, key), list) or not messages:
+    """Accepts OpenAI's format and ShareGPT's."""
+    if not isinstance(messages := parse_json_text(messages, key), list) or not messages:
         raise DatumError(f"{key}: expected a list of at least one message, got {messages!r:.80}")
     return [_check(message, f"{key}[{index}]") for index, message in enumerate(messages)]
 
 
 def as_chat(messages: list[Message], tools: Any) -> dict[str, Any]:
-    """Checked messages with their tools. A null argument that its tool lacks was borrowed from another row."""
+    """Add tools to checked messages. Drops null arguments that a tool does not declare, which tables fill in."""
     tools = _check_tools(tools)
+    schemas = [tool.get("function", tool) for tool in tools or ()]
     for function in (call["function"] for message in messages for call in message.get("tool_calls", ())):
         with contextlib.suppress(LookupError, TypeError, AttributeError, StopIteration):  # Tools have no fixed form.
-            declared = next(x for x in (t.get("function", t) for t in tools or ()) if x["name"] == function["name"])
+            declared = next(schema for schema in schemas if schema["name"] == function["name"])
             known = declared["parameters"].get("properties", ())
             function["arguments"] = {k: v for k, v in function["arguments"].items() if v is not None or k in known}
     return {"messages": messages, "tools": tools}
 
 
 def _check_tools(tools: Any) -> list[Any] | None:
-    if not (tools := decoded(tools, "tools")):
+    if not (tools := parse_json_text(tools, "tools")):
         return None
     if isinstance(tools, list):
-        tools = [decoded(tool, "tools") for tool in tools]
+        tools = [parse_json_text(tool, "tools") for tool in tools]
     if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
         raise DatumError(f"tools: expected a list of objects, got {tools!r:.80}")
-    return _without_borrowed_keys(tools)
+    return _without_nulls(tools)
 
 
-def decoded(value: Any, where: str) -> Any:
+def parse_json_text(value: Any, where: str) -> Any:
     """Tables often hold a list or an object as JSON text."""
     if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
         return value
@@ -67,7 +68,8 @@ def _check(given: Any, where: str) -> Message:
             message[usual] = message.pop(other)
     if not isinstance(name := message.get("role"), str):
         raise DatumError(f"{where}: expected an object with 'role' and 'content', got {given!r:.80}")
-    role = message["role"] = _OTHER_NAMES.get(name := name.strip().lower(), name)
+    name = name.strip().lower()
+    role = message["role"] = _ROLE_ALIASES.get(name, name)
     if role not in ROLES:
         raise DatumError(f"{where}.role: {role!r:.80} is not a role; {suggest(role[:80], ROLES)}")
     if message.get("weight", 1) not in (0, 1):
@@ -87,27 +89,27 @@ def _check(given: Any, where: str) -> Message:
 
 
 def _content(content: Any, where: str) -> Message:
-    """A slot has its part's image. Without one it is None, or the part's `index`, and is filled from the row's list."""
+    """The content as a string. Each image part is listed as its image, or else its `index`, or else None."""
     parts = content if isinstance(content, list) else []
     kinds = list(map(_kind, parts))
-    for kind in (kind for kind in kinds if "video" in kind or "audio" in kind):
-        raise DatumError(f"{where}: video and audio are not supported, got a part of type {kind!r:.80}")
+    if unsupported := [kind for kind in kinds if "video" in kind or "audio" in kind]:
+        raise DatumError(f"{where}: video and audio are not supported, got a part of type {unsupported[0]!r:.80}")
     if not any("image" in kind for kind in kinds):
         return {"content": _text(content, where)}
-    texts, slots = [], []
+    texts, images = [], []
     for part, kind in zip(parts, kinds, strict=True):
         if "image" in kind:
             texts.append(IMAGE)
-            slots.append(next(filter(None, map(part.get, _IMAGE_KEYS)), part.get("index")))
+            images.append(next((part[key] for key in _IMAGE_KEYS if part.get(key)), part.get("index")))
         else:
             texts.append(_text([part], where))
-            slots += [None] * texts[-1].count(IMAGE)
-    return {"content": "".join(texts), SLOTS: slots}
+            images += [None] * texts[-1].count(IMAGE)
+    return {"content": "".join(texts), IMAGE_PARTS: images}
 
 
 def _kind(part: Any) -> str:
-    """Its type, or the key that tells it."""
-    keys = (*_IMAGE_KEYS[:2], "video", "audio")
+    """A part's `type`. Without one, the media key that it has."""
+    keys = ("image", "image_url", "video", "audio")
     return str(part.get("type") or next(filter(part.get, keys), "")).lower() if isinstance(part, dict) else ""
 
 
@@ -126,8 +128,8 @@ def _text(content: Any, where: str) -> str:
 
 
 def _tool_calls(calls: Any, where: str) -> list[dict[str, Any]]:
-    calls = decoded(calls, where)
-    calls = [decoded(call, where) for call in calls] if isinstance(calls, list) else [calls]
+    calls = parse_json_text(calls, where)
+    calls = [parse_json_text(call, where) for call in calls] if isinstance(calls, list) else [calls]
     if not all(isinstance(call, dict) for call in calls):
         raise DatumError(f"{where}: expected a list of objects, got {calls!r:.80}")
     return [_tool_call({key: value for key, value in call.items() if value is not None}, where) for call in calls]
@@ -147,10 +149,10 @@ def _tool_call(call: dict[str, Any], where: str) -> dict[str, Any]:
     return {"type": "function", **call, "function": {"name": function["name"], "arguments": arguments}}
 
 
-def _without_borrowed_keys(schema: Any) -> Any:
+def _without_nulls(schema: Any) -> Any:
     """A file that was once a table gives each tool the keys of all others, as null."""
     if isinstance(schema, list):
-        return [_without_borrowed_keys(item) for item in schema]
+        return [_without_nulls(item) for item in schema]
     if isinstance(schema, dict):
-        return {k: _without_borrowed_keys(v) for k, v in schema.items() if v is not None or k in ("default", "const")}
+        return {k: _without_nulls(v) for k, v in schema.items() if v is not None or k in ("default", "const")}
     return schema

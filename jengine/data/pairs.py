@@ -1,7 +1,7 @@
 """A row of `prompt`, `chosen` and `rejected` as two chats."""
 
 from jengine.data.messages import CHAT_COLUMNS, as_chat, check_messages
-from jengine.data.readers.records import Row
+from jengine.data.readers.rows import Row
 from jengine.errors import DatumError
 
 SIDES = ("chosen", "rejected")
@@ -9,14 +9,14 @@ _OTHER_FORMS = (*CHAT_COLUMNS, "text", "completion", "output", "response", "answ
 
 
 def is_pair(row: Row) -> bool:
-    """Beside the columns of another form, a column such as `rejected` may be only a label."""
+    """In a row that also has another format's columns, `rejected` may be just a label."""
     if any(row.get(key) is not None for key in _OTHER_FORMS):
         return all(isinstance(row.get(side), str | list | dict) for side in SIDES)
     return any(row.get(side) is not None for side in SIDES)
 
 
 def as_chats(row: Row) -> list[Row]:
-    """Only the replies are weighted: not the prompt, nor the turns with which both sides begin."""
+    """Only the replies are weighted. The prompt and the turns that both sides share are not."""
     sides = [_messages(row, side, "assistant") for side in SIDES]
     if not any(message["role"] == "user" for side in sides for message in side):  # Otherwise they hold the prompt.
         given = next((key for key in ("prompt", *CHAT_COLUMNS) if row.get(key) is not None), "prompt")

@@ -1,4 +1,4 @@
-"""Expand the placeholders of a rendered chat, as the model's processor does."""
+"""Expand the image placeholders of a rendered chat, as the model's processor does."""
 
 import re
 from collections.abc import Sequence
@@ -16,46 +16,46 @@ class ImageSpan(NamedTuple):
     file: ImageFile
     info: ImageInfo
     placeholders: int
-    span: range  # Its tokens, with those that frame it.
+    span: range  # Its tokens, including the start and end tokens around it.
 
 
-class Expanded:
-    def __init__(self, text: str, pictures: Sequence[ImageFile], processor: Processor) -> None:
+class ExpandedText:
+    def __init__(self, text: str, images: Sequence[ImageFile], processor: Processor) -> None:
         before, token, after = map(re.escape, (processor.frame[0], processor.token, processor.frame[1]))
-        self._found = list(re.finditer(f"(?:{before})?({token})(?:{after})?", text))
-        if len(self._found) > len(pictures):
-            raise reserved(processor.token)
-        if len(self._found) < len(pictures):
+        self._matches = list(re.finditer(f"(?:{before})?({token})(?:{after})?", text))
+        if len(self._matches) > len(images):
+            raise reserved_token_error(processor.token)
+        if len(self._matches) < len(images):
             raise DatumError(
-                f"the chat template shows {len(self._found)} of the {len(pictures)} image(s); "
+                f"the chat template shows {len(self._matches)} of the {len(images)} image(s); "
                 "many show only those of user turns"
             )
-        self._pictures, self._token = pictures, processor.token
-        self._sizes = [picture.measure() for picture in pictures]
-        self._texts = [_expand(processor, *pair) for pair in zip(pictures, self._sizes, strict=True)]
-        texts = iter(self._texts)
-        self.text = re.sub(token, lambda _: next(texts), text)
+        self._token = processor.token
+        self._images = [(image, image.measure()) for image in images]
+        self._expansions = [_expand(processor, image, info) for image, info in self._images]
+        expansions = iter(self._expansions)
+        self.text = re.sub(token, lambda _: next(expansions), text)
 
-    def moved(self, at: int) -> int:
-        """Where a position of the chat's text now lies."""
-        pairs = zip(self._found, self._texts, strict=True)
-        return at + sum(len(text) - len(self._token) for match, text in pairs if match.end(1) <= at)
+    def shift(self, offset: int) -> int:
+        """Map an offset in the original text to the expanded text."""
+        pairs = zip(self._matches, self._expansions, strict=True)
+        return offset + sum(len(text) - len(self._token) for match, text in pairs if match.end(1) <= offset)
 
-    def placed(self, starts: np.ndarray, ends: np.ndarray) -> list[ImageSpan]:
-        """`starts` and `ends` are where each token lies in the text."""
-        images = []
-        for picture, size, text, match in zip(self._pictures, self._sizes, self._texts, self._found, strict=True):
-            [inside] = np.nonzero((ends > self.moved(match.start())) & (starts < self.moved(match.end())))
-            images.append(ImageSpan(picture, size, text.count(self._token), range(inside[0], inside[-1] + 1)))
-        return images
+    def image_spans(self, starts: np.ndarray, ends: np.ndarray) -> list[ImageSpan]:
+        """`starts` and `ends` are each token's offsets in the expanded text."""
+        spans = []
+        for (image, info), text, match in zip(self._images, self._expansions, self._matches, strict=True):
+            inside = np.flatnonzero((ends > self.shift(match.start())) & (starts < self.shift(match.end())))
+            spans.append(ImageSpan(image, info, text.count(self._token), range(inside[0], inside[-1] + 1)))
+        return spans
 
 
-def reserved(token: str) -> DatumError:
+def reserved_token_error(token: str) -> DatumError:
     return DatumError(f"the row holds {token}, a placeholder that this model keeps for its media; remove it")
 
 
-def _expand(processor: Processor, picture: ImageFile, size: ImageInfo) -> str:
+def _expand(processor: Processor, image: ImageFile, info: ImageInfo) -> str:
     try:
-        return processor.expand(size.width, size.height)
+        return processor.expand(info.width, info.height)
     except ValueError as error:
-        raise DatumError(f"{picture.name}: the model cannot take {size.width} x {size.height}: {error}") from None
+        raise DatumError(f"{image.name}: the model cannot take {info.width} x {info.height}: {error}") from None

@@ -1,7 +1,6 @@
-"""Work ahead of the device, and keep the order."""
+"""Prepare data on background threads, in order."""
 
 import collections
-import contextlib
 import itertools
 import os
 from collections.abc import Callable, Generator, Iterable
@@ -10,16 +9,16 @@ from typing import TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-# A tokenizer releases the interpreter's lock and a template does not, so more threads would only hold up the step.
+# Chat templates hold the GIL, so more threads would only slow the training loop.
 _THREADS, _AHEAD = 2, 4
-# Pillow and NumPy release it too. Pixels are large, so fewer batches of them wait.
+# Pillow and NumPy release the GIL. Pixels are large, so fewer batches of them are kept ready.
 _IMAGE_THREADS, _IMAGES_AHEAD = 16, 2
 
 
 def prefetch(
     function: Callable[[Item], Result], items: Iterable[Item], ahead: int = _AHEAD
 ) -> Generator[Future[Result], None, None]:
-    """A future for each item. An error stays in its own future, so it spoils none of the results before it."""
+    """A future for each item. An error stays in its own future, so the results before it can still be used."""
     pool = ThreadPoolExecutor(_THREADS, "jengine-data")
     try:
         futures = (pool.submit(function, item) for item in items)
@@ -34,11 +33,12 @@ def prefetch(
 def prefetch_batches(
     function: Callable[[Item], Result], batches: Iterable[list[Item]], *, images: bool
 ) -> Generator[Future[list[Result]], None, None]:
-    """A future for each batch. Rows with images are worked on side by side."""
+    """A future for each batch. With `images`, a batch's items are also processed in parallel."""
     if not images:
         yield from prefetch(lambda batch: list(map(function, batch)), batches)
         return
-    with contextlib.ExitStack() as stack:
-        pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _IMAGE_THREADS), "jengine-images")
-        stack.callback(pool.shutdown, wait=False, cancel_futures=True)
+    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _IMAGE_THREADS), "jengine-images")
+    try:
         yield from prefetch(lambda batch: list(pool.map(function, batch)), batches, _IMAGES_AHEAD)
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)

@@ -1,4 +1,4 @@
-"""From a row to the Datums that it trains, by a run's rules."""
+"""Turn a rendered row into Datums: cut it, weight it, or skip it."""
 
 import dataclasses
 from typing import Literal, NamedTuple
@@ -16,7 +16,7 @@ Sample = tuple[Datum, ...]
 
 
 class Note(NamedTuple):
-    """Something that the user should know of a row."""
+    """A warning about a row."""
 
     what: str
     lost_targets: int = 0
@@ -33,21 +33,22 @@ class SampleSettings:
     microbatch_tokens: int | None = None
 
     def check_ids(self, parts: list[Rendered]) -> None:
-        if self.vocab_size is not None and (highest := max(x.tokens.max(initial=0) for x in parts)) >= self.vocab_size:
+        highest = max(part.tokens.max(initial=0) for part in parts)
+        if self.vocab_size is not None and highest >= self.vocab_size:
             raise DatumError(f"the tokenizer gives id {highest}, outside the model's vocabulary of {self.vocab_size}")
 
     def apply(self, parts: list[Rendered]) -> tuple[Sample | None, list[Note]]:
-        """The sample, unless it is skipped. An error here is of the settings, so `skip_broken` does not cover it."""
-        limit, longest = self.max_length, _longest(parts)
-        notes = [Note(f"the chat template drops some {part}") for part in sorted({y for x in parts for y in x.dropped})]
-        if not all(x.trained[1:].any() for x in parts):
+        """The sample, or None if it is skipped. Errors here come from the settings, so `skip_broken` hides none."""
+        limit = self.max_length
+        longest = _longest(parts)
+        dropped = sorted({name for part in parts for name in part.dropped})
+        notes = [Note(f"the chat template drops some {name}") for name in dropped]
+        if not all(part.trained[1:].any() for part in parts):
             return None, [*notes, Note("skipped, with no assistant turn or text to train on")]
         cause = _share_of_images(parts) if longest > limit else ""
         if longest > limit and self.overlong == "error":
-            raise DatumError(
-                f"{longest} tokens, over max_length={limit}; raise it, or set data.overlong to cut or skip"
-                + f"; {cause}" * bool(cause)
-            )
+            problem = f"{longest} tokens, over max_length={limit}; raise it, or set data.overlong to cut or skip"
+            raise DatumError(f"{problem}; {cause}" if cause else problem)
         kept = [_cut(part, limit) for part in parts]
         if reason := self._reason_to_skip(kept, longest):
             return None, [*notes, Note(f"skipped, {reason} max_length={limit}", _targets(parts), cause)]
@@ -59,7 +60,7 @@ class SampleSettings:
             )
         if lost := _targets(parts) - _targets(kept):
             notes.append(Note(f"cut to max_length={limit}", lost, cause))
-        datums = (Datum.from_tokens(x.tokens.copy(), x.trained) for x in kept)
+        datums = (Datum.from_tokens(part.tokens.copy(), part.trained) for part in kept)
         return tuple(datum.weighted(self.weighting) for datum in datums), notes
 
     def _reason_to_skip(self, kept: list[Rendered], longest: int) -> str | None:
@@ -73,7 +74,7 @@ class SampleSettings:
 
 
 def _cut(part: Rendered, limit: int) -> Rendered:
-    """An image goes whole if any of it would not be an input, which the last token is not."""
+    """Drops an image whole if the cut falls in it or right after it, because the last token is not an input."""
     end = min(limit, len(part.tokens))
     for image in reversed(part.images):
         if image.span.start < end <= image.span.stop:

@@ -1,5 +1,6 @@
 """Find an assistant turn in a rendered chat, by rendering the chat again with small changes."""
 
+import bisect
 import datetime
 import functools
 import json
@@ -19,21 +20,25 @@ class Template:
     """A tokenizer's chat template, and how it closes an assistant turn."""
 
     def __init__(self, tokenizer: Any, date: datetime.date, *, vision: bool = False) -> None:
-        self._vision, self._needs_parts = vision, needs_parts(tokenizer)
-        self._tokenizer, self.added_tokens = tokenizer, sorted(tokenizer.get_added_vocab(), key=len, reverse=True)
+        self._tokenizer = tokenizer
+        self._vision = vision
+        self._needs_parts = needs_parts(tokenizer)
+        self.added_tokens = sorted(tokenizer.get_added_vocab(), key=len, reverse=True)
         # Some templates write the date. It is fixed, so that a row's tokens do not change at midnight.
-        self.date, self.shows_date = date, "strftime_now" in str(tokenizer.chat_template)
+        self.date = date
+        self.shows_date = "strftime_now" in str(tokenizer.chat_template)
         self.end_of_turn = end_of_turn(tokenizer)
         self.closer = None if self.end_of_turn is None else tokenizer.convert_ids_to_tokens(self.end_of_turn)
         question = {"role": "user", "content": "?"}
-        self.ending, gap = (
-            (self.try_render([question, _STAND_IN, *more], None) or "").partition(_MARK)[2] for more in ([], [question])
-        )
+        # What the template writes after a reply that ends the chat, and after one that another turn follows.
+        self.ending = (self.try_render([question, _STAND_IN], None) or "").partition(_MARK)[2]
+        gap = (self.try_render([question, _STAND_IN, question], None) or "").partition(_MARK)[2]
         if self.closer and tokenizer.eos_token and gap.startswith(self.closer + tokenizer.eos_token):
             self.closer += tokenizer.eos_token
         # Some templates close the last turn with one token, and earlier turns with another.
-        inner = min(filter(gap.__contains__, self.added_tokens), key=gap.index, default=None)
-        self.closers = [self.closer, *filter(None, [inner])] if self.closer else []
+        self.closers = [self.closer] if self.closer else []
+        if self.closer and (inner_closer := _first_in(gap, self.added_tokens)):
+            self.closers.append(inner_closer)
 
     def render(self, messages: list[Message], tools: Any, *, prompt: bool = False) -> str:
         messages = list(map(self._with_parts, messages))
@@ -52,35 +57,45 @@ class Template:
             return None
 
     def _with_parts(self, message: Message) -> Message:
-        """Only where they are needed, as many templates take a list in some turns and not in others."""
+        """Make the content a list of parts, but only where needed: many templates refuse a list in some turns."""
         first, *others = message["content"].split(IMAGE) if self._vision else [message["content"]]
         if not others and not self._needs_parts:
             return message
-        parts = [{"type": "text", "text": first}] * bool(first or not others)
+        parts = [{"type": "text", "text": first}] if first or not others else []
         for text in others:
-            parts += [{"type": "image"}] + [{"type": "text", "text": text}] * bool(text)
+            parts.append({"type": "image"})
+            if text:
+                parts.append({"type": "text", "text": text})
         return message | {"content": parts}
 
 
 class Chat:
-    """It is rendered whole, as a server would render it, because a template may depend on the history."""
+    """A chat that is rendered whole, as a server renders it, because a turn's text may depend on the other turns."""
 
     def __init__(self, template: Template, messages: list[Message], tools: Any) -> None:
-        self._template, self._messages, self._tools = template, messages, tools
+        self._template = template
+        self._messages = messages
+        self._tools = tools
         try:
             self.text = template.render(messages, tools)
         except DatumError:
-            self._messages = list(map(_with_arguments_as_text, messages))  # As a few templates want them.
+            # A few templates need a tool call's arguments as JSON text.
+            self._messages = list(map(_with_arguments_as_text, messages))
             if self._messages == messages or (text := template.try_render(self._messages, tools)) is None:
                 raise
             self.text = text
 
     def trained_spans(self) -> list[tuple[int, int]]:
-        turns = [at for at, x in enumerate(self._messages) if x["role"] == "assistant" and x.get("weight", 1)]
-        return [(start := self._start(index), self._end(index, start)) for index in turns]
+        """Where each trained assistant turn starts and ends in `text`."""
+        spans = []
+        for index, message in enumerate(self._messages):
+            if message["role"] == "assistant" and message.get("weight", 1):
+                start = self._start(index)
+                spans.append((start, self._end(index, start)))
+        return spans
 
     def dropped(self) -> set[str]:
-        """What the template leaves out. Losing a tool call is an error, as the turn would teach not to make it."""
+        """What the template leaves out. A lost tool call is an error, because it would teach the model to skip it."""
         messages = self._messages
         dropped = {"tools"} if self._tools and self._template.try_render(messages, None) == self.text else set()
         for index, message in enumerate(messages):
@@ -101,8 +116,9 @@ class Chat:
         }
 
     def _start(self, index: int) -> int:
-        """After the prompt that a server would send, or failing that after the turn's header."""
-        render, history = self._template.render, self._messages[:index]
+        """A turn starts after the prompt that a server would send, or failing that after its header."""
+        render = self._template.render
+        history = self._messages[:index]
         if index:
             prompt = render(history, self._tools, prompt=True)
             if self.text.startswith(prompt) and prompt != render(history, self._tools):
@@ -113,8 +129,9 @@ class Chat:
         return _shared_length(before, self.text)
 
     def _end(self, index: int, start: int) -> int:
-        """After the turn's closing token, and before the whitespace that follows."""
-        template, is_last = self._template, index + 1 == len(self._messages)
+        """A turn ends after its closing token, and before the whitespace that follows."""
+        template = self._template
+        is_last = index + 1 == len(self._messages)
         as_last = self.text if is_last else template.render(self._messages[: index + 1], self._tools)
         if not self.text.startswith(as_last):
             return self._end_of_rewritten(index, start, as_last)
@@ -124,7 +141,10 @@ class Chat:
         return len(as_last.rstrip()) if at < 0 else at + len(template.closer)
 
     def _end_of_rewritten(self, index: int, start: int, as_last: str) -> int:
-        """The template rewrites the turn once others follow it. Its closing token lies between its text and theirs."""
+        """The end of a turn that the template writes differently once another turn follows it.
+
+        Mark the end of its text and the start of the next turn's, and look for a closing token between the two.
+        """
         message, following = self._messages[index : index + 2]
         changes: list[Message] = [{"content": message["content"] + _MARK}]
         closers = list(self._template.closers)
@@ -136,13 +156,14 @@ class Chat:
         high = high if high >= start else len(self.text)
         low = max(at for at in (start, *(self._first_change(index, message | x) for x in changes)) if at <= high)
         between = self.text[low:high]
-        if closer := min(filter(between.__contains__, closers), key=between.index, default=None):
+        if closer := _first_in(between, closers):
             return low + between.index(closer) + len(closer)
         if calls or (low == start and message["content"].strip()):
             raise DatumError(f"messages[{index}]: cannot tell where the chat template ends this assistant turn")
-        return low + len(self._template.ending) * between.startswith(self._template.ending)
+        return low + len(self._template.ending) if between.startswith(self._template.ending) else low
 
     def _with(self, index: int, message: Message) -> str | None:
+        """The chat's text with one message replaced."""
         return self._template.try_render([*self._messages[:index], message, *self._messages[index + 1 :]], self._tools)
 
     def _first_change(self, index: int, message: Message) -> int:
@@ -153,16 +174,17 @@ class Chat:
 
 @functools.lru_cache(maxsize=8)
 def _with_date(template: str, date: datetime.date) -> str:
-    """In the template's text, as transformers passes it no functions."""
+    """Replace the template's calls of `strftime_now` with text, because transformers has no way to set the date."""
     return _NOW.sub(lambda call: call[1] + date.strftime(call[2]) + call[1], template)
 
 
 def _shared_length(one: str, other: str) -> int:
-    low, high = 0, min(len(one), len(other))
-    while low < high:  # By halves, as a loop over a long chat's characters would take longer than the template.
-        middle = (low + high + 1) // 2
-        low, high = (middle, high) if one[low:middle] == other[low:middle] else (low, middle - 1)
-    return low
+    """The length of the common prefix. A loop over a long chat's characters would take longer than rendering it."""
+    return bisect.bisect_left(range(len(one)), True, key=lambda index: not other.startswith(one[: index + 1]))
+
+
+def _first_in(text: str, tokens: list[str]) -> str | None:
+    return min((token for token in tokens if token in text), key=text.index, default=None)
 
 
 def _with_arguments_as_text(message: Message) -> Message:

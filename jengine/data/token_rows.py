@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from jengine.data.messages import decoded
-from jengine.data.readers.records import Row
+from jengine.data.messages import parse_json_text
+from jengine.data.readers.rows import Row
 from jengine.datum import try_array
 from jengine.errors import DatumError
 
@@ -20,24 +20,27 @@ def as_tokens(row: Row) -> Row:
         raise DatumError("these ids are the rejected side of a preference pair; train on the file that it came from")
     ids = _numbers(row, "input_ids", None)
     given = {key: _numbers(row, key, len(ids)) for key in TOKEN_COLUMNS[1:] if row.get(key) is not None}
-    weights, targets = np.ones(len(ids), np.float32), given.get("target_tokens", ids)
-    for key in filter(given.__contains__, _MASKS):
-        _refuse(key, given[key], ~((given[key] >= 0) & (given[key] < 1e18)), "a finite weight that is not negative")
-        weights *= given[key]
+    targets = given.get("target_tokens", ids)
+    weights = np.ones(len(ids), np.float32)
+    for key in _MASKS:
+        if (mask := given.get(key)) is not None:
+            _require(key, mask, (mask >= 0) & (mask < 1e18), "a finite weight that is not negative")
+            weights *= mask
     if (labels := given.get("labels")) is not None:
-        _refuse("labels", labels, (labels != targets) & (labels != _IGNORED), f"the token, not shifted, or {_IGNORED}")
+        _require("labels", labels, (labels == targets) | (labels == _IGNORED), f"the token, not shifted, or {_IGNORED}")
         weights *= labels != _IGNORED
     real = given.get("attention_mask", np.ones(len(ids))) != 0
     ids, targets, weights = ids[real], targets[real], weights[real]
     if "target_tokens" in given:  # A Datum, as `jengine inspect --json` prints it.
-        _refuse("target_tokens", targets, targets[:-1] != ids[1:], "the next of input_ids")
-        ids, weights = np.append(ids, targets[-1:]), np.append(np.float32(0), weights)
-    _refuse("input_ids", ids, (ids < 0) | (ids >= 2**31), "a token id")
+        _require("target_tokens", targets, targets[:-1] == ids[1:], "the next of input_ids")
+        ids = np.append(ids, targets[-1:])
+        weights = np.append(np.float32(0), weights)
+    _require("input_ids", ids, (ids >= 0) & (ids < 2**31), "a token id")
     return {"tokens": ids.astype(np.int32), "weights": weights}
 
 
 def _numbers(row: Row, key: str, length: int | None) -> np.ndarray:
-    values = try_array(decoded(row[key], key))
+    values = try_array(parse_json_text(row[key], key))
     if _is_whole(values):
         values = values.astype(int)  # Such as 7.0, from a table.
     kinds, name = ("biuf", "numbers") if key in (*_MASKS, "attention_mask") else ("iu", "integers")
@@ -53,6 +56,6 @@ def _is_whole(values: Any) -> bool:
     return is_float and bool(np.all((abs(values) < 2**31) & (values == values.round())))
 
 
-def _refuse(key: str, values: np.ndarray, bad: Any, expected: str) -> None:
-    if bad.any():
-        raise DatumError(f"{key}[{bad.argmax()}]: expected {expected}, got {values[bad.argmax()]}")
+def _require(key: str, values: np.ndarray, valid: np.ndarray, expected: str) -> None:
+    if not valid.all():
+        raise DatumError(f"{key}[{valid.argmin()}]: expected {expected}, got {values[valid.argmin()]}")

@@ -1,1 +1,1 @@
-"""Index a file once, and then read any of its rows. What a row means is no concern here."""
+"""Readers that index a file once, and then give any of its rows as a dict."""

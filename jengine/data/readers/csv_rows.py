@@ -12,19 +12,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from jengine.data.readers.records import Row, Spool
-from jengine.data.readers.text import (
-    BLANK,
-    MAX_ROW_BYTES,
-    PIECE,
-    Block,
-    TextRows,
-    open_text,
-    pieces_of,
-    refuse_long,
-    to_bytes,
-    too_long,
-)
+from jengine.data.readers.rows import MAX_ROW_BYTES, TOO_LONG, Row, Spool
+from jengine.data.readers.text_rows import BLANK, BOM, TextRows, numbered_lines, open_text, to_bytes
 from jengine.errors import DatumError
 
 _DELIMITERS = ",;\t|"
@@ -33,82 +22,70 @@ _MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content|from|value)["']""")
 
 
 def read_csv(path: Path, spool: Spool) -> TextRows:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
-    with open_text(path) as file:
-        table = _Table(path, file)
-        return TextRows(path, spool, table.blocks(), table.parse)
+    # The limit is the whole process's, so restore it. The spool holds rows as JSON, and later reads do not need csv.
+    previous_limit = csv.field_size_limit(MAX_ROW_BYTES)
+    try:
+        with open_text(path) as file:
+            records = _records(path, file)
+            header_line, header_text, names = next(records, (1, "", list[str]()))
+            header = [name.strip(BLANK) for name in names]
+            if repeated := [name for name, count in collections.Counter(header).items() if name and count > 1]:
+                raise DatumError(
+                    f"{path}, line {header_line}: expected a header, but {repeated[0]!r:.80} appears twice"
+                )
+            rows = TextRows(path, spool, functools.partial(_parse, header, header_line))
+            encode = json.JSONEncoder(ensure_ascii=False).encode
+            for line, text, cells in records:
+                if text.removeprefix(BOM) != header_text:  # Concatenated files repeat the header.
+                    rows.add(line, to_bytes(text), stored=to_bytes(encode(cells)))
+            return rows
+    finally:
+        csv.field_size_limit(previous_limit)
 
 
-class _Table:
-    """A row is kept as its own text, and split into cells again when it is read."""
-
-    def __init__(self, path: Path, file: TextIO) -> None:
-        self._path, lines = path, itertools.chain.from_iterable(_lines(path, file))
-        before, first = next(((n, x.lstrip("\ufeff")) for n, x in enumerate(lines) if x.strip(BLANK)), (0, ""))
-        if declared := re.fullmatch(r'"?sep=([^"\n])"?\n', first):  # A hint for Excel.
-            delimiter, first = declared[1], "\n"
-        else:
-            delimiter = max(_DELIMITERS, key=re.sub('"[^"]*"', "", first).count)
-        spaced = f"{delimiter} " in first  # Otherwise a space that begins a cell is a part of it.
-        self._split = functools.partial(csv.reader, delimiter=delimiter, skipinitialspace=spaced, strict=True)
-        self._rows = self._find_rows(itertools.chain([first], lines), before, BLANK + delimiter + '"')
-        self._header_line, self._header_text = next(self._rows, (1, ""))
-        self._header = names = [name.strip(BLANK) for name in next(self._split([self._header_text]))]
-        for name in (name for name, count in collections.Counter(names).items() if name and count > 1):
-            raise DatumError(f"{path}, line {self._header_line}: expected a header, but {name!r:.80} appears twice")
-
-    def blocks(self) -> Iterator[Block]:
-        block, size = Block([], [], []), 0
-        for line, text in self._rows:
-            if text.removeprefix("\ufeff") == self._header_text:  # Joining files repeats it.
-                continue
-            block.lines.append(line)
-            block.records.append(to_bytes(text))
-            if (size := size + len(text)) > PIECE:
-                yield block
-                block, size = Block([], [], []), 0
-        yield block
-
-    def parse(self, text: str) -> Row:
-        cells, header = next(self._split([text])), self._header
-        named = max((at + 1 for at, name in enumerate(header) if name), default=0)
-        if len(cells) < named or any(cell.strip(BLANK) for cell in cells[named:]):
-            raise DatumError(
-                f"expected {named} cell(s), as in the header {header!r:.200} on line {self._header_line}, "
-                f"got {len(cells)}; begin the file with the columns' names, {_QUOTING}"
-            )
-        return {name: _value(cell) for name, cell in zip(header, cells, strict=False) if name}
-
-    def _find_rows(self, lines: Iterator[str], before: int, blank: str) -> Iterator[tuple[int, str]]:
-        """The text of each row that has any, with the line on which it begins."""
-        lines, taken = itertools.tee(lines)
-        reader, done = self._split(lines), 0
-        try:
-            for _ in reader:
-                text = "".join(itertools.islice(taken, reader.line_num - done))
-                if text.strip(blank):
-                    yield before + done + 1, text.removesuffix("\n")
-                done = reader.line_num
-        except csv.Error as error:
-            if "field limit" in str(error):
-                raise too_long(self._path, before + done + 1) from None
-            raise DatumError(f"{self._path}, line {before + done + 1}: not valid CSV: {error}; {_QUOTING}") from None
+def _records(path: Path, file: TextIO) -> Iterator[tuple[int, str, list[str]]]:
+    """The first line, the text and the cells of each row that is not blank."""
+    numbered = numbered_lines(path, file)
+    first_line, first = next(((number, line) for number, line in numbered if line.strip(BLANK)), (1, ""))
+    first = first.lstrip(BOM)
+    if hint := re.fullmatch(r'"?sep=([^"\n])"?\n?', first):  # Excel's way to name the delimiter.
+        delimiter = hint[1]
+        first = "\n"
+    else:
+        delimiter = max(_DELIMITERS, key=re.sub('"[^"]*"', "", first).count)
+    lines, raw_lines = itertools.tee(itertools.chain([first], (line for _, line in numbered)))
+    # A space that begins a cell belongs to it, unless the header also has spaces after its delimiters.
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=f"{delimiter} " in first, strict=True)
+    lines_read = 0
+    try:
+        for cells in reader:
+            text = "".join(itertools.islice(raw_lines, reader.line_num - lines_read))
+            if text.strip(BLANK + delimiter + '"'):
+                yield first_line + lines_read, text.removesuffix("\n"), cells
+            lines_read = reader.line_num
+    except csv.Error as error:
+        cause = TOO_LONG if "field limit" in str(error) else f"not valid CSV: {error}; {_QUOTING}"
+        raise DatumError(f"{path}, line {first_line + lines_read}: {cause}") from None
 
 
-def _lines(path: Path, file: TextIO) -> Iterator[list[str]]:
-    first = 1
-    for piece in pieces_of(file):
-        lines = [line + "\n" for line in piece.removesuffix("\n").split("\n")]
-        refuse_long(path, itertools.count(first), lines, slack=1)
-        first += len(lines)
-        yield lines
+def _parse(header: list[str], header_line: int, stored: str) -> Row:
+    cells = json.loads(stored)
+    # Spreadsheets add empty columns after the last named one.
+    width = max((number for number, name in enumerate(header, 1) if name), default=0)
+    if len(cells) < width or any(cell.strip(BLANK) for cell in cells[width:]):
+        raise DatumError(
+            f"expected {width} cell(s), as in the header {header!r:.200} on line {header_line}, "
+            f"got {len(cells)}; begin the file with the columns' names, {_QUOTING}"
+        )
+    return {name: _cell_value(cell) for name, cell in zip(header, cells, strict=False) if name}
 
 
-def _value(cell: str) -> Any:
-    """Text, unless it is a list of messages: in JSON, or as pandas writes one."""
-    for parse in (json.loads, ast.literal_eval) if _MESSAGES.match(cell) else ():
-        with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            messages = parse(cell)
-            if all(isinstance(x, dict) and x.keys() & {"role", "from"} for x in messages):
-                return messages
+def _cell_value(cell: str) -> Any:
+    """A cell is text, unless it is a list of messages in JSON, or in Python's syntax as pandas writes it."""
+    if _MESSAGES.match(cell):
+        for parse in (json.loads, ast.literal_eval):
+            with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+                messages = parse(cell)
+                if all(isinstance(message, dict) and message.keys() & {"role", "from"} for message in messages):
+                    return messages
     return cell or None

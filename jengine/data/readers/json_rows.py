@@ -1,157 +1,137 @@
 """JSONL, and JSON arrays."""
 
-import contextlib
+import functools
 import gzip
-import itertools
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from jengine.data.readers.records import Row, Spool
-from jengine.data.readers.text import (
-    BLANK,
-    MAX_ROW_BYTES,
-    PIECE,
-    Block,
-    TextRows,
-    open_text,
-    pieces_of,
-    refuse_long,
-    to_bytes,
-    too_long,
-)
+from jengine.data.readers.rows import MAX_ROW_BYTES, TOO_LONG, Row, Spool
+from jengine.data.readers.text_rows import BLANK, BOM, TextRows, numbered_lines, open_text, to_bytes
 from jengine.errors import DatumError
 
-_GAP, _COMMA = re.compile(f"[{BLANK}]*"), re.compile(r"[ \t\n]*,[ \t\n]*")
-# An array, or objects that are each printed over several lines.
-_NOT_BY_LINE = re.compile(f"[{BLANK}]*" r"(\[|\{[ \t]*\n)")
-_BLANK_BYTES = BLANK.replace("\ufeff", "").encode()
-_MARK = "\ufeff".encode()
+_CHUNK = 2**18
+_BLANKS = re.compile(f"[{BLANK}]*")
+# The start of an array, or of objects that are each printed over several lines.
+_NOT_JSONL = re.compile(f"[{BLANK}]*" r"(\[|\{[ \t]*\n)")
 
 
 def read_json(path: Path, spool: Spool) -> TextRows:
     with open_text(path) as file:
-        if _NOT_BY_LINE.match(start := file.read(PIECE)):
-            return TextRows(path, spool, _Values(path, file, start).blocks(), _parser("a JSON object for each row"))
+        if _NOT_JSONL.match(start := file.read(_CHUNK)):
+            rows = TextRows(path, spool, functools.partial(_parse, "a JSON object for each row"))
+            for line, text in _Scanner(path, file, start).values():
+                rows.add(line, to_bytes(text))
+            return rows
+    return _read_jsonl(path, spool)
+
+
+def _read_jsonl(path: Path, spool: Spool) -> TextRows:
+    trailing = BLANK.removesuffix(BOM)
     with open_text(path, newline="") as file:
         in_place = file.encoding == "utf-8" and not isinstance(file.buffer, gzip.GzipFile)
-        return TextRows(
-            path, path if in_place else spool, _lines(path, file), _parser("one JSON object a line (JSONL)")
-        )
+        rows = TextRows(path, None if in_place else spool, functools.partial(_parse, "one JSON object a line (JSONL)"))
+        offset = 0
+        for number, line in numbered_lines(path, file):
+            if text := line.rstrip(trailing).removeprefix(BOM):
+                start = offset + len(to_bytes(BOM)) if line.startswith(BOM) else offset
+                rows.add(number, to_bytes(text), offset=start)
+            offset += len(to_bytes(line))
+    return rows
 
 
-def _lines(path: Path, file: TextIO) -> Iterator[Block]:
-    first, start = 1, 0
-    for piece in map(to_bytes, pieces_of(file)):
-        lines = piece.splitlines(keepends=True)
-        refuse_long(path, itertools.count(first), lines, slack=len("\r\n"))
-        records = [line.rstrip(_BLANK_BYTES) for line in lines]
-        offsets = list(itertools.accumulate(map(len, lines), initial=start))
-        for at, record in enumerate(records):
-            if record.startswith(_MARK):
-                records[at], offsets[at] = record.removeprefix(_MARK), offsets[at] + len(_MARK)
-        numbers = itertools.compress(itertools.count(first), records)  # Of the lines that are not blank.
-        yield Block(list(numbers), list(filter(None, records)), list(itertools.compress(offsets, records)))
-        first, start = first + len(lines), start + len(piece)
-
-
-class _Values:
-    """Finds where each value of an array ends, with only a piece of the file in memory."""
+class _Scanner:
+    """Splits a file into the values of its arrays, and holds only a chunk of it in memory."""
 
     def __init__(self, path: Path, file: TextIO, start: str) -> None:
-        self._path, self._file, self._text = path, file, start
-        self._at, self._line, self._decode = 0, 1, json.JSONDecoder().raw_decode
+        self._path = path
+        self._file = file
+        self._text = start
+        self._position = 0
+        self._line = 1
+        self._decoder = json.JSONDecoder()
 
-    def blocks(self) -> Iterator[Block]:
-        while self._next():
+    def values(self) -> Iterator[tuple[int, str]]:
+        """The first line and the text of each value."""
+        while self._peek():
             if not self._take("["):
                 yield self._value()
                 continue
             while not self._take("]"):
                 yield self._value()
-                if not self._take(",") and self._next() != "]":
-                    raise self._error("expected ',' or ']'" if self._next() else "the file ends inside its array")
-                yield self._run()
+                if not self._take(",") and self._peek() != "]":
+                    raise self._error("expected ',' or ']'" if self._peek() else "the file ends inside its array")
 
-    def _run(self) -> Block:
-        """The quick way, for as long as the piece holds a sound value and its comma."""
-        self._next()
-        block, text = Block([], [], []), self._text
-        with contextlib.suppress(ValueError, RecursionError):
-            while comma := _COMMA.match(text, end := self._decode(text, self._at)[1]):
-                block.lines.append(self._line)
-                block.records.append(to_bytes(text[self._at : end]))
-                self._advance(comma.end())
-        return block
-
-    def _value(self) -> Block:
+    def _value(self) -> tuple[int, str]:
         while True:
             try:
-                end = self._decode(self._text, self._at)[1]
+                _, end = self._decoder.raw_decode(self._text, self._position)
             except json.JSONDecodeError as error:
-                # Only the end of the piece, within a string or a short word, may be at fault.
-                unfinished = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
-                if unfinished and self._more():
+                # The chunk may have ended inside a string, a number or a keyword.
+                cut_off = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
+                if cut_off and self._read_more():
                     continue
                 self._advance(error.pos)
                 raise self._error(error.msg.removesuffix(" at")) from None
             except (ValueError, RecursionError) as error:
                 raise self._error(str(error)) from None
-            found = Block([self._line], [to_bytes(self._text[self._at : end])], [])
+            value = self._line, self._text[self._position : end]
             self._advance(end)
-            return found
+            return value
 
-    def _next(self) -> str:
-        """The next character that is not blank, or nothing at the end of the file."""
+    def _peek(self) -> str:
+        """The next character that is not blank, or "" at the end of the file."""
         while True:
-            self._advance(_GAP.match(self._text, self._at).end())  # type: ignore[union-attr]
-            if self._at < len(self._text) or not self._more():
-                return self._text[self._at : self._at + 1]
+            self._advance(_BLANKS.match(self._text, self._position).end())  # type: ignore[union-attr]
+            if self._position < len(self._text) or not self._read_more():
+                return self._text[self._position : self._position + 1]
 
     def _take(self, character: str) -> bool:
-        found = self._next() == character
-        self._at += found
-        return found
+        if self._peek() != character:
+            return False
+        self._position += 1
+        return True
 
-    def _advance(self, to: int) -> None:
-        self._line += self._text.count("\n", self._at, to)
-        self._at = to
+    def _advance(self, position: int) -> None:
+        self._line += self._text.count("\n", self._position, position)
+        self._position = position
 
-    def _more(self) -> bool:
-        if (held := len(self._text) - self._at) > MAX_ROW_BYTES:
-            raise too_long(self._path, self._line)
-        if more := self._file.read(max(PIECE, held)):
-            self._text, self._at = self._text[self._at :] + more, 0
+    def _read_more(self) -> bool:
+        unread = self._text[self._position :]
+        if len(unread) > MAX_ROW_BYTES:
+            raise DatumError(f"{self._path}, line {self._line}: {TOO_LONG}")
+        if more := self._file.read(max(_CHUNK, len(unread))):
+            self._text = unread + more
+            self._position = 0
         return bool(more)
 
     def _error(self, cause: str) -> DatumError:
-        near = self._text[self._at : self._at + 40]
-        return DatumError(f"{self._path}, line {self._line}: not valid JSON: {cause}{f', at {near!r}' * bool(near)}")
+        if near := self._text[self._position : self._position + 40]:
+            cause += f", at {near!r}"
+        return DatumError(f"{self._path}, line {self._line}: not valid JSON: {cause}")
 
 
-def _parser(expected: str) -> Callable[[str], Row]:
-    def parse(text: str) -> Row:
-        try:
-            row = _DECODER.decode(text)
-        except (ValueError, RecursionError) as error:
-            cause = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-            raise DatumError(f"expected {expected}: {cause}".replace(" at at ", " at ")) from None
-        if not isinstance(row, dict):
-            raise DatumError(f"expected {expected}, got a {type(row).__name__}")
-        return row
-
-    return parse
+def _parse(expected: str, text: str) -> Row:
+    try:
+        row = _ROW_DECODER.decode(text)
+    except json.JSONDecodeError as error:
+        raise DatumError(f"expected {expected}: {error.msg.removesuffix(' at')} at column {error.colno}") from None
+    except (ValueError, RecursionError) as error:
+        raise DatumError(f"expected {expected}: {error}") from None
+    if not isinstance(row, dict):
+        raise DatumError(f"expected {expected}, got a {type(row).__name__}")
+    return row
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    result: dict[str, Any] = {}
     for key, value in pairs:
-        if key in found:
+        if key in result:
             raise ValueError(f"the key {key!r:.80} appears twice")
-        found[key] = value
-    return found
+        result[key] = value
+    return result
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats)
+_ROW_DECODER = json.JSONDecoder(object_pairs_hook=_unique_keys)

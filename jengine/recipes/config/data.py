@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, Field, PlainValidator, SerializeAsAny, TypeAdapter
 
 from jengine.data.formats import COLUMNS
-from jengine.data.samples import DEFAULT_MAX_LENGTH, Overlong
+from jengine.data.samples import Overlong, SampleSettings
 from jengine.datum import Weighting
 from jengine.errors import suggest
 from jengine.recipes.config.fields import Count, Integer, Location, Positive, Section
@@ -31,18 +31,16 @@ class SourceConfig(Section):
 
 
 def _sources(value: Any) -> Path | list[SourceConfig]:
-    """Not a plain union, whose errors would name both of its sides."""
-    # The command line passes paths as they are typed.
+    """A path or a list of sources. pydantic's own union would report an error for each of the two."""
+    # The command line passes data.train as text, even if it is a list.
     if isinstance(value, str) and value.startswith("[") and value.endswith("]") and not os.path.exists(value):
         [value] = parse_assignments([f"a list of files={value}"]).values()
     if not isinstance(value, list | tuple | dict):
         return TypeAdapter(Location).validate_python(value)
-    entries = [
-        x if isinstance(x, dict | SourceConfig) else {"path": x}
-        for x in ([value] if isinstance(value, dict) else value)
-    ]
-    for key in (key for x in entries if isinstance(x, dict) for key in x if key not in SourceConfig.model_fields):
-        raise ValueError(f"a source has no key {key!r} ({suggest(key, SourceConfig.model_fields)})")
+    items = [value] if isinstance(value, dict) else value
+    entries = [dict(item) if isinstance(item, dict | SourceConfig) else {"path": item} for item in items]
+    if unknown := [key for entry in entries for key in entry if key not in SourceConfig.model_fields]:
+        raise ValueError(f"a source has no key {unknown[0]!r} ({suggest(unknown[0], SourceConfig.model_fields)})")
     sources = TypeAdapter(list[SourceConfig]).validate_python(entries)
     if len({source.weight is None for source in sources}) != 1:
         raise ValueError("expected one or more files, with a weight for each or for none")
@@ -56,11 +54,11 @@ class DataConfig(Section):
     train: Sources
     eval: Sources | None = None
     columns: Columns = Field(default_factory=dict)
-    max_length: Annotated[Integer, Field(ge=2)] = DEFAULT_MAX_LENGTH
+    max_length: Annotated[Integer, Field(ge=2)] = SampleSettings.max_length
     max_pixels: Count | None = None
-    overlong: Overlong = "cut"
-    skip_broken: bool = False
-    weighting: Weighting = "token"
+    overlong: Overlong = SampleSettings.overlong
+    skip_broken: bool = SampleSettings.skip_broken
+    weighting: Weighting = SampleSettings.weighting
     chat_template: Location | None = None
 
 

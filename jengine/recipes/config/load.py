@@ -9,8 +9,9 @@ from typing import Any
 import pydantic
 
 from jengine.errors import ConfigError, suggest
+from jengine.recipes.config.fields import Section
 from jengine.recipes.config.parse import merge, parse_assignments, read_yaml
-from jengine.recipes.config.schema import Config, LoraConfig, Section
+from jengine.recipes.config.schema import Config, LoraConfig
 
 ConfigLike = Config | Mapping[str, Any] | str | os.PathLike[str]
 # On the command line these are taken as typed, and not as YAML.
@@ -40,12 +41,11 @@ def load_config(source: ConfigLike, assignments: Iterable[str] = ()) -> Config:
         source = read_yaml(Path(os.path.expanduser(source)))
     elif not isinstance(source, Mapping):
         raise ConfigError(f"config: expected a YAML file or a dict, got {type(source).__name__}")
-    settings, overrides = merge(source), merge(parse_assignments(assignments, _TEXT_KEYS))
-    # An override of the run's length in one unit replaces the file's in the other.
-    no_length = {"steps": None, "epochs": None}
-    if all(isinstance(x.get("train"), dict) for x in (settings, overrides)) and overrides["train"].keys() & no_length:
-        settings["train"] |= no_length
-    settings = merge(settings, overrides)
+    overrides = merge(parse_assignments(assignments, _TEXT_KEYS))
+    # Either of these on the command line replaces both in the file.
+    if isinstance(train := overrides.get("train"), dict) and train.keys() & {"steps", "epochs"}:
+        overrides["train"] = {"steps": None, "epochs": None} | train
+    settings = merge(source, overrides)
     settings |= {name: {} for name in _SECTIONS if settings.get(name) is None}
     try:
         return Config.model_validate(settings)
@@ -56,12 +56,14 @@ def load_config(source: ConfigLike, assignments: Iterable[str] = ()) -> Config:
 
 
 def _explain(problem: Mapping[str, Any]) -> str:
-    key, value = ".".join(map(str, problem["loc"])), problem["input"]
+    key = ".".join(map(str, problem["loc"]))
+    value = problem["input"]
     if problem["type"] == "extra_forbidden":
-        if isinstance(value, dict) and value and len(problem["loc"]) == 1:
+        if isinstance(value, dict) and value and len(problem["loc"]) == 1:  # A misspelt section: name its first key.
             key = f"{key}.{next(iter(value))}"
-        elsewhere = [known for known in KEYS if known.rpartition(".")[2] == key.rpartition(".")[2]]
-        return f"unknown key {key!r}; {f'did you mean {elsewhere[0]!r}?' if elsewhere else suggest(key, KEYS)}"
+        same_name = [known for known in KEYS if known.split(".")[-1] == key.split(".")[-1]]
+        hint = f"did you mean {same_name[0]!r}?" if same_name else suggest(key, KEYS)
+        return f"unknown key {key!r}; {hint}"
     if problem["type"] == "missing":
         return f"{key} is required"
     if problem["type"] == "model_type":

@@ -10,35 +10,33 @@ import yaml
 from jengine.errors import ConfigError
 
 MAX_CONFIG_BYTES = 2**20
-_PATTERNS = "learning_rate_scales"  # Its keys are patterns of tensor names, whose dots do not nest.
+_MAX_DEPTH = 5
+_PATTERNS = "learning_rate_scales"  # Its keys are patterns of tensor names, so their dots do not nest.
 
 
 class _Loader(yaml.SafeLoader):
-    """Reads 1e-5 as a number and 010 as ten, as YAML 1.2 does, and refuses a repeated key."""
+    """Refuses a repeated key, and reads numbers as people mean them."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode):
                 if key.value in seen:
-                    raise yaml.MarkedYAMLError(
-                        problem=f"the key {key.value!r} appears twice", problem_mark=key.start_mark
-                    )
+                    problem = f"the key {key.value!r} appears twice"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
 
 
-_KEPT = ("null", "bool", "merge")
+# PyYAML would read 1e-5 as text, 010 as eight, 1:30 as ninety and a folder named 2024-01-02 as a date.
 _Loader.yaml_implicit_resolvers = {
-    first: [(tag, pattern) for tag, pattern in resolvers if tag.rpartition(":")[2] in _KEPT]
+    first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":bool", ":merge"))]
     for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
 }
-_Loader.add_implicit_resolver("!int", re.compile(r"[-+]?(0|[1-9][0-9_]{0,30})$"), list("-+0123456789"))
-_Loader.add_implicit_resolver(
-    "!float", re.compile(r"[-+]?((\d+\.\d*|\.\d+)([eE][-+]?\d+)?|\d+[eE][-+]?\d+)$"), list("-+.0123456789")
-)
-_Loader.add_constructor("!int", lambda _, node: int(node.value.replace("_", "")))
-_Loader.add_constructor("!float", lambda _, node: float(node.value))
+_INTEGER = re.compile(r"[-+]?(0|[1-9][0-9_]{0,30})$")
+_FLOAT = re.compile(r"[-+]?((\d+\.\d*|\.\d+)([eE][-+]?\d+)?|\d+[eE][-+]?\d+)$")
+_Loader.add_implicit_resolver("tag:yaml.org,2002:int", _INTEGER, list("-+0123456789"))
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", _FLOAT, list("-+.0123456789"))
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
@@ -56,7 +54,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 
 def parse_assignments(assignments: Iterable[str], text_keys: Iterable[str] = ()) -> dict[str, Any]:
-    """Values are YAML, but for those of `text_keys`: a path named 2024 or `a: b` stays as it is typed."""
+    """Values are parsed as YAML, except those of `text_keys`, so that a path named 2024 or `a: b` stays text."""
     settings = {}
     for assignment in assignments:
         key, equals, value = assignment.partition("=")
@@ -74,15 +72,18 @@ def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def _merge_into(target: dict[str, Any], layer: Mapping[str, Any], depth: int, nests: bool = True) -> None:
-    if depth > 5:
+def _merge_into(target: dict[str, Any], layer: Mapping[str, Any], depth: int, dots_nest: bool = True) -> None:
+    if depth > _MAX_DEPTH:
         raise ConfigError("the settings are nested too deeply")
-    for dotted, value in layer.items():
-        key, dot, rest = str(dotted).partition(".") if nests else (str(dotted), "", "")
-        if dot or isinstance(value, Mapping):
+    for name, value in layer.items():
+        key = str(name)
+        if dots_nest and "." in key:
+            key, rest = key.split(".", 1)
+            value = {rest: value}
+        if isinstance(value, Mapping):
             if not isinstance(target.get(key), dict):
                 target[key] = {}
-            _merge_into(target[key], {rest: value} if dot else value, depth + 1, key != _PATTERNS)
+            _merge_into(target[key], value, depth + 1, dots_nest=key != _PATTERNS)
         else:
             target[key] = value
 
@@ -94,4 +95,5 @@ def _parse(text: str | bytes, where: str) -> Any:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark and isinstance(text, bytes) else ""
         raise ConfigError(f"{where}{line}: not valid YAML: {error.problem}") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise ConfigError(f"{where}: not valid YAML: {str(error).partition(chr(10))[0]}") from None
+        first_line = str(error).partition("\n")[0]
+        raise ConfigError(f"{where}: not valid YAML: {first_line}") from None

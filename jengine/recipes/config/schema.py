@@ -10,7 +10,9 @@ from jengine.recipes.config.fields import Beta, Count, Integer, Location, Name, 
 
 
 def _listed(value: Any) -> Any:
-    return [] if value is None else [value] if isinstance(value, int | str) else value
+    if value is None:
+        return []
+    return [value] if isinstance(value, int | str) else value
 
 
 class LoraConfig(Section):
