@@ -23,6 +23,7 @@ from .io.load import load_model as load_model
 from .losses import ModelOutput as ModelOutput
 from .losses import cross_entropy as cross_entropy
 from .model import Model as Model
+from .model.apply import apply as apply
 from .model.info import BatchForwardInfo as BatchForwardInfo
 from .model.info import ComposeDataBatchInfo as ComposeDataBatchInfo
 from .model.info import DataBatchInfo as DataBatchInfo

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import math
 import os
@@ -10,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jengine.datum import Datum
@@ -19,6 +21,7 @@ from jengine.errors import ConfigError, require
 from jengine.io.export import export_model
 from jengine.io.load import load_model
 from jengine.model import Model
+from jengine.model.apply import run
 from jengine.parallel.expert import expert_sizes
 from jengine.parallel.mesh import AXES, describe, make_mesh
 from jengine.sampling.sample import sample
@@ -33,7 +36,16 @@ _LENGTHS = (1, 5, 150, 70, 33, 13)
 
 
 def assert_matches(actual: Mapping[Any, Any], expected: Mapping[Any, Any], tolerance: float = 1e-5) -> None:
-    """Each tensor within `tolerance` of its largest entry, or of 1% of the largest entry of any tensor."""
+    """Compare two dicts of arrays by the measure of docs/performance.md.
+
+    Args:
+        actual: The arrays to check.
+        expected: The reference, with the same keys.
+        tolerance: The largest error, as a share of an array's largest entry, or of 1% of the largest of them all.
+
+    Raises:
+        AssertionError: Naming the array and its first entry that differs.
+    """
     require(actual.keys() == expected.keys(), f"only one side has {sorted(map(str, {*actual} ^ {*expected}))}")
     floor = 0.01 * max(np.abs(x).max() for x in expected.values())
     require(floor > 0, "the expected values are all 0, or not finite")
@@ -59,10 +71,16 @@ def check_family(
     datums: Sequence[Datum] | None = None,
     meshes: Sequence[Mapping[str, int]] | None = None,
 ) -> None:
-    """Print each check as it starts, and raise an AssertionError at the first that the model in `folder` fails.
+    """Check a model on every layout against `jengine.apply`, and print each check as it starts.
 
-    `reference(datum)` gives the log-probabilities of a Datum's targets, from another implementation. `datums` default
-    to random text, and `meshes` to all of up to 8 devices whose axes are 1 or 2.
+    Args:
+        folder: A tiny checkpoint of the family.
+        reference: Gives the log-probabilities of a Datum's targets, from another implementation.
+        datums: What to check on. By default, random text.
+        meshes: The sizes of each mesh's axes. By default, all of up to 8 devices whose axes are 1 or 2.
+
+    Raises:
+        AssertionError: At the first check that fails.
     """
     model = load_model(folder, dtype="float32")
     meshes = _every_mesh(model) if meshes is None else meshes
@@ -75,15 +93,16 @@ def check_family(
     tokens = max(len(datum.model_inputs["input_ids"]) for datum in datums)
     alone = _engine(model, {}, tokens)
     start = alone.init()
-    gradients, logprobs = _run(alone, start, [[datum] for datum in datums])
+    weights = alone.weights(start) | {name: start.params[name] for name in model.architecture.derived}
+    gradients, logprobs = by_apply(model, weights, datums)
 
+    with _checking("that no token sees a later one"):
+        _check_causal(alone, start, tokens)
     if reference is not None:
         with _checking(f"the log-probabilities of {model.config['model_type']} against the reference"):
             assert_matches(logprobs, _by_datum([np.asarray(reference(datum)) for datum in datums]), 1e-4)
-    with _checking("that no token sees a later one"):
-        _check_causal(alone, start, tokens)
     for mesh, settings in _with_settings(meshes):
-        with _checking(f"{describe(mesh)} with {settings} against one device running one Datum at a time"):
+        with _checking(f"{describe(mesh)} with {settings} against jengine.apply on one Datum at a time"):
             engine = _engine(model, mesh, tokens, **settings)
             found = _run(engine, engine.init(), [datums])
             assert_matches(found[1], logprobs)
@@ -92,12 +111,46 @@ def check_family(
         export_model(exported, alone, start)
         again = _engine(load_model(exported, dtype="float32"), {}, tokens)
         assert_matches(_run(again, again.init(), [[datum] for datum in datums])[1], logprobs)
-    if any(spec.adaptable for spec in model.architecture.tensors.values()):
+    if any("adapter" in spec.accepts for spec in model.architecture.tensors.values()):
         with _checking("LoRA"):
             _check_lora(_engine(load_model(folder, dtype="float32", lora=Lora(rank=2)), {}, tokens), datums)
-    if model.architecture.attends_only:
+    if model.architecture.traits.attends_only:
         with _checking("sampling against forward"):
             _check_sampling(alone, start, tokens)
+
+
+def by_apply(
+    model: Model, weights: Mapping[str, Any], datums: Sequence[Datum]
+) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+    """What the engine must give for cross-entropy, by `jax.grad` of `apply`: gradients, and log-probabilities."""
+    trained = {stored: weights[stored] for name in model.architecture.trainable for stored in model.spelling(name)}
+
+    def loss(trained: Any, inputs: Any, targets: Any, token_weights: Any, padding: Any) -> tuple[jax.Array, jax.Array]:
+        logits, _, layers = run(model, {**weights, **trained}, inputs, token_weights, padding)
+        logprobs = jnp.take_along_axis(jax.nn.log_softmax(logits), jnp.maximum(targets, 0)[:, None], axis=1)[:, 0]
+        auxiliary = sum(x for layer in layers for x in layer.losses.values())
+        return auxiliary - jnp.sum(token_weights * logprobs), jnp.where(targets >= 0, logprobs, 0)
+
+    gradient = jax.grad(loss, has_aux=True)
+    of_text = jax.jit(gradient)
+    longest = max(len(datum.model_inputs["input_ids"]) for datum in datums)
+    sums = {name: np.zeros(np.shape(x)) for name, x in trained.items()}
+    logprobs = []
+    for datum in datums:
+        ids = np.asarray(datum.model_inputs["input_ids"])
+        targets = np.asarray(datum.loss_fn_inputs["target_tokens"])
+        token_weights = np.asarray(datum.loss_fn_inputs["weights"], np.float32)
+        if datum.model_inputs.keys() == {"input_ids"}:
+            padding = longest - len(ids)  # So that all lengths share one program.
+            padded_ids, *padded = (np.pad(x, (0, padding)) for x in (ids, targets, token_weights))
+            found, scores = of_text(trained, {"input_ids": padded_ids}, *padded, padding)
+        else:
+            closed = functools.partial(gradient, inputs=datum.model_inputs, padding=0)
+            found, scores = jax.jit(closed)(trained, targets=targets, token_weights=token_weights)
+        sums = {name: total + np.asarray(found[name]) for name, total in sums.items()}
+        logprobs.append(np.asarray(scores)[: len(ids)])
+    weight_sum = sum(np.sum(datum.loss_fn_inputs["weights"], dtype=np.float64) for datum in datums)
+    return {name: total / weight_sum for name, total in sums.items()}, _by_datum(logprobs)
 
 
 @contextlib.contextmanager
@@ -132,7 +185,7 @@ def _engine(model: Model, sizes: Mapping[str, int], tokens: int, **settings: Any
 
 def _random_ids(model: Model, length: int) -> np.ndarray:
     """From the lower half of the vocabulary, as placeholders for media lie at its end."""
-    return np.random.default_rng(length).integers(model.architecture.vocab_size // 2, size=length)
+    return np.random.default_rng(length).integers(model.architecture.sizes.vocab_size // 2, size=length)
 
 
 def _random_text(model: Model) -> list[Datum]:
@@ -164,7 +217,7 @@ def _check_causal(engine: Engine, state: TrainState, tokens: int) -> None:
 
 def _check_lora(engine: Engine, datums: Sequence[Datum]) -> None:
     gradients, _ = _run(engine, engine.init(), [datums])
-    for _, name in engine.model.architecture.adapters.values():
+    for _, name in engine.model.architecture.tuning.adapters.values():
         require(gradients[name].any(), f"{name} has no gradient; its module must apply `adapter_of`")
 
 

@@ -222,7 +222,7 @@ def test_a_batch_restores_only_its_own_result(engine, state):
 def test_eager_calls_keep_their_bookkeeping_on_the_host(engine, state):
     state, _ = engine.forward_backward(engine.begin_accumulation(state, [A]), A)
     for now in (state, engine.optim_step(state)[0]):
-        assert all(isinstance(leaf, np.ndarray | np.generic) for leaf in jax.tree.leaves(now.ledger))
+        assert all(isinstance(leaf, np.ndarray | np.generic) for leaf in jax.tree.leaves(now.status))
 
 
 def test_a_users_xla_flags_are_not_overridden(model, monkeypatch):

@@ -10,15 +10,17 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import jengine
+from jengine import private_jax
 from jengine.batching.collate import collate
 from jengine.batching.samples import Accepted, check_datums
 from jengine.batching.shapes import Planner
 from jengine.doctor.portable import dense_attention
-from jengine.kernels import attention, cudnn
+from jengine.kernels import attention, hopper
 from jengine.kernels.attention import BLOCKWISE_CPU, BLOCKWISE_GPU, CUDNN, HOPPER, choose_attention
 from jengine.kernels.logprobs import target_logprobs
 from jengine.kernels.matmul import linear
 from jengine.kernels.spans import Spans
+from jengine.model import AttentionSpec
 from jengine.parallel.context import ContextSplit
 from support import VOCAB, assert_matches, logprobs_by_datum, make_mesh, random_datums
 
@@ -53,7 +55,7 @@ def check_kernel(kernel, lengths, dtype, tolerance, window=None):
 @pytest.fixture
 def cudnn_stand_in(monkeypatch):
     """cuDNN's documented behaviour, behind JAX's own conversion of the lengths and offsets."""
-    fused = cudnn.fused
+    fused = private_jax.cudnn_attention()
 
     def stand_in(q, k, v, *, scale, mask_type, q_seqlen=None, kv_seqlen=None, q_offsets=None, kv_offsets=None):
         rows, length, heads, width = q.shape
@@ -90,7 +92,9 @@ def test_a_window_reaches_across_context_shards(strategy):
     q, k, v = np.random.default_rng(0).normal(size=(3, 64, 2, 8)).astype(np.float32)
 
     def attend(*qkv):
-        return split.whole(split.apply(*map(split.own, qkv), segments, 0.5, 10))
+        return split.whole(
+            split.attend(*map(split.own, qkv), segments, AttentionSpec(2, 2, 8, 0.5, 10), logsumexp=False)
+        )
 
     owner = np.arange(64) >= 50
     visible = np.triu(np.tril(owner[:, None] == owner[None, :]), -9)
@@ -212,7 +216,8 @@ def test_the_hopper_kernel_is_chosen_where_it_runs_unless_switched_off(monkeypat
     monkeypatch.setattr(attention.jax, "__version_info__", (0, 11, 2))
     monkeypatch.setenv("JENGINE_HOPPER_KERNELS", switch)
     device = types.SimpleNamespace(platform="gpu", compute_capability="9.0", device_kind=f"NVIDIA {kind}")
-    assert choose_attention(device, jnp.dtype("bfloat16"), width, packing=True) is expected
+    with hopper.switched(hopper.read_switch()):
+        assert choose_attention(device, jnp.dtype("bfloat16"), width, packing=True) is expected
     monkeypatch.setenv("JENGINE_HOPPER_KERNELS", "yes")
     with pytest.raises(jengine.ConfigError, match="JENGINE_HOPPER_KERNELS: 'yes' is not supported"):
-        choose_attention(device, jnp.dtype("bfloat16"), width, packing=True)
+        hopper.read_switch()

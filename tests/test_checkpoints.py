@@ -75,7 +75,7 @@ def test_the_committed_checkpoint_of_format_version_1_continues_and_exports(tmp_
 def test_weights_only_starts_afresh_with_any_optimizer(saved, engine, state):
     found = jengine.load_checkpoint(saved.folder, engine, weights_only=True)
     chex.assert_trees_all_equal(engine.weights(found), saved.kept[0])
-    chex.assert_trees_all_equal(*((x.step, x.opt_state, x.window, x.ledger) for x in (found, state)))
+    chex.assert_trees_all_equal(*((x.step, x.opt_state, x.accumulator, x.status) for x in (found, state)))
 
 
 def test_orbax_alone_reads_the_weights(saved):

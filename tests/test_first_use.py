@@ -66,7 +66,7 @@ def test_a_wrong_kernel_gives_way_and_the_gradient_stays_right(narrow, monkeypat
     traced.clear()
     caplog.clear()
     with compilations() as compiled:
-        assert make_engine(narrow)._programs.verdicts == Verdicts(frozenset({NORM}), frozenset({MLP}))
+        assert make_engine(narrow).runtime.kernels.verdicts == Verdicts(frozenset({NORM}), frozenset({MLP}))
     assert not compiled and not traced
     assert f"delete {next(cache.glob('hopper-mlp-*'))}" in caplog.text
 
@@ -108,7 +108,7 @@ def test_a_full_card_is_no_lasting_verdict(narrow, monkeypatch, caplog, cache):
     plant(monkeypatch)
     full = jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
     monkeypatch.setattr(jax.stages.Compiled, "__call__", lambda *_: (_ for _ in ()).throw(full))
-    assert make_engine(narrow)._programs.verdicts.failed == {MLP, NORM}
+    assert make_engine(narrow).runtime.kernels.verdicts.failed == {MLP, NORM}
     assert "could not be checked" in caplog.text and not list(cache.iterdir())
 
 
@@ -127,7 +127,7 @@ def test_a_kernel_that_spoils_the_card_is_named_and_is_left_out_at_the_next_star
         patch.setattr(jax.stages.Compiled, "__call__", after_a_fault)
         with pytest.raises(jax.errors.JaxRuntimeError, match="the kernel hopper-mlp at 32 x 45 failed its check"):
             make_engine(narrow)
-    assert make_engine(narrow)._programs.verdicts == Verdicts(frozenset({NORM}), frozenset({MLP}))
+    assert make_engine(narrow).runtime.kernels.verdicts == Verdicts(frozenset({NORM}), frozenset({MLP}))
 
 
 def test_a_verdict_holds_for_one_card_library_source_and_width(narrow, tiny_folder, monkeypatch, checks, cache):
@@ -158,12 +158,12 @@ def test_a_verdict_holds_for_one_card_library_source_and_width(narrow, tiny_fold
 def test_a_cache_that_cannot_be_written_only_repeats_the_check(narrow, monkeypatch, checks, tmp_path):
     plant(monkeypatch)
     (tmp_path / "jengine").touch()
-    assert make_engine(narrow)._programs.verdicts == make_engine(narrow)._programs.verdicts
+    assert make_engine(narrow).runtime.kernels.verdicts == make_engine(narrow).runtime.kernels.verdicts
     assert checks == [MLP, NORM] * 2
 
 
 def test_without_a_card_nothing_is_checked(narrow, checks, cache):
-    assert make_engine(narrow)._programs.verdicts is None and not checks and not cache.exists()
+    assert make_engine(narrow).runtime.kernels.verdicts is None and not checks and not cache.exists()
 
 
 @pytest.mark.parametrize(("attention", "tower"), [(HOPPER, [(3, 3, 8)]), (CUDNN, [])], ids=["hopper", "cudnn"])

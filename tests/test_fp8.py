@@ -13,7 +13,7 @@ import torch
 from safetensors.numpy import load_file
 
 import jengine
-from jengine.planning.memory import bytes_a_token, memory
+from jengine.planning.memory import bytes_per_token, memory
 from jengine.planning.run import Run
 from resharding import ELSEWHERE, OPTIMIZER, A, B, assert_continues, finish, save_in_a_window, write_model
 from support import (
@@ -194,5 +194,5 @@ def test_the_plan_counts_one_byte_for_a_layers_weights_and_for_each_input_that_i
     assert memory(wide)["compute copy"] - memory(narrow)["compute copy"] == pytest.approx(layers, rel=1e-4)
     # The layer's input, attention and the sum after it; q and k twice, and v; gate and up; 64 float32 values.
     in_bfloat16 = 3 * 4096 + 2 * (4096 + 1024) + 1024 + 2 * 14336
-    (kept,) = bytes_a_token(narrow, "none").values()
+    (kept,) = bytes_per_token(narrow, "none").values()
     assert kept == pytest.approx(2 * in_bfloat16 + (3 * 4096 + 14336) + 4 * 64, abs=16)

@@ -29,7 +29,7 @@ def test_frozen_tensors_keep_their_bits_and_hold_no_gradient_or_moments(tiny_fol
 
     trained = sum(x.size for name, x in expected.items() if not is_frozen(name))
     assert sum(x.size for x in jax.tree.leaves(start.opt_state) if x.ndim) == 2 * trained
-    assert sum(x.size for x in frozen._programs.gradient_sums(start.window.gradients).values()) == trained
+    assert sum(x.size for x in frozen._programs.gradient_sums(start.accumulator.gradients).values()) == trained
     name, signed = "model.layers.0.mlp.up_proj.weight", np.full((45, 32), -0.0, np.float32)
     start = dataclasses.replace(
         start, params=start.params | {name: jax.device_put(signed, start.params[name].sharding)}

@@ -76,7 +76,7 @@ def test_the_head_takes_three_matrix_products(tiny_folder):
 
 def test_a_device_holds_its_share_of_every_matrix_even_where_the_first_axis_does_not_divide(model):
     state = make_engine(model, optax.adam(1e-3), {"data": 8}).init()
-    for x in jax.tree.leaves((state.params, state.opt_state, state.compute, state.window.gradients)):
+    for x in jax.tree.leaves((state.params, state.opt_state, state.compute, state.accumulator.gradients)):
         if sum(size > 1 for size in x.shape) > 1:
             assert x.addressable_shards[0].data.size * 8 == x.size
 
@@ -102,7 +102,7 @@ def test_five_layers_over_two_stages_fill_three_slots_and_come_back_whole(tiny_f
     assert view[f"slots.0.{name}"].addressable_shards[0].data.shape == (1, 8, 32)
     np.testing.assert_array_equal(view[f"slots.1.{name}"], [masters[f"model.layers.{n}.{name}"] for n in (1, 4)])
     assert not np.asarray(view[f"slots.2.{name}"])[1].any()
-    back = jax.jit(layout.to_logical, compiler_options=options)(view)
+    back = jax.jit(layout.sums_to_logical, compiler_options=options)(view)
     assert back.keys() == masters.keys() and all(np.array_equal(back[name], masters[name]) for name in masters)
 
 

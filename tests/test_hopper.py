@@ -7,7 +7,6 @@ import pytest
 
 import mosaic_stand_in
 from jengine.doctor.portable import dense_attention
-from jengine.kernels import hopper
 from jengine.kernels.attention import HOPPER
 from jengine.kernels.experts import Experts
 from jengine.kernels.mlp import gated_mlp
@@ -31,7 +30,6 @@ def values_and_gradients(function, *arguments):
 
 @pytest.fixture
 def check(monkeypatch):
-    monkeypatch.setenv(hopper.SWITCH, "1")
     jitted = jax.jit(values_and_gradients, static_argnums=0)
 
     def compare(kernel, formula, activations, weights=()):

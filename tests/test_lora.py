@@ -154,7 +154,7 @@ def test_a_random_base_is_held_once_in_the_compute_type_and_is_saved(tiny_folder
     trained = 2 * (2 * (32 + 32) + (45 + 32))
     frozen = sum(x.size for x in weights.values()) - trained
     held = sum(
-        x.nbytes for x in jax.tree.leaves((state.params, state.opt_state, state.compute, state.window.gradients))
+        x.nbytes for x in jax.tree.leaves((state.params, state.opt_state, state.compute, state.accumulator.gradients))
     )
     assert held == 2 * frozen + (4 + 8 + 2 + 4) * trained + 4  # Adam also counts its steps.
     assert all(x.any() != ("lora_B" in name) for name, x in weights.items())

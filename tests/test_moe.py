@@ -112,7 +112,7 @@ def test_router_losses_keep_their_strength_under_any_denominator_and_split(one_l
     stacked = jax.tree.map(lambda x: x[None], engine.collate(datums))
     assert (
         jax.eval_shape(lambda: jax.lax.scan(scanned, start, stacked))[0].auxiliary.keys()
-        == start.window.gradients.keys()
+        == start.accumulator.gradients.keys()
     )
 
     # As in a large model, whose state has no room for the routers' gradient until a call needs it.

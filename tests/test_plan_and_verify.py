@@ -133,7 +133,7 @@ def test_the_planned_state_is_what_a_device_holds(tiny_folder):
     state = make_engine(model, optax.adam(0.1), sizes, pipeline_chunks=2)._programs.abstract_state
     held = [
         sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(part) if x.ndim)
-        for part in (state.params, state.opt_state, state.compute, state.window.gradients)
+        for part in (state.params, state.opt_state, state.compute, state.accumulator.gradients)
     ]
     assert list(memory(Run(model, sizes, 4, 100, pipeline_chunks=2)).values())[:4] == held
 

@@ -7,6 +7,7 @@ import pytest
 
 import jengine
 from jengine.kernels.attention import BLOCKWISE_CPU
+from jengine.model import AttentionSpec
 from jengine.parallel.context import ContextSplit, HeadShare
 from jengine.parallel.schedule import IDLE, forward_only, one_forward_one_backward
 from jengine.parallel.stages import balance, fill_slots, head_cost
@@ -122,7 +123,12 @@ def test_a_layout_that_cannot_be_built_is_refused_with_the_choices(model, mesh, 
 )
 def test_all_to_all_is_the_default_where_it_pads_no_head(heads, shards, queries, strategy):
     assert HeadShare.of(*heads, shards).queries == queries
-    assert ContextSplit.choose(BLOCKWISE_CPU, heads, make_mesh(context=shards), "auto").strategy == strategy
+    assert (
+        ContextSplit.choose(
+            lambda _: BLOCKWISE_CPU, [AttentionSpec(*heads, 8)], make_mesh(context=shards), "auto"
+        ).strategy
+        == strategy
+    )
 
 
 @pytest.mark.parametrize(("lengths", "spread"), [([131072], 1.0), ([65536, *[1024] * 64], 1.03), ([88], 1.0)])

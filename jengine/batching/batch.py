@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jengine.batching.statistics import is_statistic
@@ -28,6 +29,14 @@ class Tokens:
     # Both are None in a batch without media.
     media_rows: jax.Array | None = None  # Which row of the encoder's result a token takes; -1 for text.
     position_shifts: jax.Array | None = None  # See `Media`.
+
+    @classmethod
+    def of_sample(cls, input_ids: Any, weights: Any = None) -> "Tokens":
+        """A micro-batch of one Datum and no padding."""
+        count = len(input_ids)
+        weights = jnp.ones(count) if weights is None else jnp.asarray(weights, jnp.float32)
+        datum = jnp.zeros(count, jnp.int32)
+        return cls(jnp.asarray(input_ids), jnp.arange(count), datum, weights, jnp.full((1, 1), count, jnp.int32))
 
 
 class TokenOutputs(NamedTuple):
@@ -56,9 +65,9 @@ class Batch:
 
     def restore(self, result: Any) -> list[dict[str, np.ndarray]]:
         """One dict of outputs for each of this process's Datums, in the caller's order and without padding."""
-        if not hasattr(result, "_token_outputs"):
+        if not hasattr(result, "token_outputs"):
             raise LifecycleError(f"restore: expected the result of forward or forward_backward, got {result!r:.80}")
-        outputs, found = result.outputs, result._token_outputs
+        outputs, found = result.outputs, result.token_outputs
         if found is not None and not _agrees(np.asarray(found.datum), self.tokens.datum):
             raise LifecycleError("restore: this result came from another batch")
         return outputs

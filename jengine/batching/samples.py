@@ -107,7 +107,7 @@ def fingerprint(samples: Sequence[Sample]) -> np.uint32:
 def _check(datum: Any, accepted: Accepted, assumed: Mapping[str, Layout]) -> Sample:
     if not isinstance(datum, Datum):
         raise DatumError(f"expected a jengine.Datum, got {type(datum).__name__}")
-    sample = _check_model_inputs(_mapping("model_inputs", datum.model_inputs), accepted)
+    sample = check_model_inputs(_mapping("model_inputs", datum.model_inputs), accepted)
     inputs = _mapping("loss_fn_inputs", datum.loss_fn_inputs)
     layouts = _declarations("loss_fn_input_layouts", datum.loss_fn_input_layouts, inputs)
     pads = _declarations("loss_fn_input_pad_values", datum.loss_fn_input_pad_values, inputs)
@@ -175,15 +175,15 @@ def check_ids(name: str, value: Any, vocab_size: int) -> np.ndarray:
     return ids.astype(np.int32, copy=False)
 
 
-def _check_model_inputs(inputs: Mapping[str, Any], accepted: Accepted) -> Sample:
+def check_model_inputs(inputs: Mapping[str, Any], accepted: Accepted) -> Sample:
     vocab_size, checks, media = accepted
     of_media = () if media is None else media.names
     if "input_ids" not in inputs:
         raise DatumError("model_inputs: 'input_ids' is missing")
-    for name in inputs.keys() - {"input_ids", "attention_mask", *checks, *of_media}:
+    if unknown := sorted(inputs.keys() - {"input_ids", "attention_mask", *checks, *of_media}):
         known = " and ".join(map(repr, ["input_ids", *checks, *of_media]))
-        video = "; video is not supported" * ("video" in name)
-        raise DatumError(f"model_inputs: this model takes only {known}, got {name!r}{video}")
+        video = "; video is not supported" if "video" in unknown[0] else ""
+        raise DatumError(f"model_inputs: this model takes only {known}, got {unknown[0]!r}{video}")
     ids = check_ids("input_ids", inputs["input_ids"], vocab_size)
     if "attention_mask" in inputs:
         mask = np.atleast_1d(_array("attention_mask", inputs["attention_mask"]))

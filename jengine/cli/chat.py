@@ -22,7 +22,7 @@ from jengine.io.tokenizer import load_tokenizer
 from jengine.model import Model
 from jengine.parallel.mesh import make_mesh
 from jengine.sampling.sample import check_settings, sample
-from jengine.transforms.lora import frozen
+from jengine.transforms.lora import as_base
 
 logger = logging.getLogger(__name__)
 MAX_LINE_CHARACTERS = 2**20
@@ -36,7 +36,7 @@ def chat(name: str, *, system: str | None, seed: int | None, **settings: Any) ->
     if not tokenizer.chat_template:
         raise ConfigError(f"{name}: the model has no chat template")
     # Frozen, so that it takes no masters and no gradients.
-    model = dataclasses.replace(model, architecture=frozen(model.architecture))
+    model = dataclasses.replace(model, architecture=as_base(model.architecture))
     engine = Engine(model, mesh=make_mesh(devices=jax.local_devices()[:1]))
     state, stops = engine.init(), listed(generation_settings(model, tokenizer).get("eos_token_id"))
     messages = [] if system is None else [{"role": "system", "content": system}]

@@ -72,7 +72,7 @@ def _processor(folder: Path, tokenizer: Any, max_pixels: int | None) -> Any:
     from jengine.io.load import load_model
 
     architecture = load_model(folder, dtype="float32", pretrained=False).architecture
-    return load_processor(architecture.processor, folder, tokenizer, max_pixels)
+    return load_processor(architecture.vision.processor, folder, tokenizer, max_pixels)
 
 
 def _vocab_size(folder: Path) -> int | None:

@@ -86,7 +86,7 @@ def verify(config: Config, *, samples: int | None = None, tolerance: float | Non
         "gradients": _worst(x for _, own_gradients in others for x in own_gradients),
     }
     layouts = describe(mesh.shape), describe(reference.mesh.shape)
-    measure, limit = _LIMITS["fp8" if model.architecture.derived else model.dtype.name]
+    measure, limit = _LIMITS["fp8" if model.architecture.tuning.unrounded else model.dtype.name]
     return Verdict(len(datums), layouts, differences, measure, tolerance or limit)
 
 
@@ -98,7 +98,8 @@ def _comparable(model: Model, config: Config) -> Model:
     # A new adapter's B is 0, which would hide any fault in the gradient of A.
     rng, tensors = np.random.default_rng(0), model.architecture.tensors
     started = {
-        b: rng.normal(0, 0.01, tensors[b].shape).astype(np.float32) for _, b in model.architecture.adapters.values()
+        b: rng.normal(0, 0.01, tensors[b].shape).astype(np.float32)
+        for _, b in model.architecture.tuning.adapters.values()
     }
     return dataclasses.replace(model, preset=started | dict(model.preset))
 
@@ -135,9 +136,8 @@ def _run(
         outputs = (engine.forward(state, batch) if as_in_training else result).outputs
         logprobs |= {index: output["logprobs"] for index, output in zip(indices, outputs, strict=True)}
         loss_sum, weight_sum = loss_sum + float(result.loss_sum), weight_sum + float(result.weight_sum)
-    window, denominator = state.window, state.ledger.denominator
-    del state  # Its weights make room for the gradients.
-    return _Found(loss_sum / weight_sum, logprobs, engine._programs.gradients(window, {}, denominator))
+    state = dataclasses.replace(state, params={}, compute={})  # The weights make room for the gradients.
+    return _Found(loss_sum / weight_sum, logprobs, engine.codec.gradients(state))
 
 
 def _compare(where: str, found: np.ndarray, expected: np.ndarray) -> dict[str, Any]:

@@ -72,7 +72,7 @@ class Workload:
 
     def datums(self, lengths: np.ndarray, model: Model, rng: np.random.Generator) -> list[Datum]:
         placeholders = [model.config[key] for key in ("image_token_id", "video_token_id") if key in model.config]
-        ids = min([model.architecture.vocab_size, *placeholders])
+        ids = min([model.architecture.sizes.vocab_size, *placeholders])
         datums = [
             Datum.from_tokens(rng.integers(ids, size=n + 1), np.arange(n) >= int(n * self.unweighted_share))
             for n in lengths
@@ -82,7 +82,7 @@ class Workload:
 
 def _with_image(datum: Datum, model: Model, rng: np.random.Generator) -> Datum:
     """For a model that takes one, a square image over a quarter of the tokens: 512 x 512 pixels of 1,024 tokens."""
-    ids, media = datum.model_inputs["input_ids"].copy(), model.architecture.media
+    ids, media = datum.model_inputs["input_ids"].copy(), model.architecture.vision.media
     if media is None or not (tokens := math.isqrt(len(ids) // 4) ** 2):
         return datum
     ids[1 : 1 + tokens], side = model.config["image_token_id"], math.isqrt(tokens * media.merge)

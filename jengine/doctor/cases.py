@@ -38,6 +38,7 @@ CASES = {
         Case("vision", "features"),
         Case("sampling", "features"),
         Case("window", "features"),
+        Case("hopper-logsumexp", "kernels", "hopper"),
         Case("blockwise-attention", "portable"),
         Case("portable-kernels", "portable"),
         Case("cudnn-attention", "kernels", "packed cudnn"),

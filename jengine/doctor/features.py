@@ -76,7 +76,7 @@ def check(name: str) -> Figures:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         engine = feature.build(folder, jax.local_devices())
-        if verdicts := engine._programs.verdicts:
+        if verdicts := engine.runtime.kernels.verdicts:
             require(not verdicts.failed, f"it would run without {', '.join(map(str, sorted(verdicts.failed)))}")
         found, batches = _own_steps(feature, engine, folder)
         expected = _reference_steps(feature, folder, batches)
@@ -98,7 +98,7 @@ def _named(what: str, arrays: Arrays) -> Arrays:
 def check_fp8_calls(engine: Engine, batch: Any) -> None:
     """XLA may run an FP8 product in bfloat16 without a word."""
     call = "te_gemm" if engine.model.kernels == "te" else "__cublas$lt$matmul$f8"
-    text = engine._programs.compile_forward_backward(batch, outputs=True).as_text() or ""
+    text = engine.compile_step(batch).as_text() or ""
     found = text.count(f'custom_call_target="{call}')
     expected = 3 * 7 * len(engine.model.architecture.layers)
     require(found == expected, f"{found} of the layers' {expected} products run in FP8")

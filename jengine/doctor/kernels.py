@@ -16,6 +16,7 @@ _FP8 = [((96, 64), 200, 2**-7), ((6144, 2048), None)]
 # For each kernel: its widths, then the tokens and the tolerance where they are not those of its first use.
 _SIZES: dict[str, list] = {
     "hopper-attention": [*_ATTENTION, ((16, 16, 72), 4060), ((1, 1, 80), 201)],
+    "hopper-logsumexp": [((16, 2, 64), None)],
     "hopper-mlp": [((2048, 6144), None), ((64, 256), 256), ((576, 1536), 768), ((1024, 2816), 4352)],
     "hopper-norm": [((2048,), None), ((1536,), 96), ((5120,), 96)],
     "hopper-rotated-norm": [((width,), tokens) for width in ROTATED_WIDTHS for tokens in (None, 48)],

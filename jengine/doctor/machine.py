@@ -50,7 +50,7 @@ def lacks(device: Any, listed: dict[str, str]) -> dict[str, str]:
         needs = ["gpu", "hopper", "cudnn", "packed cudnn", "fp8", "te"] + ([] if unused else ["driver"])
         return found | dict.fromkeys(needs, "needs an NVIDIA GPU")
     bfloat16 = jnp.dtype(jnp.bfloat16)
-    if not hopper.serves(bfloat16, device):
+    if not (hopper.read_switch() and hopper.serves(bfloat16, device)):
         found["hopper"] = f"needs a Hopper card, JAX 0.11.2 or later, and {hopper.SWITCH} other than 0"
     for need, packing in (("cudnn", False), ("packed cudnn", True)):
         if obstacle := cudnn_obstacle(device, bfloat16, 128, packing):

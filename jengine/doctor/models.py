@@ -87,7 +87,7 @@ def random_datums(model: Model) -> list[Datum]:
     for length in _LENGTHS:
         ids, weights = rng.integers(_TEXT_IDS, size=length + 1), 2 * rng.random(length) * (np.arange(length) % 3 != 1)
         inputs: dict[str, Any] = {"input_ids": ids[:-1].copy()}
-        if model.architecture.media is not None and length > 60:
+        if model.architecture.vision.media is not None and length > 60:
             rows, columns = 2 * (length // 60), 14
             inputs["input_ids"][3 : 3 + rows * columns // 4] = _IMAGE
             inputs["pixel_values"] = rng.standard_normal((rows * columns, 96), np.float32)

@@ -27,6 +27,6 @@ def check(_: str) -> Figures:
             began = time.perf_counter()
             engine = Engine(model, optax.adamw(1e-5), mesh=make_mesh(devices=jax.local_devices()[:1]))
             figures[start] = time.perf_counter() - began
-    verdicts = engine._programs.verdicts
+    verdicts = engine.runtime.kernels.verdicts
     require(verdicts and not verdicts.failed, "a kernel differs from its twin")
     return figures

@@ -1,7 +1,6 @@
 """The engine: three pure verbs over a TrainState."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, get_args
 
@@ -11,43 +10,57 @@ import optax
 from jax.sharding import Mesh
 
 from jengine.batching.batch import Batch
-from jengine.batching.shapes import Planner
 from jengine.datum import Datum
 from jengine.engine import custom, first_use, lifecycle
 from jengine.engine.choices import log_choices
-from jengine.engine.lifecycle import MAX_PLANNED_CALLS, Ledger
-from jengine.engine.programs import Programs
+from jengine.engine.codec import StateCodec
+from jengine.engine.lifecycle import MAX_PLANNED_CALLS, AccumulationStatus
+from jengine.engine.programs import Programs, in_use
 from jengine.engine.results import ForwardBackwardResult, ForwardResult, OptimStepResult
-from jengine.engine.state import TrainState, check_usable
-from jengine.engine.weights import as_key, derived_tensors, fixed_view, host_tensor, initial_tensor
+from jengine.engine.runtime import Kernels, Runtime
+from jengine.engine.state import Snapshot, TrainState, same_tensors
 from jengine.errors import ConfigError, DatumError, LifecycleError, require_choice, require_positive
-from jengine.kernels.attention import choose_attention
+from jengine.kernels import hopper
 from jengine.losses import LossFn, cross_entropy
 from jengine.model import Model, Tensors
 from jengine.optim.chain import Chain
 from jengine.optim.hyperparameters import check_overrides
 from jengine.parallel.collator import Collator
-from jengine.parallel.context import ContextSplit, Strategy, token_multiple
+from jengine.parallel.context import Strategy
 from jengine.parallel.group import Group, place, to_host
 from jengine.parallel.layout import WeightLayout
-from jengine.parallel.mesh import batch_shards, check_mesh, make_mesh
+from jengine.parallel.mesh import check_mesh, make_mesh
 from jengine.planning.run import Run
 from jengine.planning.search import with_fitting_tokens
 from jengine.step import platform
-from jengine.step.head import Head
 from jengine.step.loss_call import as_pytree
-from jengine.step.stage import POLICIES, Recompute, Stage
+from jengine.step.stage import POLICIES, Recompute
 from jengine.step.step import Step
 
 
 class Engine:
-    """Configuration and compiled functions. It holds no training state, and every verb also works under jit.
+    """Settings and compiled programs. It holds no training state, and its three verbs also work under `jax.jit`.
 
-    `microbatch_tokens` bounds one micro-batch of one data shard; unset, it fits the memory and the longest Datum.
-    `pipeline_chunks` above 1 interleaves the pipeline, and `context_strategy` is how attention crosses context shards.
-    `learning_rate_scales` gives patterns of tensor names a factor on the optimizer's rate.
-    With `donate`, a verb reuses the memory of the state passed in, and only the returned state may be used again.
     On several processes, all make the same calls in the same order, each with its own Datums.
+
+    Args:
+        model: What `load_model` returned.
+        optimizer: Any Optax transformation. Without one, `optim_step` is refused.
+        mesh: From `make_mesh`. By default, FSDP over all devices.
+        max_grad_norm: Clip the gradient to this global norm; None does not clip.
+        skip_grad_norm: Skip a step whose norm, before clipping, is above this.
+        microbatch_tokens: The most tokens in a micro-batch of one data shard. By default, what fits the memory and
+            the longest Datum.
+        packing: Whether Datums share a micro-batch end to end. False pads them to one length.
+        donate: Whether a verb reuses the memory of the state passed in. Then only the returned state may be used.
+        recompute: What the backward pass computes again: "none", "selective" (all but matrix products and attention)
+            or "full".
+        pipeline_chunks: Virtual stages on each pipeline stage. Above 1, the schedule is interleaved.
+        context_strategy: How attention crosses context shards: "all_to_all", "all_gather" or "auto".
+        learning_rate_scales: For patterns of tensor names, a factor on the optimizer's rate.
+
+    Raises:
+        ConfigError: If a setting, or a combination of them, cannot work.
     """
 
     def __init__(
@@ -72,68 +85,63 @@ class Engine:
         _check_settings(model, optimizer, max_grad_norm, skip_grad_norm, microbatch_tokens, recompute)
         require_positive("pipeline_chunks", pipeline_chunks, integer=True)
         require_choice("context_strategy", context_strategy, get_args(Strategy))
-        budget = None if microbatch_tokens is None else int(microbatch_tokens)
-        architecture, sizes = model.architecture, platform.default_sizes(mesh)
+        architecture = model.architecture
         layout = WeightLayout(architecture, mesh, model.dtype, int(pipeline_chunks))
-        attention = choose_attention(
-            mesh.devices.flat[0], model.dtype, architecture.attention_width, packing=packing, kernels=model.kernels
-        )
-        stage = Stage(layout, architecture, recompute)
-        head = Head(layout, architecture.head, architecture.heads, sizes.head_chunks)
-        split = ContextSplit.choose(attention, architecture.attention_heads, mesh, context_strategy)
-        step = Step(model, layout, split, stage, head, group.alone)
-        limits = max_grad_norm, skip_grad_norm
-        chain = None if optimizer is None else Chain(optimizer, architecture, *limits, learning_rate_scales)
+        chain = None
+        if optimizer is not None:
+            chain = Chain(optimizer, architecture, max_grad_norm, skip_grad_norm, learning_rate_scales)
 
-        self._model, self._mesh, self._options = model, mesh, platform.compiler_options(mesh)
-        planner = Planner(
-            batch_shards(mesh),
-            packing,
-            budget,
-            sizes.microbatch_tokens * split.shards,
-            attention.slot_counts,
-            token_multiple(split.shards),
-            layout.stages,
-            architecture.media and architecture.media.in_type(model.dtype),
-        )
-        totals, verdicts = first_use.probe(step, planner, group)
-        self._programs = Programs(step, chain, totals, self._options, verdicts, donate)
-        if budget is None and (limit := platform.memory_limit(mesh)):
-            run = Run(model, mesh.shape, 1, 1, None, recompute, layout.chunks, split.strategy, sizes.microbatch_tokens)
+        use_hopper = hopper.read_switch()
+        with hopper.switched(use_hopper):
+            step = Step.build(model, layout, recompute, context_strategy, packing=packing, alone=group.alone)
+            planner = step.planner(packing, None if microbatch_tokens is None else int(microbatch_tokens))
+            totals, verdicts = first_use.probe(step, planner, group)
+
+        # jengine's own sampler and checkpoints work through these two. They are not part of the stable API.
+        self.runtime = Runtime(model, layout, group, platform.compiler_options(mesh), Kernels(use_hopper, verdicts))
+        self._programs = Programs(self.runtime, step, chain, totals, donate)
+        self.codec = StateCodec(self.runtime, self._programs)
+
+        if planner.budget is None and (limit := platform.memory_limit(mesh)):
+            own_tokens = planner.default_tokens // step.split.shards
+            run = Run(model, mesh.shape, 1, 1, None, recompute, layout.chunks, step.split.strategy, own_tokens)
             run = with_fitting_tokens(run, min(group.gather(lambda: limit)), moments=self._programs.moments)
-            planner = dataclasses.replace(planner, default_tokens=run.default_tokens * split.shards)
-        self._collator, self._group = Collator(mesh, group, planner, architecture.accepted), group
+            planner = dataclasses.replace(planner, default_tokens=run.default_tokens * step.split.shards)
+        self._collator = Collator(mesh, group, planner, architecture.accepted)
         self._throttle = platform.Throttle(mesh)
-        log_choices(model, layout, split, recompute, budget or planner.default_tokens, verdicts)
+        log_choices(self.runtime, step.split, recompute, planner.budget or planner.default_tokens)
 
     @property
     def model(self) -> Model:
-        return self._model
+        return self.runtime.model
 
     @property
     def mesh(self) -> Mesh:
-        return self._mesh
+        return self.runtime.layout.mesh
 
     @property
     def compiler_options(self) -> dict[str, Any]:
         """The XLA options of eager calls. Pass them to a `jax.jit` of your own."""
-        return dict(self._options)
+        return dict(self.runtime.options)
 
     def init(self, key: jax.Array | int | None = None) -> TrainState:
-        """The first state. `key` matters only for random weights, which a new adapter has too."""
-        layout = self._programs.layout
-        read = functools.partial(initial_tensor, self._model, layout, as_key(key))
-        params = {name: read(name) for name in layout.masters if not layout.tensors[name].derived}
-        fixed = fixed_view(layout, read)
-        params |= derived_tensors(self._model, layout, params, fixed, self._programs.verdicts)
-        opt_state, compute, window = self._programs.start(params)
-        compute |= fixed
-        # On the device, as a user's jit returns them, so that its second call compiles nothing.
-        step, ledger = place((np.int32(0), Ledger.empty()), self._programs.shardings.step)
-        return TrainState(step, params, opt_state, compute, window, ledger, self._programs.empty_auxiliary())
+        """Read the weights onto the mesh, and make the first state.
+
+        Args:
+            key: A JAX key or a seed for random weights, which a new adapter has too.
+        """
+        return self.codec.initial(key)
 
     def collate(self, datums: Sequence[Datum], like: Batch | None = None) -> Batch:
-        """Check, pack and place Datums. `like` reuses another batch's shapes, so that the two can be stacked."""
+        """Check Datums, pack them into micro-batches and place those on the mesh.
+
+        Args:
+            datums: This process's samples.
+            like: Another batch whose shapes to take, so that the two can be stacked.
+
+        Raises:
+            DatumError: If a Datum is malformed, or does not fit.
+        """
         return self._collator.place(self._collator.on_host(datums, like))
 
     def forward(
@@ -144,14 +152,29 @@ class Engine:
         *,
         outputs: bool = True,
         adapter: bool = True,
+        weights: Snapshot | None = None,
     ) -> ForwardResult:
-        """Score the data, and change nothing. `adapter=False` scores with LoRA's base alone."""
-        self._check(state)
+        """Score the data, and change nothing.
+
+        Args:
+            state: Gives the weights.
+            data: Datums, or under `jax.jit` the Batch that `collate` made of them.
+            loss_fn: `(output, inputs)` to a loss for each token, as in `jengine.losses`.
+            outputs: False drops the per-token outputs, so that the head skips tokens of weight 0.
+            adapter: False scores with LoRA's base alone.
+            weights: A `snapshot` to score with, in place of the state's own weights.
+        """
+        self.codec.check(state)
         switch: Any = adapter if isinstance(adapter, jax.core.Tracer) else np.bool_(bool(adapter))
-        if self._model.lora is None and switch is not np.True_:
+        if self.model.lora is None and switch is not np.True_:
             raise ConfigError("forward: adapter=False needs a model that was loaded with lora")
-        batch = self._batch(data)[0]
-        result = self._programs.forward(state.compute, batch, as_pytree(loss_fn), switch, outputs=bool(outputs))
+        compute = state.compute
+        if weights is not None:
+            if not isinstance(weights, Snapshot) or not same_tensors(weights.compute, self._programs.changing(compute)):
+                raise LifecycleError("forward: weights must be what this engine's snapshot(state) returned")
+            compute = compute | weights.compute
+        batch, _ = self._batch(data)
+        result = self._programs.forward(compute, batch, as_pytree(loss_fn), switch, outputs=bool(outputs))
         self._throttle.after(result.loss)
         return result
 
@@ -164,118 +187,167 @@ class Engine:
         outputs: bool = True,
         denominator: float | None = None,
     ) -> tuple[TrainState, ForwardBackwardResult]:
-        """Add the data's gradient to the open window. `outputs=False` lets the head skip tokens of weight 0.
+        """Add the gradient of Σ weight · loss over the data to the state's accumulator.
 
-        The window's gradient is divided by its weight sum, or by a `denominator` that all its calls name.
+        Args:
+            state: The state to add to.
+            data: Datums, or under `jax.jit` the Batch that `collate` made of them.
+            loss_fn: `(output, inputs)` to a loss for each token, as in `jengine.losses`.
+            outputs: False drops the per-token outputs, so that the head skips tokens of weight 0.
+            denominator: What `optim_step` divides the gradient by, in place of the sum of all the calls' weights.
+                Every call of the step must give the same.
+
+        Returns:
+            The new state, and this call's loss and outputs.
         """
-        self._check(state)
-        batch, mark = self._batch(data)
-        ledger = lifecycle.record_call(state.ledger, mark, lifecycle.as_denominator(denominator))
-        return self._add(
-            state, ledger, batch, as_pytree(loss_fn), {}, bool(outputs), own_divisor=denominator is not None
+        self.codec.check(state)
+        batch, fingerprint = self._batch(data)
+        status = lifecycle.record_call(state.status, fingerprint, lifecycle.as_denominator(denominator))
+        return self._accumulate(
+            state, status, batch, as_pytree(loss_fn), outputs=bool(outputs), own_divisor=denominator is not None
         )
 
     def forward_backward_custom(
         self, state: TrainState, datums: Sequence[Datum], fn: custom.CustomFn, *, read: LossFn = custom.logprobs
     ) -> tuple[TrainState, ForwardBackwardResult]:
-        """Add the gradient of `fn(datums, logprobs) -> (loss_sum, weight_sum)`, which sees this process's Datums.
+        """Add the gradient of a loss that looks across Datums, such as DPO. It cannot run under `jax.jit`.
 
-        `read(output, inputs)` gives other per-token values in place of the log-probabilities. It is eager only.
+        Args:
+            state: The state to add to.
+            datums: This process's samples.
+            fn: `(datums, logprobs)` to `(loss_sum, weight_sum)`, and optionally a dict of sums to report.
+            read: `(output, inputs)` to other per-token values, which `fn` gets in place of the log-probabilities.
+
+        Returns:
+            The new state, and this call's loss and outputs.
         """
-        self._check(state)
+        self.codec.check(state)
         if lifecycle.tracing():
             raise LifecycleError("forward_backward_custom cannot run under jit")
         custom.check_function(fn)
-        batch, reading = self.collate(datums), custom.Reading(as_pytree(read))
-        ledger = lifecycle.record_call(state.ledger, batch.fingerprint, lifecycle.CUSTOM_WEIGHT_SUM)
+        batch = self.collate(datums)
+        reading = custom.Reading(as_pytree(read))
+        status = lifecycle.record_call(state.status, batch.fingerprint, lifecycle.CUSTOM_WEIGHT_SUM)
         scored = self.forward(state, batch, reading)
-        sums, means, loaded = custom.differentiate(fn, datums, [x[reading.output] for x in scored.outputs], self._group)
-        state, result = self._add(state, ledger, self.collate(loaded), reading, sums, False, own_divisor=True)
-        return state, dataclasses.replace(result, statistics=means, _token_outputs=scored._token_outputs)
-
-    def _add(
-        self,
-        state: TrainState,
-        ledger: Ledger,
-        batch: Batch,
-        loss_fn: LossFn,
-        sums: Tensors,
-        outputs: bool,
-        *,
-        own_divisor: bool,
-    ) -> tuple[TrainState, ForwardBackwardResult]:
-        # The window's divisor and its weight sum are known only at its end, so what each divides is summed apart.
-        programs, auxiliary = self._programs, state.auxiliary
-        apart = own_divisor and programs.has_auxiliary
-        window, result = programs.forward_backward(
-            state.compute, state.window, batch, loss_fn, sums, outputs=outputs, auxiliary=not apart
-        )
-        if apart:
-            auxiliary = programs.auxiliary_backward(state.compute, auxiliary or programs.zero_gradients(), batch)
-        self._throttle.after(result.loss)
-        return dataclasses.replace(state, window=window, ledger=ledger, auxiliary=auxiliary), result
+        values = [output[reading.output] for output in scored.outputs]
+        sums, means, with_cotangents = custom.differentiate(fn, datums, values, self.runtime.group)
+        batch = self.collate(with_cotangents)
+        state, result = self._accumulate(state, status, batch, reading, outputs=False, own_divisor=True, sums=sums)
+        return state, dataclasses.replace(result, statistics=means, token_outputs=scored.token_outputs)
 
     def optim_step(self, state: TrainState, **hyperparameters: Any) -> tuple[TrainState, OptimStepResult]:
-        """Update the weights from the window and clear it. Keywords override injected hyperparameters, once."""
-        self._check(state)
-        expected = self._programs.abstract_state.opt_state
+        """Divide the accumulated gradient, clip it, update the weights, and clear the accumulator.
+
+        Args:
+            state: A state that at least one `forward_backward` has added to.
+            **hyperparameters: For this step only, values of what `optax.inject_hyperparams` exposes, such as
+                `learning_rate`.
+
+        Returns:
+            The new state, and the step's loss and gradient norm. A step that is `skipped` changes no weight.
+        """
+        self.codec.check(state)
+        programs = self._programs
+        expected = programs.abstract_state.opt_state
         if expected is None:
             raise LifecycleError("optim_step: this Engine was built without an optimizer")
         if jax.tree.structure(state.opt_state) != jax.tree.structure(expected):  # type: ignore[operator]
             raise LifecycleError("optim_step: this state belongs to an engine with another optimizer")
         overrides = check_overrides(expected, hyperparameters)
-        fault = lifecycle.step_fault(state.ledger)
-        replaced = state.step, state.params, state.opt_state, self._programs.changing(state.compute), state.window
-        (step, params, opt_state, compute, window), result = self._programs.optim_step(
+        fault = lifecycle.step_fault(state.status)
+        replaced = state.step, state.params, state.opt_state, programs.changing(state.compute), state.accumulator
+        (step, params, opt_state, compute, accumulator), result = programs.optim_step(
             *replaced, state.auxiliary, _denominator(state), fault, overrides
         )
-        compute, auxiliary = state.compute | compute, self._programs.empty_auxiliary()
-        return TrainState(step, params, opt_state, compute, window, self._empty_ledger(state), auxiliary), result
+        status = self._empty_status(state)
+        auxiliary = programs.cleared(state.auxiliary)
+        return TrainState(step, params, opt_state, state.compute | compute, accumulator, status, auxiliary), result
 
     def begin_accumulation(self, state: TrainState, windows: Sequence[Sequence[Datum]]) -> TrainState:
-        """Declare the Datums of each call of the next step. This only adds checks."""
-        self._check(state)
+        """Declare the calls of the next step, so that other calls are refused. It changes no result.
+
+        Args:
+            state: A state with nothing accumulated.
+            windows: The Datums of each `forward_backward`, in order.
+        """
+        self.codec.check(state)
         if not isinstance(windows, Sequence) or not 0 < len(windows) <= MAX_PLANNED_CALLS:
             found = len(windows) if isinstance(windows, Sequence) else type(windows).__name__
             raise LifecycleError(f"begin_accumulation: expected a list of 1 to {MAX_PLANNED_CALLS} calls, got {found}")
-        marks = []
+        fingerprints = []
         for number, datums in enumerate(windows):
             try:
-                marks.append(self._collator.fingerprint(datums))
+                fingerprints.append(self._collator.fingerprint(datums))
             except DatumError as error:
                 raise DatumError(f"begin_accumulation: call {number}: {error}") from None
-        return dataclasses.replace(state, ledger=lifecycle.record_plan(state.ledger, marks))
+        return dataclasses.replace(state, status=lifecycle.record_plan(state.status, fingerprints))
 
     def discard_gradients(self, state: TrainState) -> TrainState:
-        """Drop the open window, with its statistics and plan."""
-        self._check(state)
-        window, ledger = self._programs.clear(state.window), self._empty_ledger(state)
-        return dataclasses.replace(state, window=window, ledger=ledger, auxiliary=self._programs.empty_auxiliary())
+        """The state without what it has accumulated: gradients, statistics and any declared calls."""
+        self.codec.check(state)
+        status = self._empty_status(state)
+        accumulator = self._programs.clear(state.accumulator)
+        auxiliary = self._programs.cleared(state.auxiliary)
+        return dataclasses.replace(state, accumulator=accumulator, status=status, auxiliary=auxiliary)
+
+    def snapshot(self, state: TrainState) -> Snapshot:
+        """A copy of the state's weights on the mesh, for `forward(..., weights=)`. Later steps do not change it.
+
+        It is in the compute type. Under LoRA it leaves out the base, and so costs little more than the adapter.
+        """
+        self.codec.check(state)
+        return Snapshot(self._programs.copy(self._programs.changing(state.compute)))
 
     def weights(self, state: TrainState) -> dict[str, np.ndarray]:
-        """Float32 copies, under the checkpoint's tensor names."""
-        self._check(state)
-        layout = self._programs.layout
-        names = (name for name, spec in layout.tensors.items() if not spec.derived)
-        return self._as_stored(names, functools.partial(host_tensor, layout, state))
+        """Float32 copies of the state's weights on the host, under the checkpoint's tensor names."""
+        architecture = self.model.architecture
+        names = (name for name in architecture.tensors if name not in architecture.derived)
+        return self._as_stored(names, self.codec.reader(state))
 
     def gradients(self, state: TrainState) -> dict[str, np.ndarray]:
-        """The open window's gradient: normalised, unclipped, and of trainable tensors only."""
-        self._check(state)
-        tensors = self._programs.gradients(state.window, state.auxiliary, _denominator(state))
+        """The accumulated gradient of each trained tensor, named as in `weights`: divided, and not yet clipped."""
+        self.codec.check(state)
+        tensors = self.codec.gradients(state)
         # Emptied as it is read, so that a model's gradient is not held twice.
         return self._as_stored(list(tensors), lambda name: to_host(tensors.pop(name)))
 
+    def compile_step(self, batch: Batch, *, outputs: bool = True) -> jax.stages.Compiled:
+        """The program of an eager `forward_backward` with cross-entropy, to inspect. Not part of the stable API."""
+        return self._programs.compile_forward_backward(batch, outputs=outputs)
+
+    def _accumulate(
+        self,
+        state: TrainState,
+        status: AccumulationStatus,
+        batch: Batch,
+        loss_fn: LossFn,
+        *,
+        outputs: bool,
+        own_divisor: bool,
+        sums: Tensors | None = None,
+    ) -> tuple[TrainState, ForwardBackwardResult]:
+        programs = self._programs
+        # Auxiliary losses are divided by the weight sum, which is known only at the step. Where the loss has its own
+        # divisor, they therefore get a second pass and a second accumulator.
+        second_pass = own_divisor and programs.has_auxiliary
+        accumulator, result = programs.forward_backward(
+            state.compute, state.accumulator, batch, loss_fn, sums or {}, outputs=outputs, auxiliary=not second_pass
+        )
+        auxiliary = state.auxiliary
+        if second_pass:
+            auxiliary = auxiliary if in_use(auxiliary) else programs.zero_gradients()
+            auxiliary = programs.auxiliary_backward(state.compute, auxiliary, batch)
+        self._throttle.after(result.loss)
+        return dataclasses.replace(state, accumulator=accumulator, status=status, auxiliary=auxiliary), result
+
     def _as_stored(self, names: Iterable[str], read: Callable[[str], np.ndarray]) -> dict[str, np.ndarray]:
-        return {stored: x for name in names for stored, x in self._model.as_stored(name, read(name)).items()}
+        return {stored: x for name in names for stored, x in self.model.as_stored(name, read(name)).items()}
 
-    def _check(self, state: TrainState) -> None:
-        check_usable(state, self._programs.abstract_state)
-
-    def _empty_ledger(self, state: TrainState) -> Ledger:
+    def _empty_status(self, state: TrainState) -> AccumulationStatus:
         """On the device if a user's jit left the last one there, so that it need not compile again."""
-        placed = isinstance(state.ledger.calls, jax.Array) and not lifecycle.tracing()
-        return place(Ledger.empty(), self._programs.shardings.step) if placed else Ledger.empty()
+        empty = AccumulationStatus.empty()
+        on_device = isinstance(state.status.calls, jax.Array) and not lifecycle.tracing()
+        return place(empty, self._programs.shardings.step) if on_device else empty
 
     def _batch(self, data: Sequence[Datum] | Batch) -> tuple[Batch, Any]:
         """The batch on the mesh, and its fingerprint, from the host where possible."""
@@ -287,8 +359,8 @@ class Engine:
 
 
 def _denominator(state: TrainState) -> Any:
-    """On the host wherever the ledger lies, so that an eager call has one signature."""
-    return state.ledger.denominator if lifecycle.tracing() else np.float32(state.ledger.denominator)
+    """On the host wherever the status lies, so that an eager call has one signature."""
+    return state.status.denominator if lifecycle.tracing() else np.float32(state.status.denominator)
 
 
 def _check_settings(

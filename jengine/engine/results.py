@@ -20,24 +20,24 @@ class ForwardResult:
     weight_sum: jax.Array
     info: BatchInfo
     statistics: dict[str, jax.Array]  # The loss function's statistics of the whole call.
-    _token_outputs: TokenOutputs | None = dataclasses.field(repr=False)
+    token_outputs: TokenOutputs | None = dataclasses.field(repr=False)  # In the batch's layout. Read `outputs`.
 
     @functools.cached_property
     def outputs(self) -> list[dict[str, np.ndarray]]:
         """One dict for each of this process's Datums, in order and without padding. Empty with outputs=False."""
-        return [] if self._token_outputs is None else by_datum(self._token_outputs)
+        return [] if self.token_outputs is None else by_datum(self.token_outputs)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class ForwardBackwardResult(ForwardResult):
-    """As ForwardResult: it describes this call, not the window."""
+    """As ForwardResult: it describes this call, not all that were accumulated."""
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class OptimStepResult:
-    """The window that the step closed."""
+    """The calls whose gradient the step took, together."""
 
     loss: jax.Array
     weight_sum: jax.Array

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from jengine.engine.lifecycle import Ledger
+from jengine.engine.lifecycle import AccumulationStatus
 from jengine.errors import LifecycleError
 from jengine.model import Tensors
 from jengine.step.step import Totals
@@ -13,10 +13,10 @@ from jengine.step.step import Totals
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Window:
-    """The calls since the last optimizer step: the float32 gradient of Σ w·loss in the compute view, and the totals."""
+class GradAccumulator:
+    """Sums over the calls since the last optimizer step. Nothing here is divided yet."""
 
-    gradients: Tensors
+    gradients: Tensors  # Of Σ weight · loss: float32, in the compute view.
     totals: Totals
     maxima: Tensors = dataclasses.field(default_factory=dict)  # Of the observed tensors, in the compute view.
 
@@ -27,16 +27,30 @@ class TrainState:
     """A pytree of arrays. Read it through `engine.weights` and `engine.gradients`."""
 
     step: jax.Array  # Updates applied; a skipped step does not count.
-    params: Tensors  # Float32 masters in the logical view, of all but the fixed tensors.
+    params: Tensors  # Float32 masters in the logical view, of all but LoRA's base.
     opt_state: Any
     compute: Tensors  # The copy of the weights that the step reads.
-    window: Window
-    ledger: Ledger
-    # The auxiliary losses' gradient, where the window has another denominator. A large model makes it on demand.
+    accumulator: GradAccumulator
+    status: AccumulationStatus
+    # The auxiliary losses' gradient, while the loss has another divisor than theirs. See `programs.RESERVED_WEIGHTS`.
     auxiliary: Tensors = dataclasses.field(default_factory=dict)
 
     def __repr__(self) -> str:
         return f"TrainState({len(self.params)} tensors)"
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Snapshot:
+    """What `engine.snapshot` gives: a copy of the weights that training can change, in the compute view."""
+
+    compute: Tensors = dataclasses.field(repr=False)
+
+
+def same_tensors(found: Tensors, expected: Tensors) -> bool:
+    return found.keys() == expected.keys() and all(
+        (found[name].shape, found[name].dtype) == (x.shape, x.dtype) for name, x in expected.items()
+    )
 
 
 def check_usable(state: Any, like: TrainState) -> None:
@@ -45,14 +59,11 @@ def check_usable(state: Any, like: TrainState) -> None:
         raise LifecycleError(
             f"expected a TrainState, got {type(state).__name__}; forward_backward and optim_step return (state, result)"
         )
-    for found, expected in ((state.params, like.params), (state.compute, like.compute)):
-        if found.keys() != expected.keys() or any(
-            (found[name].shape, found[name].dtype) != (x.shape, x.dtype) for name, x in expected.items()
-        ):
-            raise LifecycleError("this state belongs to an engine with another model, compute type or pipeline")
-    if state.window.gradients.keys() != like.window.gradients.keys():
+    if not (same_tensors(state.params, like.params) and same_tensors(state.compute, like.compute)):
+        raise LifecycleError("this state belongs to an engine with another model, compute type or pipeline")
+    if state.accumulator.gradients.keys() != like.accumulator.gradients.keys():
         raise LifecycleError("this state belongs to an engine that trains other tensors")
-    for leaf in (state.step, state.window.totals.weight_sum):
+    for leaf in (state.step, state.accumulator.totals.weight_sum):
         if isinstance(leaf, jax.core.Tracer) or not isinstance(leaf, jax.Array):
             continue
         if leaf.is_deleted():

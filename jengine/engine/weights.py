@@ -1,4 +1,4 @@
-"""Fill the master weights and a frozen base, a shard at a time, and read them back."""
+"""Fill the master weights and a frozen base, a shard at a time."""
 
 import functools
 import numbers
@@ -11,11 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
-from jengine.engine.state import TrainState
 from jengine.errors import ConfigError
-from jengine.kernels.gate import Verdicts, judged_by
-from jengine.model import Model, Tensors, TensorSpec
-from jengine.parallel.group import place, to_host
+from jengine.model import Model, Role, Tensors, TensorSpec
 from jengine.parallel.layout import WeightLayout, stack_rows
 
 
@@ -33,36 +30,14 @@ def initial_tensor(model: Model, layout: WeightLayout, key: jax.Array, name: str
     return _sampler(spec, sharding)(key, jnp.uint32(zlib.crc32(name.encode())))
 
 
-def fixed_view(layout: WeightLayout, read: Callable[[str], jax.Array]) -> Tensors:
+def base_view(layout: WeightLayout, read: Callable[[str], jax.Array]) -> Tensors:
     """The part of the compute view that has no masters. One tensor at a time is held in float32."""
     view = {}
     for key, at in layout.placements.items():
-        if at.spec.fixed:
+        if at.spec.role is Role.BASE:
             stack = _placer(NamedSharding(layout.mesh, at.partition), layout.dtype, at.staged)
             view[key] = stack([None if name is None else read(name) for name in at.members]).block_until_ready()
     return view
-
-
-def derived_tensors(
-    model: Model, layout: WeightLayout, params: Tensors, fixed: Tensors, verdicts: Verdicts | None
-) -> Tensors:
-    """Their first values, from the other masters and the fixed view. Every process takes part."""
-    read = functools.partial(_tensor, layout, params, fixed)
-    with judged_by(verdicts):
-        values = model.architecture.derive(layout.mesh, layout.dtype, read)
-    return {name: place(x, layout.logical_sharding(x.shape)) for name, x in values.items()}
-
-
-def host_tensor(layout: WeightLayout, state: TrainState, name: str) -> np.ndarray:
-    """A float32 copy of one weight. Every process takes part."""
-    return to_host(_tensor(layout, state.params, state.compute, name)).astype(np.float32, copy=False)
-
-
-def _tensor(layout: WeightLayout, params: Tensors, compute: Tensors, name: str) -> jax.Array:
-    if name in params:
-        return params[name]
-    key, row = layout.homes[name]
-    return compute[key] if row is None else compute[key][row]
 
 
 def as_key(key: Any) -> jax.Array:

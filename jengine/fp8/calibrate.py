@@ -15,12 +15,14 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 from jengine.batching.batch import Tokens
-from jengine.fp8.layer import HISTORY_STEPS, attach
+from jengine.fp8.layer import HISTORY_STEPS, Scaling
 from jengine.fp8.scales import Names, scales_for
 from jengine.kernels.attention import BLOCKWISE_CPU
 from jengine.kernels.fp8 import largest
 from jengine.kernels.matmul import linear
 from jengine.model import Architecture, Blueprint, Context, Part, Tensors
+from jengine.model.activations import Activations, run_embedding, run_layer
+from jengine.model.linear import attach
 from jengine.parallel.context import ContextSplit
 from jengine.parallel.expert import ExpertSplit
 from jengine.step.platform import compiler_options
@@ -38,8 +40,13 @@ def first_state(
 ) -> dict[str, np.ndarray]:
     """`plain` is the architecture without FP8, `layers` are by number, and `start_token` is the config's."""
     delayed = any(names.history for names in layers.values())
-    inputs = _input_maxima(plain, layers, _tokens(plain.vocab_size, start_token), mesh, dtype, read) if delayed else {}
-    state = {}
+    tokens = _tokens(plain.sizes.vocab_size, start_token)
+    state = dict(plain.upkeep.derive(mesh, dtype, read))
+
+    def read_any(name: str) -> Any:
+        return state[name] if name in state else read(name)
+
+    inputs = _input_maxima(plain, layers, tokens, mesh, dtype, read_any) if delayed else {}
     for number, names in layers.items():
         weights = np.array([jax.jit(largest)(read(name)) for name in names.weights.values()])
         columns = np.broadcast_arrays(_UNSEEN * inputs.get(number, 1.0), weights, _FIRST_GRADIENT)
@@ -62,16 +69,18 @@ def _tokens(vocab_size: int, start_token: Any) -> Tokens:
 def _input_maxima(
     plain: Architecture, layers: Mapping[int, Names], tokens: Tokens, mesh: Mesh, dtype: jnp.dtype, read: Read
 ) -> dict[int, np.ndarray]:
-    def run(part: Part, paths: tuple[str, ...], *hidden: jax.Array) -> Any:
+    def run(part: Part, paths: tuple[str, ...], activations: Activations | None) -> Any:
         weights = {path: read(name) for path, name in part.names.items()}
-        return compiled(part.blueprint, paths, plain.positional, mesh, dtype, weights, tokens, hidden)
+        return compiled(part.blueprint, paths, plain.positional, mesh, dtype, weights, tokens, activations)
 
     # A layer at a time, so that equal layers compile once, and a device gathers only one.
     compiled = jax.jit(_run_part, static_argnums=range(5), compiler_options=compiler_options(mesh))
-    hidden, maxima = run(plain.embed, ())[0], {}
+    activations, _ = run(plain.embed, (), None)
+    maxima = {}
     for number, layer in enumerate(plain.layers):
-        output, seen = run(layer, tuple(layers[number].weights) if number in layers else (), hidden)
-        hidden, maxima[number] = jax.block_until_ready(output.hidden), np.array(seen)
+        paths = tuple(layers[number].weights) if number in layers else ()
+        activations, seen = jax.block_until_ready(run(layer, paths, activations))
+        maxima[number] = np.array(seen)
     return maxima
 
 
@@ -83,27 +92,29 @@ def _run_part(
     dtype: jnp.dtype,
     weights: Tensors,
     tokens: Tokens,
-    hidden: tuple[jax.Array, ...],
+    activations: Activations | None,
 ) -> Any:
     """Every device does the same work, but for its own experts."""
 
-    def on_device(weights: Tensors, tokens: Tokens, hidden: tuple[jax.Array, ...]) -> Any:
-        splits = ContextSplit(BLOCKWISE_CPU, 1, "all_to_all"), ExpertSplit(mesh.shape["expert"])
+    def on_device(weights: Tensors, tokens: Tokens, activations: Activations | None) -> Any:
+        mixers = ContextSplit(BLOCKWISE_CPU, 1, "all_to_all"), ExpertSplit(mesh.shape["expert"])
+        context = Context(tokens, positional(tokens), dtype, *mixers)
         module = blueprint.bind({path: x.astype(jnp.float32) for path, x in weights.items()})
-        observers = [_Observer() for _ in paths]
-        for path, observer in zip(paths, observers, strict=True):
-            attach(module, path, observer)
-        output = module(*hidden, Context(tokens, positional(tokens), dtype, *splits))
-        return output, [observer.maximum for observer in observers]
+        if activations is None:
+            return run_embedding(module, None, context), []
+        observers = {path: _Observer() for path in paths}
+        attach(module, "scaling", {**observers})
+        # The layer's number only picks layer inputs and image features, which these tokens lack.
+        return run_layer(module, activations, context, 0)[0], [observer.maximum for observer in observers.values()]
 
     specs = {path: P("expert") if spec.by_expert else P() for path, spec in blueprint.tensors}
     held = {path: weights[path].astype(spec.held_type(dtype)) for path, spec in blueprint.tensors}
     run = jax.shard_map(on_device, mesh=mesh, in_specs=(specs, P(), P()), out_specs=P(), check_vma=False)
-    return run(held, tokens, hidden)
+    return run(held, tokens, activations)
 
 
 @dataclasses.dataclass
-class _Observer:
+class _Observer(Scaling):
     """A Scaling that rounds nothing."""
 
     maximum: Any = 1.0

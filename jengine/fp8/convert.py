@@ -1,6 +1,5 @@
 """Turn an architecture's linears to FP8."""
 
-import dataclasses
 import functools
 import logging
 from collections.abc import Iterable
@@ -12,7 +11,7 @@ from jengine.fp8.layer import ScaledLayer
 from jengine.fp8.scales import Names, advance_scales, cast_weight
 from jengine.kernels import fp8
 from jengine.kernels.fp8 import Recipe
-from jengine.model import Architecture, Blueprint, Part, TensorSpec
+from jengine.model import Architecture, Blueprint, Part, Role, TensorSpec
 
 logger = logging.getLogger(__name__)
 RECIPES = ("delayed", "current")
@@ -21,11 +20,14 @@ _SPLIT = "fp8=current: each micro-batch and shard has scales of its own, so resu
 
 def with_fp8(plain: Architecture, recipe: Recipe, start_token: Any) -> Architecture:
     """It comes after anything that freezes or adapts tensors."""
+    outside = {name for part in (*plain.vision.encoder, plain.embed, plain.head) for name in part.names.values()}
+    eligible = {name for name, spec in plain.tensors.items() if _eligible(spec)} - outside
     convert = functools.cache(functools.partial(_convert, recipe))
-    layers, scaled = list(plain.layers), {}
+    layers = list(plain.layers)
+    scaled = {}
     for number, part in enumerate(plain.layers):
-        if paths := tuple(path for path, spec in part.blueprint.tensors if _eligible(spec)):
-            own = {path: f"fp8.{number}.{path}" for path in ("scales", "history")[: 1 + recipe.delayed]}
+        if paths := tuple(path for path, _ in part.blueprint.tensors if part.names[path] in eligible):
+            own = {path: f"fp8.{number}.{path}" for path in (("scales", "history") if recipe.delayed else ("scales",))}
             inner = {f"layer.{path}": name for path, name in part.names.items()}
             layers[number] = Part(convert(part.blueprint, paths), inner | own)
             scaled[number] = Names(own["scales"], own.get("history"), {path: part.names[path] for path in paths})
@@ -35,28 +37,28 @@ def with_fp8(plain: Architecture, recipe: Recipe, start_token: Any) -> Architect
         name: functools.partial(cast_weight, names.scales, row, name)
         for names in scaled.values()
         for row, name in enumerate(names.weights.values())
-        if not plain.tensors[name].fixed
+        if plain.tensors[name].role is not Role.BASE
     }
-    return dataclasses.replace(
-        plain,
+    return plain.replace(
         layers=layers,
-        links={**plain.links, "fp8": advance_scales(list(scaled.values()))},
-        casts=casts,
+        unrounded=plain,
+        links={**plain.upkeep.links, "fp8": advance_scales(list(scaled.values()))},
+        casts={**plain.upkeep.casts, **casts},
         derive=functools.partial(first_state, plain, scaled, start_token),
-        warnings=[*plain.warnings, *[_SPLIT] * (not recipe.delayed)],
-        logs=[*plain.logs, functools.partial(_log_choices, plain, recipe)],
+        warnings=plain.reporting.warnings if recipe.delayed else [*plain.reporting.warnings, _SPLIT],
+        logs=[*plain.reporting.logs, functools.partial(_log_choices, plain, recipe)],
     )
 
 
 def _eligible(spec: TensorSpec) -> bool:
-    return spec.scalable and all(side % fp8.MULTIPLE == 0 for side in spec.shape)
+    return "scaling" in spec.accepts and spec.dtype is None and all(side % fp8.MULTIPLE == 0 for side in spec.shape)
 
 
 def _convert(recipe: Recipe, blueprint: Blueprint, paths: tuple[str, ...]) -> Blueprint:
     specs = dict(blueprint.tensors)
-    fixed = frozenset(path for path in paths if specs[path].fixed)
-    specs |= {path: specs[path]._replace(narrow=fp8.E4M3) for path in paths if path not in fixed}
-    grown = Blueprint.of(ScaledLayer(blueprint.unbound(), recipe, paths, fixed))
+    base = frozenset(path for path in paths if specs[path].role is Role.BASE)
+    specs |= {path: specs[path]._replace(dtype=fp8.E4M3) for path in paths if path not in base}
+    grown = Blueprint.of(ScaledLayer(blueprint.unbound(), recipe, paths, base))
     return grown.with_specs({f"layer.{path}": spec for path, spec in specs.items()})
 
 
@@ -67,9 +69,11 @@ def _log_choices(plain: Architecture, recipe: Recipe, device: Any, *_: Any) -> N
     tensors = [item for layer in plain.layers for item in layer.blueprint.tensors if len(item[1].shape) > 1]
     narrow = listed(path for path, spec in tensors if _eligible(spec))
     wide = listed(path for path, spec in tensors if not _eligible(spec) and "_adapter." not in path)
-    wide += (
-        ["the adapters"] * bool(plain.adapters) + ["the encoder"] * bool(plain.encoder) + ["the embedding", "the head"]
-    )
+    if plain.tuning.adapters:
+        wide.append("the adapters")
+    if plain.vision.encoder:
+        wide.append("the encoder")
+    wide += ["the embedding", "the head"]
     scaling = "delayed" if recipe.delayed else "current"
     logger.info("in FP8, with %s scaling: %s. Not in FP8: %s", scaling, ", ".join(narrow), ", ".join(wide))
     if not fp8.has_hardware(device):

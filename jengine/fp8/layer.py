@@ -1,8 +1,8 @@
 """A layer whose linears run in FP8."""
 
+import abc
 import dataclasses
-import functools
-from typing import Any, Protocol
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,59 +11,64 @@ from jax import lax
 
 from jengine.kernels import fp8
 from jengine.kernels.fp8 import INPUT, Recipe
+from jengine.kernels.matmul import Multiply
 from jengine.model import Context, LayerOutput, derived
+from jengine.model.linear import LinearOp, attach, op_of
 
 HISTORY_STEPS = 16
 
 
-class Scaling(Protocol):
-    """How one linear multiplies. Linears that read the same input may share what the first one's `round` gives."""
+class Scaling(abc.ABC):
+    """A LinearOp that rounds its input first. Linears that read the same input share the first one's rounding."""
 
+    @abc.abstractmethod
     def round(self, x: jax.Array) -> Any: ...
 
+    @abc.abstractmethod
     def linear(self, rounded: Any, x: jax.Array, weight: jax.Array) -> jax.Array: ...
+
+    def multiply(self, inner: Multiply, shared: dict[str, Any], x: jax.Array, weight: jax.Array) -> jax.Array:
+        if "rounded" not in shared:
+            shared["rounded"] = self.round(x)
+        return self.linear(shared["rounded"], x, weight)
 
 
 def scaling_of(module: nnx.Module, tensor: str) -> Scaling | None:
-    """A module must ask this for each tensor that it declares `scalable`, and multiply by that tensor once."""
-    return getattr(module, f"{tensor}_scaling", None)
-
-
-def attach(layer: nnx.Module, path: str, scaling: Scaling) -> None:
-    """For one run of a layer that was just bound. It goes round Flax, as it is no part of the layer's state."""
-    owner, _, tensor = path.rpartition(".")
-    owners = {".".join(map(str, at)): node for at, node in nnx.iter_graph(layer)}
-    vars(owners[owner])[f"{tensor}_scaling"] = scaling
+    """For a module that does not multiply by a `scalable` tensor through `apply_linear`. It must multiply once."""
+    return op_of(module, tensor, "scaling")
 
 
 class ScaledLayer(nnx.Module):
-    def __init__(self, layer: nnx.Module, recipe: Recipe, paths: tuple[str, ...], fixed: frozenset[str]) -> None:
+    def __init__(self, layer: nnx.Module, recipe: Recipe, paths: tuple[str, ...], base: frozenset[str]) -> None:
         """`paths` are the weights that run in FP8, each with a row of scales.
 
-        The `fixed` ones are cast here, because they have no master, and an export must not find them rounded.
+        Those of LoRA's `base` are cast here, because they have no master, and an export must not find them rounded.
         """
-        self.layer, self.recipe, self.paths, self.fixed = layer, recipe, paths, fixed
+        self.layer, self.recipe, self.paths, self.base = layer, recipe, paths, base
         self.scales = derived(len(paths), 3, observed=recipe.delayed)
         self.history = derived(len(paths), 3, HISTORY_STEPS) if recipe.delayed else None
 
     def __call__(self, x: jax.Array, context: Context) -> LayerOutput:
-        scaling = functools.partial(_Scaling, self.recipe, context.tokens.datum >= 0)
-        for path, scales in zip(self.paths, self.scales[...], strict=True):
-            attach(self.layer, path, scaling(scales, path in self.fixed))
+        real = context.tokens.datum >= 0
+        scalings: dict[str, LinearOp] = {
+            path: _Fp8(self.recipe, real, scales, already_cast=path not in self.base)
+            for path, scales in zip(self.paths, self.scales[...], strict=True)
+        }
+        attach(self.layer, "scaling", scalings)
         return self.layer(x, context)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Scaling:
+class _Fp8(Scaling):
     recipe: Recipe
-    real: jax.Array
+    real: jax.Array  # Which tokens are not padding.
     scales: jax.Array
-    fixed: bool
+    already_cast: bool  # Whether the compute copy of the weight is in FP8.
 
     def round(self, x: jax.Array) -> fp8.Rounded:
         x, scales = lax.stop_gradient((x, self.scales))
-        maximum = fp8.largest(jnp.where(self.real[:, None], x, 0))
-        return fp8.Rounded.of(x, maximum, scales[INPUT] if self.recipe.delayed else None, fp8.E4M3)
+        amax = fp8.largest(jnp.where(self.real[:, None], x, 0))
+        return fp8.Rounded.of(x, amax, scales[INPUT] if self.recipe.delayed else None, fp8.E4M3)
 
     def linear(self, rounded: fp8.Rounded, x: jax.Array, weight: jax.Array) -> jax.Array:
-        return fp8.linear(self.recipe, not self.fixed, x, rounded, weight, self.scales)
+        return fp8.linear(self.recipe, self.already_cast, x, rounded, weight, self.scales)

@@ -5,25 +5,26 @@ Each holds a copy of the state in host memory, and all processes must finish the
 
 import concurrent.futures.thread
 import logging
-import os
 import threading
 from collections.abc import Callable
 
 logger = logging.getLogger(__name__)
 Saving = concurrent.futures.Future[None]
-_latest: list[Saving] = []
+_THREAD = "jengine-save"
 
 
 def start(finish: Callable[[], None]) -> Saving:
     """Call `wait` first."""
-    thread = concurrent.futures.ThreadPoolExecutor(1, "jengine-save")
-    _latest[:] = [thread.submit(finish)]
-    thread.shutdown(wait=False)
-    return _latest[0]
+    pool = concurrent.futures.ThreadPoolExecutor(1, _THREAD)
+    saving = pool.submit(finish)
+    pool.shutdown(wait=False)
+    return saving
 
 
 def wait() -> None:
-    concurrent.futures.wait(_latest)
+    for thread in threading.enumerate():
+        if thread.name.startswith(_THREAD) and thread is not threading.current_thread():
+            thread.join()
 
 
 def log_failure(saving: Saving) -> None:
@@ -31,6 +32,5 @@ def log_failure(saving: Saving) -> None:
         logger.error("a save failed: %s", error)
 
 
-os.register_at_fork(after_in_child=_latest.clear)
 # Orbax needs thread pools, which close before `atexit` runs. These hooks run earlier, the last one first.
 getattr(threading, "_register_atexit", lambda _: None)(wait)

@@ -5,7 +5,6 @@ good state survives a failure at any moment.
 """
 
 import contextlib
-import functools
 import os
 import shutil
 import uuid
@@ -14,29 +13,32 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 
 from jengine.engine.engine import Engine
-from jengine.engine.lifecycle import Ledger
-from jengine.engine.state import TrainState, Window
-from jengine.engine.weights import as_key, derived_tensors, fixed_view, initial_tensor
+from jengine.engine.state import TrainState
 from jengine.errors import CheckpointError
 from jengine.io import arrays, background, saved_model
 from jengine.io.background import Saving
 from jengine.io.folders import remove_partial, staging, sync, write_once, writing
 from jengine.io.manifest import ARRAYS, MANIFEST, Checkpoint, describe_files, write_manifest
 from jengine.io.user_state import decode, encode
-from jengine.model import Tensors
-from jengine.parallel.group import Group, place
+from jengine.parallel.group import Group
 
 
 def save_checkpoint(
     folder: str | os.PathLike[str], engine: Engine, state: TrainState, *, user_state: Any = None, wait: bool = True
 ) -> Saving:
-    """Save the weights, the optimizer's state, the step and an open window. Replaces a checkpoint in `folder`.
+    """Save the weights, the optimizer's state, the step and any accumulated gradients. Every process must call it.
 
-    `user_state` is small state of your own, for `load_user_state`. With `wait=False` the files are written while
-    training goes on; the returned future's `result()` waits for them, and raises if the save failed.
+    Args:
+        folder: Where to write. A checkpoint there is replaced once the new one is whole.
+        engine: The engine that made `state`.
+        state: What to save.
+        user_state: Small state of your own, for `load_user_state`.
+        wait: False returns once the state is in host memory, and writes the files while training goes on.
+
+    Returns:
+        A future. Its `result()` waits for the files, and raises if the save failed.
     """
     saving = start_save(Path(os.path.expanduser(folder)).resolve(), engine, state, user_state)
     if wait:
@@ -57,11 +59,11 @@ def start_save(
     then: Callable[[], None] = lambda: None,
 ) -> Saving:
     """`run` is the training loop's record. `then` runs on the first process, once the save is committed."""
-    engine._check(state)
+    engine.codec.check(state)
     group = _whole_job(engine).on_lane("save")
     background.wait()
     notes = group.together(lambda: {"user_state": encode(user_state), "run": run} | saved_model.notes(engine.model))
-    items = {item: flat for item, tree in _items(engine, state).items() if (flat := arrays.flatten(tree))}
+    items = {item: flat for item, tree in engine.codec.to_items(state).items() if (flat := arrays.flatten(tree))}
     notes["contents"] = {item: arrays.describe(flat) for item, flat in items.items()}
     notes["arrays"] = name = group.on_first(lambda: f"arrays-{uuid.uuid4().hex}")
     with contextlib.ExitStack() as stack:
@@ -87,27 +89,6 @@ def start_save(
     return background.start(finish)
 
 
-def _items(engine: Engine, state: TrainState) -> dict[str, Any]:
-    items: dict[str, Any] = {"step": state.step, "optimizer": state.opt_state, **_masters(engine, state)}
-    programs, layout = engine._programs, engine._programs.layout
-    if engine.model.source is None:  # A frozen base that cannot be read again.
-        base = layout.to_logical({key: x for key, x in state.compute.items() if layout.placements[key].spec.fixed})
-        items["base"] = {name: x.astype("float32") for name, x in base.items()}
-    if state.ledger.calls or state.ledger.planned:
-        gradients = programs.gradient_sums(state.window.gradients)
-        ledger = place(state.ledger, programs.shardings.ledger)
-        items["window"] = {"gradients": gradients, "totals": state.window.totals, "ledger": ledger}
-        items["auxiliary"] = state.auxiliary and programs.gradient_sums(state.auxiliary)
-        items["maxima"] = state.window.maxima and programs.maxima(state.window.maxima)
-    return items
-
-
-def _masters(engine: Engine, state: TrainState) -> dict[str, Tensors]:
-    derived = engine.model.architecture.derived
-    weights = {name: x for name, x in state.params.items() if name not in derived}
-    return {"weights": weights, "derived": {name: state.params[name] for name in derived}}
-
-
 def _commit(scratch: Path, folder: Path, manifest: dict[str, Any]) -> None:
     name = manifest["arrays"]
     for file, found in manifest["files"].items():
@@ -125,15 +106,24 @@ def _commit(scratch: Path, folder: Path, manifest: dict[str, Any]) -> None:
 
 def _whole_job(engine: Engine) -> Group:
     """Orbax gives each process of the job a share of the work."""
-    if len(engine._group.members) != jax.process_count():
+    if len(engine.runtime.group.members) != jax.process_count():
         raise CheckpointError("a checkpoint needs a mesh with devices of every process; export_model does not")
-    return engine._group
+    return engine.runtime.group
 
 
 def load_checkpoint(folder: str | os.PathLike[str], engine: Engine, *, weights_only: bool = False) -> TrainState:
-    """The saved state, on this engine's mesh. An engine without an optimizer leaves the optimizer's state unread.
+    """Read a checkpoint, whatever mesh saved it. Every process must call it.
 
-    `weights_only` starts afresh from the saved weights: at step 0, with a new optimizer state and no window.
+    Args:
+        folder: A checkpoint, or a run's folder for its latest.
+        engine: Gives the mesh. One without an optimizer leaves the optimizer's state unread.
+        weights_only: Start afresh from the saved weights: at step 0, with a new optimizer state and no gradients.
+
+    Returns:
+        The state, on the engine's mesh.
+
+    Raises:
+        CheckpointError: If the checkpoint is missing or damaged, or does not fit the engine.
     """
     group = _whole_job(engine)
     background.wait()
@@ -151,44 +141,25 @@ def load_user_state(folder: str | os.PathLike[str]) -> Any:
 
 def restore(checkpoint: Checkpoint, engine: Engine, *, weights_only: bool = False) -> TrainState:
     """From a checkpoint that has been verified."""
-    programs, layout = engine._programs, engine._programs.layout
     wanted = _wanted(checkpoint, engine, weights_only)
-    items = engine._group.together(lambda: {item: _read(checkpoint, item, tree) for item, tree in wanted.items()})
-    reread = functools.partial(initial_tensor, engine.model, layout, as_key(None))
-    fixed, saved = fixed_view(layout, items["base"].pop if "base" in items else reread), items.get("window")
-    weights, verdicts = items["weights"], engine._programs.verdicts
-    params = weights | (items.get("derived") or derived_tensors(engine.model, layout, weights, fixed, verdicts))
-    if weights_only:
-        items["optimizer"], compute, window = programs.start(params)
-        items["step"] = place(np.int32(0), programs.shardings.step)
-    else:
-        opened = saved and Window(saved["gradients"], saved["totals"], items["maxima"] or {})
-        compute, window = programs.resume(params, opened)
-    ledger = saved["ledger"] if saved else place(Ledger.empty(), programs.shardings.ledger)
-    auxiliary = programs.to_window(items["auxiliary"]) if items.get("auxiliary") else programs.empty_auxiliary()
-    return TrainState(items["step"], params, items["optimizer"], compute | fixed, window, ledger, auxiliary)
+    items = engine.runtime.group.together(lambda: {item: _read(checkpoint, item, x) for item, x in wanted.items()})
+    return engine.codec.from_items(items)
 
 
 def _wanted(checkpoint: Checkpoint, engine: Engine, weights_only: bool) -> dict[str, Any]:
     """The shapes and shardings of what to read. A checkpoint that does not have them is refused."""
-    like, layout = engine._programs.abstract_state, engine._programs.layout
-    wanted: dict[str, Any] = _masters(engine, like)
+    wanted = engine.codec.abstract_items()
+    unread = set()
     # FP8 may come, go or change its recipe. Its scales then start afresh.
     if weights_only or checkpoint.contents.get("derived") != arrays.describe(wanted["derived"]):
-        del wanted["derived"]
-    if not weights_only:
-        wanted |= {"step": like.step, "optimizer": like.opt_state}
-    if "window" in checkpoint.contents and not weights_only:
-        trainable = {name: like.params[name] for name in layout.trainable}
-        wanted["window"] = {"gradients": trainable, "totals": like.window.totals, "ledger": like.ledger}
-        wanted["auxiliary"] = trainable if "auxiliary" in checkpoint.contents else {}
-        wanted["maxima"] = {name: like.params[name] for name in layout.observed} if "derived" in wanted else None
-    if engine.model.source is None:
-        wanted["base"] = {
-            name: jax.ShapeDtypeStruct(spec.shape, "float32", sharding=layout.logical_sharding(spec.shape))
-            for name, spec in layout.tensors.items()
-            if spec.fixed
-        }
+        unread |= {"derived", "maxima"}
+    if weights_only:
+        unread |= {"step", "optimizer"}
+    if weights_only or "window" not in checkpoint.contents:
+        unread |= {"window", "auxiliary", "maxima"}
+    if "auxiliary" not in checkpoint.contents:
+        unread.add("auxiliary")
+    wanted = {item: tree for item, tree in wanted.items() if item not in unread}
     if bool(checkpoint.manifest["lora"]) != (engine.model.lora is not None):
         raise CheckpointError(
             f"{checkpoint.folder} does not fit this engine, as only one of them has LoRA; "

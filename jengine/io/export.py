@@ -14,7 +14,6 @@ import numpy as np
 
 from jengine.engine.engine import Engine
 from jengine.engine.state import TrainState
-from jengine.engine.weights import host_tensor
 from jengine.errors import CheckpointError, ConfigError
 from jengine.io import peft, saved_model
 from jengine.io.folders import staging, sync, write_json, write_once
@@ -25,7 +24,7 @@ from jengine.io.manifest import Checkpoint
 from jengine.io.tensors import append_tensors, start_tensors, write_tensors
 from jengine.io.tokenizer import has_tokenizer, load_tokenizer
 from jengine.model import Model
-from jengine.model.spellings import piece_shape
+from jengine.model.checkpoint_map import piece_shape
 from jengine.parallel.group import Group
 
 logger = logging.getLogger(__name__)
@@ -42,21 +41,34 @@ def export_model(
 ) -> None:
     """Write the weights, config, tokenizer, processor, chat template and stop tokens, for transformers and vLLM.
 
-    `dtype` defaults to the compute type. `tokenizer` replaces the model's own, as when you gave it a chat template.
-    An adapter is merged into the weights.
+    An adapter is merged into the weights. Every process must call it.
+
+    Args:
+        folder: Where to write. An earlier export there is replaced.
+        engine: The engine that made `state`.
+        state: The weights to write.
+        dtype: "float32", "bfloat16" or "float16". By default, the compute type.
+        tokenizer: Replaces the model's own, as when you gave it a chat template.
     """
-    engine._check(state)
-    model, read = engine.model, functools.partial(host_tensor, engine._programs.layout, state)
-    _write_model(_resolved(folder), engine._group, model, read, model.architecture.head_tensors, dtype, tokenizer)
+    model, read = engine.model, engine.codec.reader(state)
+    _write_model(
+        _resolved(folder), engine.runtime.group, model, read, model.architecture.head_tensors, dtype, tokenizer
+    )
 
 
 def export_adapter(folder: Folder, engine: Engine, state: TrainState, *, tokenizer: Any = None) -> None:
-    """Write the LoRA adapter in float32, for PEFT, vLLM and `load_model`, and the chat template of a `tokenizer`."""
-    engine._check(state)
-    model, read = engine.model, functools.partial(host_tensor, engine._programs.layout, state)
+    """Write the LoRA adapter in float32, for PEFT, vLLM and `load_model`. Every process must call it.
+
+    Args:
+        folder: Where to write. An earlier adapter there is replaced.
+        engine: The engine that made `state`, for a model that was loaded with `lora`.
+        state: The weights to write.
+        tokenizer: If given, its chat template is written too.
+    """
+    model, read = engine.model, engine.codec.reader(state)
     if model.lora is None:
         raise ConfigError("export_adapter: this model was loaded without lora; use export_model")
-    _write_adapter(_resolved(folder), engine._group, model, read, model.architecture.head_tensors, tokenizer)
+    _write_adapter(_resolved(folder), engine.runtime.group, model, read, model.architecture.head_tensors, tokenizer)
 
 
 def export_checkpoint(
@@ -108,7 +120,7 @@ def _write_model(
                 homes = {stored: file for file in files for name in files[file] for stored in model.spelling(name)}
                 index = {"metadata": {"total_size": size}, "weight_map": homes}
                 write_json(scratch / "model.safetensors.index.json", index)
-            config = {**model.config, **model.architecture.export_config}
+            config = {**model.config, **model.architecture.checkpoint.export_config}
             write_json(scratch / "config.json", config | {"dtype": dtype.name, "torch_dtype": dtype.name})
             _write_companions(scratch, model, tokenizer)
             companions = COMPANION_FILES if has_tokenizer(scratch) else (*_PROCESSOR, "chat_template.jinja")
@@ -145,9 +157,9 @@ def _resolved(folder: Folder) -> Path:
 
 
 def _merged(model: Model, read: Read, name: str) -> np.ndarray:
-    if model.lora is None or name not in model.architecture.adapters:
+    if model.lora is None or name not in model.architecture.tuning.adapters:
         return read(name)
-    a, b = map(read, model.architecture.adapters[name])
+    a, b = map(read, model.architecture.tuning.adapters[name])
     return read(name) + np.float32(model.lora.scale) * (b @ a)
 
 

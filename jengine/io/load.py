@@ -33,13 +33,24 @@ def load_model(
     kernels: str = "auto",
     **config_overrides: Any,
 ) -> Model:
-    """An architecture and where its weights lie; `engine.init` reads them.
+    """Open a Hugging Face model. No weight is read until `engine.init`.
 
-    `dtype` is the compute type: by default bfloat16 on a GPU and float32 on a CPU. `pretrained=False` needs only
-    config.json and gives random weights. `lora` freezes the model and adds a new adapter, or PEFT's from a folder or
-    the Hub. `heads` are Flax NNX modules on the final hidden states. `freeze` are patterns of the names of tensors that
-    do not train. `fp8` is "delayed" or "current" scaling, and `kernels="te"` selects Transformer Engine. Other
-    keywords override keys of config.json.
+    Args:
+        name_or_folder: A name on the Hub, or a folder with config.json and safetensors.
+        dtype: The compute type. By default, bfloat16 on a GPU and float32 on a CPU.
+        pretrained: False gives random weights, and needs only config.json.
+        fp8: "delayed" or "current" runs the layers' linears in FP8, with that scaling.
+        lora: Freezes the model and adds an adapter: a new one for a `Lora`, or PEFT's from a folder or the Hub.
+        heads: Flax NNX modules on the final hidden states, by name.
+        freeze: Patterns of the names of tensors that do not train.
+        kernels: "te" selects Transformer Engine.
+        **config_overrides: Values that replace those of config.json.
+
+    Returns:
+        The architecture, and where its weights lie.
+
+    Raises:
+        ConfigError: If the files cannot be read, or the model or a setting is not supported.
     """
     if fp8 is not None:
         require_choice("fp8", fp8, RECIPES)

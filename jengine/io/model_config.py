@@ -18,7 +18,7 @@ def read_config(folder: Path, overrides: Mapping[str, Any]) -> tuple[dict[str, A
     family = _family(overrides.get("model_type", stored.get("model_type")))
     stored, overrides = (_renamed(config, family.synonyms) for config in (stored, overrides))
     for key in overrides.keys() - {*stored, *family.defaults}:
-        for section in (name for name, defaults in family.sections.items() if key in defaults):
+        if section := next((name for name, defaults in family.sections.items() if key in defaults), None):
             raise ConfigError(f"the model's config has {key!r} within {section}; pass {section}={{{key!r}: ...}}")
     config = _merged("config", stored, overrides, family.defaults)
     for name, defaults in family.sections.items():
@@ -39,8 +39,8 @@ def _merged(
 ) -> dict[str, Any]:
     of_rope = _ROPE_KEYS if "rope_theta" in defaults else ()
     known = {*stored, *defaults, *of_rope}
-    for key in overrides.keys() - known:
-        raise ConfigError(f"the model's {name} has no key {key!r}; {suggest(key, known)}")
+    if unknown := sorted(overrides.keys() - known):
+        raise ConfigError(f"the model's {name} has no key {unknown[0]!r}; {suggest(unknown[0], known)}")
     config = {key: value for key, value in (stored | overrides).items() if key not in of_rope}
     if of_rope:
         config |= _merged_rope(_rope(stored), _rope(overrides))

@@ -42,7 +42,7 @@ def read_adapter(name_or_folder: Any, base: Architecture) -> tuple[Architecture,
     with open_tensors(folder / WEIGHTS) as file:
         stored = {name: file.get_tensor(name).astype(np.float32) for name in file.keys()}  # noqa: SIM118
     modules = {name.removeprefix(_PREFIX).rpartition(".lora_")[0] for name in stored}
-    adaptable = {name: spec for name, spec in base.tensors.items() if spec.adaptable}
+    adaptable = {name: spec for name, spec in base.tensors.items() if "adapter" in spec.accepts}
     held = [name for name, module in _modules(base, adaptable).items() if module in modules]
     if not held:
         raise ConfigError(f"{folder}: the adapter fits no layer of this model; it {listing('has', set(stored))}")
@@ -77,8 +77,8 @@ def adapter_tensors(architecture: Architecture, weights: Mapping[str, np.ndarray
 def adapter_config(model: Model) -> dict[str, Any]:
     architecture, lora = model.architecture, model.lora
     assert lora is not None
-    experts = [name for name in architecture.adapters if architecture.tensors[name].by_expert]
-    ranks = {architecture.tensors[a].shape[-2] for a, _ in architecture.adapters.values()}
+    experts = [name for name in architecture.tuning.adapters if architecture.tensors[name].by_expert]
+    ranks = {architecture.tensors[a].shape[-2] for a, _ in architecture.tuning.adapters.values()}
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -88,7 +88,9 @@ def adapter_config(model: Model) -> dict[str, Any]:
         "lora_dropout": 0.0,
         "bias": "none",
         # Whole names, because PEFT takes a bare "down_proj" for the experts' too.
-        "target_modules": [name.removesuffix(".weight") for name in architecture.adapters if name not in experts],
+        "target_modules": [
+            name.removesuffix(".weight") for name in architecture.tuning.adapters if name not in experts
+        ],
         **({"target_parameters": [_in_transformers(architecture, name) for name in experts]} if experts else {}),
         **({} if ranks == {lora.rank} else _doubled(lora.rank, lora.alpha)),
     }
@@ -124,7 +126,7 @@ def _settings(path: Path) -> tuple[int, float, bool]:
 
 
 def _in_transformers(architecture: Architecture, name: str) -> str:
-    return next(iter(architecture.spellings(name, architecture.tensors[name].shape)[-1]))
+    return next(iter(architecture.checkpoint.spellings(name, architecture.tensors[name].shape)[-1]))
 
 
 def _modules(architecture: Architecture, adapted: Any) -> dict[str, str]:
@@ -136,8 +138,8 @@ def _modules(architecture: Architecture, adapted: Any) -> dict[str, str]:
 def _stored_names(architecture: Architecture) -> dict[str, str]:
     return {
         name: f"{_PREFIX}{module}.lora_{side}.weight"
-        for adapted, module in _modules(architecture, architecture.adapters).items()
-        for side, name in zip("AB", architecture.adapters[adapted], strict=True)
+        for adapted, module in _modules(architecture, architecture.tuning.adapters).items()
+        for side, name in zip("AB", architecture.tuning.adapters[adapted], strict=True)
     }
 
 

@@ -5,7 +5,6 @@ import functools
 import json
 import os
 import shutil
-import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,12 +18,10 @@ from jengine.io.hub import COMPANION_FILES, PROCESSOR_TEMPLATE, read_json
 from jengine.io.load import load_model
 from jengine.io.manifest import Checkpoint
 from jengine.model import Model
-from jengine.model.spellings import Spelling, whole
+from jengine.model.checkpoint_map import Spelling, whole
 from jengine.transforms.lora import Lora, with_adapters
 
 FOLDER = "model"
-# As first found, so that files which are replaced during a run cannot pass for its base.
-_base_checksums: weakref.WeakKeyDictionary[Model, str] = weakref.WeakKeyDictionary()
 
 
 def notes(model: Model) -> dict[str, Any]:
@@ -42,12 +39,7 @@ def notes(model: Model) -> dict[str, Any]:
 
 def relied_on(model: Model) -> dict[str, Any]:
     """What an adapter means nothing without: its scale and its base."""
-    if model.lora is None:
-        return {}
-    if model not in _base_checksums:
-        frozen = [name for name, spec in model.architecture.tensors.items() if spec.fixed]
-        _base_checksums[model] = "random" if model.source is None else model.checksum(frozen)
-    return {"scale": model.lora.scale, "base": _base_checksums[model]}
+    return {} if model.lora is None else {"scale": model.lora.scale, "base": model.base_checksum}
 
 
 def write_files(folder: Path, model: Model, chat_template: str | None) -> None:
@@ -109,7 +101,7 @@ class _Weights:
 
     def _spelling(self, name: str) -> Spelling:
         first = self._checkpoint.manifest["model"]["stored_as"].get(name)
-        choices = self._model.architecture.spellings(name, self._model.architecture.tensors[name].shape)
+        choices = self._model.architecture.checkpoint.spellings(name, self._model.architecture.tensors[name].shape)
         return whole(name) if first is None else next(choice for choice in choices if first in choice)
 
     @functools.cached_property

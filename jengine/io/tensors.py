@@ -12,7 +12,7 @@ import safetensors
 from jengine.errors import ConfigError
 from jengine.io.hub import read_json
 from jengine.model import Architecture
-from jengine.model.spellings import Spelling, assemble, piece_shape
+from jengine.model.checkpoint_map import Spelling, assemble, piece_shape
 
 logger = logging.getLogger(__name__)
 _FLOAT_TYPES = {"float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16"}
@@ -37,9 +37,18 @@ class SafetensorsSource:
                         )
                     header = content.get_slice(name)
                     self._files[name], self._headers[name] = file, (tuple(header.get_shape()), header.get_dtype())
+        self._encoded = architecture.checkpoint.encoded({name: shape for name, (shape, _) in self._headers.items()})
+        for name, encoded in self._encoded.items():
+            if missing := listing("lacks", set(encoded.pieces) - self._files.keys()):
+                raise ConfigError(f"{folder}: the checkpoint {missing}, to decode {name!r} from")
+        # From here on, the checkpoint is seen as if it held each encoded tensor in place of its pieces.
+        pieces = {piece for encoded in self._encoded.values() for piece in encoded.pieces}
+        self._headers = {name: header for name, header in self._headers.items() if name not in pieces}
+        self._headers |= {name: (tuple(encoded.shape), "F32") for name, encoded in self._encoded.items()}
         self._shapes = {name: spec.shape for name, spec in architecture.tensors.items()}
         self.spellings: Mapping[str, Spelling] = {
-            name: max(architecture.spellings(name, shape), key=self._count_held) for name, shape in self._shapes.items()
+            name: max(architecture.checkpoint.spellings(name, shape), key=self._count_held)
+            for name, shape in self._shapes.items()
         }
         self._check(architecture)
 
@@ -51,27 +60,34 @@ class SafetensorsSource:
         return assemble(self.spellings[name], self._shapes[name], index, self._read_stored)
 
     def _read_stored(self, name: str, index: tuple[slice, ...]) -> np.ndarray:
+        if encoded := self._encoded.get(name):
+            return encoded.decode(*map(self._read_whole, encoded.pieces))[index]
         with open_tensors(self._files[name]) as content:
             return content.get_slice(name)[index]
 
+    def _read_whole(self, name: str) -> np.ndarray:
+        with open_tensors(self._files[name]) as content:
+            return content.get_tensor(name)
+
     def _count_held(self, spelling: Spelling) -> int:
-        return sum(name in self._files for name in spelling)
+        return sum(name in self._headers for name in spelling)
 
     def _check(self, architecture: Architecture) -> None:
+        aliases = architecture.checkpoint.aliases
         expected = {
             stored: piece_shape(shape, index)
             for name, shape in self._shapes.items()
             for stored, index in self.spellings[name].items()
         }
-        unused = {name for name in self._files if not name.endswith(_DERIVED)} - {*expected, *architecture.aliases}
-        for prefix, what in architecture.left_out.items():
+        unused = {name for name in self._headers if not name.endswith(_DERIVED)} - {*expected, *aliases}
+        for prefix, what in architecture.checkpoint.left_out.items():
             if skipped := {name for name in unused if name.startswith(prefix)}:
                 logger.warning("skipping %s (%s*, %d tensors), which an export will lack", what, prefix, len(skipped))
                 unused -= skipped
-        problems = [listing("lacks", expected.keys() - self._files.keys()), listing("has the unused", unused)]
+        problems = [listing("lacks", expected.keys() - self._headers.keys()), listing("has the unused", unused)]
         if any(problems):
             raise ConfigError(f"{self._folder}: the checkpoint {' and '.join(filter(None, problems))}")
-        copies = {alias: name for alias, name in architecture.aliases.items() if alias in self._files}
+        copies = {alias: name for alias, name in aliases.items() if alias in self._headers}
         for name in (*expected, *copies):
             (shape, dtype), wanted = self._headers[name], expected[copies.get(name, name)]
             if shape != wanted or dtype not in _FLOAT_TYPES.values():

@@ -14,13 +14,15 @@ from jengine.kernels import blockwise, cudnn, gate, hopper, transformer_engine
 from jengine.kernels.spans import Spans
 
 logger = logging.getLogger(__name__)
+_PORTABLE_WITH_LOGSUMEXP = functools.partial(blockwise.with_logsumexp, block=1024)
 
 
 @dataclasses.dataclass(frozen=True)
 class Attention:
-    """Attention kernels over [tokens, heads, width] arrays, with fewer key heads allowed.
+    """Attention kernels over [tokens, heads, head_dim] arrays, with fewer key heads allowed.
 
     `over_spans(q, k, v, spans, scale)` lets each query see a run of keys, and there may be more keys than queries.
+    `with_logsumexp` does the same, and also gives the [tokens, heads] log-sum-exp of the scores, with its gradient.
 
     `apply(q, k, v, segments, scale, window)` is causal within packed segments, and a query sees at most `window` keys,
     its own among them. `segments` is [rows, slots]: the lengths of consecutive segments, longest first and 0 where
@@ -36,6 +38,7 @@ class Attention:
     slot_counts: tuple[int, ...] | None = None
     check_name: str = ""
     packs: bool = True
+    with_logsumexp: Callable[..., tuple[jax.Array, jax.Array]] = _PORTABLE_WITH_LOGSUMEXP
 
     def without_packing(self) -> "Attention":
         """cuDNN runs unpacked Datums on more cards than packed ones, so they have a check of their own."""
@@ -52,7 +55,11 @@ class Attention:
         return self.over_spans(q, k, v, Spans.causal(segments, len(q), window), scale)
 
 
-BLOCKWISE_CPU = Attention("blockwise", functools.partial(blockwise.attention, block=64))
+BLOCKWISE_CPU = Attention(
+    "blockwise",
+    functools.partial(blockwise.attention, block=64),
+    with_logsumexp=functools.partial(blockwise.with_logsumexp, block=64),
+)
 BLOCKWISE_GPU = Attention("blockwise", functools.partial(blockwise.attention, block=1024))
 # cuDNN's time and workspace grow with the slots: 8 GiB at 32 slots and 16,384 tokens.
 CUDNN = Attention(
@@ -69,39 +76,45 @@ def _head_shape(q: jax.Array, k: jax.Array) -> tuple[int, int, int]:
 
 def _hopper(q: jax.Array, k: jax.Array, v: jax.Array, spans: Spans, scale: float) -> jax.Array:
     if gate.allows(HOPPER.check_name, *_head_shape(q, k)):
-        return hopper.load("attention").attention(q, k, v, spans, scale)
+        return hopper.load("attention").attention(q, k, v, spans, scale)[0]
     return BLOCKWISE_GPU.over_spans(q, k, v, spans, scale)
 
 
-HOPPER = Attention("Hopper", _hopper, check_name="hopper-attention")
+def _hopper_with_logsumexp(q: jax.Array, k: jax.Array, v: jax.Array, spans: Spans, scale: float) -> Any:
+    if gate.allows("hopper-logsumexp", *_head_shape(q, k)):
+        return hopper.load("attention").attention(q, k, v, spans, scale)
+    return BLOCKWISE_GPU.with_logsumexp(q, k, v, spans, scale)
+
+
+HOPPER = Attention("Hopper", _hopper, check_name="hopper-attention", with_logsumexp=_hopper_with_logsumexp)
 
 
 def choose_attention(
-    device: Any, dtype: jnp.dtype, head_width: int, *, packing: bool, kernels: str = "auto"
+    device: Any, dtype: jnp.dtype, head_dim: int, *, packing: bool, kernels: str = "auto"
 ) -> Attention:
     if kernels == "te":
-        if obstacle := cudnn_obstacle(device, dtype, head_width, packing):
+        if obstacle := cudnn_obstacle(device, dtype, head_dim, packing):
             raise ConfigError(f"kernels='te' runs attention on cuDNN, and {obstacle}")
         return TRANSFORMER_ENGINE if packing else TRANSFORMER_ENGINE.without_packing()
     if device.platform != "gpu":
         return BLOCKWISE_CPU
-    if hopper.serves(dtype, device) and head_width <= 128:
+    if hopper.serves(dtype, device) and head_dim <= 128:
         return HOPPER
-    if obstacle := cudnn_obstacle(device, dtype, head_width, packing):
+    if obstacle := cudnn_obstacle(device, dtype, head_dim, packing):
         logger.warning("attention runs on the slow blockwise kernel, because %s", obstacle)
         return BLOCKWISE_GPU
     return CUDNN if packing else CUDNN.without_packing()
 
 
-def cudnn_obstacle(device: Any, dtype: jnp.dtype, head_width: int, packing: bool) -> str | None:
+def cudnn_obstacle(device: Any, dtype: jnp.dtype, head_dim: int, packing: bool) -> str | None:
     major = str(getattr(device, "compute_capability", "")).partition(".")[0]
     if not major.isdigit() or int(major) < 8:
         return f"cuDNN attention needs an NVIDIA GPU from Ampere on, not {device.device_kind}"
     if dtype != jnp.bfloat16:
         return f"cuDNN attention needs bfloat16, not {dtype}"
     widest = 256 if major == "9" else 128
-    if head_width % 8 or head_width > widest:
-        return f"cuDNN attention needs a head size of 8 to {widest} in steps of 8, not {head_width}"
+    if head_dim % 8 or head_dim > widest:
+        return f"cuDNN attention needs a head size of 8 to {widest} in steps of 8, not {head_dim}"
     if packing and int(major) < 9:
         return "packed cuDNN attention needs a GPU from Hopper on; packing=False runs on cuDNN"
     if packing and jax.__version_info__ < (0, 11, 2):

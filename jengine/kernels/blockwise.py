@@ -17,23 +17,31 @@ _MASKED = -1e30
 
 
 def attention(q: jax.Array, k: jax.Array, v: jax.Array, spans: Spans, scale: float, *, block: int) -> jax.Array:
-    """See `Attention.over_spans`. Visits only the blocks in which some query sees some key."""
+    """See `Attention.over_spans`."""
+    return with_logsumexp(q, k, v, spans, scale, block=block)[0]
+
+
+def with_logsumexp(
+    q: jax.Array, k: jax.Array, v: jax.Array, spans: Spans, scale: float, *, block: int
+) -> tuple[jax.Array, jax.Array]:
+    """Visits only the blocks in which some query sees some key."""
     tokens, heads, _ = q.shape
     block = min(block, tokens)
     q, k, v = (jnp.pad(x, ((0, -len(x) % block), (0, 0), (0, 0))) for x in (q, k, v))
     grouped = q.reshape(len(q), k.shape[1], heads // k.shape[1], -1)
-    return _attention(scale, block, grouped, k, v, spans.padded(len(q) - tokens))[:tokens].reshape(tokens, heads, -1)
+    out, logsumexp = _attention(scale, block, grouped, k, v, spans.padded(len(q) - tokens))
+    return out[:tokens].reshape(tokens, heads, -1), logsumexp[:tokens].reshape(tokens, heads)
 
 
 # Axes below: q and k tokens, n key heads, g query heads of one key head, d features.
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _attention(scale: float, block: int, q: jax.Array, k: jax.Array, v: jax.Array, spans: Spans) -> jax.Array:
+def _attention(scale: float, block: int, q: jax.Array, k: jax.Array, v: jax.Array, spans: Spans) -> Any:
     return _forward(scale, block, q, k, v, spans)[0]
 
 
 def _forward(
     scale: float, block: int, q: jax.Array, k: jax.Array, v: jax.Array, spans: Spans
-) -> tuple[jax.Array, tuple[Any, ...]]:
+) -> tuple[Any, tuple[Any, ...]]:
     def visit(rows: "_Block", columns: "_Block", carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         out, top, total = map(rows.read, carry)
         scores = _scores(scale, q, k, spans, rows, columns)
@@ -48,20 +56,22 @@ def _forward(
     empty = jnp.zeros((*q.shape[:-1], v.shape[-1]), jnp.float32), zeros + _MASKED, zeros
     out, top, total = _over_visible_blocks(block, spans, visit, empty)
     out, top, total = (checkpoint_name(x, EXPENSIVE) for x in (out.astype(q.dtype), top, total))
-    return out, (q, k, v, spans, out, top, total)
+    return (out, top + jnp.log(total)), (q, k, v, spans, out, top, total)
 
 
-def _backward(scale: float, block: int, saved: tuple[Any, ...], d_out: jax.Array) -> tuple[Any, ...]:
+def _backward(scale: float, block: int, saved: tuple[Any, ...], cotangents: Any) -> tuple[Any, ...]:
     q, k, v, spans, out, top, total = saved
+    d_out, d_logsumexp = cotangents
     expected = jnp.sum(out.astype(jnp.float32) * d_out, axis=-1)
     # The softmax of one key is constant. Its gradient is set to 0, because the two terms cancel only within rounding.
-    scales = jnp.where(spans.first < spans.last, scale, 0.0)[:, None, None, None]
+    several = (spans.first < spans.last).astype(jnp.float32)[:, None, None, None]
 
     def visit(rows: "_Block", columns: "_Block", carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         dq, dk, dv = carry
         p = jnp.exp(_scores(scale, q, k, spans, rows, columns) - rows.read(top)) / rows.read(total)
         dp = einsum("qngd,knd->qngk", rows.read(d_out), columns.read(v), jnp.float32)
-        ds = (p * (dp - rows.read(expected)[..., None]) * rows.read(scales)).astype(q.dtype)
+        through_softmax = (dp - rows.read(expected)[..., None]) * rows.read(several)
+        ds = (p * (through_softmax + rows.read(d_logsumexp)) * scale).astype(q.dtype)
         return (
             rows.add(dq, einsum("qngk,knd->qngd", ds, columns.read(k), jnp.float32)),
             columns.add(dk, einsum("qngk,qngd->knd", ds, rows.read(q), jnp.float32)),

@@ -70,6 +70,17 @@ def _over_spans(noise: Noise, tokens: int, heads: int, key_heads: int, width: in
     return _with_gradients(lambda q, k, v: HOPPER.over_spans(q, k, v, spans, width**-0.5), noise, **inputs)
 
 
+def _with_logsumexp(noise: Noise, tokens: int, heads: int, key_heads: int, width: int) -> Results:
+    """The log-sum-exp is one more feature of each head, scaled to about the size of the others."""
+    spans = _awkward_spans(tokens)
+
+    def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+        out, logsumexp = HOPPER.with_logsumexp(q, k, v, spans, width**-0.5)
+        return jnp.concatenate([out, logsumexp[..., None] / 2], axis=2, dtype=jnp.float32)
+
+    return _with_gradients(attend, noise, **_attention_inputs(noise, len(spans.first), tokens, heads, key_heads, width))
+
+
 def _over_segments(attention: Attention, noise: Noise, tokens: int, heads: int, key_heads: int, width: int) -> Results:
     """An engine that packs also makes micro-batches with one Datum a row, which take another graph."""
     layouts = {"unpacked": jnp.full((2, 1), tokens // 2)}
@@ -150,6 +161,7 @@ def _in_fp8(recipe: fp8.Recipe) -> tuple[str, Kernel]:
 
 KERNELS = {
     HOPPER.check_name: Kernel(_over_spans, 2500),
+    "hopper-logsumexp": Kernel(_with_logsumexp, 2500),
     "hopper-norm": Kernel(_norm, 4096),
     "hopper-rotated-norm": Kernel(_rotated_norm, 4096),
     "hopper-mlp": Kernel(_mlp, 768),

@@ -1,9 +1,9 @@
-"""Packed causal attention on cuDNN. The only file that touches JAX's private cuDNN module."""
+"""Packed causal attention on cuDNN."""
 
 import jax
 import jax.numpy as jnp
-from jax._src.cudnn import fused_attention_stablehlo as fused
 
+from jengine import private_jax
 from jengine.errors import ConfigError
 
 # The primitive whose results selective recomputation keeps.
@@ -20,6 +20,7 @@ def attention(q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array, sca
             "use a smaller micro-batch or packing=False"
         )
     q, k, v = (x.reshape(rows, tokens // rows, *x.shape[1:]) for x in (q, k, v))
+    fused = private_jax.cudnn_attention()
     if slots == 1:
         out = fused.dot_product_attention(q, k, v, scale=scale, mask_type=fused.MaskType.CAUSAL)
     else:

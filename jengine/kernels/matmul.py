@@ -22,25 +22,15 @@ def linear(x: jax.Array, weight: jax.Array, multiply: Multiply | None = None) ->
     """[tokens, in] times a float32 [out, in] weight, in the type of `x`.
 
     The engine widens its compute copy of a weight to float32 only so that the gradient has that type. XLA cancels
-    the two casts, and can add the gradient to the window inside the matrix product.
+    the two casts, and can accumulate the gradient inside the matrix product.
     """
     # Named, so that without recomputation `x` is kept, and not the float32 values that it was cast from.
-    return checkpoint_name((multiply or _linear)(checkpoint_name(x, "input"), weight), EXPENSIVE)
-
-
-def adapted_linear(
-    x: jax.Array, weight: jax.Array, a: jax.Array, b: jax.Array, scale: float, multiply: Multiply | None = None
-) -> jax.Array:
-    """`linear` by weight + scale · b·a. The sum is never formed: bfloat16 would round a small update away."""
-    x = checkpoint_name(x, "input")
-    narrow = checkpoint_name((scale * _linear(x, a).astype(jnp.float32)).astype(x.dtype), EXPENSIVE)
-    # In this order XLA lets the large product do the adding, in both passes.
-    update = _linear(narrow, b)
-    return checkpoint_name((multiply or _linear)(x, weight) + update, EXPENSIVE)
+    return checkpoint_name((multiply or product)(checkpoint_name(x, "input"), weight), EXPENSIVE)
 
 
 @jax.custom_vjp
-def _linear(x: jax.Array, weight: jax.Array) -> jax.Array:
+def product(x: jax.Array, weight: jax.Array) -> jax.Array:
+    """The plain Multiply."""
     return _forward(x, weight)[0]
 
 
@@ -54,7 +44,7 @@ def linear_gradients(saved: tuple[jax.Array, jax.Array], dy: jax.Array) -> tuple
     return einsum("to,oi->ti", dy, weight), einsum("to,ti->oi", dy, x, jnp.float32)
 
 
-_linear.defvjp(_forward, linear_gradients)
+product.defvjp(_forward, linear_gradients)
 
 
 def add_bias(y: jax.Array, bias: jax.Array) -> jax.Array:

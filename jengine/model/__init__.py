@@ -1,21 +1,29 @@
-"""What the engine asks of a model."""
+"""What the engine asks of a model. Start reading at `apply.py`."""
 
-from jengine.model.architecture import Architecture, Family
-from jengine.model.context import Context, LayerOutput, Scope
+from jengine.model.architecture import Architecture
+from jengine.model.checkpoint_map import Encoded
+from jengine.model.context import AttentionSpec, Context, LayerOutput, Scope
+from jengine.model.family import Family
+from jengine.model.linear import apply_linear
 from jengine.model.loaded import Model
-from jengine.model.tensors import Blueprint, Part, Tensors, TensorSpec, buffer, derived, parameter
+from jengine.model.parts import Blueprint, Part
+from jengine.model.tensors import Role, Tensors, TensorSpec, buffer, derived, parameter
 
 __all__ = [
     "Architecture",
+    "AttentionSpec",
     "Blueprint",
     "Context",
+    "Encoded",
     "Family",
     "LayerOutput",
     "Model",
     "Part",
+    "Role",
     "Scope",
     "TensorSpec",
     "Tensors",
+    "apply_linear",
     "buffer",
     "derived",
     "parameter",

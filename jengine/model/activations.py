@@ -1,46 +1,64 @@
-"""What lies between a batch's patches and a model's layers."""
+"""What passes from part to part, and how each kind of part is called.
+
+`apply`, the training step, sampling and FP8's calibration all run a model through these functions.
+"""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jengine.kernels.spans import Spans
+from jengine.errors import ConfigError
+from jengine.model.context import Context, LayerOutput
+from jengine.model.tensors import Tensors
 
 
 class Activations(NamedTuple):
-    """What passes from part to part. `additions[n]` joins the hidden states after the model's layer n."""
-
     hidden: jax.Array
-    additions: tuple[jax.Array, ...] = ()
+    additions: tuple[jax.Array, ...] = ()  # An encoder's DeepStack features. Number n is added after layer n.
+    carried: Tensors = {}  # See `LayerOutput`.  # noqa: RUF012
 
 
-class SplitsPatches(Protocol):
-    def over_spans(self, q: jax.Array, k: jax.Array, v: jax.Array, spans: Spans, scale: float) -> jax.Array: ...
+def run_embedding(embed: Callable[[Context], Any], encoded: Activations | None, context: Context) -> Activations:
+    """The first layer's input: the embedded tokens, with the encoder's result in place of the image placeholders."""
+    output = embed(context)
+    if not isinstance(output, LayerOutput):
+        output = LayerOutput(output)
+    patches, rows = context.patches, context.tokens.media_rows
+    if encoded is None or patches is None or rows is None:
+        return Activations(output.hidden, carried=output.carried)
 
-    def whole(self, x: jax.Array) -> jax.Array: ...
+    def by_token(x: jax.Array) -> jax.Array:
+        return patches.mixer.whole(x).at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+    encoded = jax.tree.map(by_token, encoded)
+    hidden = jnp.where((rows >= 0)[:, None], encoded.hidden, output.hidden)
+    return Activations(hidden, encoded.additions, output.carried)
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Patches:
-    """What an encoder is told about the micro-batch. Under context parallelism, it sees a run of the patches."""
+def run_layer(
+    layer: Callable[[jax.Array, Context], LayerOutput],
+    activations: Activations,
+    context: Context,
+    number: Any,
+    among: Collection[int | None] = (),
+) -> tuple[Activations, LayerOutput]:
+    """Run the model's layer `number`. In a pipeline only the device knows it, and it is one `among` a few."""
+    own_inputs = {name: x[:, number] for name, x in context.tokens.layer_inputs.items()}
+    tokens = dataclasses.replace(context.tokens, layer_inputs=own_inputs)
+    context = dataclasses.replace(context, tokens=tokens, patches=None, carried=activations.carried)
+    output = layer(activations.hidden, context)
+    for name, x in output.carried.items():
+        if (started := _form(activations.carried.get(name))) != _form(x):
+            raise ConfigError(f"a layer carries {name!r} as {_form(x)}, and the embedding starts it as {started}")
+    hidden = output.hidden
+    for layer_number, addition in enumerate(activations.additions):
+        if layer_number in (among or [number]):
+            hidden = hidden + (number == layer_number) * addition
+    return Activations(hidden, activations.additions, activations.carried | output.carried), output
 
-    arrays: Mapping[str, jax.Array]  # See `MediaFormat.forms`.
-    spans: Spans  # Of all the micro-batch's patches.
-    split: SplitsPatches = dataclasses.field(metadata={"static": True})
 
-    def attend(self, q: jax.Array, k: jax.Array, v: jax.Array, scale: float) -> jax.Array:
-        """Attention both ways within each image, over [patches, heads, width] arrays."""
-        return self.split.over_spans(q, k, v, self.spans, scale)
-
-    def join(self, encoded: Activations, embedded: jax.Array, rows: jax.Array) -> Activations:
-        """The embedded tokens, with the encoder's result in place of those that have one of its `rows`."""
-
-        def by_token(x: jax.Array) -> jax.Array:
-            return self.split.whole(x).at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False)
-
-        hidden, additions = jax.tree.map(by_token, encoded)
-        return Activations(jnp.where((rows >= 0)[:, None], hidden, embedded), additions)
+def _form(x: jax.Array | None) -> str:
+    return "nothing" if x is None else f"{x.dtype}{list(x.shape)}"

@@ -1,9 +1,9 @@
-"""A model as an embedding, a run of layers and a head, and the family that builds it from a config."""
+"""What the engine knows of a model: its parts, and a record for each further concern."""
 
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -16,68 +16,173 @@ from jengine.batching.media import MediaFormat
 from jengine.batching.samples import Accepted, LayerInputs
 from jengine.batching.statistics import Statistic
 from jengine.kernels.attention import Attention
+from jengine.model.checkpoint_map import CheckpointMap
+from jengine.model.context import AttentionSpec
 from jengine.model.info import BatchForwardInfo, DataBatchInfo, statistic_values, token_totals
-from jengine.model.spellings import Spelling, whole
-from jengine.model.tensors import Part, Tensors, TensorSpec
+from jengine.model.parts import Part
+from jengine.model.tensors import Role, Tensors, TensorSpec
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True)
+class Sizes:
+    """What the choice of kernels and the estimates of memory and speed go by."""
+
+    vocab_size: int = 0
+    width: int = 0  # Of the final hidden states.
+    attention: Sequence[AttentionSpec] = ()  # One for each attention in the layers.
+    experts_per_token: int = 0  # In each layer that has experts.
+    # Forward and backward, given how many keys a token attends to.
+    flops_per_token: Callable[[float], float] = lambda _: 0.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Traits:
+    """What the layers take and do, besides turning hidden states into hidden states."""
+
+    layer_inputs: LayerInputs = dataclasses.field(default_factory=dict)
+    auxiliary_gradient: bool = True  # False where the layers' auxiliary losses are all switched off.
+    attends_only: bool = False  # Whether tokens meet only through the Context, so that sampling can cache.
+
+
+@dataclasses.dataclass(frozen=True)
+class Vision:
+    """How images become tokens.
+
+    A batch with images first runs the `encoder`. Each `part(activations, patches)` gives the next Activations, from
+    None to those with a row for each token that the images become.
+    """
+
+    encoder: Sequence[Part] = ()
+    media: MediaFormat | None = None
+    encoder_flops: Callable[[Any], float] = lambda _: 0.0  # Of the forward pass, given the DataBatchInfo.
+    processor: Callable[..., Any] | None = None  # Opens what turns a chat's images into model inputs.
+
+
+@dataclasses.dataclass(frozen=True)
+class Upkeep:
+    """How the tensors change that the optimizer does not train, such as a router's bias and FP8's scales."""
+
+    # Optax transformations that follow the optimizer. They see every tensor, and three keywords: the step's
+    # `statistics`, the `maxima` of the observed tensors, and the names that are `trainable`.
+    links: Mapping[str, optax.GradientTransformation] = dataclasses.field(default_factory=dict)
+    # The derived tensors' first values, given the mesh, the compute type and a reader of the other tensors.
+    derive: Callable[[Mesh, jnp.dtype, Callable[[str], jax.Array]], Mapping[str, np.ndarray]] = lambda *_: {}
+    # How a tensor's compute copy is made from the masters, where a plain cast will not do.
+    casts: Mapping[str, Callable[[Tensors], jax.Array]] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass(frozen=True)
+class Reporting:
+    """What the user is told about a batch, and at start-up."""
+
+    pre_batch_info: Callable[[Batch], DataBatchInfo] = token_totals
+    post_batch_info: Callable[[dict[str, Statistic]], BatchForwardInfo] = statistic_values
+    warnings: Sequence[str] = ()
+    # Each logs what runs on this device, in this compute type and with this attention kernel.
+    logs: Sequence[Callable[[Any, jnp.dtype, Attention], None]] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Tuning:
+    """What `load_model` adds to a family's architecture."""
+
+    adapters: Mapping[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)  # The names of A and B.
+    heads: Mapping[str, Part] = dataclasses.field(default_factory=dict)  # The user's own.
+    unrounded: "Architecture | None" = None  # Under FP8, the same model without it.
+
+
+@dataclasses.dataclass(frozen=True, eq=False, init=False)
 class Architecture:
-    """A model that can be cut between any two layers.
+    """A model that can be cut between any two layers. `apply.py` shows how its parts are called.
 
-    Bound to weights, `embed(context)` gives hidden states, `layer(hidden, context)` a LayerOutput, `head(hidden)` the
-    final hidden states and `head.logits(hidden)` their logits. `positional(tokens)` runs once a micro-batch. `links`
-    follow the optimizer in the Optax chain: they see every tensor, and as keywords the window's `statistics`, the
-    `maxima` of its observed tensors, and the names that are `trainable`.
-
-    A batch with media first runs the `encoder`: each `part(flow, patches)` gives the next Activations, from None to one with a
-    row for each token that the media become.
+    A field of a record can also be set and read under its own name, as in
+    `dataclasses.replace(architecture, links=...)`.
     """
 
     embed: Part
     layers: Sequence[Part]
     head: Part
-    positional: Callable[[Tokens], Any]
-    vocab_size: int
-    width: int  # Of the final hidden states.
-    attention_width: int
-    attention_heads: tuple[int, int]  # Of queries and of keys.
-    flops_per_token: Callable[[float], float]  # Forward and backward, given how many keys a token attends to.
-    experts_a_token: int = 0  # In each layer that has experts.
-    auxiliary_gradient: bool = True  # False where the layers' auxiliary losses are all switched off.
-    attends_only: bool = False  # Whether tokens meet only in `context.attend`, so that sampling can cache keys.
-    layer_inputs: LayerInputs = dataclasses.field(default_factory=dict)
-    media: MediaFormat | None = None
-    encoder: Sequence[Part] = ()
-    encoder_flops: Callable[[Any], float] = lambda _: 0.0  # Of the forward pass, given the DataBatchInfo.
-    processor: Callable[..., Any] | None = None  # Opens what turns a chat's images into model inputs.
-    links: Mapping[str, optax.GradientTransformation] = dataclasses.field(default_factory=dict)
-    pre_batch_info: Callable[[Batch], DataBatchInfo] = dataclasses.field(default=jax.tree_util.Partial(token_totals))
-    post_batch_info: Callable[[dict[str, Statistic]], BatchForwardInfo] = dataclasses.field(
-        default=jax.tree_util.Partial(statistic_values)
-    )
-    # Tensors that a checkpoint may hold twice: the second name, and the name in use.
-    aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    # The ways in which a checkpoint may store a tensor, the usual one first.
-    spellings: Callable[[str, tuple[int, ...]], Sequence[Spelling]] = lambda name, _: [whole(name)]
-    # Prefixes of a checkpoint's tensors that the model leaves out, with what they are, and the keys that say so.
-    left_out: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    export_config: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    warnings: Sequence[str] = ()  # For an Engine to log.
-    # Each logs what runs on this device, in this compute type and with this attention kernel.
-    logs: Sequence[Callable[[Any, jnp.dtype, Attention], None]] = ()
-    # How the compute copy of each `narrow` tensor is made from the masters.
-    casts: Mapping[str, Callable[[Tensors], jax.Array]] = dataclasses.field(default_factory=dict)
-    # The derived tensors' first values, given the mesh, the compute type and a reader of the other tensors.
-    derive: Callable[[Mesh, jnp.dtype, Callable[[str], jax.Array]], Mapping[str, np.ndarray]] = lambda *_: {}
-    # What `load_model` adds: the names of A and B for each adapted tensor, and the user's own heads.
-    adapters: Mapping[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
-    heads: Mapping[str, Part] = dataclasses.field(default_factory=dict)
+    positional: Callable[[Tokens], Any]  # Runs once a micro-batch, and gives `context.positional`.
+    sizes: Sizes = Sizes()
+    traits: Traits = Traits()
+    checkpoint: CheckpointMap = CheckpointMap()  # noqa: RUF009
+    vision: Vision = Vision()
+    upkeep: Upkeep = Upkeep()
+    reporting: Reporting = Reporting()
+    tuning: Tuning = Tuning()
+
+    def __init__(
+        self, embed: Part, layers: Sequence[Part], head: Part, positional: Callable[[Tokens], Any], **fields: Any
+    ) -> None:
+        records = {name: fields.pop(name, getattr(Architecture, name)) for name in set(_RECORD_OF.values())}
+        if "attention_width" in fields:  # The released way to give the same attention to every layer.
+            heads, kv_heads = fields.pop("attention_heads")
+            fields["attention"] = [AttentionSpec(heads, kv_heads, fields.pop("attention_width"))] * len(layers)
+        for name, value in fields.items():
+            if name not in _RECORD_OF:
+                raise TypeError(f"Architecture has no field {name!r}")
+            records[_RECORD_OF[name]] = dataclasses.replace(records[_RECORD_OF[name]], **{name: value})
+        vars(self).update(records, embed=embed, layers=layers, head=head, positional=positional)
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            if name not in _RECORD_OF:
+                raise AttributeError(f"Architecture has no field {name!r}")
+            return getattr(getattr(self, _RECORD_OF[name]), name)
+
+    def replace(self, **fields: Any) -> "Architecture":
+        """A copy with these fields, or fields of its records."""
+        return dataclasses.replace(self, **fields)
 
     def map_parts(self, change: Callable[[Part], Part]) -> "Architecture":
-        encoder, layers = ([change(part) for part in parts] for parts in (self.encoder, self.layers))
-        embed, head, heads = change(self.embed), change(self.head), {name: change(x) for name, x in self.heads.items()}
-        return dataclasses.replace(self, encoder=encoder, embed=embed, layers=layers, head=head, heads=heads)
+        return self.replace(
+            encoder=[change(part) for part in self.vision.encoder],
+            embed=change(self.embed),
+            layers=[change(part) for part in self.layers],
+            head=change(self.head),
+            heads={name: change(part) for name, part in self.tuning.heads.items()},
+        )
+
+    @functools.cached_property
+    def tensors(self) -> dict[str, TensorSpec]:
+        """Every tensor, by the model's name for it."""
+        specs: dict[str, TensorSpec] = {}
+        for part in (*self.vision.encoder, self.embed, *self.layers, self.head, *self.tuning.heads.values()):
+            for path, spec in part.blueprint.tensors:
+                name = part.names[path]
+                specs[name] = specs[name].shared_with(spec, name) if name in specs else spec
+        return specs
+
+    def with_role(self, *roles: Role) -> list[str]:
+        return [name for name, spec in self.tensors.items() if spec.role in roles]
+
+    @property
+    def trainable(self) -> list[str]:
+        return self.with_role(Role.TRAINED)
+
+    @functools.cached_property
+    def derived(self) -> frozenset[str]:
+        return frozenset(self.with_role(Role.DERIVED, Role.OBSERVED))
+
+    @functools.cached_property
+    def adapter_tensors(self) -> frozenset[str]:
+        return frozenset(name for pair in self.tuning.adapters.values() for name in pair)
+
+    @functools.cached_property
+    def head_tensors(self) -> frozenset[str]:
+        """Of the user's own heads."""
+        return frozenset(name for part in self.tuning.heads.values() for name in part.names.values())
+
+    @functools.cached_property
+    def expert_counts(self) -> list[int]:
+        """How many experts its layers have; empty for a dense model."""
+        return sorted({spec.shape[0] for spec in self.tensors.values() if spec.by_expert})
+
+    @property
+    def accepted(self) -> Accepted:
+        """What a Datum's model inputs are checked against."""
+        return Accepted(self.sizes.vocab_size, self.traits.layer_inputs, self.vision.media)
 
     def flops(self, totals: DataBatchInfo) -> float:
         """Of the forward and backward passes over the data with these totals, without recomputation.
@@ -89,56 +194,17 @@ class Architecture:
             names = (name for part in parts for name in part.names.values())
             return any(self.tensors[name].trainable and name not in self.adapter_tensors for name in names)
 
-        per_token, per_key = self.flops_per_token(0), self.flops_per_token(1) - self.flops_per_token(0)
+        per_token = self.sizes.flops_per_token(0)
+        per_key = self.sizes.flops_per_token(1) - per_token
         weights = float(totals.step_consumed_tokens) * per_token * (1 if trains(self.layers) else 2 / 3)
-        encoder = self.encoder_flops(totals) * (3 if trains(self.encoder) else 1)
+        encoder = self.vision.encoder_flops(totals) * (3 if trains(self.vision.encoder) else 1)
         return weights + float(totals.squared_datum_lengths) / 2 * per_key + encoder
 
-    @property
-    def accepted(self) -> Accepted:
-        return Accepted(self.vocab_size, self.layer_inputs, self.media)
 
-    @functools.cached_property
-    def tensors(self) -> dict[str, TensorSpec]:
-        parts = (*self.encoder, self.embed, *self.layers, self.head, *self.heads.values())
-        return {part.names[path]: spec for part in parts for path, spec in part.blueprint.tensors}
-
-    @property
-    def trainable(self) -> list[str]:
-        return [name for name, spec in self.tensors.items() if spec.trainable]
-
-    @functools.cached_property
-    def derived(self) -> frozenset[str]:
-        return frozenset(name for name, spec in self.tensors.items() if spec.derived)
-
-    @functools.cached_property
-    def adapter_tensors(self) -> frozenset[str]:
-        return frozenset(name for pair in self.adapters.values() for name in pair)
-
-    @functools.cached_property
-    def head_tensors(self) -> frozenset[str]:
-        """Of the user's own heads."""
-        return frozenset(name for part in self.heads.values() for name in part.names.values())
-
-    @functools.cached_property
-    def expert_counts(self) -> list[int]:
-        """How many experts its layers have; empty for a dense model."""
-        return sorted({spec.shape[0] for spec in self.tensors.values() if spec.by_expert})
-
-
-@dataclasses.dataclass(frozen=True)
-class Family:
-    """An entry of the `jengine.models` group: the config keys that it reads with their defaults, and its builder."""
-
-    defaults: Mapping[str, Any]
-    build: Callable[[Mapping[str, Any]], Architecture]
-    synonyms: Mapping[str, str] = dataclasses.field(default_factory=dict)  # Other names of those keys.
-
-    @property
-    def sections(self) -> dict[str, Mapping[str, Any]]:
-        """The configs within the config, such as `text_config`, with their own defaults."""
-        return {key: value for key, value in self.defaults.items() if isinstance(value, Mapping)}
-
-    def with_defaults(self, config: Mapping[str, Any]) -> dict[str, Any]:
-        inner = {key: {**defaults, **(config.get(key) or {})} for key, defaults in self.sections.items()}
-        return {**self.defaults, **config, **inner}
+# For each field of a record, the record's name in an Architecture.
+_RECORD_OF = {
+    field.name: record.name
+    for record in dataclasses.fields(Architecture)
+    if dataclasses.is_dataclass(record.default)
+    for field in dataclasses.fields(record.default)
+}

@@ -1,7 +1,8 @@
-"""What a layer is told about its micro-batch, and what it returns."""
+"""What a layer is told about its micro-batch, the ways in which its tokens may meet, and what it returns."""
 
 import dataclasses
-from typing import Any, Literal, Protocol
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -9,22 +10,74 @@ import jax.numpy as jnp
 from jengine.batching.batch import Tokens
 from jengine.batching.statistics import Statistic
 from jengine.kernels.experts import Experts
-from jengine.model.activations import Activations, Patches
+from jengine.kernels.spans import Spans
 from jengine.model.tensors import Tensors
 
 Scope = Literal["datum", "microbatch"]
 
 
-class SplitsTokens(Protocol):
-    def apply(
-        self, q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array, scale: float, window: int | None = None
-    ) -> jax.Array: ...
+@dataclasses.dataclass(frozen=True)
+class AttentionSpec:
+    """The settings of one layer's attention."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float = 1.0  # Of the scores.
+    window: int | None = None  # How many keys a query sees, its own among them; None for all.
+
+
+class Recurrence(NamedTuple):
+    """A mixer with a state of fixed size for each head, such as a causal convolution or Gated DeltaNet.
+
+    `scan(state, starts, inputs, weights)` gives [tokens, heads, ...] outputs, and the state after the last token. The
+    state is float32, of shape [heads, *state_shape]. `scan` must set it to zero before each token that `starts` marks.
+    It may be given only some of the heads.
+    """
+
+    scan: Callable[[jax.Array, jax.Array, Any, Any], tuple[jax.Array, jax.Array]]
+    state_shape: tuple[int, ...]
+
+    def empty_state(self, inputs: Any) -> jax.Array:
+        heads = jax.tree.leaves(inputs)[0].shape[1]
+        return jnp.zeros((heads, *self.state_shape), jnp.float32)
+
+
+class TokenMixer(Protocol):
+    """Where tokens meet. `apply`, training and sampling each have their own. See the methods of `Context`."""
+
+    def attend(
+        self, q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array, spec: AttentionSpec, *, logsumexp: bool
+    ) -> Any: ...
+
+    def recur(self, recurrence: Recurrence, inputs: Any, weights: Any, segments: jax.Array) -> jax.Array: ...
 
     def total(self, x: jax.Array, segments: jax.Array | None) -> jax.Array: ...
 
 
-class SplitsExperts(Protocol):
+class ExpertMixer(Protocol):
     def apply(self, x: jax.Array, chosen: jax.Array, weights: jax.Array, experts: Experts) -> jax.Array: ...
+
+
+class PatchMixer(Protocol):
+    def over_spans(self, q: jax.Array, k: jax.Array, v: jax.Array, spans: Spans, scale: float) -> jax.Array: ...
+
+    def whole(self, x: jax.Array) -> jax.Array:
+        """Every shard's rows."""
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Patches:
+    """What an encoder is told about the micro-batch. Under context parallelism, it sees a run of the patches."""
+
+    arrays: Tensors  # See `MediaFormat.forms`.
+    spans: Spans  # Of all the micro-batch's patches.
+    mixer: PatchMixer = dataclasses.field(metadata={"static": True})
+
+    def attend(self, q: jax.Array, k: jax.Array, v: jax.Array, scale: float) -> jax.Array:
+        """Attention both ways within each image, over [patches, heads, head_dim] arrays."""
+        return self.mixer.over_spans(q, k, v, self.spans, scale)
 
 
 @jax.tree_util.register_dataclass
@@ -35,38 +88,54 @@ class Context:
     tokens: Tokens
     positional: Any
     dtype: jnp.dtype = dataclasses.field(metadata={"static": True})
-    token_split: SplitsTokens = dataclasses.field(metadata={"static": True})
-    expert_split: SplitsExperts = dataclasses.field(metadata={"static": True})
-    patches: Patches | None = None  # For the encoder, in a batch that has media.
+    token_mixer: TokenMixer = dataclasses.field(metadata={"static": True})
+    expert_mixer: ExpertMixer = dataclasses.field(metadata={"static": True})
+    patches: Patches | None = None  # For the encoder, in a batch that has images.
+    carried: Tensors = dataclasses.field(default_factory=dict)  # See `LayerOutput`.
 
-    def attend(self, q: jax.Array, k: jax.Array, v: jax.Array, scale: float, window: int | None = None) -> jax.Array:
-        """Causal attention within each Datum, over [tokens, heads, width] arrays. A query sees up to `window` keys."""
-        return self.token_split.apply(q, k, v, self.tokens.segments, scale, window)
+    def attend(
+        self, q: jax.Array, k: jax.Array, v: jax.Array, scale: AttentionSpec | float, window: int | None = None
+    ) -> jax.Array:
+        """Causal attention within each Datum, over [tokens, heads, head_dim] arrays.
+
+        An AttentionSpec takes the place of both `scale` and `window`.
+        """
+        if not isinstance(scale, AttentionSpec):
+            scale = AttentionSpec(q.shape[1], k.shape[1], q.shape[2], scale, window)
+        return self.token_mixer.attend(q, k, v, self.tokens.segments, scale, logsumexp=False)
+
+    def attend_with_logsumexp(
+        self, q: jax.Array, k: jax.Array, v: jax.Array, spec: AttentionSpec
+    ) -> tuple[jax.Array, jax.Array]:
+        """As `attend`, and the log-sum-exp of each query's scores: [tokens, heads], float32 and differentiable.
+
+        With it, an attention sink is `out * sigmoid(logsumexp - sink)`.
+        """
+        return self.token_mixer.attend(q, k, v, self.tokens.segments, spec, logsumexp=True)
+
+    def recur(self, recurrence: Recurrence, inputs: Any, weights: Any = ()) -> jax.Array:
+        """Run a recurrence over each Datum.
+
+        `inputs` is a tree of [tokens, heads, ...] arrays, and `weights` one of [heads, ...] arrays.
+        """
+        return self.token_mixer.recur(recurrence, inputs, weights, self.tokens.segments)
 
     def total(self, x: jax.Array, scope: Scope) -> jax.Array:
         """For each token, the sum of `x`, which is 0 on padding, over its Datum or micro-batch. It has no gradient."""
-        return self.token_split.total(jax.lax.stop_gradient(x), self.tokens.segments if scope == "datum" else None)
-
-    def join(self, encoded: Activations | None, embedded: jax.Array) -> Activations:
-        """The first layer's input."""
-        if encoded is None or self.patches is None or self.tokens.media_rows is None:
-            return Activations(embedded)
-        return self.patches.join(encoded, embedded, self.tokens.media_rows)
+        return self.token_mixer.total(jax.lax.stop_gradient(x), self.tokens.segments if scope == "datum" else None)
 
     def mix_experts(self, x: jax.Array, chosen: jax.Array, weights: jax.Array, experts: Experts) -> jax.Array:
         """For each token, Σ weight · expert(x) over its [tokens, k] distinct `chosen` experts; -1 chooses none."""
-        return self.expert_split.apply(x, chosen, weights, experts)
+        return self.expert_mixer.apply(x, chosen, weights, experts)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class LayerOutput:
-    """`losses` are weighted sums that join the loss's numerator. `statistics` are stacked over the layers.
-
-    `choices` are the values of the architecture's `layer_inputs` that would repeat this run.
-    """
-
     hidden: jax.Array
-    losses: Tensors = dataclasses.field(default_factory=dict)
-    statistics: dict[str, Statistic] = dataclasses.field(default_factory=dict)
-    choices: Tensors = dataclasses.field(default_factory=dict)
+    losses: Tensors = dataclasses.field(default_factory=dict)  # Weighted sums, which join the loss's numerator.
+    statistics: dict[str, Statistic] = dataclasses.field(default_factory=dict)  # Stacked over the layers.
+    choices: Tensors = dataclasses.field(default_factory=dict)  # The `layer_inputs` that would repeat this run.
+    # [tokens, ...] values that later layers read from `context.carried`. The embedding starts each, and so fixes its
+    # shape and type for a pipeline's messages. A layer may replace any of them.
+    carried: Tensors = dataclasses.field(default_factory=dict)

@@ -1,19 +1,23 @@
 """What `load_model` returns."""
 
 import dataclasses
+import functools
 import zlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jengine.batching.batch import Batch
 from jengine.batching.statistics import Statistic
+from jengine.errors import ConfigError
 from jengine.model.architecture import Architecture
+from jengine.model.checkpoint_map import Spelling, piece_shape, whole
 from jengine.model.info import BatchForwardInfo, DataBatchInfo
-from jengine.model.spellings import Spelling, whole
+from jengine.model.tensors import Role, Tensors
 
 
 class LoraSettings(Protocol):
@@ -66,19 +70,48 @@ class Model:
                 total = zlib.crc32(self.source.read(name, first_row).tobytes(), total)
         return f"{total:08x}"
 
+    @functools.cached_property
+    def base_checksum(self) -> str:
+        """Of LoRA's base as first found, so that files which are replaced during a run cannot pass for it."""
+        return "random" if self.source is None else self.checksum(self.architecture.with_role(Role.BASE))
+
     def spelling(self, name: str) -> Spelling:
         """How the source checkpoint stores a tensor, which is how it is shown and exported."""
-        if name in self.architecture.adapter_tensors or name in self.architecture.head_tensors:
+        architecture = self.architecture
+        if name in architecture.adapter_tensors or name in architecture.head_tensors or name in architecture.derived:
             return whole(name)
         if self.source is not None:
             return self.source.spellings[name]
-        return self.architecture.spellings(name, self.architecture.tensors[name].shape)[0]
+        return architecture.checkpoint.spellings(name, architecture.tensors[name].shape)[0]
 
     def as_stored(self, name: str, value: np.ndarray) -> dict[str, np.ndarray]:
         return {stored: value[*index, ...] for stored, index in self.spelling(name).items()}
 
     def pre_batch_info(self, batch: Batch) -> DataBatchInfo:
-        return self.architecture.pre_batch_info(batch)
+        return self.architecture.reporting.pre_batch_info(batch)
 
     def post_batch_info(self, statistics: dict[str, Statistic]) -> BatchForwardInfo:
-        return self.architecture.post_batch_info(statistics)
+        return self.architecture.reporting.post_batch_info(statistics)
+
+    def from_stored(self, weights: Mapping[str, Any], names: Iterable[str]) -> Tensors:
+        """The inverse of `as_stored` for these tensors. It is differentiable."""
+        if not isinstance(weights, Mapping):
+            raise ConfigError(f"weights: expected a dict, as engine.weights(state) gives, got {weights!r:.80}")
+        tensors = {}
+        for name in names:
+            spec = self.architecture.tensors[name]
+            if spec.derived and name not in weights:
+                raise ConfigError(f"weights: add {name!r} from state.params, since engine.weights leaves it out")
+            tensors[name] = jnp.zeros(spec.shape, jnp.float32)
+            for stored, index in self.spelling(name).items():
+                piece = _piece(weights, stored, piece_shape(spec.shape, index))
+                tensors[name] = tensors[name].at[index].set(piece) if index else piece
+        return tensors
+
+
+def _piece(weights: Mapping[str, Any], name: str, shape: tuple[int, ...]) -> jax.Array:
+    if name not in weights:
+        raise ConfigError(f"weights: {name!r} is missing; pass every tensor that engine.weights(state) gives")
+    if np.shape(weights[name]) != shape:
+        raise ConfigError(f"weights[{name!r}]: expected shape {shape}, got {np.shape(weights[name])}")
+    return jnp.asarray(weights[name], jnp.float32)

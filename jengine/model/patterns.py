@@ -19,12 +19,12 @@ def matching(setting: str, pattern: Any, architecture: Architecture) -> set[str]
         return fnmatch.fnmatchcase(f".{name}.", f"*.{pattern.strip('.')}.*")
 
     added = architecture.adapter_tensors | architecture.head_tensors
-    found = {name for alias, name in architecture.aliases.items() if fits(alias)}
-    words = {word for alias in architecture.aliases for word in alias.split(".")}
+    found = {name for alias, name in architecture.checkpoint.aliases.items() if fits(alias)}
+    words = {word for alias in architecture.checkpoint.aliases for word in alias.split(".")}
     for name, spec in architecture.tensors.items():
         if spec.derived:
             continue
-        spellings = [[name], *(() if name in added else architecture.spellings(name, spec.shape))]
+        spellings = [[name], *(() if name in added else architecture.checkpoint.spellings(name, spec.shape))]
         words.update(name.split("."))
         if any(all(map(fits, pieces)) for pieces in spellings):
             found.add(name)

@@ -1,100 +1,118 @@
-"""Modules without weights, and the names of their tensors."""
+"""Declare a module's tensors: their shapes, their first values, and what may change them."""
 
-import dataclasses
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+import enum
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jengine.errors import ConfigError
+
 Tensors = dict[str, jax.Array]
+# What an axis counts. A mesh splits a tensor by these names: "expert" lies on the mesh's axis of that name.
+Axis = Literal["expert", "vocab", "embed", "heads", "kv_heads", "mlp"] | None
+_FLOAT32 = jnp.dtype(jnp.float32)
+
+
+class Role(enum.Enum):
+    """What changes a tensor. All but BASE have a float32 master."""
+
+    TRAINED = enum.auto()  # The optimizer.
+    FROZEN = enum.auto()  # Nothing, because `freeze` names it. Its master keeps an export from rounding it.
+    BASE = enum.auto()  # Nothing, because it lies under LoRA. It is held in the compute type alone.
+    BUFFER = enum.auto()  # The model's own Optax links, if any.
+    DERIVED = enum.auto()  # The model's own Optax links. No model file holds it.
+    OBSERVED = enum.auto()  # As DERIVED. The backward pass returns a maximum for it, in place of a gradient.
 
 
 class TensorSpec(NamedTuple):
-    """A tensor's shape, its random start (mean + std * normal), and whether gradients train it."""
+    """A tensor without its values. A random one starts at mean + std * normal."""
 
     shape: tuple[int, ...]
     mean: float = 0.0
     std: float = 0.0
-    trainable: bool = True
-    float32: bool = False  # Whether the step reads it unrounded, whatever the compute type.
-    by_expert: bool = False  # Whether its first axis counts experts. A layer sees only those of its own expert shard.
-    adaptable: bool = False  # Whether LoRA may adapt it; see `lora.adapter_of`.
-    scalable: bool = False  # Whether it may run in FP8; see `fp8.layer.scaling_of`.
-    narrow: jnp.dtype | None = None  # The type of its compute copy, where `Architecture.casts` makes that.
-    derived: bool = False  # See `derived`.
-    observed: bool = False  # Whether what comes back as its gradient is a maximum, which the window folds as one.
-    frozen: bool = False  # Whether `freeze` keeps it from training. It keeps its master, so that it is never rounded.
+    role: Role = Role.TRAINED
+    axes: tuple[Axis, ...] = ()  # The names of its leading axes.
+    dtype: jnp.dtype | None = None  # Of the copy that the step reads; None for the compute type.
+    accepts: frozenset[str] = frozenset()  # The kinds of LinearOp that its module applies.
 
     @property
-    def fixed(self) -> bool:
-        """Whether nothing can change it, so that it is held in the compute type alone."""
-        return not (self.trainable or self.float32 or self.frozen)
+    def trainable(self) -> bool:
+        return self.role is Role.TRAINED
+
+    @property
+    def derived(self) -> bool:
+        return self.role in (Role.DERIVED, Role.OBSERVED)
+
+    @property
+    def float32(self) -> bool:
+        """Whether the step reads it unrounded, whatever the compute type."""
+        return self.dtype is not None and self.dtype == _FLOAT32
+
+    @property
+    def by_expert(self) -> bool:
+        return self.axes[:1] == ("expert",)
 
     def held_type(self, compute_type: jnp.dtype) -> jnp.dtype:
-        if self.narrow is not None:
-            return self.narrow
-        return jnp.dtype(jnp.float32) if self.float32 else compute_type
+        return compute_type if self.dtype is None else self.dtype
 
     def held_shape(self, expert_shards: int) -> tuple[int, ...]:
-        """The shape that a layer sees."""
+        """The shape that a layer sees: only the experts of its own shard."""
         return (self.shape[0] // expert_shards, *self.shape[1:]) if self.by_expert else self.shape
 
+    def shared_with(self, other: "TensorSpec", name: str) -> "TensorSpec":
+        """The spec of a tensor that two parts declare. LoRA and FP8 may change it only if both apply them."""
+        for field in ("shape", "role", "dtype", "by_expert"):
+            first, second = getattr(self, field), getattr(other, field)
+            if str(first) != str(second):
+                raise ConfigError(f"two parts share the tensor {name!r}, and give its {field} as {first} and {second}")
+        return self._replace(accepts=self.accepts & other.accepts)
 
-def parameter(*shape: int, **settings: Any) -> nnx.Param:
-    """Declare a trainable tensor, with fields of TensorSpec. A module holds only its shape until a value is bound."""
-    return nnx.Param(jax.ShapeDtypeStruct(shape, jnp.float32), spec=TensorSpec(shape, **settings))
+
+def parameter(
+    *shape: int,
+    mean: float = 0.0,
+    std: float = 0.0,
+    axes: tuple[Axis, ...] = (),
+    float32: bool = False,
+    adaptable: bool = False,
+    scalable: bool = False,
+    trainable: bool = True,
+    by_expert: bool = False,
+) -> nnx.Param:
+    """Declare a tensor of the checkpoint. A module holds only its shape until a value is bound.
+
+    Args:
+        *shape: Its shape.
+        mean: The mean of its first values, in a model with random weights.
+        std: Their standard deviation.
+        axes: The names of its leading axes, such as ("mlp", "embed").
+        float32: Whether the step reads it unrounded, whatever the compute type.
+        adaptable: Whether LoRA may adapt it. The module must then multiply by it through `apply_linear`.
+        scalable: Whether it may run in FP8, on the same condition.
+        trainable: False for a tensor that never changes.
+        by_expert: Short for `axes=("expert",)`.
+    """
+    role = Role.TRAINED if trainable else untrained_role(float32)
+    axes = ("expert", *axes[1:]) if by_expert else axes
+    accepts = frozenset(kind for kind, allowed in (("adapter", adaptable), ("scaling", scalable)) if allowed)
+    spec = TensorSpec(shape, mean, std, role, axes, _FLOAT32 if float32 else None, accepts)
+    return nnx.Param(jax.ShapeDtypeStruct(shape, jnp.float32), spec=spec)
+
+
+def untrained_role(float32: bool) -> Role:
+    """A tensor that must stay unrounded keeps its master."""
+    return Role.BUFFER if float32 else Role.BASE
 
 
 def buffer(*shape: int, value: float = 0.0) -> nnx.Variable:
-    """Declare a tensor that stays in float32 and that only the model's own Optax links change."""
-    spec = TensorSpec(shape, value, trainable=False, float32=True)
+    """Declare a float32 tensor of the checkpoint that only the model's own Optax links change."""
+    spec = TensorSpec(shape, value, role=Role.BUFFER, dtype=_FLOAT32)
     return nnx.Variable(jax.ShapeDtypeStruct(shape, jnp.float32), spec=spec)
 
 
 def derived(*shape: int, observed: bool = False) -> nnx.Variable:
-    """Declare a buffer that no model file holds. `Architecture.derive` starts it, and a link gives its next value."""
-    spec = TensorSpec(shape, trainable=False, float32=True, derived=True, observed=observed)
+    """Declare a buffer that no model file holds. The architecture's `derive` starts it, and a link replaces it."""
+    spec = TensorSpec(shape, role=Role.OBSERVED if observed else Role.DERIVED, dtype=_FLOAT32)
     return nnx.Variable(jax.ShapeDtypeStruct(shape, jnp.float32), spec=spec)
-
-
-@dataclasses.dataclass(frozen=True)
-class Blueprint:
-    """A module without weights. Equal blueprints are traced once."""
-
-    graph: Any
-    structure: Any
-    tensors: tuple[tuple[str, TensorSpec], ...]
-
-    @classmethod
-    def of(cls, module: nnx.Module) -> "Blueprint":
-        graph, state = nnx.split(module)
-        tensors = tuple((".".join(map(str, path)), x.spec) for path, x in nnx.to_flat_state(state))
-        return cls(graph, jax.tree.structure(state), tensors)
-
-    def bind(self, values: Mapping[str, Any]) -> Any:
-        """The module, holding the values given for its own tensor paths."""
-        return nnx.merge(self.graph, jax.tree.unflatten(self.structure, [values[path] for path, _ in self.tensors]))
-
-    def unbound(self) -> Any:
-        """The module as it was declared, to build another from."""
-        return self.bind({path: jax.ShapeDtypeStruct(spec.shape, jnp.float32) for path, spec in self.tensors})
-
-    def with_specs(self, specs: Mapping[str, TensorSpec]) -> "Blueprint":
-        return dataclasses.replace(self, tensors=tuple((path, specs.get(path, spec)) for path, spec in self.tensors))
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Part:
-    """A blueprint and the model's name for each of its tensors. Two parts that use one name share the tensor."""
-
-    blueprint: Blueprint
-    names: Mapping[str, str]
-
-    @classmethod
-    def under(cls, prefix: str, blueprint: Blueprint) -> "Part":
-        return cls(blueprint, {path: f"{prefix}.{path}" for path, _ in blueprint.tensors})
-
-    def bind(self, weights: Tensors) -> Any:
-        return self.blueprint.bind({path: weights[name] for path, name in self.names.items()})

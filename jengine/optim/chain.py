@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from jengine.batching.statistics import Statistic
-from jengine.model import Architecture, Tensors
+from jengine.model import Architecture, Role, Tensors
 from jengine.optim import hyperparameters
 from jengine.optim.clip import clip_by_known_norm
 from jengine.optim.normalize import divide, divide_by_weight_sum
@@ -37,14 +37,14 @@ class Chain:
     ) -> None:
         self._skip_grad_norm, self._trainable = skip_grad_norm, frozenset(architecture.trainable)
         self._derived = architecture.derived
-        self._frozen = [name for name, spec in architecture.tensors.items() if spec.frozen]
+        self._frozen = architecture.with_role(Role.FROZEN)
         # Named links keep their place in a checkpoint when others come or go.
         self._chain = optax.named_chain(
             ("normalize", divide_by_weight_sum()),
             ("clip", clip_by_known_norm(max_grad_norm)),
             ("optimizer", on_trainable(optimizer, architecture.trainable)),
             ("rates", scale_by_name({} if rate_scales is None else rate_scales, architecture)),
-            *architecture.links.items(),
+            *architecture.upkeep.links.items(),
         )
 
     def init(self, params: Tensors) -> Any:

@@ -143,7 +143,7 @@ class Collator:
                 media = sample.media and self._as_message(sample.media, encodes)
                 outgoing[holder].append([index, sample.input_ids, values, sample.layer_inputs, media])
         senders = {owners[index] for index, holder, _ in routes if holder == own != owners[index]}
-        received = (item for message in self.group.trade(outgoing, senders) for item in message)
+        received = (item for message in self.group.exchange(outgoing, senders) for item in message)
         others = {
             index: dataclasses.replace(
                 roster.template, input_ids=ids, values=values, layer_inputs=layer_inputs, media=media and Media(*media)

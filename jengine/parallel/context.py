@@ -1,11 +1,11 @@
-"""Split a micro-batch's tokens over the context axis, and attend across the split, inside the step's shard_map."""
+"""Split a micro-batch's tokens over the context axis, and let them meet across the split, in the step's shard_map."""
 
 import dataclasses
 import functools
 import logging
 import math
-from collections.abc import Callable
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,7 @@ from jengine.batching.batch import Tokens
 from jengine.kernels.attention import Attention
 from jengine.kernels.matmul import EXPENSIVE
 from jengine.kernels.spans import Spans
+from jengine.model.context import AttentionSpec, Recurrence
 
 logger = logging.getLogger(__name__)
 Strategy = Literal["auto", "all_to_all", "all_gather"]
@@ -26,7 +27,7 @@ _PIECE_TOKENS, _MOST_PIECES = 256, 16
 
 
 class HeadShare(NamedTuple):
-    """How all-to-all deals heads. Each key head is repeated, and each copy serves a group of its query heads."""
+    """How all-to-all splits heads. Each key head is repeated, and each copy serves a group of its query heads."""
 
     copies: int
     group: int  # Query heads of a copy, padding included.
@@ -50,35 +51,54 @@ def token_multiple(shards: int) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class ContextSplit:
-    """A Batch lies whole on every shard, in its own order. Each shard takes pieces of it, in ascending order."""
+    """The TokenMixer of training.
 
-    kernel: Attention
+    A Batch lies whole on every shard, in its own order. Each shard takes pieces of it, in ascending order.
+    """
+
+    kernel: Attention  # For the widest heads, and for any that the model did not declare.
     shards: int
     strategy: Strategy
+    narrower: tuple[tuple[int, Attention], ...] = ()  # The kernel for each other head_dim.
 
     @classmethod
-    def choose(cls, kernel: Attention, heads: tuple[int, int], mesh: Mesh, asked: Strategy) -> "ContextSplit":
+    def choose(
+        cls, kernel_for: Callable[[int], Attention], specs: Sequence[AttentionSpec], mesh: Mesh, asked: Strategy
+    ) -> "ContextSplit":
         """All-to-all balances any packing exactly, so it is the default unless it would have to pad the heads."""
-        shards, slow_spans = mesh.shape["context"], kernel.over_segments is not None
+        # A model with no attention gets the kernel of the usual size, for its encoder.
+        head_dims = sorted({spec.head_dim for spec in specs}) or [128]
+        kernels = [(head_dim, kernel_for(head_dim)) for head_dim in head_dims]
+        shards = mesh.shape["context"]
+        # These kernels are fast only on whole Datums.
+        on_segments = [kernel.name for _, kernel in kernels if kernel.over_segments is not None]
         if asked == "auto":
-            padded = HeadShare.of(*heads, shards).queries * shards > heads[0]
-            return cls(kernel, shards, "all_gather" if padded and not slow_spans else "all_to_all")
-        if asked == "all_gather" and shards > 1 and slow_spans:
-            logger.warning("context_strategy=all_gather runs on a slow kernel here; all_to_all runs on %s", kernel.name)
-        return cls(kernel, shards, asked)
+            padded = any(HeadShare.of(x.heads, x.kv_heads, shards).queries * shards > x.heads for x in specs)
+            asked = "all_gather" if padded and not on_segments else "all_to_all"
+        elif asked == "all_gather" and shards > 1 and on_segments:
+            logger.warning(
+                "context_strategy=all_gather runs on a slow kernel here; all_to_all runs on %s", on_segments[0]
+            )
+        return cls(kernels[-1][1], shards, asked, tuple(kernels[:-1]))
+
+    @property
+    def slot_counts(self) -> tuple[int, ...] | None:
+        """The sizes of the segment table that every kernel takes. See `Attention`."""
+        kernels = self.kernel, *(kernel for _, kernel in self.narrower)
+        return next((kernel.slot_counts for kernel in kernels if kernel.slot_counts), None)
 
     def pieces(self, tokens: int) -> np.ndarray:
         """[shards, pieces a shard]: which of the equal pieces of a micro-batch each shard takes."""
         if self.strategy == "all_to_all":
             return np.arange(self.shards)[:, None]
-        # Dealt back and forth, so that every shard has as many late queries, which see many keys, as early ones.
+        # In zigzag order, so that every shard has as many late queries, which see many keys, as early ones.
         # Several rounds also balance a Datum that covers only part of the micro-batch.
         rounds = 2
         while rounds < _MOST_PIECES and tokens % (2 * rounds * self.shards * _PIECE_TOKENS) == 0:
             rounds *= 2
-        dealt = np.arange(rounds * self.shards).reshape(rounds, self.shards)
-        dealt[1::2] = dealt[1::2, ::-1]
-        return dealt.T
+        order = np.arange(rounds * self.shards).reshape(rounds, self.shards)
+        order[1::2] = order[1::2, ::-1]
+        return order.T
 
     def own(self, x: jax.Array) -> jax.Array:
         """This shard's rows of a [tokens, ...] array."""
@@ -103,16 +123,48 @@ class ContextSplit:
         first = jnp.zeros(len(x), jnp.int32) if segments is None else Spans.causal(segments, len(x)).first
         return jax.ops.segment_sum(x, first, len(x), indices_are_sorted=True)[self.own(first)]
 
-    def apply(
-        self, q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array, scale: float, window: int | None = None
-    ) -> jax.Array:
-        """As `Attention.apply`, for this shard's tokens."""
+    def attend(
+        self, q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array, spec: AttentionSpec, *, logsumexp: bool
+    ) -> Any:
+        """See `Context.attend`."""
+        kernel = dict(self.narrower).get(q.shape[2], self.kernel)
+
+        def on_all_tokens(q: jax.Array, k: jax.Array, v: jax.Array) -> Any:
+            if logsumexp:
+                return kernel.with_logsumexp(q, k, v, Spans.causal(segments, len(q), spec.window), spec.scale)
+            return kernel.apply(q, k, v, segments, spec.scale, spec.window)
+
         if self.shards == 1:
-            return self.kernel.apply(q, k, v, segments, scale, window)
+            return on_all_tokens(q, k, v)
         if self.strategy == "all_to_all":
-            return self._over_heads(q, k, v, lambda q, k, v: self.kernel.apply(q, k, v, segments, scale, window))
-        spans = Spans(*map(self.own, Spans.causal(segments, len(q) * self.shards, window)))
-        return self.kernel.over_spans(q, self.whole(k), self.whole(v), spans, scale)
+            return self._over_heads(q, k, v, on_all_tokens)
+        spans = Spans(*map(self.own, Spans.causal(segments, len(q) * self.shards, spec.window)))
+        over_spans = kernel.with_logsumexp if logsumexp else kernel.over_spans
+        return over_spans(q, self.whole(k), self.whole(v), spans, spec.scale)
+
+    def recur(self, recurrence: Recurrence, inputs: Any, weights: Any, segments: jax.Array) -> jax.Array:
+        """See `Context.recur`. Whatever the strategy, a shard runs every token of some heads."""
+        own_tokens, heads = jax.tree.leaves(inputs)[0].shape[:2]
+        tokens = own_tokens * self.shards
+        starts = Spans.causal(segments, tokens).first == jnp.arange(tokens)
+        if self.shards == 1:
+            return recurrence.scan(recurrence.empty_state(inputs), starts, inputs, weights)[0]
+        pieces = self.pieces(tokens)
+        own_heads = math.ceil(heads / self.shards)
+
+        def padded(x: jax.Array, axis: int) -> jax.Array:
+            # With copies of the last head, since a recurrence may divide by zero on a head of zeros.
+            return _pad(x, axis, own_heads * self.shards, mode="edge")
+
+        def split_heads(x: jax.Array) -> jax.Array:
+            by_shard = lax.all_to_all(padded(x, 1), "context", 1, 0, tiled=True)
+            return checkpoint_name(_take(by_shard, np.argsort(pieces, axis=None), pieces.size), EXPENSIVE)
+
+        first_head = lax.axis_index("context") * own_heads
+        inputs = jax.tree.map(split_heads, inputs)
+        weights = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(padded(x, 0), first_head, own_heads), weights)
+        out, _ = recurrence.scan(recurrence.empty_state(inputs), starts, inputs, weights)
+        return lax.all_to_all(_take(out, pieces.ravel(), pieces.size), "context", 0, 1, tiled=True)[:, :heads]
 
     @property
     def in_runs(self) -> "ContextSplit":
@@ -127,26 +179,31 @@ class ContextSplit:
 
         return attend(q, k, v) if self.shards == 1 else self._over_heads(q, k, v, attend)
 
-    def _over_heads(self, q: jax.Array, k: jax.Array, v: jax.Array, attend: Callable[..., jax.Array]) -> jax.Array:
-        """Trade some tokens of every head for every token of some heads, attend, and trade back."""
-        (tokens, heads, _), key_heads = q.shape, k.shape[1]
+    def _over_heads(self, q: jax.Array, k: jax.Array, v: jax.Array, attend: Callable[..., Any]) -> Any:
+        """Ulysses: exchange some tokens of every head for every token of some heads, attend, and exchange back."""
+        tokens, heads, _ = q.shape
+        key_heads = k.shape[1]
         share = HeadShare.of(heads, key_heads, self.shards)
-        group, slots = heads // key_heads, share.copies * share.group
+        group = heads // key_heads
+        slots = share.copies * share.group  # The query heads of a key head, padding included.
 
-        def deal(x: jax.Array, each: int) -> jax.Array:
-            dealt = lax.all_to_all(_pad(x, 1, each * self.shards), "context", 1, 0, tiled=True)
-            # Kept in place of the projections, so that the backward pass does not trade them again.
-            return checkpoint_name(dealt, EXPENSIVE)
+        def split_heads(x: jax.Array, each: int) -> jax.Array:
+            own_heads = lax.all_to_all(_pad(x, 1, each * self.shards), "context", 1, 0, tiled=True)
+            # Saved in place of the projections, so that the backward pass does not exchange them again.
+            return checkpoint_name(own_heads, EXPENSIVE)
+
+        def join_heads(x: jax.Array) -> jax.Array:
+            features = x.shape[2:]
+            x = lax.all_to_all(x, "context", 0, 1, tiled=True)[:, : key_heads * slots]
+            return x.reshape(tokens, key_heads, slots, *features)[:, :, :group].reshape(tokens, heads, *features)
 
         q = _pad(q.reshape(tokens, key_heads, group, -1), 2, slots).reshape(tokens, key_heads * slots, -1)
-        k, v = (deal(jnp.repeat(x, share.copies, axis=1), share.keys) for x in (k, v))
-        out = attend(deal(q, share.queries), k, v)
-        out = lax.all_to_all(out, "context", 0, 1, tiled=True)[:, : key_heads * slots]
-        return out.reshape(tokens, key_heads, slots, -1)[:, :, :group].reshape(tokens, heads, -1)
+        k, v = (split_heads(jnp.repeat(x, share.copies, axis=1), share.keys) for x in (k, v))
+        return jax.tree.map(join_heads, attend(split_heads(q, share.queries), k, v))
 
 
-def _pad(x: jax.Array, axis: int, size: int) -> jax.Array:
-    return jnp.pad(x, [(0, size - x.shape[axis] if number == axis else 0) for number in range(x.ndim)])
+def _pad(x: jax.Array, axis: int, size: int, mode: str = "constant") -> jax.Array:
+    return jnp.pad(x, [(0, size - x.shape[axis] if number == axis else 0) for number in range(x.ndim)], mode)
 
 
 def _take(x: jax.Array, pieces: jax.Array | np.ndarray, count: int) -> jax.Array:
@@ -165,8 +222,8 @@ def _gather(split: ContextSplit, x: jax.Array) -> jax.Array:
 def _scatter(split: ContextSplit, _: None, gradient: jax.Array) -> tuple[jax.Array]:
     # Plain autodiff would add the shards' gradients up in bfloat16.
     pieces = split.pieces(len(gradient))
-    dealt = _take(gradient, pieces.ravel(), pieces.size).astype(jnp.float32)
-    return (lax.psum_scatter(dealt, "context", tiled=True).astype(gradient.dtype),)
+    by_shard = _take(gradient, pieces.ravel(), pieces.size).astype(jnp.float32)
+    return (lax.psum_scatter(by_shard, "context", tiled=True).astype(gradient.dtype),)
 
 
 _gather.defvjp(lambda split, x: (_gather.fun(split, x), None), _scatter)

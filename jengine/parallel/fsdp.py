@@ -10,7 +10,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.sharding import Mesh
 
 from jengine.batching.statistics import Tree
-from jengine.model import Tensors
+from jengine.model import Role, Tensors
 from jengine.parallel.layout import Placement, Split
 from jengine.parallel.mesh import AXES
 
@@ -28,8 +28,8 @@ def scatter(gradient: jax.Array, split: Split | None) -> jax.Array:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
-def gather_trainable(shard: jax.Array, sink: jax.Array, split: Split | None) -> jax.Array:
-    """The whole weight, typed float32. Its gradient goes to `sink`, a float32 shard whose value is never read.
+def gather_trainable(shard: jax.Array, grad_slot: jax.Array, split: Split | None) -> jax.Array:
+    """The whole weight, typed float32. Its gradient goes to `grad_slot`, a float32 shard whose value is never read.
 
     A gradient has the type of its input, so one that went to `shard` would be reduced in bfloat16.
     """
@@ -37,33 +37,33 @@ def gather_trainable(shard: jax.Array, sink: jax.Array, split: Split | None) -> 
 
 
 gather_trainable.defvjp(
-    lambda shard, sink, split: (gather(shard, split).astype(jnp.float32), None),
+    lambda shard, grad_slot, split: (gather(shard, split).astype(jnp.float32), None),
     lambda split, _, gradient: (None, scatter(gradient, split)),
 )
 
 
-def in_step(hidden: Tree, weights: Tensors, sinks: Tensors) -> tuple[Tree, Tensors, Tensors]:
-    """The identity, but `weights` are not gathered before `hidden` is there, nor `sinks` reduced after its gradient.
+def prefetch_barrier(hidden: Tree, weights: Tensors, grad_slots: Tensors) -> tuple[Tree, Tensors, Tensors]:
+    """The identity. It makes `weights` wait for `hidden`, and the gradient of `hidden` wait for that of `grad_slots`.
 
     XLA's latency-hiding scheduler otherwise gathers dozens of layers early, and leaves every layer's weight gradients
     to the end, keeping their inputs until then.
     """
-    paced, weights, sinks = _barrier(hidden, weights, sinks)
-    return jax.tree.map(_constant_like, paced, hidden), lax.stop_gradient(weights), sinks
+    passed, weights, grad_slots = _barrier(hidden, weights, grad_slots)
+    return jax.tree.map(_constant_like, passed, hidden), lax.stop_gradient(weights), grad_slots
 
 
 @jax.custom_vjp
-def _barrier(hidden: Tree, weights: Tensors, sinks: Tensors) -> tuple[Tree, Tensors, Tensors]:
+def _barrier(hidden: Tree, weights: Tensors, grad_slots: Tensors) -> tuple[Tree, Tensors, Tensors]:
     hidden, weights = lax.optimization_barrier((hidden, weights))
-    return hidden, weights, sinks
+    return hidden, weights, grad_slots
 
 
-def _reduce_in_step(_: None, gradients: tuple[Tree, Tensors, Tensors]) -> tuple[Tree, None, Tensors]:
-    d_hidden, d_sinks = lax.optimization_barrier((gradients[0], gradients[2]))
-    return d_hidden, None, d_sinks
+def _barrier_backward(_: None, gradients: tuple[Tree, Tensors, Tensors]) -> tuple[Tree, None, Tensors]:
+    d_hidden, d_slots = lax.optimization_barrier((gradients[0], gradients[2]))
+    return d_hidden, None, d_slots
 
 
-_barrier.defvjp(lambda *inputs: (_barrier.fun(*inputs), None), _reduce_in_step)
+_barrier.defvjp(lambda *inputs: (_barrier.fun(*inputs), None), _barrier_backward)
 
 
 @jax.custom_jvp
@@ -78,14 +78,14 @@ def _tangent_like(values: Any, tangents: Any) -> Any:
 
 
 def open_sum(gradient: jax.Array, placement: Placement, mesh: Mesh) -> jax.Array:
-    """Keep a repeated gradient on one of its holders, so that all can add to it in place before `close_sum`."""
+    """Zero a replicated gradient on all devices but one. Each then adds its own, and `close_sum` counts it once."""
     axes = repeated_axes(placement, mesh)
     return jnp.where(lax.axis_index(axes) == 0, gradient, 0.0) if axes else gradient
 
 
 def close_sum(gradient: jax.Array, placement: Placement, mesh: Mesh) -> jax.Array:
     axes = repeated_axes(placement, mesh)
-    return (lax.pmax if placement.spec.observed else lax.psum)(gradient, axes) if axes else gradient
+    return (lax.pmax if placement.spec.role is Role.OBSERVED else lax.psum)(gradient, axes) if axes else gradient
 
 
 def repeated_axes(placement: Placement, mesh: Mesh) -> tuple[str, ...]:

@@ -1,30 +1,38 @@
 """Messages between the processes of a mesh, over the coordinator's key-value store.
 
-They pass from host to host: a device collective in a prefetch thread could deadlock against the step. This is the
-only file that touches JAX's private client.
+They pass from host to host: a device collective in a prefetch thread could deadlock against the step.
 """
 
-import collections
 import dataclasses
 import itertools
 import threading
 import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from flax import serialization
-from jax._src import distributed
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jengine import errors
+from jengine.private_jax import coordinator
 
 Result = TypeVar("Result")
 # Long enough for a model's download. A process that dies is noticed much sooner, by JAX's heartbeats.
 _PATIENCE_MS = 4 * 3600 * 1000
-_rounds: dict[str, Any] = collections.defaultdict(itertools.count)
-_last_published: dict[str, str] = {}
+
+
+@dataclasses.dataclass
+class _Channel:
+    """One Group's keys in the store, on one lane."""
+
+    prefix: str
+    rounds: Iterator[int] = dataclasses.field(default_factory=itertools.count)
+    last_published: str | None = None
+
+    def next_key(self) -> str:
+        return f"{self.prefix}/{next(self.rounds)}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +42,7 @@ class Group:
     members: tuple[int, ...]
     own: int
     lane: str | None = None
+    _channels: dict[str, _Channel] = dataclasses.field(default_factory=dict, compare=False, repr=False)
 
     @classmethod
     def of(cls, mesh: Mesh) -> "Group":
@@ -86,9 +95,9 @@ class Group:
         """Run `function` on the first member only. All get its result or its error."""
         return self.gather(function if self.first else lambda: None)[0]
 
-    def trade(self, outgoing: Mapping[int, Any], senders: Iterable[int]) -> list[Any]:
+    def exchange(self, outgoing: Mapping[int, Any], senders: Iterable[int]) -> list[Any]:
         """Send each member its message, and take one from each of `senders`."""
-        prefix = self._next_round()
+        prefix = self._channel.next_key()
         for receiver, message in outgoing.items():
             _put(f"{prefix}/{self.own}-{receiver}", message)
         return [_get(f"{prefix}/{sender}-{self.own}", delete=True) for sender in senders]
@@ -96,25 +105,28 @@ class Group:
     def _all_gather(self, message: Any) -> list[Any]:
         """Through the first member, so that the store's work grows with the members and not with their square."""
         first, others = self.members[0], self.members[1:]
-        received = self.trade({}, others) if self.first else self.trade({first: message}, ())
-        key = self._next_round()
+        received = self.exchange({}, others) if self.first else self.exchange({first: message}, ())
+        channel = self._channel
+        key = channel.next_key()
         if not self.first:
             return _get(key, delete=False)
         # Every member has sent a new message, so it has read the last list.
-        if (old := _last_published.get(self._lane)) is not None:
-            _client().key_value_delete(old)
+        if channel.last_published is not None:
+            coordinator().key_value_delete(channel.last_published)
         _put(key, [message, *received])
-        _last_published[self._lane] = key
+        channel.last_published = key
         return [message, *received]
 
     @property
-    def _lane(self) -> str:
+    def _channel(self) -> _Channel:
         """The main thread and one other may talk at once, since the order of their calls differs between processes."""
         main = threading.current_thread() is threading.main_thread()
-        return f"jengine/{zlib.crc32(repr(self.members).encode())}/{self.lane or ('main' if main else 'other')}"
-
-    def _next_round(self) -> str:
-        return f"{self._lane}/{next(_rounds[self._lane])}"
+        lane = f"jengine/{zlib.crc32(repr(self.members).encode())}/{self.lane or ('main' if main else 'other')}"
+        if lane not in self._channels:
+            # The store numbers each member's Groups as they first talk, which all do in the same order.
+            number = coordinator().key_value_increment(f"{lane}/groups/{self.own}", 1)
+            self._channels[lane] = _Channel(f"{lane}/{number}")
+        return self._channels[lane]
 
 
 def place(tree: Any, shardings: Any) -> Any:
@@ -148,16 +160,12 @@ def _rebuild(member: int, message: Mapping[str, str]) -> Exception:
     return errors.JengineError(f"process {member} failed with {message['error']}: {message['text']}")
 
 
-def _client() -> Any:
-    return distributed.global_state.client
-
-
 def _put(key: str, message: Any) -> None:
-    _client().key_value_set_bytes(key, serialization.msgpack_serialize(message))
+    coordinator().key_value_set_bytes(key, serialization.msgpack_serialize(message))
 
 
 def _get(key: str, *, delete: bool) -> Any:
-    content = _client().blocking_key_value_get_bytes(key, _PATIENCE_MS)
+    content = coordinator().blocking_key_value_get_bytes(key, _PATIENCE_MS)
     if delete:
-        _client().key_value_delete(key)
+        coordinator().key_value_delete(key)
     return serialization.msgpack_restore(content)

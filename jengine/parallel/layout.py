@@ -2,14 +2,14 @@
 
 The logical view has one tensor for each of the model's names, in its own shape, on every mesh. Optax and checkpoints
 see only that. The compute view is what the step reads: the encoder, embedding and head under their names, and the
-layers as slots, each tensor with a leading axis over the pipeline's stages and, within a stage, its chunks. A fixed
-tensor, such as LoRA's base, lies in the compute view alone.
+layers as slots, each tensor with a leading axis over the pipeline's stages and, within a stage, its chunks. LoRA's
+base lies in the compute view alone. A tensor that a layer shares with another part has a copy for each use.
 """
 
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jengine.model import Architecture, Part, Tensors, TensorSpec
+from jengine.model import Architecture, Part, Role, Tensors, TensorSpec
 from jengine.parallel.expert import check_experts
 from jengine.parallel.mesh import WEIGHT_AXES
 from jengine.parallel.stages import balance, check_stages, fill_slots, head_cost
@@ -48,10 +48,12 @@ class Placement:
 
     @property
     def partition(self) -> P:
-        axes: list[tuple[str, ...]] = [("expert",) * self.spec.by_expert] + [()] * (len(self.spec.shape) - 1)
+        axes: list[tuple[str, ...]] = [()] * len(self.spec.shape)
+        if self.spec.by_expert:
+            axes[0] = ("expert",)
         if self.split is not None:
             axes[self.split.axis] += self.split.over
-        return _partition([("pipeline",)] * self.staged + axes)
+        return _partition([("pipeline",), *axes] if self.staged else axes)
 
 
 def _partition(axes: list[tuple[str, ...]]) -> P:
@@ -67,10 +69,18 @@ def split_axis(shape: tuple[int, ...], shards: int) -> int | None:
     return next((axis for axis, size in enumerate(shape) if size % shards == 0), None)
 
 
+class Copy(NamedTuple):
+    key: str
+    row: int | None  # None outside the slots.
+
+    def read(self, view: Tensors) -> jax.Array:
+        return view[self.key] if self.row is None else view[self.key][self.row]
+
+
 @dataclasses.dataclass(frozen=True)
 class Slot:
     part: Part  # Its names are keys of the compute view.
-    layers: tuple[int | None, ...]  # The layer that each position runs here.
+    layers: tuple[int | None, ...]  # The layer that each virtual stage runs here.
 
     @property
     def filled(self) -> tuple[bool, ...]:
@@ -83,20 +93,24 @@ def check_layout(architecture: Architecture, sizes: Mapping[str, int], chunks: i
 
 
 class WeightLayout:
-    """See `schedule` for stages, chunks and positions."""
+    """See `schedule` for stages, chunks and virtual stages."""
 
     def __init__(self, architecture: Architecture, mesh: Mesh, dtype: jnp.dtype, chunks: int = 1) -> None:
-        self.mesh, self.dtype, self.stages = mesh, dtype, mesh.shape["pipeline"]
+        self.mesh = mesh
+        self.dtype = dtype
+        self.stages = mesh.shape["pipeline"]
         check_layout(architecture, mesh.shape, chunks)
         self.chunks = chunks if self.stages > 1 else 1
         self.counts = balance(len(architecture.layers), self.stages * self.chunks, head_cost(architecture))
-        self.tensors, self.trainable = architecture.tensors, architecture.trainable
-        self.observed = [name for name, spec in self.tensors.items() if spec.observed]
-        self._casts = architecture.casts
-        self.masters = [name for name, spec in self.tensors.items() if not spec.fixed]
+        self.tensors = architecture.tensors
+        self.trainable = architecture.trainable
+        self.observed = architecture.with_role(Role.OBSERVED)
+        self.masters = [name for name, spec in self.tensors.items() if spec.role is not Role.BASE]
+        self._casts = architecture.upkeep.casts
         self.placements: dict[str, Placement] = {}
         self.slots: list[Slot] = []
-        for part in (*architecture.encoder, architecture.embed, architecture.head, *architecture.heads.values()):
+        own_heads = architecture.tuning.heads.values()
+        for part in (*architecture.vision.encoder, architecture.embed, architecture.head, *own_heads):
             for name in part.names.values():
                 self._place(name, self.tensors[name], (name,), staged=False)
         for filling in fill_slots(architecture.layers, self.counts):
@@ -127,14 +141,14 @@ class WeightLayout:
         return NamedSharding(self.mesh, _partition(axes))
 
     @functools.cached_property
-    def homes(self) -> dict[str, tuple[str, int | None]]:
-        """For each logical tensor, its key in the compute view, and its row if it lies in a slot."""
-        return {
-            name: (key, row if at.staged else None)
-            for key, at in self.placements.items()
-            for row, name in enumerate(at.members)
-            if name is not None
-        }
+    def copies(self) -> dict[str, list[Copy]]:
+        """Where each logical tensor lies in the compute view."""
+        copies: dict[str, list[Copy]] = {}
+        for key, at in self.placements.items():
+            for row, name in enumerate(at.members):
+                if name is not None:
+                    copies.setdefault(name, []).append(Copy(key, row if at.staged else None))
+        return copies
 
     def abstract_tensors(self) -> dict[str, Any]:
         return {name: jax.ShapeDtypeStruct(spec.shape, jnp.float32) for name, spec in self.tensors.items()}
@@ -151,26 +165,41 @@ class WeightLayout:
         return sum(math.prod(spec.shape) for spec in whole) / sum(math.prod(spec.shape) for spec in specs)
 
     def compute_copy(self, masters: Tensors) -> Tensors:
-        def cast(name: str, x: jax.Array) -> jax.Array:
-            return (
-                self._casts[name](masters)
-                if name in self._casts
-                else x.astype(self.tensors[name].held_type(self.dtype))
-            )
+        """The weights as the step reads them."""
 
-        return self.to_compute({name: cast(name, x) for name, x in masters.items()})
+        def cast(name: str) -> jax.Array:
+            if name in self._casts:
+                return self._casts[name](masters)
+            return masters[name].astype(self.tensors[name].held_type(self.dtype))
 
-    def to_compute(self, logical: Mapping[str, jax.Array]) -> Tensors:
-        return {
-            key: stack_rows([None if name is None else logical[name] for name in at.members], at.staged)
-            for key, at in self.placements.items()
-            if next(filter(None, at.members)) in logical
-        }
+        held = {name: cast(name) for name in masters}
+        return self._view(held, lambda name, _: held[name])
 
-    def to_logical(self, view: Tensors) -> Tensors:
-        return {
-            name: view[key] if row is None else view[key][row] for name, (key, row) in self.homes.items() if key in view
-        }
+    def sums_to_compute(self, sums: Tensors) -> Tensors:
+        """Gradients or maxima in the compute view. A shared tensor's go to its first copy, so that they count once."""
+        return self._view(
+            sums, lambda name, copy: sums[name] if copy == self.copies[name][0] else jnp.zeros_like(sums[name])
+        )
+
+    def sums_to_logical(self, view: Tensors) -> Tensors:
+        """Gradients or maxima by name. A shared tensor's are folded over its copies."""
+        sums = {}
+        for name, copies in self.copies.items():
+            if copies[0].key in view:
+                fold = jnp.maximum if self.tensors[name].role is Role.OBSERVED else jnp.add
+                sums[name] = functools.reduce(fold, (copy.read(view) for copy in copies))
+        return sums
+
+    def _view(self, names: Container[str], value: Callable[[str, Copy], jax.Array]) -> Tensors:
+        view = {}
+        for key, at in self.placements.items():
+            if any(name in names for name in at.members):
+                copies = (Copy(key, row if at.staged else None) for row in range(len(at.members)))
+                rows = [
+                    None if name is None else value(name, copy) for name, copy in zip(at.members, copies, strict=True)
+                ]
+                view[key] = stack_rows(rows, at.staged)
+        return view
 
 
 def stack_rows(rows: Sequence[jax.Array | None], staged: bool) -> jax.Array:

@@ -16,19 +16,21 @@ class Pass(NamedTuple):
     """One entry of a schedule. With one stage all but the micro-batch are Python values, and compile to nothing."""
 
     microbatch: jax.Array
-    position: Any = 0
+    virtual_stage: Any = 0
     chunk: Any = 0
-    place: jax.Array | None = None
+    ring_index: jax.Array | None = None
     active: jax.Array | None = None
 
-    def run(self, at: Sequence[bool], function: Callable[[Tree], Tree], operand: Tree) -> Tree:
-        """`function(operand)` if this pass is at one of the marked positions, and otherwise `operand`.
+    def run_if(self, runs_on: Sequence[bool], function: Callable[[Tree], Tree], operand: Tree) -> Tree:
+        """`function(operand)` if this pass is on one of the marked virtual stages, and otherwise `operand`.
 
         Stages take different branches, so `function` may talk over any axis but the pipeline, and may not `ppermute`.
         """
         if self.active is None:
             return function(operand)
-        return lax.cond(self.active & jnp.asarray(np.array(at))[self.position], function, lambda x: x, operand)
+        return lax.cond(
+            self.active & jnp.asarray(np.array(runs_on))[self.virtual_stage], function, lambda x: x, operand
+        )
 
 
 def count_ticks(schedule: Schedule, microbatches: jax.Array) -> jax.Array:
@@ -39,9 +41,9 @@ def own_pass(table: np.ndarray, tick: jax.Array, microbatches: jax.Array) -> Pas
     stages = table.shape[1]
     if stages == 1:
         return Pass(tick)
-    microbatch, position, place = jnp.asarray(table)[tick, lax.axis_index("pipeline")]
+    microbatch, virtual_stage, ring_index = jnp.asarray(table)[tick, lax.axis_index("pipeline")]
     active = (microbatch != IDLE) & (microbatch < microbatches)
-    return Pass(jnp.maximum(microbatch, 0), position, position // stages, place, active)
+    return Pass(jnp.maximum(microbatch, 0), virtual_stage, virtual_stage // stages, ring_index, active)
 
 
 def send(tree: Tree, step: int) -> Tree:

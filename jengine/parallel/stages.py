@@ -1,4 +1,4 @@
-"""Cut a model's layers into the pipeline's positions."""
+"""Cut a model's layers into the pipeline's virtual stages."""
 
 import itertools
 import math
@@ -26,24 +26,24 @@ def check_stages(architecture: Architecture, sizes: Mapping[str, int], chunks: i
 def head_cost(architecture: Architecture, keys: float = 0) -> float:
     """The head's FLOPs, in layers. The cut leaves attention out, so that a state fits whatever the data's lengths."""
     head = 6 * sum(math.prod(spec.shape) for _, spec in architecture.head.blueprint.tensors if len(spec.shape) > 1)
-    return head * len(architecture.layers) / (architecture.flops_per_token(keys) - head)
+    return head * len(architecture.layers) / (architecture.sizes.flops_per_token(keys) - head)
 
 
-def balance(layers: int, positions: int, head: float) -> list[int]:
-    """How many layers each position gets, so that the dearest is cheapest. The last may get the head alone."""
-    if positions == 1:
+def balance(layers: int, virtual_stages: int, head: float) -> list[int]:
+    """The layers of each virtual stage, to minimise the slowest one's cost. The last may get the head alone."""
+    if virtual_stages == 1:
         return [layers]
 
     def with_last(last: int) -> list[int]:
-        each, extra = divmod(layers - last, positions - 1)
-        return [each + (number < extra) for number in range(positions - 1)] + [last]
+        each, extra = divmod(layers - last, virtual_stages - 1)
+        return [each + (number < extra) for number in range(virtual_stages - 1)] + [last]
 
-    cuts = map(with_last, range(layers // positions, -1, -1))
+    cuts = map(with_last, range(layers // virtual_stages, -1, -1))
     return min(cuts, key=lambda counts: max(counts[0], counts[-1] + head))
 
 
 def fill_slots(layers: Sequence[Part], counts: Sequence[int]) -> list[list[int | None]]:
-    """For each slot, the layer that each position runs in it, if any. A slot holds one kind of layer."""
+    """For each slot, the layer that each virtual stage runs in it, if any. A slot holds one kind of layer."""
     ends = list(itertools.accumulate(counts))
     waiting = [list(range(end - count, end)) for end, count in zip(ends, counts, strict=True)]
     slots = []

@@ -12,9 +12,10 @@ from jax.sharding import AbstractDevice, AbstractMesh, NamedSharding
 
 from jengine.batching.batch import Tokens
 from jengine.batching.media import PIXELS
+from jengine.kernels import hopper
 from jengine.kernels.spans import Spans
 from jengine.model import Blueprint, Context, Model, Part, Tensors
-from jengine.model.activations import Patches
+from jengine.model.context import Patches
 from jengine.parallel.expert import ROOM, ExpertSplit
 from jengine.planning.run import Run
 from jengine.step.platform import GPU_SIZES
@@ -31,7 +32,7 @@ def memory(run: Run, *, moments: float = 2) -> dict[str, int]:
     masters = {name: _held(layout.logical_sharding(shape), shape) for name, shape in shapes.items()}
     specs = [(layout.placements[key].spec, size) for key, size in view_elements(run).items()]
     # Every stage has room for every slot, filled or not.
-    kept = sum(bytes_a_token(run, run.recompute)[slot.part.blueprint] for slot in layout.slots)
+    kept = sum(bytes_per_token(run, run.recompute)[slot.part.blueprint] for slot in layout.slots)
     encoded = run.own_patches and run.own_patches * _probe_encoder(run.model, run.recompute)
     return {
         "master weights": 4 * sum(masters.values()),
@@ -46,7 +47,10 @@ def memory(run: Run, *, moments: float = 2) -> dict[str, int]:
 def view_elements(run: Run) -> dict[str, int]:
     """How much a device holds of each tensor of the compute view."""
     return {
-        key: _held(NamedSharding(run.layout.mesh, at.partition), (len(at.members),) * at.staged + at.spec.shape)
+        key: _held(
+            NamedSharding(run.layout.mesh, at.partition),
+            (len(at.members), *at.spec.shape) if at.staged else at.spec.shape,
+        )
         for key, at in run.layout.placements.items()
     }
 
@@ -59,9 +63,9 @@ def _working(run: Run) -> float:
     """The larger of what the head and one layer's backward pass need, with what is alive during both."""
     architecture, itemsize = run.model.architecture, run.model.dtype.itemsize
     head, embed = (part.names.values() for part in (architecture.head, architecture.embed))
-    logits = min(max(GPU_SIZES.head_chunks), run.own_tokens) * architecture.vocab_size * itemsize
+    logits = min(max(GPU_SIZES.head_chunks), run.own_tokens) * architecture.sizes.vocab_size * itemsize
     in_head = itemsize * run.elements(head, sharded=True) + 4 * run.elements(run.trained(head)) + 2 * logits
-    selective = bytes_a_token(run, "selective")
+    selective = bytes_per_token(run, "selective")
     in_layer = max(
         # Two layers' gathered weights and unreduced gradients; activations, made again, and their gradients.
         2 * itemsize * run.elements(slot.part.names.values(), sharded=True)
@@ -71,7 +75,8 @@ def _working(run: Run) -> float:
         for slot in run.layout.slots
     )
     if run.split.shards > 1 and run.split.strategy == "all_gather":
-        in_layer += 2 * (2 * itemsize + 4) * run.tokens * architecture.attention_heads[1] * architecture.attention_width
+        key_features = max((spec.kv_heads * spec.head_dim for spec in architecture.sizes.attention), default=0)
+        in_layer += 2 * (2 * itemsize + 4) * run.tokens * key_features
     # Within one stage, XLA sets the embedding's unreduced gradient aside at the start.
     beside = 4 * run.elements(run.trained(embed), sharded=True) if run.layout.stages == 1 else 0
     return max(in_head, in_layer) + beside + 4 * hidden_bytes(run) + _pixel_bytes(run)
@@ -79,26 +84,26 @@ def _working(run: Run) -> float:
 
 def _pixel_bytes(run: Run) -> int:
     """Of the whole call's images."""
-    media = run.model.architecture.media
+    media = run.model.architecture.vision.media
     a_patch = 0 if media is None else math.prod(media.forms[PIXELS][1]) * run.model.dtype.itemsize
     return run.microbatches * run.own_patches * a_patch
 
 
 def _expert_working(run: Run, part: Part) -> float:
-    """The experts' weight gradients before they join the window, and the routed rows of the backward pass."""
+    """The experts' weight gradients before they are accumulated, and the routed rows of the backward pass."""
     experts = [key for key in part.names.values() if run.layout.placements[key].spec.by_expert]
     if not experts:
         return 0
-    rows = run.model.architecture.experts_a_token * hidden_bytes(run)
+    rows = run.model.architecture.sizes.experts_per_token * hidden_bytes(run)
     return 4 * run.elements(experts, sharded=False) + 3 * rows * (1 + ROOM * (run.layout.mesh.shape["expert"] > 1))
 
 
 def hidden_bytes(run: Run) -> int:
     """Of the hidden states of a device's tokens, which is all that a layer keeps under full recomputation."""
-    return round(run.own_tokens * min(bytes_a_token(run, "full").values()))
+    return round(run.own_tokens * min(bytes_per_token(run, "full").values()))
 
 
-def bytes_a_token(run: Run, recompute: Recompute) -> dict[Blueprint, float]:
+def bytes_per_token(run: Run, recompute: Recompute) -> dict[Blueprint, float]:
     """What each kind of layer keeps for its backward pass, found by tracing it."""
     # Experts pad their rows to whole tiles, so what they keep is not proportional to the tokens.
     padded = run.model.architecture.expert_counts and recompute != "full"
@@ -115,7 +120,7 @@ def _probe(model: Model, recompute: Recompute, count: int, expert_shards: int) -
     def saved(weights: Tensors, context: Context) -> list[Any]:
         embed, layers = stage.blocks
         hidden = stage.forward(embed, weights, None, context, save=False)[0]
-        blocks = (Block({number: layers.parts[number]}, layers.at) for number in slots.values())
+        blocks = (Block({number: layers.parts[number]}, layers.runs_on) for number in slots.values())
         return [stage.forward(block, weights, hidden, context, save=True)[2] for block in blocks]
 
     totals = _saved_bytes(alone, expert_shards, saved)
@@ -125,7 +130,7 @@ def _probe(model: Model, recompute: Recompute, count: int, expert_shards: int) -
 @functools.lru_cache(maxsize=64)
 def _probe_encoder(model: Model, recompute: Recompute) -> float:
     """What the encoder keeps of a patch."""
-    alone, media = Run(model, {}, 1, _PROBE_TOKENS), model.architecture.media
+    alone, media = Run(model, {}, 1, _PROBE_TOKENS), model.architecture.vision.media
     assert media is not None
     stage, count = Stage(alone.layout, model.architecture, recompute), _PROBE_TOKENS * media.merge
 
@@ -146,7 +151,7 @@ def _saved_bytes(alone: Run, expert_shards: int, saved: Callable[[Tensors, Conte
 
     def traced() -> list[Any]:
         ids = jnp.zeros(alone.length, jnp.int32)
-        tokens = Tokens(ids, ids, ids, ids.astype(jnp.float32), ids[None])
+        tokens = dataclasses.replace(Tokens.of_sample(ids), segments=ids[None])
         positional = model.architecture.positional(tokens)
         weights = {
             key: jnp.zeros(at.spec.held_shape(expert_shards), at.spec.held_type(model.dtype))
@@ -155,6 +160,7 @@ def _saved_bytes(alone: Run, expert_shards: int, saved: Callable[[Tensors, Conte
         return saved(weights, Context(tokens, positional, model.dtype, alone.split, ExpertSplit(expert_shards)))
 
     # Kernels are chosen by the device of the mesh being traced for, and fused ones keep less.
-    with jax.sharding.use_abstract_mesh(AbstractMesh((1,), ("device",), abstract_device=_H100)):
+    mesh = AbstractMesh((1,), ("device",), abstract_device=_H100)
+    with jax.sharding.use_abstract_mesh(mesh), hopper.switched(hopper.read_switch()):
         _, shapes = jax.make_jaxpr(traced, axis_env=[("expert", expert_shards)], return_shape=True)()
     return [sum(x.size * x.dtype.itemsize for x in one.activations) for one in shapes]

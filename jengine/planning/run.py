@@ -41,8 +41,8 @@ class Run:
 
     @functools.cached_property
     def split(self) -> ContextSplit:
-        heads = self.model.architecture.attention_heads
-        return ContextSplit.choose(BLOCKWISE_GPU, heads, self.layout.mesh, self.context_strategy)
+        specs = self.model.architecture.sizes.attention
+        return ContextSplit.choose(lambda _: BLOCKWISE_GPU, specs, self.layout.mesh, self.context_strategy)
 
     @functools.cached_property
     def _packed(self) -> tuple[int, int]:
@@ -64,7 +64,7 @@ class Run:
     @property
     def own_patches(self) -> int:
         """As many as a micro-batch has room for."""
-        return PATCHES_A_TOKEN * self.own_tokens if self.model.architecture.encoder else 0
+        return PATCHES_A_TOKEN * self.own_tokens if self.model.architecture.vision.encoder else 0
 
     @property
     def microbatches(self) -> int:
@@ -82,7 +82,7 @@ class Run:
 
     @property
     def bubble(self) -> float:
-        """The share of device time spent waiting, while the pipeline fills and drains and for its dearest stage."""
+        """The share of device time spent waiting, while the pipeline fills and drains and for its slowest stage."""
         *earlier, last = self.layout.counts
         return self.schedule.bubble([*earlier, last + head_cost(self.model.architecture, self.length / 2)])
 

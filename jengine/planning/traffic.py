@@ -2,7 +2,7 @@
 
 import math
 
-from jengine.model import Part
+from jengine.model import AttentionSpec, Part, Role
 from jengine.parallel.context import HeadShare
 from jengine.parallel.fsdp import repeated_axes
 from jengine.planning.memory import hidden_bytes, view_elements
@@ -28,7 +28,7 @@ def _others(size: int) -> float:
 def _weights(run: Run, stage: int) -> float:
     """A layer is gathered twice, the embedding and the head once, and every gradient is scattered in float32."""
     layout, architecture = run.layout, run.model.architecture
-    parts = [(part, 2) for part in (*_layers(run, stage), *(architecture.encoder if stage == 0 else ()))]
+    parts = [(part, 2) for part in (*_layers(run, stage), *(architecture.vision.encoder if stage == 0 else ()))]
     parts += [(architecture.embed, 1)] * (stage == 0) + [(architecture.head, 1)] * (stage == layout.stages - 1)
     return run.microbatches * sum(
         (gathers * at.spec.held_type(run.model.dtype).itemsize + 4 * at.spec.trainable)
@@ -43,7 +43,7 @@ def _weights(run: Run, stage: int) -> float:
 def _routed(run: Run, stage: int) -> float:
     """With even loads. Rows go out and back in each pass, and the inputs go out again, twice if recomputed."""
     layers = sum(any(spec.by_expert for _, spec in part.blueprint.tensors) for part in _layers(run, stage))
-    rows = run.model.architecture.experts_a_token * hidden_bytes(run)
+    rows = run.model.architecture.sizes.experts_per_token * hidden_bytes(run)
     return run.microbatches * layers * (5 + (run.recompute == "full")) * rows * _others(run.layout.mesh.shape["expert"])
 
 
@@ -53,17 +53,22 @@ def _layers(run: Run, stage: int) -> list[Part]:
 
 
 def _attention(run: Run, stage: int) -> float:
-    architecture, shards, itemsize = run.model.architecture, run.split.shards, run.model.dtype.itemsize
+    """Each of the stage's layers counts as the model's mean layer."""
+    architecture = run.model.architecture
+    share = sum(run.layout.counts[stage :: run.layout.stages]) / len(architecture.layers)
+    per_token = sum(_attention_bytes_per_token(run, spec) for spec in architecture.sizes.attention)
+    return run.microbatches * share * per_token * run.tokens * _others(run.split.shards)
+
+
+def _attention_bytes_per_token(run: Run, spec: AttentionSpec) -> int:
+    itemsize = run.model.dtype.itemsize
     if run.split.strategy == "all_gather":
         # Keys and values are gathered in both passes, and their gradients scattered in float32.
-        a_feature = 2 * architecture.attention_heads[1] * (2 * itemsize + 4)
-    else:
-        share = HeadShare.of(*architecture.attention_heads, shards)
-        both_ways = 2 * (share.queries + share.keys)
-        again = {"none": 0, "selective": share.queries, "full": both_ways}[run.recompute]
-        a_feature = (2 * both_ways + again) * itemsize
-    layers = sum(run.layout.counts[stage :: run.layout.stages])
-    return run.microbatches * layers * a_feature * run.tokens * architecture.attention_width * _others(shards)
+        return 2 * spec.kv_heads * spec.head_dim * (2 * itemsize + 4)
+    share = HeadShare.of(spec.heads, spec.kv_heads, run.split.shards)
+    both_ways = 2 * (share.queries + share.keys)
+    recomputed = {"none": 0, "selective": share.queries, "full": both_ways}[run.recompute]
+    return (2 * both_ways + recomputed) * spec.head_dim * itemsize
 
 
 def _once(run: Run) -> float:
@@ -74,6 +79,6 @@ def _once(run: Run) -> float:
         itemsize = at.spec.held_type(run.model.dtype).itemsize
         holders = math.prod(layout.mesh.shape[axis] for axis in repeated_axes(at, layout.mesh))
         gradient = 4 * at.spec.trainable
-        moved = itemsize * (not at.spec.fixed) + gradient * at.staged
+        moved = itemsize * (at.spec.role is not Role.BASE) + gradient * at.staged
         total += size * (2 * gradient * _others(holders) + moved * _others(layout.stages))
     return total

@@ -5,9 +5,6 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-import jax
-import jax.numpy as jnp
-
 from jengine.batching.batch import Batch
 from jengine.data.samples import Sample
 from jengine.datum import Datum
@@ -52,7 +49,7 @@ class Preference:
 
     def __init__(self, engine: Engine, start: TrainState, beta: float, group: Group) -> None:
         self._engine, self._loss, self._group = engine, dpo.replace(beta=beta), group
-        self._reference = jax.tree.map(jnp.copy, engine._programs.changing(start.compute))
+        self._reference = engine.snapshot(start)
 
     def prepare(self, samples: Sequence[Sample]) -> list[Datum]:
         return datums_of(samples)
@@ -65,11 +62,11 @@ class Preference:
         sums = self._group.gather(lambda: [float(x) for x in self._loss(datums, logprobs)[:2]])
         return sum(loss for loss, _ in sums), sum(pairs for _, pairs in sums)
 
-    def _logprobs(self, state: TrainState, datums: list[Datum]) -> list[Any]:
-        return [output["logprobs"] for output in self._engine.forward(state, datums).outputs]
+    def _logprobs(self, state: TrainState, datums: list[Datum], weights: Any = None) -> list[Any]:
+        return [output["logprobs"] for output in self._engine.forward(state, datums, weights=weights).outputs]
 
     def _with_reference(self, state: TrainState, datums: list[Datum]) -> list[Datum]:
-        reference = self._logprobs(dataclasses.replace(state, compute=state.compute | self._reference), datums)
+        reference = self._logprobs(state, datums, self._reference)
         return [
             dataclasses.replace(datum, loss_fn_inputs={**datum.loss_fn_inputs, "reference_logprobs": logprobs})
             for datum, logprobs in zip(datums, reference, strict=True)

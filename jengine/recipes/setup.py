@@ -48,9 +48,9 @@ def load_inputs(config: Config, mesh: Mesh) -> Inputs:
     if config.model.pretrained:
         model = open_model(config.model, pretrained=True)
     tokenizer = load_tokenizer(model.folder, chat_template(config))
-    processor = load_processor(model.architecture.processor, model.folder, tokenizer, config.data.max_pixels)
+    processor = load_processor(model.architecture.vision.processor, model.folder, tokenizer, config.data.max_pixels)
     renderer = Renderer(tokenizer, processor, first_day(config.output_dir))
-    feed = DataLoader(config, renderer, model.architecture.vocab_size, Group.of(mesh))
+    feed = DataLoader(config, renderer, model.architecture.sizes.vocab_size, Group.of(mesh))
     _warn_of_unused_keys(config, model, feed)
     return Inputs(model, renderer, feed)
 
@@ -71,7 +71,11 @@ def _warn_of_unused_keys(config: Config, model: Model, feed: DataLoader) -> None
     for key, unused, lack in (
         ("train.eval_every", config.train.eval_every and not config.data.eval, "data.eval"),
         ("train.dpo_beta", config.train.dpo_beta != TrainConfig().dpo_beta and not feed.pairs, "preference pairs"),
-        ("data.max_pixels", config.data.max_pixels and not model.architecture.media, "a model that takes images"),
+        (
+            "data.max_pixels",
+            config.data.max_pixels and not model.architecture.vision.media,
+            "a model that takes images",
+        ),
     ):
         if unused:
             logger.warning("%s has no effect without %s", key, lack)

@@ -101,7 +101,7 @@ def _count_steps(config: Config, steps_per_epoch: int) -> int:
 
 def _warn_of_untrained_end_token(model: Model, renderer: Renderer) -> None:
     """Base models often ship a zero embedding for their chat tokens, and then rarely learn to stop."""
-    token, vocab_size = renderer.end_of_turn, model.architecture.vocab_size
+    token, vocab_size = renderer.end_of_turn, model.architecture.sizes.vocab_size
     table = model.architecture.embed.names.get("weight")
     if model.source is None or table is None or token is None or token >= vocab_size:
         return

@@ -1,4 +1,4 @@
-"""Run the model's own layers on a few new tokens of each row, with the keys and values of the earlier ones cached."""
+"""Run the model's own layers on a few new tokens of each row, with what they need of the earlier ones cached."""
 
 import dataclasses
 import functools
@@ -10,13 +10,17 @@ from jax import lax
 
 from jengine.batching.batch import Tokens
 from jengine.kernels.matmul import einsum
-from jengine.model import Architecture, Blueprint, Context, Part, Tensors
+from jengine.model import Architecture, AttentionSpec, Blueprint, Context, LayerOutput, Part, Tensors
+from jengine.model.activations import run_embedding, run_layer
+from jengine.model.context import Recurrence
+from jengine.model.plain import PlainMixer, causal_mask
 from jengine.parallel import fsdp, pipeline
 from jengine.parallel.expert import ExpertSplit
 from jengine.parallel.layout import WeightLayout
 
-# The keys and values of each attention of a layer, [rows, key heads, places, width].
-LayerCache = list[tuple[jax.Array, jax.Array]]
+# An entry for each time that a layer's tokens meet, in order. Each is a tree of arrays with a leading axis of rows:
+# the keys and values of an attention, [rows, key heads, places, head_dim], or the state of a recurrence.
+LayerCache = list[Any]
 
 
 class Places(NamedTuple):
@@ -27,36 +31,52 @@ class Places(NamedTuple):
 
 
 @dataclasses.dataclass(eq=False)
-class _CachedAttention:
-    """Takes the place of `ContextSplit` for one run of one layer, and collects its new cache."""
+class _CachedMixer:
+    """The TokenMixer of one run of one layer. It reads the cache from `before`, and collects the new one."""
 
     places: Places
     size: int
     before: LayerCache | None
     after: LayerCache = dataclasses.field(default_factory=list)
 
-    def apply(
-        self, q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array, scale: float, window: int | None = None
-    ) -> jax.Array:
+    def attend(
+        self, q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array, spec: AttentionSpec, *, logsumexp: bool
+    ) -> Any:
         new, first = self.places
-        k, v = (x.reshape(len(first), len(new), *x.shape[1:]).swapaxes(1, 2) for x in (k, v))
-        empty = (jnp.zeros((*x.shape[:2], self.size, x.shape[3]), x.dtype) for x in (k, v))
-        held = empty if self.before is None else self.before[len(self.after)]
+        k, v = (self._by_row(x).swapaxes(1, 2) for x in (k, v))
+        held = self._entry([jnp.zeros((*x.shape[:2], self.size, x.shape[3]), x.dtype) for x in (k, v)])
         k, v = (lax.dynamic_update_slice_in_dim(old, x, new[0], 2) for old, x in zip(held, (k, v), strict=True))
-        self.after.append((k, v))
+        self.after.append([k, v])
 
         grouped = q.reshape(len(first), len(new), k.shape[1], -1, q.shape[2])
-        scores = einsum("bqngd,bnkd->bngqk", grouped, k, jnp.float32) * scale
-        keys = jnp.arange(self.size)[None, None]
-        visible = (first[:, None, None] <= keys) & (keys <= new[None, :, None])
-        if window is not None:
-            visible &= keys > new[None, :, None] - min(window, self.size)
-        shares = jax.nn.softmax(jnp.where(visible[:, None, None], scores, -1e30))
-        return einsum("bngqk,bnkd->bqngd", shares.astype(v.dtype), v).reshape(*q.shape[:2], -1)
+        scores = einsum("bqngd,bnkd->bngqk", grouped, k, jnp.float32) * spec.scale
+        in_row = first[:, None, None] <= jnp.arange(self.size)[None, None]
+        visible = in_row & causal_mask(new, self.size, spec.window)[None]
+        scores = jnp.where(visible[:, None, None], scores, -1e30)
+        out = einsum("bngqk,bnkd->bqngd", jax.nn.softmax(scores).astype(v.dtype), v).reshape(*q.shape[:2], -1)
+        if not logsumexp:
+            return out
+        return out, jnp.moveaxis(jax.nn.logsumexp(scores, axis=-1), 3, 1).reshape(q.shape[:2])
+
+    def recur(self, recurrence: Recurrence, inputs: Any, weights: Any, segments: jax.Array) -> jax.Array:
+        new, first = self.places
+        empty = recurrence.empty_state(inputs)
+        state = self._entry(jnp.broadcast_to(empty, (len(first), *empty.shape)))
+        starts = new[None] <= first[:, None]
+        scan = jax.vmap(recurrence.scan, in_axes=(0, 0, 0, None))
+        out, state = scan(state, starts, jax.tree.map(self._by_row, inputs), weights)
+        self.after.append(state)
+        return out.reshape(-1, *out.shape[2:])
 
     def total(self, x: jax.Array, segments: jax.Array | None) -> jax.Array:
         """Only auxiliary losses read it, and those are dropped."""
         return x.astype(jnp.promote_types(x.dtype, jnp.int32))
+
+    def _entry(self, empty: Any) -> Any:
+        return empty if self.before is None else self.before[len(self.after)]
+
+    def _by_row(self, x: jax.Array) -> jax.Array:
+        return x.reshape(len(self.places.first), len(self.places.new), *x.shape[1:])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -76,19 +96,28 @@ class CachedModel:
         owners = jnp.where(positions >= 0, jnp.arange(ids.size) // ids.shape[1], -1)
         tokens = Tokens(ids.ravel(), jnp.maximum(positions, 0), owners, jnp.zeros(ids.size), jnp.zeros((1, 1), int))
         experts = ExpertSplit(self.layout.mesh.shape["expert"])
-        context = Context(tokens, self.architecture.positional(tokens), self.layout.dtype, None, experts)  # type: ignore[arg-type]
-        hidden, after, choices = self._bound(self.architecture.embed)(context), [], []
-        for number, layer in enumerate(self.architecture.layers):
+        # Each layer gets a mixer of its own in place of this one.
+        context = Context(tokens, self.architecture.positional(tokens), self.layout.dtype, PlainMixer(), experts)
+        after: list[LayerCache] = []
+
+        def call(number: int, hidden: jax.Array, context: Context) -> LayerOutput:
+            layer = self.architecture.layers[number]
             weights = {path: self._whole(name) for path, name in layer.names.items()}
             before = None if cache is None else cache[number]
-            hidden, own, chosen = _run_layer(layer.blueprint, self.size, weights, hidden, context, places, before)
+            output, own = _with_cache(layer.blueprint, self.size, weights, hidden, context, places, before)
             after.append(own)
-            choices.append(chosen)
+            return output
+
+        activations = run_embedding(self._bound(self.architecture.embed), None, context)
+        choices = []
+        for number in range(len(self.architecture.layers)):
+            activations, output = run_layer(functools.partial(call, number), activations, context, number)
+            choices.append(output.choices)
         stacked = {
             name: jnp.stack([own[name].reshape(*ids.shape, -1) for own in choices if name in own], axis=2)
-            for name in self.architecture.layer_inputs
+            for name in self.architecture.traits.layer_inputs
         }
-        return hidden, after, stacked
+        return activations.hidden, after, stacked
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         head = self._bound(self.architecture.head)
@@ -99,7 +128,7 @@ class CachedModel:
 
     def _whole(self, name: str) -> jax.Array:
         """Every device runs every layer on its own rows, so a stage lends its weights to the others."""
-        key, row = self.layout.homes[name]
+        key, row = self.layout.copies[name][0]
         shard = self.weights[key]
         if row is not None:
             stage, chunk = divmod(row, self.layout.chunks)
@@ -109,7 +138,7 @@ class CachedModel:
 
 # The jit traces equal layers once.
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _run_layer(
+def _with_cache(
     blueprint: Blueprint,
     size: int,
     weights: Tensors,
@@ -117,7 +146,7 @@ def _run_layer(
     context: Context,
     places: Places,
     cache: LayerCache | None,
-) -> tuple[jax.Array, LayerCache, Tensors]:
-    attention = _CachedAttention(places, size, cache)
-    output = blueprint.bind(weights)(hidden, dataclasses.replace(context, token_split=attention))
-    return output.hidden, attention.after, output.choices
+) -> tuple[LayerOutput, LayerCache]:
+    mixer = _CachedMixer(places, size, cache)
+    output = blueprint.bind(weights)(hidden, dataclasses.replace(context, token_mixer=mixer))
+    return output, mixer.after

@@ -8,7 +8,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 from jengine.batching.statistics import neutral
-from jengine.model import Architecture, Tensors
+from jengine.model import Model, Tensors
 from jengine.parallel.layout import WeightLayout
 from jengine.parallel.mesh import BATCH_AXES
 from jengine.parallel.reduce import fold_over_mesh
@@ -43,11 +43,9 @@ class Written(NamedTuple):
     stopped: Any
 
 
-def generate(
-    architecture: Architecture, layout: WeightLayout, weights: Tensors, rows: Rows, request: Request
-) -> Written:
+def generate(model: Model, layout: WeightLayout, weights: Tensors, rows: Rows, request: Request) -> Written:
     def on_device(weights: Tensors, rows: Rows, request: Request) -> Written:
-        return _generate(CachedModel(architecture, layout, weights, rows.tokens.shape[1]), rows, request)
+        return _generate(CachedModel(model.architecture, layout, weights, rows.tokens.shape[1]), rows, request)
 
     specs = layout.partitions(), P(BATCH_AXES), P()
     run = jax.shard_map(on_device, mesh=layout.mesh, in_specs=specs, out_specs=P(BATCH_AXES), check_vma=False)

@@ -1,9 +1,7 @@
 """`jengine.sample`: check a request, and run it a batch at a time."""
 
 import dataclasses
-import functools
 import numbers
-import weakref
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -15,7 +13,6 @@ from jax.sharding import PartitionSpec as P
 from jengine.batching.samples import check_ids
 from jengine.engine.engine import Engine
 from jengine.engine.lifecycle import tracing
-from jengine.engine.programs import Program
 from jengine.engine.state import TrainState
 from jengine.engine.weights import as_key
 from jengine.errors import ConfigError, DatumError, LifecycleError, require_positive, unboxed
@@ -26,7 +23,6 @@ from jengine.parallel.mesh import BATCH_AXES, batch_shards
 from jengine.sampling.generate import PROMPT_CHUNK, Request, Rows, Written, generate
 
 MAX_LENGTH = 2**17
-_programs: weakref.WeakKeyDictionary[Engine, Any] = weakref.WeakKeyDictionary()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -50,31 +46,43 @@ def sample(
     key: jax.Array | int | None = None,
     batch_size: int = 64,
 ) -> list[Completion]:
-    """A completion for each list of token ids. A temperature of 0 is greedy.
+    """Generate text from the weights that are being trained.
 
-    `logprobs` are at this temperature and before top-p, as a loss at the same temperature scores them. `stop_tokens`
-    default to the model's own, and `key` to the state's step.
+    Args:
+        engine: The engine that made `state`. Its mesh must lie in one process.
+        state: The weights to sample from.
+        prompts: A list of token ids for each prompt. Repeated prompts get different samples.
+        max_tokens: The most new tokens of a completion.
+        temperature: Divides the logits. 0 is greedy.
+        top_p: Draw from the likeliest tokens that have this much probability together.
+        stop_tokens: Ids that end a completion. By default, the model's own.
+        key: A JAX key or a seed. The same key repeats a call's result. By default, the state's step.
+        batch_size: How many prompts run at once.
+
+    Returns:
+        A Completion for each prompt, in order. Its `logprobs` are at this temperature and before top-p, as a loss at
+        the same temperature scores them.
     """
     _check_engine(engine, state)
     max_tokens, temperature, top_p, batch_size = map(unboxed, (max_tokens, temperature, top_p, batch_size))
     check_settings(max_tokens, temperature, top_p)
     require_positive("batch_size", batch_size, integer=True)
     prompts = _check_prompts(prompts, engine.model, max_tokens)
-    stops, key = _stop_mask(unboxed(stop_tokens), engine.model), as_key(int(state.step) if key is None else key)
+    stops = _stop_mask(unboxed(stop_tokens), engine.model)
+    key = as_key(int(state.step) if key is None else key)
     request = Request(None, np.int32(max_tokens), np.float32(temperature), np.float32(top_p), stops, key)
-    if engine not in _programs:
-        bound = functools.partial(generate, engine.model.architecture, engine._programs.layout)
-        _programs[engine] = Program(bound, options=engine.compiler_options, verdicts=engine._programs.verdicts)
+    program = engine.runtime.program_for(generate)
 
     # Prompts of like length run together, in few shapes.
-    order, shards = sorted(range(len(prompts)), key=lambda n: len(prompts[n])), batch_shards(engine.mesh)
+    order = sorted(range(len(prompts)), key=lambda n: len(prompts[n]))
+    shards = batch_shards(engine.mesh)
     height = min(batch_size, _bucket(len(prompts)))
     completions: dict[int, Completion] = {}
     for start in range(0, len(order), height):
         batch = {number: prompts[number] for number in order[start : start + height]}
         rows, last = _arrange(batch, height + -height % shards, max_tokens)
         rows = place(rows, NamedSharding(engine.mesh, P(BATCH_AXES)))
-        written = jax.device_get(_programs[engine](state.compute, rows, request._replace(last=np.int32(last))))
+        written = jax.device_get(program(state.compute, rows, request._replace(last=np.int32(last))))
         completions |= {n: _completion(written, row, len(batch[n]), last) for row, n in enumerate(batch)}
     return [completions[number] for number in range(len(prompts))]
 
@@ -104,12 +112,12 @@ def _completion(written: Written, row: int, length: int, last: int) -> Completio
 def _check_engine(engine: Engine, state: TrainState) -> None:
     if not isinstance(engine, Engine):
         raise ConfigError(f"sample: expected an Engine, a state and prompts, got {type(engine).__name__} first")
-    engine._check(state)
+    engine.codec.check(state)
     if tracing():
         raise LifecycleError("sample cannot run under jit")
-    if not engine._group.alone:
+    if not engine.runtime.group.alone:
         raise ConfigError("sample: the mesh must lie in one process; export the weights, and serve them with vLLM")
-    if not engine.model.architecture.attends_only:
+    if not engine.model.architecture.traits.attends_only:
         raise ConfigError(f"sample: the {engine.model.config['model_type']} family does not run from a key-value cache")
 
 
@@ -128,8 +136,8 @@ def _check_prompts(prompts: Any, model: Model, max_tokens: int) -> list[np.ndarr
         or not len(prompts)
     ):
         raise DatumError(f"prompts: expected a list with a list of token ids for each prompt, got {prompts!r:.80}")
-    checked = [check_ids(f"prompts[{n}]", ids, model.architecture.vocab_size) for n, ids in enumerate(prompts)]
-    if (media := model.architecture.media) is not None:
+    checked = [check_ids(f"prompts[{n}]", ids, model.architecture.sizes.vocab_size) for n, ids in enumerate(prompts)]
+    if (media := model.architecture.vision.media) is not None:
         for number, ids in enumerate(checked):
             try:
                 media.read(ids, {})
@@ -141,7 +149,7 @@ def _check_prompts(prompts: Any, model: Model, max_tokens: int) -> list[np.ndarr
 
 
 def _stop_mask(stop_tokens: Any, model: Model) -> np.ndarray:
-    mask = np.zeros(model.architecture.vocab_size, bool)
+    mask = np.zeros(model.architecture.sizes.vocab_size, bool)
     if stop_tokens is None:
         stop_tokens = [x for x in listed(generation_settings(model).get("eos_token_id")) if 0 <= x < len(mask)]
     stop_tokens = list(stop_tokens) if isinstance(stop_tokens, Collection) else [stop_tokens]

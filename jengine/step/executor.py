@@ -12,7 +12,8 @@ from jengine.batching.batch import Batch
 from jengine.batching.statistics import PAIRWISE, Mean, Statistic, fold, map_statistics, neutral
 from jengine.losses import LossFn
 from jengine.model import Context, Model, Tensors
-from jengine.model.activations import Activations, Patches
+from jengine.model.activations import Activations
+from jengine.model.context import Patches
 from jengine.parallel import pipeline
 from jengine.parallel.context import ContextSplit
 from jengine.parallel.expert import ExpertSplit
@@ -31,20 +32,25 @@ class LossSums(NamedTuple):
 
 class Sums(NamedTuple):
     loss: LossSums
-    reports: Reports  # With a leading axis of positions.
+    reports: Reports  # With a leading axis of virtual stages.
 
 
 class Carry(NamedTuple):
+    """What one tick hands to the next."""
+
     gradients: Tensors
     sums: Sums
     token_outputs: dict[str, Any]  # [capacity, own tokens, ...]
-    # What is in flight between ticks. One stage finishes a micro-batch within a tick, and carries none of it.
-    flow: Any = None
-    d_flow: Any = None
-    rings: Any = None  # For each block, a Saved.
+    # The rest is in flight. One stage finishes a micro-batch within a tick, and carries none of it.
+    activations: Any = None
+    d_activations: Any = None
+    rings: Any = None  # For each block, a ring buffer of what its forward passes saved.
+
+    def with_nothing_in_flight(self) -> "Carry":
+        return Carry(self.gradients, self.sums, self.token_outputs)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Executor:
     """Lives for one trace. `weights` and `batch` are this device's shards."""
 
@@ -60,113 +66,141 @@ class Executor:
     auxiliary: bool  # Whether the layers' own losses get a gradient.
 
     def run(self, schedule: Schedule, gradients: Tensors) -> tuple[Tensors, Sums, dict[str, Any]]:
-        microbatches, blocks = self.batch.microbatches, self.stage.blocks
+        """`gradients` with the batch's added, the sums of the losses and statistics, and the per-token outputs."""
+        microbatches = self.batch.microbatches
+        blocks = range(len(self.stage.blocks))
         pipelined = schedule.forward.shape[1] > 1
 
         def tick(number: jax.Array, carry: Carry) -> Carry:
-            ahead, behind = (pipeline.own_pass(x, number, microbatches) for x in (schedule.forward, schedule.backward))
+            forward_pass = pipeline.own_pass(schedule.forward, number, microbatches)
+            backward_pass = pipeline.own_pass(schedule.backward, number, microbatches)
             carry = carry._replace(rings=carry.rings or [None] * len(blocks))
-            context = self._context(ahead.microbatch)
-            for index in range(len(blocks)):
-                carry = self._forward(index, ahead, context, carry)
-            carry = self._turn(ahead, context, carry)
+            context = self._context(forward_pass.microbatch)
+            for index in blocks:
+                carry = self._forward(index, forward_pass, context, carry)
+            carry = self._loss_and_grad(forward_pass, context, carry)
             if self.backward:
-                context = self._context(behind.microbatch) if pipelined else context
-                for index in reversed(range(len(blocks))):
-                    carry = self._backward(index, behind, context, carry)
+                context = self._context(backward_pass.microbatch) if pipelined else context
+                for index in reversed(blocks):
+                    carry = self._backward(index, backward_pass, context, carry)
             if not pipelined:
-                return Carry(*carry[:3])
-            d_flow = self.stage.send(carry.d_flow, -1) if self.backward else None
-            return carry._replace(flow=self.stage.send(carry.flow, 1), d_flow=d_flow)
+                return carry.with_nothing_in_flight()
+            d_activations = self.stage.send(carry.d_activations, -1) if self.backward else None
+            return carry._replace(activations=self.stage.send(carry.activations, 1), d_activations=d_activations)
 
-        start = self._start(gradients, schedule.depth)
+        start = self._first_carry(gradients, schedule.depth)
         ticks = pipeline.count_ticks(schedule, microbatches)
-        return lax.fori_loop(jnp.zeros_like(ticks), ticks, tick, start if pipelined else Carry(*start[:3]))[:3]
+        end = lax.fori_loop(jnp.zeros_like(ticks), ticks, tick, start if pipelined else start.with_nothing_in_flight())
+        return end.gradients, end.sums, end.token_outputs
 
-    def _start(self, gradients: Tensors, depth: int) -> Carry:
+    def _first_carry(self, gradients: Tensors, ring_size: int) -> Carry:
+        """Zeros, in the shapes that a micro-batch gives."""
+
         def one_microbatch(first: jax.Array) -> tuple[Any, ...]:
-            context, flow = self._context(first), None
+            context = self._context(first)
+            activations = None
             reports: Reports = {}
             saved: list[Saved | None] = []
             for block in self.stage.blocks:
-                flow, own, kept = self._run_block(block, self._chunk(self.weights, block, 0), flow, context, 0)
-                reports |= own
-                saved.append(kept)
-            return flow, reports, saved, self._score(self._of_head(gradients), flow, context, first)
+                weights = self._chunk(self.weights, block, 0)
+                activations, own_reports, own_saved = self._run_block(block, weights, activations, context, 0)
+                reports |= own_reports
+                saved.append(own_saved)
+            loss, token_outputs, _, d_activations = self._score(self._of_head(gradients), activations, context, first)
+            return activations, d_activations, reports, saved, loss, token_outputs
 
         def stacked(tree: Any, rows: int) -> Any:
             return jax.tree.map(lambda x: jnp.zeros((rows, *x.shape), x.dtype), tree)
 
-        flow, reports, saved, (loss, token_outputs, _, d_flow) = jax.eval_shape(one_microbatch, jnp.int32(0))
-        sums = neutral(Sums(loss, stacked(reports, len(self.stage.blocks[0].at))))
-        token_outputs = stacked(token_outputs, len(self.batch.tokens.datum))
-        return Carry(gradients, sums, token_outputs, *neutral((flow, d_flow)), stacked(saved, depth))
+        activations, d_activations, reports, saved, loss, token_outputs = jax.eval_shape(one_microbatch, jnp.int32(0))
+        return Carry(
+            gradients,
+            sums=neutral(Sums(loss, stacked(reports, len(self.head.layout.counts)))),
+            token_outputs=stacked(token_outputs, len(self.batch.tokens.datum)),
+            activations=neutral(activations),
+            d_activations=neutral(d_activations),
+            rings=stacked(saved, ring_size),
+        )
 
     def _forward(self, index: int, now: Pass, context: Context, carry: Carry) -> Carry:
         block = self.stage.blocks[index]
 
         def add(reduction: str, total: jax.Array, new: jax.Array) -> jax.Array:
-            return total.at[now.position].set(PAIRWISE[reduction](total[now.position], new))
+            return total.at[now.virtual_stage].set(PAIRWISE[reduction](total[now.virtual_stage], new))
 
         def run(operand: tuple[Any, Reports, Saved | None]) -> tuple[Any, Reports, Saved | None]:
-            flow, totals, ring = operand
-            # The embedding, which is the first block, has no input.
-            flow, reports, saved = self._run_block(
-                block, self._chunk(self.weights, block, now.chunk), flow if index else None, context, now.position
-            )
+            activations, totals, ring = operand
+            weights = self._chunk(self.weights, block, now.chunk)
+            # The first block is the embedding, which has no input.
+            block_input = activations if index else None
+            activations, reports, saved = self._run_block(block, weights, block_input, context, now.virtual_stage)
             totals = totals | map_statistics(add, {slot: totals[slot] for slot in reports}, reports)
-            return flow, totals, saved if ring is None or now.place is None else ring.write(now.place, saved)
+            if ring is not None and now.ring_index is not None:
+                saved = ring.write(now.ring_index, saved)
+            return activations, totals, saved
 
-        flow, reports, ring = now.run(block.at, run, (carry.flow, carry.sums.reports, carry.rings[index]))
+        operand = carry.activations, carry.sums.reports, carry.rings[index]
+        activations, reports, ring = now.run_if(block.runs_on, run, operand)
         rings = [*carry.rings[:index], ring, *carry.rings[index + 1 :]]
-        return carry._replace(flow=flow, sums=carry.sums._replace(reports=reports), rings=rings)
+        return carry._replace(activations=activations, sums=carry.sums._replace(reports=reports), rings=rings)
 
-    def _turn(self, now: Pass, context: Context, carry: Carry) -> Carry:
-        """At the last position, score the micro-batch, whose backward pass then starts within this tick."""
+    def _loss_and_grad(self, now: Pass, context: Context, carry: Carry) -> Carry:
+        """On the last virtual stage, compute the loss and its gradient for the hidden states and the head."""
 
         def run(operand: tuple[Any, ...]) -> tuple[Any, ...]:
             loss, token_outputs, gradients, _ = operand
-            added, rows, gradients, d_flow = self._score(gradients, carry.flow, context, now.microbatch)
+            added, rows, gradients, d_activations = self._score(gradients, carry.activations, context, now.microbatch)
             token_outputs = jax.tree.map(lambda x, new: x.at[now.microbatch].set(new), token_outputs, rows)
-            return fold(loss, added), token_outputs, gradients, d_flow
+            return fold(loss, added), token_outputs, gradients, d_activations
 
-        operand = carry.sums.loss, carry.token_outputs, self._of_head(carry.gradients), carry.d_flow
-        loss, token_outputs, own, d_flow = now.run(self.stage.blocks[0].at[::-1], run, operand)
-        sums = carry.sums._replace(loss=loss)
-        return carry._replace(gradients=carry.gradients | own, sums=sums, token_outputs=token_outputs, d_flow=d_flow)
+        only_last = self.stage.blocks[0].runs_on[::-1]
+        operand = carry.sums.loss, carry.token_outputs, self._of_head(carry.gradients), carry.d_activations
+        loss, token_outputs, gradients, d_activations = now.run_if(only_last, run, operand)
+        return carry._replace(
+            gradients=carry.gradients | gradients,
+            sums=carry.sums._replace(loss=loss),
+            token_outputs=token_outputs,
+            d_activations=d_activations,
+        )
 
     def _backward(self, index: int, now: Pass, context: Context, carry: Carry) -> Carry:
-        block, ring = self.stage.blocks[index], carry.rings[index]
-        seeds = {
+        block = self.stage.blocks[index]
+        ring = carry.rings[index]
+        # A layer's auxiliary loss joins the total with a factor of 1, or of 0 if it is to get no gradient.
+        d_losses = {
             slot: jax.tree.map(lambda x: jnp.full_like(x[0], self.auxiliary), report.losses)
             for slot, report in carry.sums.reports.items()
             if slot in block.parts
         }
 
         def run(operand: tuple[Tensors, Activations]) -> tuple[Tensors, Activations]:
-            gradients, d_flow = operand
-            saved = ring if now.place is None else ring.read(now.place)
-            weights, totals = (self._chunk(view, block, now.chunk) for view in (self.weights, gradients))
-            totals, d_input = self.stage.backward(weights, totals, saved, d_flow, context, seeds)
-            return self._with_chunk(gradients, totals, now.chunk), d_input if index else d_flow
+            gradients, d_output = operand
+            saved = ring if now.ring_index is None else ring.read(now.ring_index)
+            weights = self._chunk(self.weights, block, now.chunk)
+            of_chunk = self._chunk(gradients, block, now.chunk)
+            of_chunk, d_input = self.stage.backward(weights, of_chunk, saved, d_output, context, d_losses)
+            return self._with_chunk(gradients, of_chunk, now.chunk), d_input if index else d_output
 
-        own = {key: carry.gradients[key] for key in block.keys if key in carry.gradients}
-        own, d_flow = now.run(block.at, run, (own, carry.d_flow))
-        return carry._replace(gradients=carry.gradients | own, d_flow=d_flow)
+        gradients = {key: carry.gradients[key] for key in block.keys if key in carry.gradients}
+        gradients, d_activations = now.run_if(block.runs_on, run, (gradients, carry.d_activations))
+        return carry._replace(gradients=carry.gradients | gradients, d_activations=d_activations)
 
     def _context(self, microbatch: jax.Array) -> Context:
-        batch, model = self.batch, self.model
+        batch = self.batch
         tokens, arrays, spans = jax.tree.map(
             lambda x: x[microbatch, 0], (batch.tokens, batch.patches, batch.patch_spans)
         )
-        tokens, patches = self.split.own_tokens(tokens), spans and Patches(arrays, spans, self.split.in_runs)
+        tokens = self.split.own_tokens(tokens)
+        patches = None if spans is None else Patches(arrays, spans, self.split.in_runs)
         experts = ExpertSplit(self.head.layout.mesh.shape["expert"])
-        return Context(tokens, model.architecture.positional(tokens), model.dtype, self.split, experts, patches)
+        positional = self.model.architecture.positional(tokens)
+        return Context(tokens, positional, self.model.dtype, self.split, experts, patches)
 
     def _of_head(self, gradients: Tensors) -> Tensors:
         return {key: x for key, x in gradients.items() if key in self.head.keys}
 
     def _by_chunk(self, key: str) -> bool:
+        """Whether the tensor has a row for each of this stage's virtual stages."""
         return self.head.layout.chunks > 1 and self.head.layout.placements[key].staged
 
     def _chunk(self, view: Tensors, block: Block, chunk: Any) -> Tensors:
@@ -185,20 +219,19 @@ class Executor:
 
     @functools.cached_property
     def _score(self) -> Any:
-        batch, settings = self.batch, {"outputs": self.outputs, "backward": self.backward}
-        head, split, weights, loss_fn = self.head, self.split, self.weights, self.loss_fn
+        # It closes over no `self`, which would make a cycle that keeps the trace alive.
+        batch, head, split, weights = self.batch, self.head, self.split, self.weights
+        settings: Any = {"loss_fn": self.loss_fn, "outputs": self.outputs, "backward": self.backward}
 
         @jax.jit
-        def score(gradients: Tensors, flow: Activations, context: Context, microbatch: jax.Array) -> tuple[Any, ...]:
+        def score(gradients: Tensors, activations: Activations, context: Context, microbatch: jax.Array) -> Any:
             per_token = jax.tree.map(lambda x: split.own(x[microbatch, 0]), batch.token_inputs)
             inputs = LossInputs(per_token, batch.pad_values, batch.replicated_inputs)
-            summed, rows = head.score(weights, gradients, flow.hidden, context.tokens, inputs, loss_fn, **settings)
+            summed, rows = head.score(weights, gradients, activations.hidden, context.tokens, inputs, **settings)
             loss = LossSums(summed.loss_sum, context.tokens.weights.sum(), summed.statistics)
-            d_flow = (
-                None
-                if rows.d_hidden is None
-                else Activations(rows.d_hidden, tuple(map(jnp.zeros_like, flow.additions)))
-            )
-            return loss, rows.outputs, summed.d_weights, d_flow
+            d_activations = None
+            if rows.d_hidden is not None:
+                d_activations = jax.tree.map(jnp.zeros_like, activations)._replace(hidden=rows.d_hidden)
+            return loss, rows.outputs, summed.d_weights, d_activations
 
         return score

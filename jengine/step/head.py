@@ -86,7 +86,8 @@ class Head:
         placements = {name: self.layout.placements[name] for name in self.keys}
         whole = {name: fsdp.gather(weights[name], at.split) for name, at in placements.items()}
         trainable = [name for name, at in placements.items() if at.spec.trainable]
-        count, token_weights = len(hidden), inputs.weights(tokens)
+        count = len(hidden)
+        token_weights = inputs.weights(tokens)
         sizes = sorted({min(size, count) for size in self.chunks}, reverse=True)
         wanted = tokens.datum >= 0 if outputs else token_weights > 0
         # Wanted tokens come first. The filler lies out of range: it reads as padding and is never written.
@@ -95,7 +96,7 @@ class Head:
         @jax.jit
         def score_chunk(index: jax.Array) -> Scores:
             chunk = inputs.take(index) | {"weights": token_weights.at[index].get(mode="fill", fill_value=0)}
-            # Widened here and not outside the loop, where the float32 copy would really be made.
+            # Cast inside the loop, where XLA cancels it. Outside, it would make a float32 copy of the head.
             wide = {name: x.astype(jnp.float32) for name, x in whole.items()}
 
             def loss(rows: jax.Array, trained: Tensors) -> tuple[jax.Array, ChunkOutputs]:
@@ -121,10 +122,11 @@ class Head:
         # A gradient that is not sharded is added to in place.
         in_place = {name: x for name, x in gradients.items() if placements[name].split is None}
         summed = neutral(summed)
-        total, start = (summed._replace(d_weights=summed.d_weights | in_place), empty), jnp.int32(0)
+        total = summed._replace(d_weights=summed.d_weights | in_place), empty
+        start = jnp.int32(0)
         # Shards run different numbers of chunks, so the loops must hold no collective.
         for size in sizes:
-            left = -(-(wanted.sum() - start) // sizes[-1]) * sizes[-1]
+            left = -(-(wanted.sum() - start) // sizes[-1]) * sizes[-1]  # Rounded up to the smallest chunk.
             runs = jnp.maximum(left // size, 0)
             total = lax.fori_loop(0, runs, functools.partial(add_chunk, start, size), total)
             start += runs * size

@@ -5,12 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax.extend.core import Var
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Saved:
-    """The pull-back of `jax.vjp` without the arrays that the backward pass has anyway, such as the weights."""
+    """The pull-back of `jax.vjp`, less the arrays that the backward pass has anyway, such as the weights."""
 
     activations: list[jax.Array]
     structure: Any = dataclasses.field(metadata={"static": True})
@@ -18,19 +19,29 @@ class Saved:
     sources: tuple[int | None, ...] = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def of(cls, pull_back: Callable[..., Any], known: Any) -> "Saved":
+    def record(cls, forward: Callable[..., Any], known: Any, *inputs: Any) -> tuple["Saved", Any]:
+        """Run `forward(known, *inputs)`, which gives a pull-back and its results.
+
+        A leaf of the pull-back is known if the traced function returns one of the `known` arguments as that leaf.
+        """
+        jitted = jax.jit(forward)
+        jaxpr = jitted.trace(known, *inputs).jaxpr.jaxpr
+        pull_back, results = jitted(known, *inputs)
         leaves, structure = jax.tree.flatten(pull_back)
-        indices = {id(x): index for index, x in enumerate(jax.tree.leaves(known))}
-        return cls([x for x in leaves if id(x) not in indices], structure, tuple(indices.get(id(x)) for x in leaves))
+        index_of = {var: index for index, var in enumerate(jaxpr.invars[: len(jax.tree.leaves(known))])}
+        sources = tuple(index_of.get(x) if isinstance(x, Var) else None for x in jaxpr.outvars[: len(leaves)])
+        activations = [x for x, source in zip(leaves, sources, strict=True) if source is None]
+        return cls(activations, structure, sources), results
 
     def pull_back(self, known: Any) -> Callable[..., Any]:
-        activations, known = iter(self.activations), jax.tree.leaves(known)
+        activations = iter(self.activations)
+        known = jax.tree.leaves(known)
         return self.structure.unflatten([next(activations) if at is None else known[at] for at in self.sources])
 
-    def write(self, place: jax.Array, saved: "Saved") -> "Saved":
-        """For a ring, whose activations have a leading axis of places."""
+    def write(self, index: jax.Array, saved: "Saved") -> "Saved":
+        """For a ring buffer, whose activations have a leading axis of passes in flight."""
         pairs = zip(self.activations, saved.activations, strict=True)
-        return dataclasses.replace(self, activations=[jax.lax.dynamic_update_index_in_dim(*x, place, 0) for x in pairs])
+        return dataclasses.replace(self, activations=[jax.lax.dynamic_update_index_in_dim(*x, index, 0) for x in pairs])
 
-    def read(self, place: jax.Array) -> "Saved":
-        return jax.tree.map(lambda x: jax.lax.dynamic_index_in_dim(x, place, keepdims=False), self)
+    def read(self, index: jax.Array) -> "Saved":
+        return jax.tree.map(lambda x: jax.lax.dynamic_index_in_dim(x, index, keepdims=False), self)

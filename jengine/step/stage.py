@@ -13,8 +13,8 @@ import jax.numpy as jnp
 from jengine.batching.statistics import Statistic, map_statistics
 from jengine.kernels import cudnn
 from jengine.kernels.matmul import EXPENSIVE
-from jengine.model import Architecture, Blueprint, Context, Part, Tensors
-from jengine.model.activations import Activations
+from jengine.model import Architecture, Blueprint, Context, Part, Role, Tensors
+from jengine.model.activations import Activations, run_embedding, run_layer
 from jengine.parallel import fsdp, pipeline
 from jengine.parallel.layout import Split, WeightLayout
 from jengine.parallel.mesh import weight_shards
@@ -44,18 +44,19 @@ POLICIES: dict[str, Callable[..., bool]] = {
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Block:
-    """The encoder and embedding, or neighbouring slots that the same positions fill. A position runs all or none."""
+    """Parts that a virtual stage runs all or none of: the encoder and the embedding, or neighbouring slots."""
 
     parts: dict[int, Part]  # By slot. The embedding is EMBEDDING, and the encoder's parts count up to it.
-    at: tuple[bool, ...]
+    runs_on: tuple[bool, ...]  # For each virtual stage.
 
     @property
     def keys(self) -> list[str]:
+        """Of its tensors, in the compute view."""
         return list(dict.fromkeys(key for part in self.parts.values() for key in part.names.values()))
 
 
 class Report(NamedTuple):
-    """What a layer gives besides its hidden states."""
+    """What a layer gives besides its activations."""
 
     losses: Tensors
     statistics: dict[str, Statistic]
@@ -65,142 +66,155 @@ Reports = dict[int, Report]  # By slot.
 
 
 class Stage:
-    """`weights` are a block's local tensors of one chunk. Gradients are float32 shards of the same shapes."""
+    """Runs blocks forwards and backwards. `weights` are this device's shards of one block, for one virtual stage.
+
+    The weights are in the compute type, and a gradient has the type of its input. So each trained weight has a
+    float32 stand-in, its grad slot, which the forward pass never reads and to which the gradient goes.
+    """
 
     def __init__(self, layout: WeightLayout, architecture: Architecture, recompute: Recompute) -> None:
-        self._layout, self._recompute = layout, recompute
-        self._paced = weight_shards(layout.mesh) > 1
-        first = dict(enumerate([*architecture.encoder, architecture.embed], EMBEDDING - len(architecture.encoder)))
-        self.blocks = [Block(first, tuple(position == 0 for position in range(len(layout.counts))))]
-        for at, run in itertools.groupby(enumerate(layout.slots), key=lambda item: item[1].filled):
-            self.blocks.append(Block({number: slot.part for number, slot in run}, at))
+        self._layout = layout
+        self._recompute = recompute
+        encoder = architecture.vision.encoder
+        first_parts = dict(enumerate([*encoder, architecture.embed], EMBEDDING - len(encoder)))
+        self.blocks = [Block(first_parts, runs_on=tuple(number == 0 for number in range(len(layout.counts))))]
+        for filled, slots in itertools.groupby(enumerate(layout.slots), key=lambda item: item[1].filled):
+            self.blocks.append(Block({number: slot.part for number, slot in slots}, runs_on=filled))
 
     def forward(
         self,
         block: Block,
         weights: Tensors,
-        flow: Activations | None,
+        activations: Activations | None,
         context: Context,
-        position: Any = 0,
+        virtual_stage: Any = 0,
         *,
         save: bool,
     ) -> tuple[Activations, Reports, Saved | None]:
-        parts = {slot: part for slot, part in block.parts.items() if slot >= EMBEDDING or context.patches is not None}
-
-        def run(sinks: Tensors, flow: Any) -> tuple[Any, Reports]:
-            reports, own = {}, weights
-            for (slot, part), later in itertools.zip_longest(parts.items(), list(parts.values())[1:]):
-                if later is not None and self._paced:
-                    flow, own, sinks = self._pace(later, flow, own, sinks)
-                call = functools.partial(self._call, part, own, sinks)
-                if slot < EMBEDDING:
-                    flow = call(flow, context.patches)
-                elif slot == EMBEDDING:
-                    flow = context.join(flow, call(context))
-                else:
-                    output = call(flow.hidden, self._in_layer(context, slot, position))
-                    flow = self._after_layer(flow._replace(hidden=output.hidden), slot, position)
-                    reports[slot] = Report(output.losses, output.statistics)
-            return (flow, {slot: report.losses for slot, report in reports.items()}, sinks), reports
-
+        """With `save`, it also gives what `backward` needs."""
         if not save:
-            (result, *_), reports = run({}, flow)
+            (result, _, _), reports = self._run(block, weights, context, virtual_stage, {}, activations)
             return result, reports, None
-        sinks = self._sinks(weights)
-        (result, *_), pull_back, reports = jax.vjp(run, sinks, flow, has_aux=True)
-        return result, reports, Saved.of(pull_back, (weights, sinks, context))
+
+        def differentiable(known: Any, activations: Activations | None, virtual_stage: Any) -> Any:
+            weights, grad_slots, context = known
+            run = functools.partial(self._run, block, weights, context, virtual_stage)
+            (activations, _, _), pull_back, reports = jax.vjp(run, grad_slots, activations, has_aux=True)
+            return pull_back, (activations, reports)
+
+        known = weights, self._grad_slots(weights), context
+        saved, (result, reports) = Saved.record(differentiable, known, activations, virtual_stage)
+        return result, reports, saved
 
     def backward(
-        self, weights: Tensors, totals: Tensors, saved: Saved, d_flow: Activations, context: Context, seeds: Any
+        self, weights: Tensors, gradients: Tensors, saved: Saved, d_output: Activations, context: Context, d_losses: Any
     ) -> tuple[Tensors, Any]:
-        """`totals` plus the gradients of a block's weights, and its input's. `seeds` weigh each slot's own losses.
+        """`gradients` with this pass's added, and the gradient of the block's input."""
+        grad_slots = self._grad_slots(weights)
+        pull_back = saved.pull_back((weights, grad_slots, context))
+        # Pass the accumulated gradients in as cotangents, so that XLA adds each layer's gradient at once and frees it.
+        sums = {key: x for key, x in gradients.items() if self._role(key) is Role.TRAINED}
+        found, d_input = pull_back((d_output, d_losses, grad_slots | sums))
+        # What comes back for an observed tensor is a maximum.
+        return {key: found[key] if key in sums else jnp.maximum(x, found[key]) for key, x in gradients.items()}, d_input
 
-        The totals enter as the sinks' own gradient, so that pacing also holds each addition to its layer.
-        An observed tensor's total is a maximum instead.
-        """
-        sinks = self._sinks(weights)
-        summed = {key: x for key, x in totals.items() if not self._layout.placements[key].spec.observed}
-        found, d_input = saved.pull_back((weights, sinks, context))((d_flow, seeds, sinks | summed))
-        return {key: found[key] if key in summed else jnp.maximum(x, found[key]) for key, x in totals.items()}, d_input
-
-    def send(self, flow: Activations, step: int) -> Activations:
-        """A Activations or its gradient, to a neighbouring stage. Additions that the first position uses up do not travel."""
+    def send(self, activations: Activations, step: int) -> Activations:
+        """Activations or their gradient, to a neighbouring stage. Additions that are used up do not travel."""
         used = self._layout.counts[0]
-        hidden, later = pipeline.send((flow.hidden, flow.additions[used:]), step)
-        return Activations(hidden, (*map(jnp.zeros_like, flow.additions[:used]), *later))
+        sent = pipeline.send(activations._replace(additions=activations.additions[used:]), step)
+        return sent._replace(additions=(*map(jnp.zeros_like, activations.additions[:used]), *sent.additions))
 
     def by_layer(self, reports: Reports) -> Report:
-        """From reports with a leading axis of positions: the losses' sums, and statistics in the layers' order."""
-        slots = self._layout.slots
-        places = sorted(
-            (layer, n, at) for n in reports for at, layer in enumerate(slots[n].layers) if layer is not None
-        )
-        layers = [jax.tree.map(operator.itemgetter(position), reports[slot]) for _, slot, position in places]
-        losses = {name: jnp.stack(terms).sum() for name, terms in _by_name([x.losses for x in layers]).items()}
+        """From reports with a leading axis of virtual stages: the losses' sums, and statistics in the layers' order."""
+        layers = {
+            number: jax.tree.map(operator.itemgetter(virtual_stage), report)
+            for slot, report in reports.items()
+            for virtual_stage, number in enumerate(self._layout.slots[slot].layers)
+            if number is not None
+        }
+        in_order = [layers[number] for number in sorted(layers)]
+        losses = {name: jnp.stack(terms).sum() for name, terms in _by_name([x.losses for x in in_order]).items()}
         statistics = {
             name: map_statistics(lambda _, *values: jnp.stack(values), *of_layers)
-            for name, of_layers in _by_name([x.statistics for x in layers]).items()
+            for name, of_layers in _by_name([x.statistics for x in in_order]).items()
         }
         return Report(losses, statistics)
 
-    def _in_layer(self, context: Context, slot: int, position: Any) -> Context:
-        """Without the patches, and with only this layer's part of the layer inputs."""
-        context = dataclasses.replace(context, patches=None)
-        if not context.tokens.layer_inputs:
-            return context
-        layer = jnp.array([number or 0 for number in self._layout.slots[slot].layers])[position]
-        own = {name: x[:, layer] for name, x in context.tokens.layer_inputs.items()}
-        return dataclasses.replace(context, tokens=dataclasses.replace(context.tokens, layer_inputs=own))
+    def _run(
+        self,
+        block: Block,
+        weights: Tensors,
+        context: Context,
+        virtual_stage: Any,
+        grad_slots: Tensors,
+        activations: Any,
+    ) -> tuple[Any, Reports]:
+        """Gives the three things that `backward` has cotangents for, and the reports."""
+        has_images = context.patches is not None
+        parts = {slot: part for slot, part in block.parts.items() if slot >= EMBEDDING or has_images}
+        reports = {}
+        for (slot, part), next_part in itertools.zip_longest(parts.items(), list(parts.values())[1:]):
+            if next_part is not None and weight_shards(self._layout.mesh) > 1:
+                activations, weights, grad_slots = self._prefetch_barrier(next_part, activations, weights, grad_slots)
+            call = functools.partial(self._call, part, weights, grad_slots)
+            if slot < EMBEDDING:
+                activations = call(activations, context.patches)
+            elif slot == EMBEDDING:
+                activations = run_embedding(call, activations, context)
+            else:
+                numbers = self._layout.slots[slot].layers
+                number = numbers[0] if len(numbers) == 1 else jnp.array([n or 0 for n in numbers])[virtual_stage]
+                activations, output = run_layer(call, activations, context, number, among=numbers)
+                reports[slot] = Report(output.losses, output.statistics)
+        losses = {slot: report.losses for slot, report in reports.items()}
+        return (activations, losses, grad_slots), reports
 
-    def _after_layer(self, flow: Activations, slot: int, position: Any) -> Activations:
-        for at, layer in enumerate(self._layout.slots[slot].layers):
-            if layer is not None and layer < len(flow.additions):
-                flow = flow._replace(hidden=flow.hidden + (position == at) * flow.additions[layer])
-        return flow
+    def _prefetch_barrier(
+        self, next_part: Part, activations: Any, weights: Tensors, grad_slots: Tensors
+    ) -> tuple[Any, Tensors, Tensors]:
+        """Let the next part's weights and gradients travel while this part runs, and no longer."""
+        keys = next_part.names.values()
+        # A pipeline would take weights that passed the barrier for activations, and save them. Its blocks are short.
+        next_weights = {key: weights[key] for key in keys} if self._layout.stages == 1 else {}
+        next_slots = {key: grad_slots[key] for key in keys if key in grad_slots}
+        activations, next_weights, next_slots = fsdp.prefetch_barrier(activations, next_weights, next_slots)
+        return activations, weights | next_weights, grad_slots | next_slots
 
-    def _pace(self, later: Part, hidden: Any, weights: Tensors, sinks: Tensors) -> tuple[Any, Tensors, Tensors]:
-        """Let a layer's weights and gradients travel while the layer before it runs, and no longer."""
-        keys = later.names.values()
-        # A pipeline would take weights that were held back for activations, and save them. Its blocks are short.
-        held = {key: weights[key] for key in keys if self._layout.stages == 1}
-        hidden, held, paced = fsdp.in_step(hidden, held, {key: sinks[key] for key in keys if key in sinks})
-        return hidden, weights | held, sinks | paced
+    def _role(self, key: str) -> Role:
+        return self._layout.placements[key].spec.role
 
-    def _sinks(self, weights: Tensors) -> Tensors:
-        """What gradients flow to. They are zeros, which the forward pass never reads."""
-        specs = {key: self._layout.placements[key].spec for key in weights}
-        return {
-            key: jnp.zeros(weights[key].shape, jnp.float32) for key, x in specs.items() if x.trainable or x.observed
-        }
+    def _grad_slots(self, weights: Tensors) -> Tensors:
+        keys = (key for key in weights if self._role(key) in (Role.TRAINED, Role.OBSERVED))
+        return {key: jnp.zeros(weights[key].shape, jnp.float32) for key in keys}
 
-    def _call(self, part: Part, weights: Tensors, sinks: Tensors, *inputs: Any) -> Any:
+    def _call(self, part: Part, weights: Tensors, grad_slots: Tensors, *inputs: Any) -> Any:
         splits = tuple((path, self._layout.placements[key].split) for path, key in part.names.items())
         own_weights = {path: weights[key] for path, key in part.names.items()}
-        own_sinks = {path: sinks[key] for path, key in part.names.items() if key in sinks}
-        return _run_part(part.blueprint, splits, self._recompute, own_weights, own_sinks, inputs)
+        own_slots = {path: grad_slots[key] for path, key in part.names.items() if key in grad_slots}
+        return _gather_and_call(part.blueprint, splits, self._recompute, own_weights, own_slots, inputs)
 
 
 # The jit traces equal layers once; XLA still inlines and unrolls them.
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _run_part(
+def _gather_and_call(
     blueprint: Blueprint,
     splits: tuple[tuple[str, Split | None], ...],
     recompute: Recompute,
     weights: Tensors,
-    sinks: Tensors,
+    grad_slots: Tensors,
     inputs: tuple[Any, ...],
 ) -> Any:
     @functools.partial(jax.checkpoint, policy=POLICIES[recompute])
-    def run(weights: Tensors, sinks: Tensors, inputs: tuple[Any, ...]) -> Any:
+    def run(weights: Tensors, grad_slots: Tensors, inputs: tuple[Any, ...]) -> Any:
         whole = {
-            path: fsdp.gather_trainable(weights[path], sinks[path], split)
-            if path in sinks
+            path: fsdp.gather_trainable(weights[path], grad_slots[path], split)
+            if path in grad_slots
             else fsdp.gather(weights[path], split).astype(jnp.float32)
             for path, split in splits
         }
         return blueprint.bind(whole)(*inputs)
 
-    return run(weights, sinks, inputs)
+    return run(weights, grad_slots, inputs)
 
 
 def _by_name(records: list[dict[str, Any]]) -> dict[str, list[Any]]:

@@ -8,19 +8,23 @@ import jax
 from jax.sharding import PartitionSpec as P
 
 from jengine.batching.batch import Batch, TokenOutputs
+from jengine.batching.shapes import Planner
 from jengine.batching.statistics import Mean, Statistic
+from jengine.kernels.attention import choose_attention
 from jengine.losses import LossFn
 from jengine.model import Model, Tensors
 from jengine.model.info import DataBatchInfo
 from jengine.parallel import fsdp, pipeline
 from jengine.parallel.collator import BATCH_PARTITIONS, BY_SHARD
-from jengine.parallel.context import ContextSplit
+from jengine.parallel.context import ContextSplit, Strategy, token_multiple
 from jengine.parallel.layout import WeightLayout
+from jengine.parallel.mesh import batch_shards
 from jengine.parallel.reduce import fold_over_mesh, gather_shards
 from jengine.parallel.schedule import forward_only, one_forward_one_backward
+from jengine.step import platform
 from jengine.step.executor import Executor, Sums
 from jengine.step.head import Head
-from jengine.step.stage import Stage
+from jengine.step.stage import Recompute, Stage
 
 NO_LOSS = jax.tree_util.Partial(lambda _, inputs: 0 * inputs["weights"])
 
@@ -53,6 +57,32 @@ class Step:
     stage: Stage
     head: Head
     alone: bool  # Whether one process holds the whole mesh.
+
+    @classmethod
+    def build(
+        cls, model: Model, layout: WeightLayout, recompute: Recompute, strategy: Strategy, *, packing: bool, alone: bool
+    ) -> "Step":
+        architecture, mesh = model.architecture, layout.mesh
+        kernel_for = functools.partial(
+            choose_attention, mesh.devices.flat[0], model.dtype, packing=packing, kernels=model.kernels
+        )
+        split = ContextSplit.choose(kernel_for, architecture.sizes.attention, mesh, strategy)
+        head = Head(layout, architecture.head, architecture.tuning.heads, platform.default_sizes(mesh).head_chunks)
+        return cls(model, layout, split, Stage(layout, architecture, recompute), head, alone)
+
+    def planner(self, packing: bool, microbatch_tokens: int | None) -> Planner:
+        """What packs Datums into shapes that this step can run."""
+        mesh, media = self.layout.mesh, self.model.architecture.vision.media
+        return Planner(
+            batch_shards(mesh),
+            packing,
+            microbatch_tokens,
+            platform.default_sizes(mesh).microbatch_tokens * self.split.shards,
+            self.split.slot_counts,
+            token_multiple(self.split.shards),
+            self.layout.stages,
+            None if media is None else media.in_type(self.model.dtype),
+        )
 
     def __call__(
         self,
@@ -91,18 +121,27 @@ class Step:
     def _on_device(
         self, weights: Tensors, gradients: Tensors, batch: Batch, loss_fn: LossFn, *, outputs: bool, auxiliary: bool
     ) -> tuple[Tensors, Sums, Any]:
-        layout, placements = self.layout, self.layout.placements
+        layout = self.layout
+        placements = layout.placements
         # A lone chunk loses its axis here, outside the loop, so that a matrix product can add to its gradient in place.
         lone = {key for key, at in placements.items() if at.staged and layout.chunks == 1}
-        weights, gradients = (
-            {key: x[0] if key in lone else x for key, x in view.items()} for view in (weights, gradients)
-        )
+        weights = {key: x[0] if key in lone else x for key, x in weights.items()}
+        gradients = {key: x[0] if key in lone else x for key, x in gradients.items()}
         gradients = {key: fsdp.open_sum(x, placements[key], layout.mesh) for key, x in gradients.items()}
 
         make_schedule = one_forward_one_backward if gradients else forward_only
         schedule = make_schedule(len(batch.tokens.datum), layout.stages, layout.chunks)
         executor = Executor(
-            self.model, self.stage, self.head, self.split, weights, batch, loss_fn, outputs, bool(gradients), auxiliary
+            model=self.model,
+            stage=self.stage,
+            head=self.head,
+            split=self.split,
+            weights=weights,
+            batch=batch,
+            loss_fn=loss_fn,
+            outputs=outputs,
+            backward=bool(gradients),
+            auxiliary=auxiliary,
         )
         gradients, sums, token_outputs = executor.run(schedule, gradients)
 

@@ -1,6 +1,5 @@
 """Heads of the user's own, such as a value or a reward, on the final hidden states."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,13 +19,13 @@ def with_heads(architecture: Architecture, modules: Any) -> tuple[Architecture, 
     heads: dict[str, Part] = {}
     weights: dict[str, np.ndarray] = {}
     for name, module in modules.items():
-        _check(name, module, architecture.width)
+        _check(name, module, architecture.sizes.width)
         graph, state = nnx.split(module)
         values = {".".join(map(str, path)): np.array(x[...], np.float32) for path, x in nnx.to_flat_state(state)}
-        tensors = tuple((path, TensorSpec(x.shape, float32=True)) for path, x in values.items())
+        tensors = tuple((path, TensorSpec(x.shape, dtype=x.dtype)) for path, x in values.items())
         heads[name] = Part.under(f"heads.{name}", Blueprint(graph, jax.tree.structure(state), tensors))
         weights |= {heads[name].names[path]: x for path, x in values.items()}
-    return dataclasses.replace(architecture, heads=heads), weights
+    return architecture.replace(heads=heads), weights
 
 
 def _check(name: str, module: Any, width: int) -> None:

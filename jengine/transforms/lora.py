@@ -3,14 +3,18 @@
 import dataclasses
 import functools
 from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 
 from jengine.errors import ConfigError, require_positive, suggest
-from jengine.kernels.matmul import Multiply, adapted_linear, einsum
+from jengine.kernels.matmul import EXPENSIVE, Multiply, einsum, linear, product
 from jengine.model import Architecture, Blueprint, Part, parameter
+from jengine.model.linear import LinearOp, attach, op_of, op_path
+from jengine.model.tensors import untrained_role
 
 MAX_RANK = 4096
 
@@ -19,8 +23,14 @@ MAX_RANK = 4096
 class Lora:
     """Train W + (alpha / rank) · B·A in place of W.
 
-    `targets` are the ends of linear layers' names, such as "q_proj" or "layers.0.mlp.up_proj", and by default all of
-    those in the language model's layers. `experts` also adapts each routed expert.
+    See "LoRA: Low-Rank Adaptation of Large Language Models", Hu et al., 2021.
+
+    Args:
+        rank: The inner size of B·A.
+        alpha: Scales the update, as in PEFT.
+        targets: The ends of linear layers' names, such as "q_proj" or "layers.0.mlp.up_proj". By default, all of those
+            in the language model's layers.
+        experts: Whether to adapt each routed expert too.
     """
 
     rank: int = 16
@@ -50,7 +60,7 @@ class Lora:
 
 
 class Adapter(nnx.Module):
-    """The update of an [out, in] matrix, or of one for each expert. It starts at zero."""
+    """A LinearOp: the update of an [out, in] matrix, or of one for each expert. It starts at zero."""
 
     def __init__(self, shape: tuple[int, ...], rank: int, scale: float) -> None:
         *experts, outputs, inputs = shape
@@ -59,51 +69,62 @@ class Adapter(nnx.Module):
         self.b = parameter(*experts, outputs, rank, by_expert=bool(experts))
         self.scale = scale
 
+    def multiply(self, inner: Multiply, shared: dict[str, Any], x: jax.Array, weight: jax.Array) -> jax.Array:
+        """The update is not added to the weight, where bfloat16 would round a small one away."""
+        low_rank = (self.scale * product(x, self.a[...]).astype(jnp.float32)).astype(x.dtype)
+        # In this order XLA lets the large product do the adding, in both passes.
+        update = product(checkpoint_name(low_rank, EXPENSIVE), self.b[...])
+        return inner(x, weight) + update
+
     def linear(self, x: jax.Array, weight: jax.Array, multiply: Multiply | None = None) -> jax.Array:
-        return adapted_linear(x, weight, self.a[...], self.b[...], self.scale, multiply)
+        return linear(x, weight, functools.partial(self.multiply, multiply or product, {}))
 
     def merged(self, weight: jax.Array) -> jax.Array:
         return weight + self.scale * einsum("eor,eri->eoi", self.b[...], self.a[...], jnp.float32)
 
 
 def adapter_of(module: nnx.Module, tensor: str) -> Adapter | None:
-    """A module must ask this for each tensor that it declares `adaptable`."""
-    return getattr(module, f"{tensor}_adapter", None)
+    """For a module that does not multiply by an `adaptable` tensor through `apply_linear`."""
+    return op_of(module, tensor, "adapter")
 
 
 def with_adapters(architecture: Architecture, lora: Lora, ranks: Mapping[str, int] | None = None) -> Architecture:
     """`ranks` gives some tensors a rank of their own, at the same scale."""
-    chosen, base = _choose(architecture, lora), frozen(architecture)
+    chosen = _choose(architecture, lora)
+    base = as_base(architecture)
     adapters = {
         name: tuple(f"{name.removesuffix('.weight')}.lora_{side}.weight" for side in "AB")
         for name in base.tensors
         if name in chosen
     }
-    attach = functools.cache(functools.partial(_attach, lora.scale))
+    grown = functools.cache(functools.partial(_with_adapters, lora.scale))
 
     def adapted(part: Part) -> Part:
         paths = tuple(path for path, name in part.names.items() if name in chosen)
         added = {
-            f"{path}_adapter.{side}": name
+            f"{op_path(path, 'adapter')}.{side}": name
             for path in paths
             for side, name in zip("ab", adapters[part.names[path]], strict=True)
         }
         own = tuple((path, (ranks or {}).get(part.names[path], int(lora.rank))) for path in paths)
-        return Part(attach(part.blueprint, own), {**part.names, **added}) if own else part
+        return Part(grown(part.blueprint, own), {**part.names, **added}) if own else part
 
-    return dataclasses.replace(base.map_parts(adapted), adapters=adapters)
+    return base.map_parts(adapted).replace(adapters=adapters)
 
 
-def frozen(architecture: Architecture) -> Architecture:
+def as_base(architecture: Architecture) -> Architecture:
+    """With nothing to train, and so with no float32 masters."""
+
     @functools.cache
-    def still(blueprint: Blueprint) -> Blueprint:
-        return blueprint.with_specs({path: spec._replace(trainable=False) for path, spec in blueprint.tensors})
+    def untrained(blueprint: Blueprint) -> Blueprint:
+        trained = ((path, spec) for path, spec in blueprint.tensors if spec.trainable)
+        return blueprint.with_specs({path: spec._replace(role=untrained_role(spec.float32)) for path, spec in trained})
 
-    return architecture.map_parts(lambda part: Part(still(part.blueprint), part.names))
+    return architecture.map_parts(lambda part: Part(untrained(part.blueprint), part.names))
 
 
 def _choose(architecture: Architecture, lora: Lora) -> set[str]:
-    adaptable = {name: spec for name, spec in architecture.tensors.items() if spec.adaptable}
+    adaptable = {name: spec for name, spec in architecture.tensors.items() if "adapter" in spec.accepts}
     linears = [name for name, spec in adaptable.items() if not spec.by_expert]
     experts = adaptable.keys() - linears
     if lora.experts and not experts:
@@ -122,10 +143,9 @@ def _choose(architecture: Architecture, lora: Lora) -> set[str]:
     return chosen
 
 
-def _attach(scale: float, blueprint: Blueprint, ranks: tuple[tuple[str, int], ...]) -> Blueprint:
-    specs, module = dict(blueprint.tensors), blueprint.unbound()
-    owners = {".".join(map(str, path)): node for path, node in nnx.iter_graph(module)}
-    for path, rank in ranks:
-        owner, _, tensor = path.rpartition(".")
-        setattr(owners[owner], f"{tensor}_adapter", Adapter(specs[path].shape, rank, scale))
+def _with_adapters(scale: float, blueprint: Blueprint, ranks: tuple[tuple[str, int], ...]) -> Blueprint:
+    specs = dict(blueprint.tensors)
+    module = blueprint.unbound()
+    adapters: dict[str, LinearOp] = {path: Adapter(specs[path].shape, rank, scale) for path, rank in ranks}
+    attach(module, "adapter", adapters)
     return Blueprint.of(module).with_specs(specs)

@@ -53,8 +53,8 @@ def build(config: Mapping[str, Any]) -> Architecture:
         raise ConfigError(f"qk_rope_head_dim: RoPE needs an even size, got {rotated}")
     # Every head has its own keys, whatever num_key_value_heads says.
     sizes = DecoderConfig.read({**config, "head_dim": rotated, "num_key_value_heads": None})
-    rope, attention = Rope.from_config(config, rotated), LatentAttention(sizes, config)
-    sizes = dataclasses.replace(sizes, head_width=attention.head_width)
+    rope = Rope.from_config(config, rotated)
+    attention = LatentAttention(sizes, config)
 
     dense = min(count(config, "first_k_dense_replace", least=0), sizes.depth)
     moe = MoEConfig.read(config, "n_routed_experts", "moe_intermediate_size", layers=sizes.depth - dense)
@@ -65,7 +65,7 @@ def build(config: Mapping[str, Any]) -> Architecture:
 
     predictors = range(sizes.depth, sizes.depth + min(count(config, "num_nextn_predict_layers", least=0), sizes.depth))
     left_out = {f"model.layers.{layer}.": "a multi-token-prediction layer" for layer in predictors}
-    return dataclasses.replace(architecture, left_out=left_out, export_config={"num_nextn_predict_layers": 0})
+    return architecture.replace(left_out=left_out, export_config={"num_nextn_predict_layers": 0})
 
 
 FAMILY = Family(

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jengine.model import Architecture, Family
-from jengine.model.spellings import Spelling, whole
+from jengine.model.checkpoint_map import Spelling, whole
 from jengine_models.layers.attention import SelfAttention
 from jengine_models.layers.config import DECODER_DEFAULTS, DecoderConfig, factor, flag
 from jengine_models.layers.decoder import DecoderLayer
@@ -47,7 +47,7 @@ def build(config: Mapping[str, Any]) -> Architecture:
     attention = SelfAttention(sizes, qkv_bias=bias, out_bias=bias, scale=factor(config, "attention_multiplier"))
     layers = [DecoderLayer(sizes, attention, MixtureOfExperts(sizes, moe))] * sizes.depth
     architecture = moe_decoder(sizes, moe, layers, Rope.from_config(config, sizes.head_width))
-    return dataclasses.replace(architecture, spellings=_spellings)
+    return architecture.replace(spellings=_spellings)
 
 
 def _spellings(name: str, _: tuple[int, ...]) -> list[Spelling]:

@@ -1,6 +1,5 @@
 """Idefics3 and SmolVLM: square tiles through a SigLIP tower and a pixel shuffle, into a Llama."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Mapping
@@ -55,13 +54,13 @@ def build(config: Mapping[str, Any]) -> Architecture:
     encoder = [
         named(Blueprint.of(PatchEmbedding(tower)), "model.vision_model.embeddings", _EMBEDDING),
         *(named(layer, f"model.vision_model.encoder.layers.{number}", _LAYER) for number in range(tower.depth)),
-        named(Blueprint.of(Projector(tower, language.width, mlp=False)), "model", _PROJECTOR),
+        named(Blueprint.of(Projector(tower, language.sizes.width, mlp=False)), "model", _PROJECTOR),
     ]
     forms = {PIXELS: (np.float32, (math.prod(tower.patch_shape),)), TAPS: (np.int32, (1,)), SHARES: (np.float32, (1,))}
     read = functools.partial(_read, tower, token_id(config, "image_token_id", language))
     media = MediaFormat(("pixel_values", "pixel_attention_mask"), read, forms, tower.merge_side**2)
     composed = compose(language, "model.text_model", tower, encoder)
-    return dataclasses.replace(composed, media=media, processor=processors.idefics3)
+    return composed.replace(media=media, processor=processors.idefics3)
 
 
 def _tower(config: Mapping[str, Any], merge_side: int) -> TowerConfig:

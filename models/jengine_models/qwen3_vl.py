@@ -49,7 +49,7 @@ _PROJECTOR = {"fc1": "linear_fc1", "fc2": "linear_fc2"}
 
 def build(config: Mapping[str, Any]) -> Architecture:
     language, tower = _language(text_config(config)), _tower(config["vision_config"])
-    encoder = _encoder(config["vision_config"], tower, language.width)
+    encoder = _encoder(config["vision_config"], tower, language.sizes.width)
     forms = {
         PIXELS: (np.float32, (math.prod(tower.patch_shape),)),
         TAPS: (np.int32, (4,)),
@@ -60,7 +60,7 @@ def build(config: Mapping[str, Any]) -> Architecture:
     names, read = ("pixel_values", "image_grid_thw", "mm_token_type_ids"), functools.partial(_read, tower, *tokens)
     media = MediaFormat(names, read, forms, tower.merge_side**2, position_axes=3)
     composed = compose(language, "model.language_model", tower, encoder)
-    return dataclasses.replace(composed, media=media, processor=processors.qwen3_vl)
+    return composed.replace(media=media, processor=processors.qwen3_vl)
 
 
 def _language(config: dict[str, Any]) -> Architecture:
@@ -75,7 +75,7 @@ def _language(config: dict[str, Any]) -> Architecture:
     # Frequencies go to time, height and width in turn, and to time once their axis has had its share.
     turn, axes = np.divmod(np.arange(len(rope.frequencies)), 3)
     axes = np.where(turn < np.array(sections)[axes], axes, 0)
-    return dataclasses.replace(language, positional=dataclasses.replace(rope, axes=axes))
+    return language.replace(positional=dataclasses.replace(rope, axes=axes))
 
 
 def _tower(config: Mapping[str, Any]) -> TowerConfig:

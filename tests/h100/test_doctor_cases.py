@@ -60,7 +60,7 @@ def test_a_feature_compiles_on_the_kernels_that_were_checked_at_its_start(name, 
     monkeypatch.setattr(first_use, "_own_problems", lambda *_: {})
     feature = features.FEATURES[name]
     engine = feature.build(tmp_path, cards(8))
-    assert {use.kernel for use in engine._programs.verdicts.passed} == KERNELS_OF.get(name, OF_LAYER)
+    assert {use.kernel for use in engine.runtime.kernels.verdicts.passed} == KERNELS_OF.get(name, OF_LAYER)
     batch = abstract_batch(engine, models.random_datums(engine.model))
     if feature.samples:
         text = compile_sampling(engine, monkeypatch).as_text()
@@ -69,7 +69,7 @@ def test_a_feature_compiles_on_the_kernels_that_were_checked_at_its_start(name, 
         features.check_fp8_calls(engine, batch)
     else:
         text = engine._programs.compile_forward_backward(batch, outputs=True).as_text()
-        assert ("mosaic_gpu" in text) == any("hopper" in use.kernel for use in engine._programs.verdicts.passed)
+        assert ("mosaic_gpu" in text) == any("hopper" in use.kernel for use in engine.runtime.kernels.verdicts.passed)
     assert "not checked" not in caplog.text
 
 
@@ -112,4 +112,4 @@ def test_a_programs_code_does_not_depend_on_what_was_lowered_before_it():
 
 
 def test_a_card_that_is_not_there_is_not_checked(tmp_path):
-    assert features.FEATURES["dense"].build(tmp_path, cards(1))._programs.verdicts is None
+    assert features.FEATURES["dense"].build(tmp_path, cards(1)).runtime.kernels.verdicts is None

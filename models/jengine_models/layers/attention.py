@@ -4,7 +4,7 @@ import jax
 from flax import nnx
 
 from jengine.kernels.rotary import rotate
-from jengine.model import Context
+from jengine.model import AttentionSpec, Context
 from jengine_models.layers.basic import Linear, RMSNorm, project
 from jengine_models.layers.config import DecoderConfig
 
@@ -20,20 +20,23 @@ class SelfAttention(nnx.Module):
         scale: float | None = None,
         window: int | None = None,
     ) -> None:
-        self.head_width, self.scale, self.window = config.head_width, scale or config.head_width**-0.5, window
-        queries, keys = config.heads * config.head_width, config.kv_heads * config.head_width
-        self.q_proj = Linear(config.width, queries, bias=qkv_bias, std=config.std)
-        self.k_proj = Linear(config.width, keys, bias=qkv_bias, std=config.std)
-        self.v_proj = Linear(config.width, keys, bias=qkv_bias, std=config.std)
-        self.o_proj = Linear(queries, config.width, bias=out_bias, std=config.std)
-        self.q_norm = RMSNorm(config.head_width, config.eps) if qk_norm else None
-        self.k_norm = RMSNorm(config.head_width, config.eps) if qk_norm else None
+        head_dim = config.head_width
+        self.spec = AttentionSpec(config.heads, config.kv_heads, head_dim, scale or head_dim**-0.5, window)
+        queries = config.heads * head_dim
+        keys = config.kv_heads * head_dim
+        self.q_proj = Linear(config.width, queries, bias=qkv_bias, std=config.std, axes=("heads", "embed"))
+        self.k_proj = Linear(config.width, keys, bias=qkv_bias, std=config.std, axes=("kv_heads", "embed"))
+        self.v_proj = Linear(config.width, keys, bias=qkv_bias, std=config.std, axes=("kv_heads", "embed"))
+        self.o_proj = Linear(queries, config.width, bias=out_bias, std=config.std, axes=("embed", "heads"))
+        self.q_norm = RMSNorm(head_dim, config.eps) if qk_norm else None
+        self.k_norm = RMSNorm(head_dim, config.eps) if qk_norm else None
 
     @jax.named_scope("attention")
     def __call__(self, x: jax.Array, context: Context) -> jax.Array:
-        q, k, v = (y.reshape(len(x), -1, self.head_width) for y in project(x, (self.q_proj, self.k_proj, self.v_proj)))
+        projected = project(x, (self.q_proj, self.k_proj, self.v_proj))
+        q, k, v = (y.reshape(len(x), -1, self.spec.head_dim) for y in projected)  # [tokens, heads, head_dim]
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q, context.positional), self.k_norm(k, context.positional)
         else:
             q, k = rotate(q, context.positional), rotate(k, context.positional)
-        return self.o_proj(context.attend(q, k, v, self.scale, self.window).reshape(len(x), -1))
+        return self.o_proj(context.attend(q, k, v, self.spec).reshape(len(x), -1))

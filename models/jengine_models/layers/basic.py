@@ -1,46 +1,41 @@
 """Linear, norm and MLP. Weights arrive as float32, and activations keep the compute type."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 from flax import nnx
 
-from jengine.fp8.layer import scaling_of
-from jengine.kernels.matmul import add_bias, fan_out, linear
+from jengine.kernels.matmul import add_bias, fan_out
 from jengine.kernels.mlp import gated_mlp, swiglu
 from jengine.kernels.norm import rms_norm, rms_norm_and_residual
 from jengine.kernels.rotary import Rotation
-from jengine.model import Context, LayerOutput, parameter
-from jengine.transforms.lora import adapter_of
+from jengine.model import Context, LayerOutput, apply_linear, parameter
+from jengine.model.linear import is_plain
+from jengine.model.tensors import Axis
 
 
 class Linear(nnx.Module):
-    def __init__(self, inputs: int, outputs: int, *, bias: bool, std: float) -> None:
-        self.weight = parameter(outputs, inputs, std=std, adaptable=True, scalable=True)
-        self.bias = parameter(outputs) if bias else None
+    def __init__(self, inputs: int, outputs: int, *, bias: bool, std: float, axes: tuple[Axis, ...] = ()) -> None:
+        """`axes` name the outputs and the inputs."""
+        self.weight = parameter(outputs, inputs, std=std, axes=axes, adaptable=True, scalable=True)
+        self.bias = parameter(outputs, axes=axes[:1]) if bias else None
 
-    def __call__(self, x: jax.Array, rounded: Any = None) -> jax.Array:
-        """`rounded` is `x` in FP8, if another linear has cast it."""
-        adapter, scaling = adapter_of(self, "weight"), scaling_of(self, "weight")
-        multiply = None
-        if scaling is not None:
-            multiply = functools.partial(scaling.linear, scaling.round(x) if rounded is None else rounded)
-        y = (linear if adapter is None else adapter.linear)(x, self.weight[...], multiply)
+    def __call__(self, x: jax.Array, shared: dict[str, Any] | None = None) -> jax.Array:
+        y = apply_linear(self, "weight", x, shared)
         return y if self.bias is None else add_bias(y, self.bias[...])
 
     @property
     def plain(self) -> bool:
         """Whether its weight is all there is to it, so that a fused kernel can take its place."""
-        return self.bias is None and adapter_of(self, "weight") is None and scaling_of(self, "weight") is None
+        return self.bias is None and is_plain(self, "weight")
 
 
 def project(x: jax.Array, linears: Sequence[Linear]) -> list[jax.Array]:
     """Each linear of one input, which FP8 then casts once."""
-    scaling = next(filter(None, (scaling_of(one, "weight") for one in linears)), None)
-    rounded, copies = scaling and scaling.round(x), fan_out(x) if len(linears) == 3 else [x] * len(linears)
-    return [one(copy, rounded) for one, copy in zip(linears, copies, strict=True)]
+    shared: dict[str, Any] = {}
+    copies = fan_out(x) if len(linears) == 3 else [x] * len(linears)
+    return [one(copy, shared) for one, copy in zip(linears, copies, strict=True)]
 
 
 class RMSNorm(nnx.Module):
@@ -57,9 +52,9 @@ class RMSNorm(nnx.Module):
 
 class GatedMLP(nnx.Module):
     def __init__(self, width: int, inner: int, *, bias: bool, std: float) -> None:
-        self.gate_proj = Linear(width, inner, bias=bias, std=std)
-        self.up_proj = Linear(width, inner, bias=bias, std=std)
-        self.down_proj = Linear(inner, width, bias=bias, std=std)
+        self.gate_proj = Linear(width, inner, bias=bias, std=std, axes=("mlp", "embed"))
+        self.up_proj = Linear(width, inner, bias=bias, std=std, axes=("mlp", "embed"))
+        self.down_proj = Linear(inner, width, bias=bias, std=std, axes=("embed", "mlp"))
 
     @jax.named_scope("mlp")
     def __call__(self, x: jax.Array, _: Context) -> LayerOutput:

@@ -10,7 +10,8 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
 from jengine.kernels.matmul import EXPENSIVE, linear
-from jengine.model import Architecture, Blueprint, Context, LayerOutput, Part, parameter
+from jengine.model import Architecture, AttentionSpec, Blueprint, Context, LayerOutput, Part, parameter
+from jengine.model.architecture import Sizes
 from jengine_models.layers.basic import RMSNorm
 from jengine_models.layers.config import DecoderConfig
 from jengine_models.layers.rope import Rope
@@ -20,7 +21,7 @@ _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 class Embedding(nnx.Module):
     def __init__(self, config: DecoderConfig) -> None:
-        self.weight = parameter(config.vocab_size, config.width, std=config.std)
+        self.weight = parameter(config.vocab_size, config.width, std=config.std, axes=("vocab", "embed"))
         self.pad_id, self.scale = config.pad_id, config.embedding_scale
 
     def __call__(self, context: Context) -> jax.Array:
@@ -56,7 +57,7 @@ class DecoderLayer(nnx.Module):
 class Head(nnx.Module):
     def __init__(self, config: DecoderConfig) -> None:
         self.norm = RMSNorm(config.width, config.eps)
-        self.weight = parameter(config.vocab_size, config.width, std=config.std)
+        self.weight = parameter(config.vocab_size, config.width, std=config.std, axes=("vocab", "embed"))
         self.scale = config.logit_scale
 
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -69,24 +70,35 @@ class Head(nnx.Module):
 def decoder(config: DecoderConfig, layers: Sequence[nnx.Module], rope: Rope, *, top_k: int = 0) -> Architecture:
     """An embedding, the layers and a head. A token runs `top_k` of a layer's experts."""
     blueprints = {layer: Blueprint.of(layer) for layer in dict.fromkeys(layers)}
-    matrices = [spec for layer in layers for _, spec in blueprints[layer].tensors if len(spec.shape) > 1]
-    weights = sum(math.prod(spec.shape[1:]) * (top_k if spec.by_expert else spec.shape[0]) for spec in matrices)
-    weights, a_key = weights + config.width * config.vocab_size, 2 * len(layers) * config.heads * config.head_width
     head_names = {"norm.weight": "model.norm.weight", "weight": _EMBEDDING if config.tied else _HEAD}
     return Architecture(
         embed=Part(Blueprint.of(Embedding(config)), {"weight": _EMBEDDING}),
         layers=[Part.under(f"model.layers.{index}", blueprints[layer]) for index, layer in enumerate(layers)],
         head=Part(Blueprint.of(Head(config)), head_names),
         positional=rope,
-        vocab_size=config.vocab_size,
-        width=config.width,
-        attention_width=config.head_width,
-        attention_heads=(config.heads, config.kv_heads),
-        flops_per_token=lambda keys: 6 * (weights + keys * a_key),
-        experts_a_token=top_k,
+        sizes=_sizes(config, layers, blueprints, top_k),
         attends_only=True,
         aliases={_HEAD: _EMBEDDING} if config.tied else {},
     )
+
+
+def _sizes(
+    config: DecoderConfig, layers: Sequence[nnx.Module], blueprints: dict[nnx.Module, Blueprint], top_k: int
+) -> Sizes:
+    declared = {layer: _attention_specs(layer) for layer in blueprints}
+    attention = [spec for layer in layers for spec in declared[layer]]
+    # Layers that hold no spec pass a scale and a window to `context.attend`, and have the config's heads.
+    attention = attention or [AttentionSpec(config.heads, config.kv_heads, config.head_width)] * len(layers)
+    matrices = [spec for layer in layers for _, spec in blueprints[layer].tensors if len(spec.shape) > 1]
+    weights = sum(math.prod(spec.shape[1:]) * (top_k if spec.by_expert else spec.shape[0]) for spec in matrices)
+    weights += config.width * config.vocab_size
+    per_key = sum(2 * spec.heads * spec.head_dim for spec in attention)
+    return Sizes(config.vocab_size, config.width, attention, top_k, lambda keys: 6 * (weights + keys * per_key))
+
+
+def _attention_specs(layer: nnx.Module) -> list[AttentionSpec]:
+    modules = (node for _, node in nnx.iter_graph(layer) if isinstance(node, nnx.Module))
+    return [x for module in modules for x in vars(module).values() if isinstance(x, AttentionSpec)]
 
 
 def _scaled(x: jax.Array, scale: float) -> jax.Array:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jengine.kernels.rotary import rotate
-from jengine.model import Context
+from jengine.model import AttentionSpec, Context
 from jengine_models.layers.basic import Linear, RMSNorm
 from jengine_models.layers.config import DecoderConfig, count, flag
 from jengine_models.layers.rope import yarn_gain
@@ -19,31 +19,33 @@ _EPS = 1e-6
 
 class LatentAttention(nnx.Module):
     def __init__(self, sizes: DecoderConfig, config: Mapping[str, Any]) -> None:
-        self.plain, rotated = count(config, "qk_nope_head_dim", least=0), count(config, "qk_rope_head_dim")
-        self.heads, self.value_width, self.rank = (
-            sizes.heads,
-            count(config, "v_head_dim"),
-            count(config, "kv_lora_rank"),
-        )
-        self.interleaved, bias, std = flag(config, "rope_interleave"), flag(config, "attention_bias"), sizes.std
-        # The attention kernels take one width, so the narrower of keys and values is padded.
-        self.head_width = max(self.plain + rotated, self.value_width)
+        self.plain = count(config, "qk_nope_head_dim", least=0)
+        rotated = count(config, "qk_rope_head_dim")
+        self.heads = sizes.heads
+        self.value_width = count(config, "v_head_dim")
+        self.rank = count(config, "kv_lora_rank")
+        self.interleaved = flag(config, "rope_interleave")
+        bias, std = flag(config, "attention_bias"), sizes.std
         scaling = config["rope_scaling"] or {}
         gain = yarn_gain(scaling, scaling["mscale_all_dim"]) if scaling.get("mscale_all_dim") else 1
-        self.scale = (self.plain + rotated) ** -0.5 * gain**2
+        # The attention kernels take one width, so the narrower of keys and values is padded.
+        head_dim = max(self.plain + rotated, self.value_width)
+        self.spec = AttentionSpec(sizes.heads, sizes.heads, head_dim, (self.plain + rotated) ** -0.5 * gain**2)
 
-        queries, self.low_rank_queries = sizes.heads * (self.plain + rotated), config["q_lora_rank"] is not None
+        queries = sizes.heads * (self.plain + rotated)
+        self.low_rank_queries = config["q_lora_rank"] is not None
         if self.low_rank_queries:
             rank = count(config, "q_lora_rank")
             self.q_a_proj = Linear(sizes.width, rank, bias=bias, std=std)
             self.q_a_layernorm = RMSNorm(rank, _EPS)
-            self.q_b_proj = Linear(rank, queries, bias=False, std=std)
+            self.q_b_proj = Linear(rank, queries, bias=False, std=std, axes=("heads",))
         else:
-            self.q_proj = Linear(sizes.width, queries, bias=False, std=std)
+            self.q_proj = Linear(sizes.width, queries, bias=False, std=std, axes=("heads", "embed"))
         self.kv_a_proj_with_mqa = Linear(sizes.width, self.rank + rotated, bias=bias, std=std)
         self.kv_a_layernorm = RMSNorm(self.rank, _EPS)
-        self.kv_b_proj = Linear(self.rank, sizes.heads * (self.plain + self.value_width), bias=False, std=std)
-        self.o_proj = Linear(sizes.heads * self.value_width, sizes.width, bias=bias, std=std)
+        keys_and_values = sizes.heads * (self.plain + self.value_width)
+        self.kv_b_proj = Linear(self.rank, keys_and_values, bias=False, std=std, axes=("heads",))
+        self.o_proj = Linear(sizes.heads * self.value_width, sizes.width, bias=bias, std=std, axes=("embed", "heads"))
 
     @jax.named_scope("attention")
     def __call__(self, x: jax.Array, context: Context) -> jax.Array:
@@ -53,8 +55,8 @@ class LatentAttention(nnx.Module):
         k, v = jnp.split(self.kv_b_proj(self.kv_a_layernorm(latent)).reshape(len(x), self.heads, -1), [self.plain], 2)
         q = jnp.concatenate([q, self._rotate(q_rotary, context)], axis=2)
         k = jnp.concatenate([k, jnp.broadcast_to(self._rotate(k_rotary[:, None], context), q_rotary.shape)], axis=2)
-        q, k, v = (jnp.pad(x, ((0, 0), (0, 0), (0, self.head_width - x.shape[2]))) for x in (q, k, v))
-        return self.o_proj(context.attend(q, k, v, self.scale)[:, :, : self.value_width].reshape(len(x), -1))
+        q, k, v = (jnp.pad(x, ((0, 0), (0, 0), (0, self.spec.head_dim - x.shape[2]))) for x in (q, k, v))
+        return self.o_proj(context.attend(q, k, v, self.spec)[:, :, : self.value_width].reshape(len(x), -1))
 
     def _rotate(self, x: jax.Array, context: Context) -> jax.Array:
         if self.interleaved:  # Neighbours are the pairs. Queries and keys are reordered alike, so scores do not change.

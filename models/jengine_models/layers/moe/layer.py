@@ -1,6 +1,5 @@
 """The mixture of experts that takes an MLP's place, and a decoder that has such layers."""
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 
@@ -11,7 +10,7 @@ from flax import nnx
 from jengine.batching.statistics import Statistic
 from jengine.kernels.experts import Experts
 from jengine.model import Architecture, Context, LayerOutput, parameter
-from jengine.model.spellings import Spelling, whole
+from jengine.model.checkpoint_map import Spelling, whole
 from jengine.parallel.expert import log_expert_kernel
 from jengine.transforms.lora import adapter_of
 from jengine_models.layers.basic import GatedMLP
@@ -29,9 +28,9 @@ _POOLED = "router_loss_scope=microbatch: the router losses and their gradient de
 
 class ExpertWeights(nnx.Module):
     def __init__(self, sizes: DecoderConfig, config: MoEConfig) -> None:
-        stack = functools.partial(parameter, config.experts, std=sizes.std, by_expert=True, adaptable=True)
-        self.gate_up_proj = stack(2 * config.expert_width, sizes.width)
-        self.down_proj = stack(sizes.width, config.expert_width)
+        stack = functools.partial(parameter, config.experts, std=sizes.std, adaptable=True)
+        self.gate_up_proj = stack(2 * config.expert_width, sizes.width, axes=("expert", "mlp", "embed"))
+        self.down_proj = stack(sizes.width, config.expert_width, axes=("expert", "embed", "mlp"))
 
     def __call__(self) -> Experts:
         pairs = ((adapter_of(self, name), getattr(self, name)[...]) for name in ("gate_up_proj", "down_proj"))
@@ -63,14 +62,13 @@ def moe_decoder(sizes: DecoderConfig, config: MoEConfig, layers: Sequence[Decode
     architecture = decoder(sizes, layers, rope, top_k=config.top_k)
     if not routers:
         return architecture
-    return dataclasses.replace(
-        architecture,
+    return architecture.replace(
         auxiliary_gradient=bool(config.balance_coef or config.z_coef),
         layer_inputs={ROUTES: functools.partial(check_routes, config, sparse, len(layers))},
         links={"router_bias": update_router_bias(routers, config.sigmoid.bias_speed)} if config.sigmoid else {},
-        post_batch_info=jax.tree_util.Partial(load_info),
+        post_batch_info=load_info,
         spellings=_spellings,
-        warnings=[_POOLED] * (config.scope == "microbatch"),
+        warnings=[_POOLED] if config.scope == "microbatch" else [],
         logs=[functools.partial(log_expert_kernel, (sizes.width, config.expert_width))],
     )
 

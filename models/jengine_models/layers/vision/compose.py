@@ -1,12 +1,10 @@
 """A vision tower and its projectors, in front of a language model."""
 
-import dataclasses
 import logging
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 
 from jengine.batching.batch import Batch
@@ -27,8 +25,8 @@ def text_config(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def token_id(config: Mapping[str, Any], key: str, language: Architecture) -> int:
-    if (found := count(config, key, least=0)) >= language.vocab_size:
-        raise ConfigError(f"{key}: expected an id below vocab_size={language.vocab_size}, got {found}")
+    if (found := count(config, key, least=0)) >= language.sizes.vocab_size:
+        raise ConfigError(f"{key}: expected an id below vocab_size={language.sizes.vocab_size}, got {found}")
     return found
 
 
@@ -50,24 +48,23 @@ def compose(language: Architecture, prefix: str, tower: TowerConfig, encoder: Se
 
     def flops(totals: ComposeDataBatchInfo) -> float:
         attention = 4 * tower.depth * tower.width * float(totals.squared_image_patches)
-        return 2 * a_token * float(totals.step_consumed_img_tokens) + attention
+        return 2 * per_token * float(totals.step_consumed_img_tokens) + attention
 
     # A projector runs once a token, and the rest once a patch. The table is only looked up.
-    a_token = sum(
+    per_token = sum(
         math.prod(spec.shape) * (1 if "norm.weight" in part.names else tower.merge_side**2)
         for part in encoder
         for path, spec in part.blueprint.tensors
         if len(spec.shape) > 1 and path != "table"
     )
     renamed = language.map_parts(lambda part: Part(part.blueprint, {at: moved(x) for at, x in part.names.items()}))
-    return dataclasses.replace(
-        renamed,
+    return renamed.replace(
         encoder=encoder,
         encoder_flops=flops,
-        aliases={alias: moved(name) for alias, name in language.aliases.items()},
-        export_config={"tie_word_embeddings": bool(language.aliases)},
-        pre_batch_info=jax.tree_util.Partial(image_totals),
-        logs=[*language.logs, _log_attention],
+        aliases={alias: moved(name) for alias, name in language.checkpoint.aliases.items()},
+        export_config={"tie_word_embeddings": bool(language.checkpoint.aliases)},
+        pre_batch_info=image_totals,
+        logs=[*language.reporting.logs, _log_attention],
     )
 
 

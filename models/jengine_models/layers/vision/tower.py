@@ -15,7 +15,8 @@ from jengine.kernels.mlp import gelu
 from jengine.kernels.norm import layer_norm
 from jengine.kernels.rotary import Rotation, rotate
 from jengine.model import parameter
-from jengine.model.activations import Activations, Patches
+from jengine.model.activations import Activations
+from jengine.model.context import Patches
 from jengine_models.layers.basic import Linear, project
 
 # A patch's other arrays: rows of the position table, their shares, and its row and column in the image.
@@ -75,9 +76,9 @@ class TowerLayer(nnx.Module):
         self.fc1, self.fc2 = config.linear(width, config.mlp_width), config.linear(config.mlp_width, width)
 
     @jax.named_scope("tower")
-    def __call__(self, flow: Activations, patches: Patches) -> Activations:
-        x = flow.hidden + self._attend(self.norm1(flow.hidden), patches)
-        return flow._replace(hidden=x + self.fc2(gelu(self.fc1(self.norm2(x)), approximate=True)))
+    def __call__(self, activations: Activations, patches: Patches) -> Activations:
+        x = activations.hidden + self._attend(self.norm1(activations.hidden), patches)
+        return activations._replace(hidden=x + self.fc2(gelu(self.fc1(self.norm2(x)), approximate=True)))
 
     def _attend(self, x: jax.Array, patches: Patches) -> jax.Array:
         projected = project(x, self.qkv)
@@ -110,7 +111,11 @@ class Projector(nnx.Module):
         self.fc2 = Linear(self.merged, outputs, bias=mlp, std=config.std)
 
     @jax.named_scope("projector")
-    def __call__(self, flow: Activations, _: Patches) -> Activations:
-        x = self.norm(flow.hidden.reshape(-1, self.merged))
+    def __call__(self, activations: Activations, _: Patches) -> Activations:
+        x = self.norm(activations.hidden.reshape(-1, self.merged))
         x = self.fc2(x if self.fc1 is None else gelu(self.fc1(x), approximate=False))
-        return flow._replace(additions=(*flow.additions, x)) if self.aside else flow._replace(hidden=x)
+        return (
+            activations._replace(additions=(*activations.additions, x))
+            if self.aside
+            else activations._replace(hidden=x)
+        )

@@ -1,6 +1,8 @@
-"""How a checkpoint stores one of a model's tensors: whole, or in pieces, such as a matrix for each expert."""
+"""How a checkpoint stores a model's tensors: whole, in pieces such as a matrix for each expert, or encoded."""
 
-from collections.abc import Callable, Mapping
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,6 +13,29 @@ Spelling = Mapping[str, Index]
 
 def whole(name: str) -> Spelling:
     return {name: ()}
+
+
+class Encoded(NamedTuple):
+    """A tensor of floats that the files hold in another form, such as integers and their scales."""
+
+    shape: tuple[int, ...]
+    pieces: tuple[str, ...]  # The names in the files.
+    decode: Callable[..., np.ndarray]  # From the pieces, in that order.
+
+
+@dataclasses.dataclass(frozen=True)
+class CheckpointMap:
+    """An import decodes the files' tensors, and then finds the model's among them. An export writes them decoded."""
+
+    # Given the shape of each tensor in the files, those that must be decoded, under the names that they then have.
+    encoded: Callable[[Mapping[str, tuple[int, ...]]], Mapping[str, Encoded]] = lambda _: {}
+    # The ways in which a checkpoint may store a tensor of this name and shape, the usual one first.
+    spellings: Callable[[str, tuple[int, ...]], Sequence[Spelling]] = lambda name, _: [whole(name)]
+    # Tensors that a checkpoint may hold twice: the second name, and the name in use.
+    aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    # Prefixes of a checkpoint's tensors that the model leaves out, with what they are.
+    left_out: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    export_config: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # Keys that an export sets.
 
 
 def piece_shape(shape: tuple[int, ...], index: Index) -> tuple[int, ...]:

@@ -1,0 +1,128 @@
+"""A TrainState to and from named arrays in the logical view, which are the same on every mesh."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jengine.engine.lifecycle import AccumulationStatus
+from jengine.engine.programs import Programs, in_use
+from jengine.engine.runtime import Runtime
+from jengine.engine.state import GradAccumulator, TrainState, check_usable
+from jengine.engine.weights import as_key, base_view, initial_tensor
+from jengine.model import Role, Tensors
+from jengine.parallel.group import place, to_host
+
+
+class StateCodec:
+    """The only maker of a new TrainState. Every process takes part in each method.
+
+    The items' names, and the paths within them, are those of checkpoint format 1:
+
+    - `step`, `optimizer`, and the masters as `weights` and `derived`;
+    - `base`, for a random base under LoRA, which no file could give again;
+    - in the middle of an accumulation, `window`, `auxiliary` and `maxima`.
+    """
+
+    def __init__(self, runtime: Runtime, programs: Programs) -> None:
+        self._runtime = runtime
+        self._programs = programs
+        self._model = runtime.model
+        self._layout = runtime.layout
+        self._base = self._model.architecture.with_role(Role.BASE)
+
+    def check(self, state: Any) -> None:
+        """Refuse a state that was donated, or that belongs to another model or mesh."""
+        check_usable(state, self._programs.abstract_state)
+
+    def initial(self, key: Any) -> TrainState:
+        read = functools.partial(initial_tensor, self._model, self._layout, as_key(key))
+        weights = {name: read(name) for name in self._layout.masters if name not in self._model.architecture.derived}
+        return self._assemble({"weights": weights}, read)
+
+    def from_items(self, items: Mapping[str, Any]) -> TrainState:
+        """Any item but `weights` may be missing, and then starts afresh."""
+        reread = functools.partial(initial_tensor, self._model, self._layout, as_key(None))
+        return self._assemble(items, items["base"].__getitem__ if "base" in items else reread)
+
+    def to_items(self, state: TrainState) -> dict[str, Any]:
+        programs = self._programs
+        items: dict[str, Any] = {"step": state.step, "optimizer": state.opt_state, **self._masters(state)}
+        if self._model.source is None:
+            items["base"] = {name: self._tensor({}, state.compute, name).astype("float32") for name in self._base}
+        if state.status.calls or state.status.planned:
+            accumulator = state.accumulator
+            items["window"] = {
+                "gradients": programs.gradient_sums(accumulator.gradients),
+                "totals": accumulator.totals,
+                "ledger": place(state.status, programs.shardings.status),
+            }
+            if in_use(state.auxiliary):
+                items["auxiliary"] = programs.gradient_sums(state.auxiliary)
+            if accumulator.maxima:
+                items["maxima"] = programs.maxima(accumulator.maxima)
+        return items
+
+    def abstract_items(self) -> dict[str, Any]:
+        """The shapes and shardings of every item that `to_items` may give."""
+        like, layout = self._programs.abstract_state, self._layout
+        gradients = {name: like.params[name] for name in layout.trainable}
+        items = {
+            **self._masters(like),
+            "step": like.step,
+            "optimizer": like.opt_state,
+            "window": {"gradients": gradients, "totals": like.accumulator.totals, "ledger": like.status},
+            "auxiliary": gradients,
+            "maxima": {name: like.params[name] for name in layout.observed},
+        }
+        if self._model.source is None:
+            shapes = {name: layout.tensors[name].shape for name in self._base}
+            items["base"] = {
+                name: jax.ShapeDtypeStruct(shape, "float32", sharding=layout.logical_sharding(shape))
+                for name, shape in shapes.items()
+            }
+        return items
+
+    def reader(self, state: TrainState) -> Callable[[str], np.ndarray]:
+        """Gives a float32 copy of the weight of a name, on the host."""
+        self.check(state)
+        return lambda name: to_host(self._tensor(state.params, state.compute, name)).astype(np.float32, copy=False)
+
+    def gradients(self, state: TrainState) -> Tensors:
+        """The normalised gradients, on the mesh. It reads none of the state's weights."""
+        return self._programs.gradients(state.accumulator, state.auxiliary, np.float32(state.status.denominator))
+
+    def _assemble(self, items: Mapping[str, Any], read_base: Callable[[str], jax.Array]) -> TrainState:
+        programs = self._programs
+        base = base_view(self._layout, read_base)
+        params = items["weights"] | (items.get("derived") or self._first_derived(items["weights"], base))
+        # On the device, as a user's jit returns them, so that its second call compiles nothing.
+        step, status = place((np.int32(0), AccumulationStatus.empty()), programs.shardings.step)
+        if "step" in items:
+            step, opt_state = items["step"], items["optimizer"]
+            saved = None
+            if window := items.get("window"):
+                saved = GradAccumulator(window["gradients"], window["totals"], items.get("maxima", {}))
+                status = window["ledger"]
+            compute, accumulator = programs.resume(params, saved)
+        else:
+            opt_state, compute, accumulator = programs.start(params)
+        auxiliary = programs.to_accumulator(items["auxiliary"]) if "auxiliary" in items else programs.empty_auxiliary()
+        return TrainState(step, params, opt_state, compute | base, accumulator, status, auxiliary)
+
+    def _first_derived(self, weights: Tensors, base: Tensors) -> Tensors:
+        layout = self._layout
+        read = functools.partial(self._tensor, weights, base)
+        with self._runtime.kernels.in_force():
+            values = self._model.architecture.upkeep.derive(layout.mesh, layout.dtype, read)
+        return {name: place(x, layout.logical_sharding(x.shape)) for name, x in values.items()}
+
+    def _masters(self, state: TrainState) -> dict[str, Tensors]:
+        derived = self._model.architecture.derived
+        weights = {name: x for name, x in state.params.items() if name not in derived}
+        return {"weights": weights, "derived": {name: state.params[name] for name in derived}}
+
+    def _tensor(self, params: Tensors, compute: Tensors, name: str) -> jax.Array:
+        return params[name] if name in params else self._layout.copies[name][0].read(compute)

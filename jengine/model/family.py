@@ -1,0 +1,25 @@
+"""What a package registers in the `jengine.models` entry-point group."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from jengine.model.architecture import Architecture
+
+
+@dataclasses.dataclass(frozen=True)
+class Family:
+    """The config keys that a family reads, with their defaults, and what builds its Architecture from them."""
+
+    defaults: Mapping[str, Any]
+    build: Callable[[Mapping[str, Any]], Architecture]
+    synonyms: Mapping[str, str] = dataclasses.field(default_factory=dict)  # Other names of those keys.
+
+    @property
+    def sections(self) -> dict[str, Mapping[str, Any]]:
+        """The configs within the config, such as `text_config`, with their own defaults."""
+        return {key: value for key, value in self.defaults.items() if isinstance(value, Mapping)}
+
+    def with_defaults(self, config: Mapping[str, Any]) -> dict[str, Any]:
+        inner = {key: {**defaults, **(config.get(key) or {})} for key, defaults in self.sections.items()}
+        return {**self.defaults, **config, **inner}
