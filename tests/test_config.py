@@ -61,8 +61,9 @@ def test_a_bad_setting_is_named(assignment, message):
         ("a: !!python/object:os.getcwd {}", "not valid YAML"),
         ("a: &a {b: *a}", "nested too deeply"),
         ("#" * 2**21, "larger than the limit"),
+        ("train:\n  steps:\xa01\n  seed: 1", "line 3: .*no-break space"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_bad_file_is_refused(tmp_path, text, message):
     (tmp_path / "run.yaml").write_text(text)

@@ -17,12 +17,13 @@ from jengine.data.readers.text_rows import BLANK, BOM, TextRows, numbered_lines,
 from jengine.errors import DatumError
 
 _DELIMITERS = ",;\t|"
+_SEPARATOR = "\r"  # Between cells in the spool. No cell has one, because every line ending is read as \n.
 _QUOTING = 'put quotes around a cell that holds the delimiter, a line break or a quote, and write a quote in it as ""'
 _MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content|from|value)["']""")
 
 
 def read_csv(path: Path, spool: Spool) -> TextRows:
-    # The limit is the whole process's, so restore it. The spool holds rows as JSON, and later reads do not need csv.
+    # This limit holds for the whole process, so restore it. Rows are split only here, and spooled as their cells.
     previous_limit = csv.field_size_limit(MAX_ROW_BYTES)
     try:
         with open_text(path) as file:
@@ -34,10 +35,9 @@ def read_csv(path: Path, spool: Spool) -> TextRows:
                     f"{path}, line {header_line}: expected a header, but {repeated[0]!r:.80} appears twice"
                 )
             rows = TextRows(path, spool, functools.partial(_parse, header, header_line))
-            encode = json.JSONEncoder(ensure_ascii=False).encode
             for line, text, cells in records:
                 if text.removeprefix(BOM) != header_text:  # Concatenated files repeat the header.
-                    rows.add(line, to_bytes(text), stored=to_bytes(encode(cells)))
+                    rows.add(line, to_bytes(text), stored=to_bytes(_SEPARATOR.join(cells)))
             return rows
     finally:
         csv.field_size_limit(previous_limit)
@@ -69,7 +69,7 @@ def _records(path: Path, file: TextIO) -> Iterator[tuple[int, str, list[str]]]:
 
 
 def _parse(header: list[str], header_line: int, stored: str) -> Row:
-    cells = json.loads(stored)
+    cells = stored.split(_SEPARATOR)
     # Spreadsheets add empty columns after the last named one.
     width = max((number for number, name in enumerate(header, 1) if name), default=0)
     if len(cells) < width or any(cell.strip(BLANK) for cell in cells[width:]):

@@ -93,7 +93,9 @@ def _parse(text: str | bytes, where: str) -> Any:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark and isinstance(text, bytes) else ""
-        raise ConfigError(f"{where}{line}: not valid YAML: {error.problem}") from None
+        has_nbsp = error.problem_mark and "\xa0" in (error.problem_mark.buffer or "")  # As in text from a web page.
+        hint = "; the text has a no-break space, which YAML does not take as a space" if has_nbsp else ""
+        raise ConfigError(f"{where}{line}: not valid YAML: {error.problem}{hint}") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         first_line = str(error).partition("\n")[0]
         raise ConfigError(f"{where}: not valid YAML: {first_line}") from None
