@@ -257,7 +257,7 @@ class Engine:
         fault = lifecycle.step_fault(state.status)
         replaced = state.step, state.params, state.opt_state, programs.changing(state.compute), state.accumulator
         (step, params, opt_state, compute, accumulator), result = programs.optim_step(
-            *replaced, state.auxiliary, _denominator(state), fault, overrides
+            *replaced, state.auxiliary, _denominator(state), fault, overrides, programs.optimizer_settings
         )
         status = self._empty_status(state)
         auxiliary = programs.cleared(state.auxiliary)

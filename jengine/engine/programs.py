@@ -21,7 +21,7 @@ from jengine.engine.state import GradAccumulator, TrainState
 from jengine.losses import LossFn, cross_entropy
 from jengine.model import Role, Tensors
 from jengine.model.info import BatchInfo
-from jengine.optim.chain import Chain
+from jengine.optim.chain import Chain, Settings
 from jengine.optim.normalize import divide
 from jengine.step.loss_call import as_pytree
 from jengine.step.step import NO_LOSS, Call, Step, Totals
@@ -43,6 +43,7 @@ class Programs:
         self.layout = layout = runtime.layout
         self._step = step
         self._chain = chain
+        self.optimizer_settings = None if chain is None else chain.settings
         self._totals = totals
         architecture = step.model.architecture
         self._adapter_keys = {copy.key for name in architecture.adapter_tensors for copy in layout.copies[name]}
@@ -201,6 +202,7 @@ class Programs:
         denominator: jax.Array,
         fault: jax.Array,
         overrides: Mapping[str, jax.Array],
+        settings: Settings,
     ) -> tuple[tuple[Any, ...], OptimStepResult]:
         assert self._chain is not None
         totals = accumulator.totals
@@ -216,6 +218,7 @@ class Programs:
             maxima=self.layout.sums_to_logical(accumulator.maxima),
             fault=fault,
             overrides=overrides,
+            settings=settings,
         )
         skipped = update.skip_reason != 0
         result = OptimStepResult(

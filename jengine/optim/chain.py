@@ -5,17 +5,32 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from jengine.batching.statistics import Statistic
 from jengine.model import Architecture, Role, Tensors
 from jengine.optim import hyperparameters
-from jengine.optim.clip import clip_by_known_norm
 from jengine.optim.normalize import divide, divide_by_weight_sum
-from jengine.optim.rates import scale_by_name
 from jengine.optim.scheduled import with_scheduled_overrides
 from jengine.optim.skip import keep_if, skip_reason
-from jengine.optim.trainable import on_trainable
+from jengine.optim.transforms import clip_by_known_norm, on_trainable, scale_by_name
+
+
+class TunableOptimizer(NamedTuple):
+    """An Optax optimizer whose `update` takes the numbers in `extra_args` as keywords, so that they can be traced."""
+
+    init: optax.TransformInitFn
+    update: optax.TransformUpdateExtraArgsFn
+    extra_args: dict[str, Any]
+
+
+class Settings(NamedTuple):
+    """The numbers that the compiled step takes as arguments, so that other values compile nothing."""
+
+    max_grad_norm: Any
+    skip_grad_norm: Any
+    extra_args: dict[str, Any]
 
 
 class Update(NamedTuple):
@@ -27,6 +42,8 @@ class Update(NamedTuple):
 
 
 class Chain:
+    """Normalise the gradient, clip it, run the optimizer, and then the model's own transforms."""
+
     def __init__(
         self,
         optimizer: optax.GradientTransformation,
@@ -35,13 +52,22 @@ class Chain:
         skip_grad_norm: float | None,
         rate_scales: Mapping[str, float] | None = None,
     ) -> None:
-        self._skip_grad_norm, self._trainable = skip_grad_norm, frozenset(architecture.trainable)
+        extra_args = {}
+        if isinstance(optimizer, TunableOptimizer):
+            extra_args = optimizer.extra_args
+            optimizer = optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
+        self.settings = Settings(
+            max_grad_norm=None if max_grad_norm is None else np.float32(max_grad_norm),
+            skip_grad_norm=np.float32(np.inf if skip_grad_norm is None else skip_grad_norm),
+            extra_args=extra_args,
+        )
+        self._trainable = frozenset(architecture.trainable)
         self._derived = architecture.derived
         self._frozen = architecture.with_role(Role.FROZEN)
-        # Named links keep their place in a checkpoint when others come or go.
+        # Checkpoints store the state under these names, so they must not change.
         self._chain = optax.named_chain(
             ("normalize", divide_by_weight_sum()),
-            ("clip", clip_by_known_norm(max_grad_norm)),
+            ("clip", clip_by_known_norm()),
             ("optimizer", on_trainable(optimizer, architecture.trainable)),
             ("rates", scale_by_name({} if rate_scales is None else rate_scales, architecture)),
             *architecture.upkeep.links.items(),
@@ -63,21 +89,34 @@ class Chain:
         maxima: Tensors,
         fault: jax.Array,
         overrides: Mapping[str, jax.Array],
+        settings: Settings,
     ) -> Update:
+        """`gradients` are sums, which `weight_sum` divides. A skipped step returns `params` and `opt_state` as given."""
         grad_norm = optax.tree.norm(divide(gradients, weight_sum))
-        known = {"value": loss, "weight_sum": weight_sum, "grad_norm": grad_norm, "statistics": statistics}
-        known |= {"maxima": maxima, "trainable": self._trainable}
-        overridden = hyperparameters.override(opt_state, overrides)
-        updates, new_state = with_scheduled_overrides(
-            lambda: self._chain.update(gradients, overridden, params, **known), overrides
+        update = with_scheduled_overrides(self._chain, overrides)
+        updates, new_state = update(
+            gradients,
+            hyperparameters.override(opt_state, overrides),
+            params,
+            value=loss,
+            weight_sum=weight_sum,
+            grad_norm=grad_norm,
+            max_grad_norm=settings.max_grad_norm,
+            optimizer_args={"value": loss, **settings.extra_args},
+            statistics=statistics,
+            maxima=maxima,
+            trainable=self._trainable,
         )
         learning_rate = hyperparameters.learning_rate(new_state)
-        # A derived tensor's link gives its value: adding a difference would lose a small one after a large one.
-        moved = optax.apply_updates(params, updates) | {name: updates[name] for name in self._derived}
-        moved |= {name: params[name] for name in self._frozen}  # Adding 0 would turn -0.0 into 0.0.
-        new = moved, hyperparameters.undo_override(new_state, opt_state, overrides)
-        # A rate that is not finite spoils all of a tensor, so one entry of each shows it without another pass.
-        finite = jnp.isfinite(jnp.stack([updates[name][(0,) * updates[name].ndim] for name in gradients])).all()
-        reason = skip_reason(fault, grad_norm, weight_sum, finite, self._skip_grad_norm)
-        params, opt_state = keep_if(reason != 0, (params, opt_state), new)
+        new_state = hyperparameters.undo_override(new_state, opt_state, overrides)
+
+        new_params = optax.apply_updates(params, updates)
+        # A derived tensor's update is its new value. Adding a difference would round a small value after a large one.
+        new_params |= {name: updates[name] for name in self._derived}
+        new_params |= {name: params[name] for name in self._frozen}  # Adding 0 would turn -0.0 into 0.0.
+
+        # A rate that is not finite spoils every entry of an update, so it is enough to check the first.
+        first_entries = jnp.stack([updates[name][(0,) * updates[name].ndim] for name in gradients])
+        reason = skip_reason(fault, grad_norm, weight_sum, jnp.isfinite(first_entries).all(), settings.skip_grad_norm)
+        params, opt_state = keep_if(reason != 0, (params, opt_state), (new_params, new_state))
         return Update(params, opt_state, grad_norm, learning_rate, reason)

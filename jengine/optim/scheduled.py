@@ -1,47 +1,77 @@
 """Override a hyperparameter that follows a schedule.
 
-Optax works such a value out inside `update`, so no change to its state can reach it. But the new state reports the very
-value that was used, which identifies it in the traced update, where the override can take its place.
+Optax ignores the state's value of such a hyperparameter, and has no way to set it. `inject_hyperparams` keeps its
+schedules in a dict that its `update` closes over, so we swap the schedule there while the step is traced.
 """
 
-from collections.abc import Callable, Mapping
-from typing import Any
+import contextlib
+import functools
+import inspect
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import jax
-from jax.extend import core
+import optax
 
 from jengine.errors import ConfigError
 from jengine.optim.hyperparameters import injected
 
 
-def with_scheduled_overrides(
-    update: Callable[[], tuple[Any, Any]], overrides: Mapping[str, jax.Array]
-) -> tuple[Any, Any]:
-    """Run `update`, which gives (updates, state), with `overrides` in place of what their schedules give."""
-    if not overrides:
-        return update()
-    traced, shapes = jax.make_jaxpr(lambda *_: update(), return_shape=True)(*overrides.values())
-    jaxpr, structure = traced.jaxpr, jax.tree.structure(shapes)
-    read = {id(variable) for equation in jaxpr.eqns for variable in equation.invars}
-    replacements = {}
-    for node in injected(jax.tree.unflatten(structure, jaxpr.outvars)[1]):
-        for name, given in zip(overrides, jaxpr.invars, strict=True):
-            if name in getattr(node, "hyperparams_states", ()):
-                used = node.hyperparams[name]
-                if (
-                    isinstance(used, core.Literal)
-                    or id(used) not in read
-                    or used.aval.str_short() != given.aval.str_short()
-                ):
-                    raise ConfigError(
-                        f"optim_step: {name!r} follows a schedule that cannot be overridden in this optimizer; "
-                        "give inject_hyperparams a number, and pass the scheduled value on each step"
-                    )
-                replacements[id(used)] = given
+class _Overridden(NamedTuple):
+    """An `optax.schedules.StatefulSchedule` that gives `value`, and advances as the schedule it stands in for."""
 
-    def replaced(variables: Any) -> list[Any]:
-        return [replacements.get(id(variable), variable) for variable in variables]
+    init: Any
+    update: Any
+    value: jax.Array
 
-    equations = [equation.replace(invars=replaced(equation.invars)) for equation in jaxpr.eqns]
-    edited = jaxpr.replace(eqns=equations, outvars=replaced(jaxpr.outvars))
-    return jax.tree.unflatten(structure, jax.core.eval_jaxpr(edited, traced.consts, *overrides.values()))
+    def __call__(self, state: Any, **_: Any) -> jax.Array:
+        return self.value
+
+
+def with_scheduled_overrides(optimizer: optax.GradientTransformation, overrides: Mapping[str, jax.Array]) -> Any:
+    """`optimizer.update`, with `overrides` in place of what their schedules give."""
+
+    def update(updates: Any, state: Any, params: Any, **extra_args: Any) -> tuple[Any, Any]:
+        scheduled = [name for name in overrides if any(name in node.hyperparams_states for node in injected(state))]
+        with contextlib.ExitStack() as undo:
+            for name in scheduled:
+                for schedules in list(_dicts_with_schedule(optimizer, name, set())):
+                    schedule = schedules[name]
+                    schedules[name] = _Overridden(schedule.init, schedule.update, overrides[name])
+                    undo.callback(schedules.update, {name: schedule})
+            updates, state = optimizer.update(updates, state, params, **extra_args)
+        for name in scheduled:
+            _check_used(state, name, overrides[name])
+        return updates, state
+
+    return update
+
+
+def _dicts_with_schedule(value: Any, name: str, seen: set[Any]) -> Iterator[dict[str, Any]]:
+    """Look through an optimizer's functions and all that they close over."""
+    children: Any = ()
+    if isinstance(value, dict):
+        if isinstance(value.get(name), optax.schedules.StatefulSchedule):
+            yield value
+        children = value.values()
+    elif isinstance(value, tuple | list):
+        children = value
+    elif isinstance(value, functools.partial):
+        children = value.func, value.args, value.keywords
+    elif (inspect.isfunction(value) or inspect.ismethod(value)) and value not in seen:
+        seen.add(value)
+        with contextlib.suppress(ValueError):  # It closes over a variable that was never assigned.
+            variables = inspect.getclosurevars(value)
+            owner = getattr(value, "__self__", None)
+            children = variables.nonlocals, variables.globals, getattr(owner, "__dict__", None)
+    for child in children:
+        yield from _dicts_with_schedule(child, name, seen)
+
+
+def _check_used(state: Any, name: str, value: jax.Array) -> None:
+    """The new state reports the value that was used, so an override is never ignored in silence."""
+    if any(node.hyperparams[name] is not value for node in injected(state) if name in node.hyperparams_states):
+        raise ConfigError(
+            f"optim_step: {name!r} follows a schedule that cannot be overridden in this optimizer; "
+            "give inject_hyperparams a number, and pass the scheduled value on each step"
+        )

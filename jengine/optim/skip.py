@@ -22,20 +22,20 @@ class SkipReason(enum.IntEnum):
 
 
 def skip_reason(
-    fault: jax.Array, grad_norm: jax.Array, weight_sum: jax.Array, finite_update: jax.Array, limit: float | None
+    fault: jax.Array, grad_norm: jax.Array, weight_sum: jax.Array, finite_update: jax.Array, limit: jax.Array
 ) -> jax.Array:
     cases = [
         (fault != 0, fault),
         (~jnp.isfinite(grad_norm) | ~jnp.isfinite(weight_sum), int(SkipReason.NON_FINITE)),
         (weight_sum <= 0, int(SkipReason.ZERO_WEIGHT)),
-        (grad_norm > (jnp.inf if limit is None else limit), int(SkipReason.GRAD_NORM)),
+        (grad_norm > limit, int(SkipReason.GRAD_NORM)),
         (~finite_update, int(SkipReason.NON_FINITE)),
     ]
     return jnp.select([case for case, _ in cases], [jnp.int32(reason) for _, reason in cases], jnp.int32(0))
 
 
 def keep_if(skipped: jax.Array, old: Any, new: Any) -> Any:
-    """A select fuses into the update and works in place, where a `cond` would copy the state."""
+    """`old` if the step is skipped. XLA fuses a select into the update, where a `cond` would copy the state."""
 
     def choose(before: jax.Array, after: jax.Array) -> jax.Array:
         return jnp.where(skipped, before, after if after.dtype == before.dtype else after.astype(before.dtype))

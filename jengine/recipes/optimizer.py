@@ -1,52 +1,82 @@
 """AdamW or Muon, with warm-up and decay."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from jengine.model import Architecture, Tensors
+from jengine.optim.chain import TunableOptimizer
 from jengine.recipes.config.schema import OptimizerConfig
 
-# The size of AdamW's usual update. At it, Muon takes AdamW's rate and weight decay (arXiv:2502.16982).
+# The size of AdamW's usual update. Scaled to it, Muon takes AdamW's rate and weight decay (arXiv:2502.16982).
 _UPDATE_RMS = 0.2
 
 
-def schedule(config: OptimizerConfig, steps: int) -> optax.Schedule:
-    """The rate rises to its peak at the last warm-up step, and falls to `final_ratio` of it at the last step."""
-    peak = config.learning_rate
-    warmup = max(1, steps // 20 if config.warmup_steps is None else config.warmup_steps)
-    falling = max(1, steps - warmup)
-    decay = {
-        "cosine": optax.cosine_decay_schedule(1.0, falling, config.final_ratio),
-        "linear": optax.linear_schedule(1.0, config.final_ratio, falling),
-        "constant": optax.constant_schedule(1.0),
-    }[config.decay]
+class Schedule(NamedTuple):
+    """The rate rises to `peak` at the last warm-up step, and falls to `final_ratio` of it at the last step."""
 
-    def rate(done: jax.Array) -> jax.Array:
+    peak: Any
+    warmup_steps: Any
+    decay_steps: Any
+    final_ratio: Any
+    cosine: Any  # Otherwise the decay is linear.
+
+    def __call__(self, done: jax.Array) -> jax.Array:
         step = done + 1
-        return peak * jnp.where(step < warmup, step / warmup, decay(jnp.maximum(step - warmup, 0)))
+        progress = jnp.clip((step - self.warmup_steps) / self.decay_steps, 0, 1)
+        remaining = jnp.where(self.cosine, 0.5 * (1 + jnp.cos(jnp.pi * progress)), 1 - progress)
+        decayed = self.final_ratio + (1 - self.final_ratio) * remaining
+        return self.peak * jnp.where(step < self.warmup_steps, step / self.warmup_steps, decayed)
 
-    return rate
+
+def schedule(config: OptimizerConfig, steps: int) -> Schedule:
+    warmup_steps = max(1, steps // 20 if config.warmup_steps is None else config.warmup_steps)
+    return Schedule(
+        peak=np.float32(config.learning_rate),
+        warmup_steps=np.float32(warmup_steps),
+        decay_steps=np.float32(max(1, steps - warmup_steps)),
+        final_ratio=np.float32(1 if config.decay == "constant" else config.final_ratio),
+        cosine=np.bool_(config.decay == "cosine"),
+    )
 
 
-def make_optimizer(config: OptimizerConfig, steps: int, architecture: Architecture) -> optax.GradientTransformation:
-    def matrices(params: Tensors) -> dict[str, bool]:
-        return jax.tree.map(lambda x: x.ndim > 1, params)
+def make_optimizer(config: OptimizerConfig, steps: int, architecture: Architecture) -> TunableOptimizer:
+    """Its numbers are arguments of the compiled step, so all runs of a sweep share one program."""
 
-    # Only the rate is injected: an injected value is state, and a checkpoint's would override the config's.
-    def with_rate(learning_rate: jax.Array) -> optax.GradientTransformation:
-        adamw = optax.adamw(
-            learning_rate, config.beta1, config.beta2, config.eps, weight_decay=config.weight_decay, mask=matrices
-        )
-        if config.name == "adamw":
-            return adamw
-        parts = {"muon": _muon(learning_rate, config.weight_decay), "adamw": adamw}
-        return optax.partition(parts, _labels(architecture))
+    def build(rate: optax.Schedule, b1: Any, b2: Any, eps: Any, weight_decay: Any) -> optax.GradientTransformation:
+        def with_rate(learning_rate: jax.Array) -> optax.GradientTransformation:
+            adamw = optax.adamw(learning_rate, b1, b2, eps, weight_decay=weight_decay, mask=_matrices)
+            if config.name == "adamw":
+                return adamw
+            return optax.partition({"muon": _muon(learning_rate, weight_decay), "adamw": adamw}, _labels(architecture))
 
-    return optax.inject_hyperparams(with_rate)(schedule(config, steps))
+        # Only the rate is injected. An injected number is state, so a checkpoint's would override the config's.
+        return optax.inject_hyperparams(with_rate)(rate)
+
+    def init(params: Tensors) -> Any:
+        # The first state depends on none of the numbers, so these placeholders keep them out of its program too.
+        return build(optax.constant_schedule(0.0), b1=0.0, b2=0.0, eps=0.0, weight_decay=0.0).init(params)
+
+    numbers = {
+        "rate": schedule(config, steps),
+        "b1": np.float32(config.beta1),
+        "b2": np.float32(config.beta2),
+        "eps": np.float32(config.eps),
+        "weight_decay": np.float32(config.weight_decay),
+    }
+
+    def update(updates: Tensors, state: Any, params: Tensors, *, numbers: Any = numbers, **_: Any) -> Any:
+        return build(**numbers).update(updates, state, params)
+
+    return TunableOptimizer(init, update, {"numbers": numbers})
+
+
+def _matrices(params: Tensors) -> dict[str, bool]:
+    return jax.tree.map(lambda x: x.ndim > 1, params)
 
 
 def _labels(architecture: Architecture) -> dict[str, str]:
@@ -56,7 +86,7 @@ def _labels(architecture: Architecture) -> dict[str, str]:
     return {name: "muon" if name in hidden else "adamw" for name in architecture.trainable}
 
 
-def _muon(learning_rate: jax.Array, weight_decay: float) -> optax.GradientTransformation:
+def _muon(learning_rate: jax.Array, weight_decay: Any) -> optax.GradientTransformation:
     """Each expert's gate, up and down are matrices of their own, as a dense MLP's are."""
     muon = optax.contrib.muon(
         learning_rate,
