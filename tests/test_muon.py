@@ -57,3 +57,15 @@ def test_an_adapters_matrices_take_muon(tiny_folder):
     assert len(updates) == 2
     for name, update in updates.items():
         assert np.asarray(update) == pytest.approx(first_update(name, weights[name], gradients[name]), abs=1e-6)
+
+
+def test_the_recipes_adamw_takes_each_of_its_numbers_from_the_config(model):
+    numbers = {"beta1": 0.5, "beta2": 0.75, "eps": 0.25, "weight_decay": 0.125}
+    optimizer = make_optimizer(OptimizerConfig(learning_rate=2, decay="constant", **numbers), 2, model.architecture)
+    weights = {"matrix": np.full((1, 1), 8, np.float32), "vector": np.full(1, 8, np.float32)}
+    state = optimizer.init(weights)
+    for gradient in (1, 4):
+        updates, state = optimizer.update({name: gradient * x / 8 for name, x in weights.items()}, state, weights)
+    mean, square = (0.25 * 1 + 0.5 * 4) / (1 - 0.5**2), (0.1875 * 1 + 0.25 * 16) / (1 - 0.75**2)
+    direction = mean / (square**0.5 + 0.25)
+    assert [x.item() for x in updates.values()] == pytest.approx([-2 * (direction + 1), -2 * direction])

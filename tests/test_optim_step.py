@@ -9,6 +9,7 @@ import pytest
 
 import jengine
 from jengine import SkipReason
+from jengine.optim.scheduled import with_scheduled_overrides
 from support import assert_matches, datum, make_engine, random_datums
 
 DATUMS = random_datums(0, [20, 7, 31])
@@ -121,6 +122,34 @@ def test_a_schedule_out_of_an_overrides_reach_is_refused_and_never_ignored(model
     with pytest.raises(jengine.ConfigError, match="'learning_rate' follows a schedule"):
         engine.optim_step(state, learning_rate=0.1)
     assert not engine.optim_step(state)[1].skipped
+
+
+class Doubling:
+    """A stateful schedule: 1, 2, 4 and so on."""
+
+    def init(self):
+        return jnp.float32(1)
+
+    def update(self, state, **_):
+        return 2 * state
+
+    def __call__(self, state, **_):
+        return state
+
+
+@pytest.mark.quick
+def test_an_override_reaches_every_group_and_their_schedules_still_advance():
+    sgd = optax.inject_hyperparams(optax.sgd)
+    groups = {"a": sgd(Doubling()), "b": sgd(optax.constant_schedule(3.0)), "c": sgd(lambda count: 5.0 + count)}
+    optimizer = optax.chain(optax.identity(), optax.partition(groups, {name: name for name in groups}))
+    ones = dict.fromkeys(groups, jnp.ones(()))
+
+    @jax.jit
+    def two_steps(rate):
+        first, state = with_scheduled_overrides(optimizer, {"learning_rate": rate})(ones, optimizer.init(ones), ones)
+        return first, optimizer.update(ones, state, ones)[0]
+
+    assert two_steps(0.5) == ({"a": -0.5, "b": -0.5, "c": -0.5}, {"a": -2, "b": -3, "c": -6})
 
 
 def test_an_infinite_rate_of_one_tensor_skips_the_step(model):

@@ -18,11 +18,13 @@ from safetensors.numpy import load_file, save_file
 import jengine
 from jengine.cli.main import main
 from jengine.io import arrays
+from jengine.parallel import launch
 from jengine.recipes import compilation_cache, loop, setup
 from jengine.recipes import train as recipe
 from jengine.recipes.config.load import load_config
 from jengine.recipes.loader import DataLoader
-from jengine.recipes.monitoring import loss_plot, usage
+from jengine.recipes.monitoring import compile_timer, loss_plot, usage
+from jengine.recipes.objectives import Supervised
 from resharding import write_model
 from support import TINY, chat, make_mesh, write_rows, write_tokenizer
 
@@ -340,3 +342,75 @@ def test_compiled_programs_are_cached_only_where_that_is_safe(tmp_path, monkeypa
         with compilation_cache.cached_compilation(make_mesh(data=data)):
             assert jax.config.jax_compilation_cache_dir == folder
         assert jax.config.jax_compilation_cache_dir is None
+
+
+@pytest.mark.quick
+def test_other_numbers_for_the_optimizer_compile_nothing_and_take_effect(settings, tmp_path, monkeypatch):
+    def train(name, steps, **optimizer):
+        """How many programs were asked for, and how many of them the persistent cache had."""
+        events.clear()
+        jengine.train(settings | {"output_dir": tmp_path / name, "train.steps": steps, "optimizer": optimizer})
+        return [events.count(f"/jax/compilation_cache/{x}") for x in ("compile_requests_use_cache", "cache_hits")]
+
+    def listener(event, **_):
+        events.append(event)
+
+    events = []
+    monkeypatch.setattr(recipe, "build_engine", setup.build_engine)  # Each run has an engine of its own.
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    numbers = {"beta1": 0.8, "beta2": 0.9, "eps": 1e-6, "weight_decay": 0.1, "max_grad_norm": 2, "skip_grad_norm": 1e3}
+    enabled = jax.config.jax_enable_compilation_cache
+    jax.config.update("jax_enable_compilation_cache", True)
+    jax.monitoring.register_event_listener(listener)
+    try:
+        _, first_hits = train("first", 2, learning_rate=0.02)
+        asked, hits = train("second", 4, learning_rate=0.01, warmup_steps=2, final_ratio=0.5, decay="linear", **numbers)
+    finally:
+        jax.monitoring.unregister_event_listener(listener)
+        jax.config.update("jax_enable_compilation_cache", enabled)
+    assert first_hits == 0 and hits == asked >= 3
+    np.testing.assert_allclose(
+        np.ravel(metrics(tmp_path / "second", "learning_rate")), [0.005, 0.01, 0.0075, 0.005], 1e-6
+    )
+
+
+def test_compiling_is_announced_and_left_out_of_the_speed(run, tmp_path, monkeypatch, caplog):
+    def backward(objective, state, batch):
+        def slow_to_trace(x):
+            clock[0] += 100
+            return jax.jit(lambda x: x + 1)(x)
+
+        if next(steps) == 2:
+            jax.jit(slow_to_trace)(0)
+        clock[0] += 2
+        return real(objective, state, batch)
+
+    clock, steps, real = [0.0], iter([1, 2, 3]), Supervised.backward
+    for module in (loop, compile_timer):
+        monkeypatch.setattr(module, "time", types.SimpleNamespace(perf_counter=lambda: clock[0]))
+    monkeypatch.setattr(Supervised, "backward", backward)
+    with caplog.at_level("INFO", "jengine"):
+        run(train__steps=3)
+    assert caplog.messages.count("compiling for step 2") == 1 and "compiling for step 3" not in caplog.messages
+    assert [tokens / rate for tokens, rate in metrics(tmp_path, "step_consumed_tokens", "tokens_per_second")] == [2] * 3
+
+
+@pytest.mark.parametrize(
+    ("given", "share"),
+    [({}, "0.9"), ({"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.5"}, "0.5"), ({"XLA_CLIENT_MEM_FRACTION": "0.5"}, None)],
+)
+def test_the_function_and_the_command_set_the_gpu_up_alike_before_jax_starts(tmp_path, monkeypatch, given, share):
+    def start_jax(*_):
+        seen.append([os.environ.get(x) for x in ("XLA_PYTHON_CLIENT_MEM_FRACTION", "PJRT_GPU_ENABLE_ASYNC_DISPATCH")])
+        raise jengine.ConfigError("far enough")
+
+    seen = []
+    monkeypatch.setattr(recipe, "join_mesh", setup.join_mesh)
+    for module in (setup, launch):
+        monkeypatch.setattr(module, "initialize_distributed", start_jax)
+    monkeypatch.setattr(os, "environ", dict(given))
+    assert main(["train", "model.name=unread", "data.train=unread"]) == 2
+    monkeypatch.setattr(os, "environ", dict(given))
+    with pytest.raises(jengine.ConfigError, match="far enough"):
+        jengine.train({"model.name": "unread", "data.train": "unread"})
+    assert seen == [[share, "1"]] * 2

@@ -21,6 +21,7 @@ from jengine.engine.results import OptimStepResult
 from jengine.engine.state import TrainState
 from jengine.errors import ConfigError, require_choice, require_positive
 from jengine.io.load import load_model
+from jengine.recipes.monitoring.compile_timer import XLA, CompileTimer
 from jengine.step.stage import Recompute
 
 WARMUP_STEPS = 2
@@ -44,7 +45,7 @@ def bench(
     overrides = dict(overrides or {})
     workload = configured(name, microbatch_tokens, recompute)
     engine = engine_for(workload, overrides)
-    devices, architecture = list(engine.mesh.devices.flat), engine.model.architecture
+    devices = list(engine.mesh.devices.flat)
     state = jax.block_until_ready(engine.init())
 
     def step(state: TrainState, batch: Batch) -> tuple[TrainState, OptimStepResult]:
@@ -52,7 +53,7 @@ def bench(
 
     run = jax.jit(step, donate_argnums=0, compiler_options=engine.compiler_options) if own_jit else step
     seconds, rates, flops, padding = [], [], [], []
-    with _CompileTimer() as compiling:
+    with CompileTimer(events=[XLA]) as compiling:
         for datums in datums_of_steps(workload, engine, steps, max_length):
             start = time.perf_counter()
             state, result = jax.block_until_ready(run(state, engine.collate(datums)))
@@ -60,7 +61,7 @@ def bench(
             if result.skipped:
                 raise RuntimeError(f"a step was skipped with reason {result.skip_reason}, so the figures are void")
             rates.append(sum(len(datum.model_inputs["input_ids"]) for datum in datums) / seconds[-1])
-            flops.append(architecture.flops(result.info.data) / seconds[-1])
+            flops.append(engine.model.architecture.flops(result.info.data) / seconds[-1])
             padding.append(float(result.info["padding_share"]))
     peaks = [stats["peak_bytes_in_use"] for device in devices if (stats := device.memory_stats())]
     return {
@@ -103,20 +104,3 @@ def datums_of_steps(workload: Workload, engine: Engine, steps: int, max_length: 
     for _ in range(steps):
         lengths = np.concatenate([workload.lengths(length_rng) for _ in range(engine.mesh.size)]).clip(1, max_length)
         yield workload.datums(lengths, engine.model, token_rng)
-
-
-class _CompileTimer:
-    """Adds up the time that XLA spends compiling."""
-
-    seconds = 0.0
-
-    def __enter__(self) -> "_CompileTimer":
-        jax.monitoring.register_event_duration_secs_listener(self)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        jax.monitoring.unregister_event_duration_listener(self)
-
-    def __call__(self, event: str, duration_secs: float, **_: Any) -> None:
-        if event == "/jax/core/compile/backend_compile_duration":
-            self.seconds += duration_secs

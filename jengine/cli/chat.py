@@ -32,13 +32,15 @@ def chat(name: str, *, system: str | None, seed: int | None, **settings: Any) ->
     """`settings` are those of `sample`."""
     check_settings(**settings)
     model, template = _open(name)
-    renderer = Renderer(tokenizer := load_tokenizer(model.folder, template))
+    tokenizer = load_tokenizer(model.folder, template)
+    renderer = Renderer(tokenizer)
     if not tokenizer.chat_template:
         raise ConfigError(f"{name}: the model has no chat template")
-    # Frozen, so that it takes no masters and no gradients.
+    # Freeze the model, so that no memory goes to master weights and gradients.
     model = dataclasses.replace(model, architecture=as_base(model.architecture))
     engine = Engine(model, mesh=make_mesh(devices=jax.local_devices()[:1]))
-    state, stops = engine.init(), listed(generation_settings(model, tokenizer).get("eos_token_id"))
+    state = engine.init()
+    stops = listed(generation_settings(model, tokenizer).get("eos_token_id"))
     messages = [] if system is None else [{"role": "system", "content": system}]
     for key, line in enumerate(_lines(), secrets.randbits(31) if seed is None else seed):
         messages.append({"role": "user", "content": line})

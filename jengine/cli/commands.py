@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from jengine.cli.terminal import plain, without_orbax_tracebacks
+from jengine.recipes.gpu_setup import set_up_gpus
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    """The result's `run` takes it, and may return an exit status."""
+    """Parse a command line. `args.run(args)` runs the command, and may return an exit status."""
     parser = _parser()
     args, extra = parser.parse_known_args(argv)
     # argparse stops collecting positional arguments at the first option.
@@ -115,21 +116,12 @@ def _add_launch_options(command: argparse.ArgumentParser) -> None:
 
 
 def run_config(args: argparse.Namespace, *first: str) -> Any:
-    """The config that the arguments give. `first` are overrides that theirs replace."""
+    """The config that the arguments give. The overrides in `first` apply after the file and before the user's own."""
     from jengine.recipes.config.load import load_config
 
     words = args.settings
     has_file = words and ("=" not in words[0] or os.path.isfile(words[0]))
     return load_config(words[0], [*first, *words[1:]]) if has_file else load_config({}, [*first, *words])
-
-
-def set_up_gpus() -> None:
-    """Defaults that JAX reads as it starts."""
-    # XLA runs a loop from the host, so without a thread of its own for that, a call waits until the device is done.
-    os.environ.setdefault("PJRT_GPU_ENABLE_ASYNC_DISPATCH", "1")
-    # The share of a GPU that `jengine plan` counts on. JAX would take 75%.
-    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
-        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.9")
 
 
 def _launch(args: argparse.Namespace) -> None:

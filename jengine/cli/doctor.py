@@ -21,7 +21,8 @@ def doctor(only: Sequence[str] | None, seconds: float | None, *, as_json: bool) 
         require_choice("--only", name, CASES)
     if seconds is not None and not seconds >= 0:
         raise ConfigError(f"--seconds: expected 0 or more, got {seconds:g}")
-    names, start = [name for name in CASES if name in (only or CASES)], time.monotonic()
+    names = [name for name in CASES if name in (only or CASES)]
+    start = time.monotonic()
     deadline = math.inf if seconds is None else start + seconds
 
     def say(text: str) -> None:
@@ -35,7 +36,8 @@ def doctor(only: Sequence[str] | None, seconds: float | None, *, as_json: bool) 
             for result in coming:
                 results[result.name] = result
                 say(result_text(result))
-    counts, took = collections.Counter(x.status for x in results.values()), time.monotonic() - start
+    counts = collections.Counter(x.status for x in results.values())
+    took = time.monotonic() - start
     say(f"\n{', '.join(f'{count} {status}' for status, count in counts.most_common())}, in {took:.0f} s")
     if as_json:
         cases = [results[name]._asdict() for name in names]
@@ -45,7 +47,7 @@ def doctor(only: Sequence[str] | None, seconds: float | None, *, as_json: bool) 
 
 @contextlib.contextmanager
 def exit_on_signals() -> Iterator[None]:
-    """Leave by an exception, which stops the processes that were started. They get no signal of the terminal's."""
+    """Turn SIGTERM and SIGHUP into SystemExit, which stops the child processes. They do not get the signals."""
     numbers = signal.SIGTERM, signal.SIGHUP
     before = [signal.signal(number, lambda number, _: sys.exit(128 + number)) for number in numbers]
     try:

@@ -5,6 +5,7 @@ import array
 import contextlib
 import itertools
 import json
+import math
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -31,7 +32,9 @@ from jengine.io.hub import locate, read_json
 from jengine.io.tokenizer import has_processor, load_processor, load_tokenizer
 
 OPEN, CLOSE = "⟦", "⟧"
-_SHOWN, _ROWS_A_TASK, _BAR = 5, 64, 40
+_SAMPLES_SHOWN = 5
+_ROWS_PER_TASK = 64
+_BAR_WIDTH = 40
 _LEAST = {"limit": 0, "max_length": 2, "max_pixels": 1, "batch_size": 1, "microbatch_tokens": 1}
 Images = Sequence[ImageSpan]
 
@@ -59,8 +62,9 @@ def inspect(args: argparse.Namespace) -> None:
 def _columns(words: list[str]) -> dict[str, str]:
     columns = {}
     for pair in (pair for word in words for pair in word.split(",")):
-        name, _, columns[name] = pair.partition("=")
-        if name not in COLUMNS or not columns[name]:
+        name, _, column = pair.partition("=")
+        columns[name] = column
+        if name not in COLUMNS or not column:
             raise ConfigError(f"--columns: expected NAME=YOUR_COLUMN, got {pair!r}; for NAME, {suggest(name, COLUMNS)}")
     return columns
 
@@ -77,7 +81,9 @@ def _processor(folder: Path, tokenizer: Any, max_pixels: int | None) -> Any:
 
 def _vocab_size(folder: Path) -> int | None:
     config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
-    size = (text if isinstance(text := config.get("text_config"), dict) else config).get("vocab_size")
+    if isinstance(config.get("text_config"), dict):
+        config = config["text_config"]
+    size = config.get("vocab_size")
     return size if isinstance(size, int) else None
 
 
@@ -91,14 +97,15 @@ def _show(dataset: Dataset, tokenizer: Any, *, as_json: bool, limit: int | None,
             print("\n".join(map(_as_json, sample, images, SIDES if len(sample) == 2 else [None])))
         counts.log()
         return
-    lengths, targets, image_tokens, count = array.array("i"), array.array("i"), array.array("i"), 0
+    lengths, targets, image_tokens = array.array("i"), array.array("i"), array.array("i")
+    count = 0
     for count, (number, sample, images) in enumerate(samples, 1):
         sides = [""] if len(sample) == 1 else [f", {side}" for side in SIDES]
         for datum, own, side in zip(sample, images, sides, strict=True):
             image_tokens.extend(image.placeholders for image in own)
             lengths.append(len(datum.loss_fn_inputs["weights"]) + 1)
             targets.append(int(np.count_nonzero(datum.loss_fn_inputs["weights"])))
-            if count <= (_SHOWN if limit is None else limit):
+            if count <= (_SAMPLES_SHOWN if limit is None else limit):
                 place = dataset.location(number)
                 name = plain(str(place)) if len(dataset.file_spans) > 1 else f"{place.unit} {place.number}"
                 heading = f"--- {name}{side}: {lengths[-1]} tokens, {targets[-1]} trained"
@@ -115,8 +122,11 @@ def _show(dataset: Dataset, tokenizer: Any, *, as_json: bool, limit: int | None,
 
 def _as_json(datum: Datum, images: Images, side: str | None) -> str:
     line = {name: x.tolist() for name, x in {**datum.model_inputs, **datum.loss_fn_inputs}.items()}
-    line |= {"side": side} if side else {}
-    return json.dumps(line | ({"image_tokens": [image.placeholders for image in images]} if images else {}))
+    if side:
+        line["side"] = side
+    if images:
+        line["image_tokens"] = [image.placeholders for image in images]
+    return json.dumps(line)
 
 
 def _described(image: ImageSpan) -> str:
@@ -126,10 +136,10 @@ def _described(image: ImageSpan) -> str:
 def _read_all(dataset: Dataset, counts: SkipCounts) -> Iterator[tuple[int, Sample, Sequence[Images]]]:
     def read(start: int) -> list[tuple[int, RowResult]]:
         return [
-            (number, dataset.without_pixels(number)) for number in range(len(dataset))[start : start + _ROWS_A_TASK]
+            (number, dataset.without_pixels(number)) for number in range(len(dataset))[start : start + _ROWS_PER_TASK]
         ]
 
-    with contextlib.closing(prefetch(read, range(0, len(dataset), _ROWS_A_TASK))) as futures:
+    with contextlib.closing(prefetch(read, range(0, len(dataset), _ROWS_PER_TASK))) as futures:
         outcomes = (outcome for future in futures for outcome in future.result())
         for number, outcome in tqdm(outcomes, total=len(dataset), unit="row", disable=None, leave=False):
             counts.add(dataset.location(number), outcome.notes)
@@ -147,8 +157,9 @@ def _print_figures(lengths: np.ndarray, targets: np.ndarray, batch_size: int, bu
     _print_spread("targets in a Datum", targets)
     print("length histogram:")
     bins = histogram(lengths)
+    fullest = max(count for _, _, count in bins)
     for low, high, count in bins:
-        bar = "#" * -(-_BAR * count // max(x[2] for x in bins))
+        bar = "#" * math.ceil(_BAR_WIDTH * count / fullest)
         print(f"{low:>8} to {high:<8}{count:>9} {bar}".rstrip())
     packed, padded = (packing_efficiency(lengths, batch_size, budget, packing=packing) for packing in (True, False))
     print(f"packing efficiency: {packed:.1%} on one GPU with batches of {batch_size}; {padded:.1%} without packing")
@@ -157,9 +168,10 @@ def _print_figures(lengths: np.ndarray, targets: np.ndarray, batch_size: int, bu
 def _marked(datum: Datum, images: Images, tokenizer: Any) -> str:
     tokens = [datum.model_inputs["input_ids"][0], *datum.loss_fn_inputs["target_tokens"]]
     # 1 where a token is trained, and minus its number where it belongs to an image.
-    kinds, pieces = np.append(0, datum.loss_fn_inputs["weights"] > 0), []
+    kinds = np.append(0, datum.loss_fn_inputs["weights"] > 0)
     for number, image in enumerate(images, 1):
         kinds[image.span] = -number
+    pieces = []
     for kind, run in itertools.groupby(zip(tokens, kinds, strict=True), key=lambda pair: pair[1]):
         if kind < 0:
             pieces.append(f"[image {-kind}]")

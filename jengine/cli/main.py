@@ -29,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _leave_soon(status: int) -> None:
-    """At exit JAX waits minutes for the job's other processes, which may be waiting for this one."""
+    """Force the exit after a while. JAX would wait minutes for the other processes, which may be waiting for us."""
     if "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized():
         timer = threading.Timer(_LEAVING_SECONDS, os._exit, [status])
         timer.daemon = True
@@ -42,7 +42,8 @@ def _run(argv: Sequence[str] | None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     # Pillow's warning would come before jengine's own, lower limit on an image's pixels is reported.
     warnings.filterwarnings("ignore", "Image size .* exceeds limit")
-    logger, handler = logging.getLogger("jengine"), LogHandler()
+    logger = logging.getLogger("jengine")
+    handler = LogHandler()
     level, propagate = logger.level, logger.propagate
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)

@@ -12,14 +12,16 @@ from jengine.planning.run import Run
 from jengine.planning.search import alternatives, with_fitting_tokens
 from jengine.planning.traffic import traffic
 from jengine.recipes.config.schema import Config
+from jengine.recipes.gpu_setup import MEMORY_SHARE
 from jengine.recipes.setup import open_model
 
 GIB = 2**30
-# What an "80 GB" card offers, and the share of it that leaves room for NCCL's buffers and for fragments.
-CARD_BYTES, USABLE_SHARE = 79.1 * GIB, 0.9
+CARD_BYTES = 79.1 * GIB  # What an "80 GB" card offers.
+USABLE_BYTES = MEMORY_SHARE * CARD_BYTES
 # What JAX takes of a card unless told otherwise.
 _DEFAULT_SHARE = 0.75
-MAX_DEVICES, MAX_SAMPLES = 2**14, 2**16
+MAX_DEVICES = 2**14
+MAX_SAMPLES = 2**16
 _LISTED = 5
 
 
@@ -43,8 +45,8 @@ def plan(config: Config, devices: int) -> dict[str, Any]:
     settings = train.microbatch_tokens, train.recompute, train.pipeline_chunks, train.context_strategy
     # A sample's last token is only a target.
     run = Run(model, sizes, train.batch_size, config.data.max_length - 1, *settings)
-    fitting = alternatives(run, devices, USABLE_SHARE * CARD_BYTES)[:_LISTED]
-    run = with_fitting_tokens(run, USABLE_SHARE * CARD_BYTES)
+    fitting = alternatives(run, devices, USABLE_BYTES)[:_LISTED]
+    run = with_fitting_tokens(run, USABLE_BYTES)
     return {"model": model.name, "devices": devices, **_figures(run), "meshes_that_fit": [*map(_figures, fitting)]}
 
 
@@ -59,24 +61,25 @@ def _figures(run: Run) -> dict[str, Any]:
         "microbatch_tokens": run.tokens,
         "microbatches": run.microbatches,
         "memory_bytes": parts,
-        "fits": sum(parts.values()) <= USABLE_SHARE * CARD_BYTES,
+        "fits": sum(parts.values()) <= USABLE_BYTES,
         "bubble": round(run.bubble, 4),
         "sent_bytes": traffic(run),
     }
 
 
 def plan_text(figures: Mapping[str, Any]) -> str:
-    total, strategy = sum(figures["memory_bytes"].values()), figures["context_strategy"]
+    total = sum(figures["memory_bytes"].values())
+    strategy = figures["context_strategy"]
     verdict = "It fits" if figures["fits"] else "It does not fit"
     lines = [
         f"{plain(figures['model'])} on {figures['devices']} device(s): {describe(figures['mesh'])}, "
         f"{figures['recompute']} recomputation{f', attention by {strategy}' if strategy else ''}",
         f"A step is {figures['microbatches']} micro-batch(es) of {figures['microbatch_tokens']:,} tokens a data shard.",
         *_table("Memory a device", figures["memory_bytes"]),
-        f"{verdict} an 80 GB card, of which {USABLE_SHARE * CARD_BYTES / GIB:.1f} GiB can be used.",
+        f"{verdict} an 80 GB card, of which {USABLE_BYTES / GIB:.1f} GiB can be used.",
     ]
     if figures["fits"] and total > _DEFAULT_SHARE * CARD_BYTES:
-        lines.append(f"Outside jengine train, set XLA_PYTHON_CLIENT_MEM_FRACTION={USABLE_SHARE}; JAX takes 75%.")
+        lines.append(f"Outside jengine train, set XLA_PYTHON_CLIENT_MEM_FRACTION={MEMORY_SHARE}; JAX takes 75%.")
     lines += _table("Sent by a device in a step", figures["sent_bytes"])
     lines += ["", f"Pipeline bubble: {figures['bubble']:.1%}, with the layers cut as {figures['layers']}", ""]
     if not figures["meshes_that_fit"]:
@@ -97,7 +100,8 @@ def _overrides(other: Mapping[str, Any], given: Mapping[str, Any]) -> str:
     """The words to add to the command line."""
     axes = dict.fromkeys([*other["mesh"], *given["mesh"]]) or ["data"]
     words = [f"mesh.{axis}={other['mesh'].get(axis, 1)}" for axis in axes]
-    words += [f"train.recompute={other['recompute']}"] * (other["recompute"] != given["recompute"])
+    if other["recompute"] != given["recompute"]:
+        words.append(f"train.recompute={other['recompute']}")
     if "pipeline" in other["mesh"] and other["pipeline_chunks"] != given["pipeline_chunks"]:
         words.append(f"train.pipeline_chunks={other['pipeline_chunks']}")
     return " ".join(words)

@@ -1,4 +1,4 @@
-"""Write users' text to a terminal as text."""
+"""Write to a terminal, with the control characters of users' text escaped."""
 
 import contextlib
 import logging
@@ -36,7 +36,8 @@ def without_orbax_tracebacks() -> Iterator[None]:
         if str(unraisable.exc_value) != "Event loop is closed":
             hook(unraisable)
 
-    logger, hook = logging.getLogger("absl"), sys.unraisablehook
+    logger = logging.getLogger("absl")
+    hook = sys.unraisablehook
     logger.addFilter(wanted)
     sys.unraisablehook = report
     try:

@@ -82,10 +82,13 @@ class Workload:
 
 def _with_image(datum: Datum, model: Model, rng: np.random.Generator) -> Datum:
     """For a model that takes one, a square image over a quarter of the tokens: 512 x 512 pixels of 1,024 tokens."""
-    ids, media = datum.model_inputs["input_ids"].copy(), model.architecture.vision.media
-    if media is None or not (tokens := math.isqrt(len(ids) // 4) ** 2):
+    ids = datum.model_inputs["input_ids"].copy()
+    media = model.architecture.vision.media
+    tokens = math.isqrt(len(ids) // 4) ** 2
+    if media is None or not tokens:
         return datum
-    ids[1 : 1 + tokens], side = model.config["image_token_id"], math.isqrt(tokens * media.merge)
+    ids[1 : 1 + tokens] = model.config["image_token_id"]
+    side = math.isqrt(tokens * media.merge)
     pixels = rng.standard_normal((side**2, *media.forms[PIXELS][1]), np.float32)
     return Datum({"input_ids": ids, "pixel_values": pixels, "image_grid_thw": [(1, side, side)]}, datum.loss_fn_inputs)
 

@@ -91,7 +91,7 @@ class Chain:
         overrides: Mapping[str, jax.Array],
         settings: Settings,
     ) -> Update:
-        """`gradients` are sums, which `weight_sum` divides. A skipped step returns `params` and `opt_state` as given."""
+        """`gradients` are sums, which `weight_sum` divides. A skipped step changes nothing."""
         grad_norm = optax.tree.norm(divide(gradients, weight_sum))
         update = with_scheduled_overrides(self._chain, overrides)
         updates, new_state = update(

@@ -17,13 +17,15 @@ class Hooks:
     def __init__(self, hooks: Iterable[Hook]) -> None:
         if not isinstance(hooks, Iterable) or not all(map(callable, listed := list(hooks))):
             raise ConfigError(f"hooks: expected a list of functions, got {hooks!r}")
-        self._hooks, self._with_state = listed, dict[str, Any]()
+        self._hooks = listed
+        self._with_state: dict[str, Any] = {}  # Under the names that checkpoints store: "Total", "Total 2" and so on.
         seen = collections.Counter[str]()
         for hook in listed:
             if hasattr(hook, "state_dict") and hasattr(hook, "load_state_dict"):
-                seen[name := type(hook).__name__] += 1
-                self._with_state[name + f" {seen[name]}" * (seen[name] > 1)] = hook
-        encode(self.state())  # What cannot be saved is refused now, and not at the first checkpoint.
+                name = type(hook).__name__
+                seen[name] += 1
+                self._with_state[name if seen[name] == 1 else f"{name} {seen[name]}"] = hook
+        encode(self.state())  # Refuse a state that cannot be saved now, and not at the first checkpoint.
 
     def __call__(self, info: TrainStepInfo) -> None:
         for hook in self._hooks:

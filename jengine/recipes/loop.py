@@ -21,6 +21,7 @@ from jengine.recipes.config.schema import Config
 from jengine.recipes.hooks import Hooks
 from jengine.recipes.loader import DataLoader
 from jengine.recipes.monitoring import usage
+from jengine.recipes.monitoring.compile_timer import CompileTimer
 from jengine.recipes.monitoring.profiler import Profiler
 from jengine.recipes.objectives import Objective
 from jengine.recipes.output.checkpoints import RunCheckpoints
@@ -42,33 +43,39 @@ class Loop:
     engine: Engine
     objective: Objective
     group: Group
-    feed: DataLoader
+    loader: DataLoader
     folder: RunFolder
     checkpoints: RunCheckpoints
     hooks: Hooks
     track: Callable[[Mapping[str, Any]], None]
     steps: int
-    skipped: int  # In a row, up to now.
+    skipped_in_a_row: int
 
     def run(self, state: TrainState) -> TrainState:
-        done, profiler = self.checkpoints.newest, Profiler(self.config.log.profile, self.folder.path / "profile")
-        initial = None if done else self._evaluate(state, 0)
+        """Train from the newest checkpoint's step to the last, or until a signal or a broken row stops the run."""
+        done = self.checkpoints.newest
+        initial_loss = None if done else self._evaluate(state, 0)
+        profiler = Profiler(self.config.log.profile, self.folder.path / "profile")
         with StopSignals() as signals:
             with contextlib.ExitStack() as stack:
-                for last_act in (self.checkpoints.wait, self.feed.report, profiler.close):
-                    stack.callback(last_act)
-                samples = stack.enter_context(contextlib.closing(self.feed.batches(done + 1, self.steps)))
+                stack.callback(self.checkpoints.wait)
+                stack.callback(self.loader.report)
+                stack.callback(profiler.close)
+                samples = stack.enter_context(contextlib.closing(self.loader.batches(done + 1, self.steps)))
                 batches = _Batches(samples, self.objective)
-                hidden = None if self.group.first else True
+                hidden = None if self.group.first else True  # With None, tqdm shows the bar only on a terminal.
                 bar = stack.enter_context(tqdm(total=self.steps, initial=done, unit="step", disable=hidden))
                 for step in range(done + 1, self.steps + 1):
                     profiler.before(step)
                     with jax.profiler.StepTraceAnnotation("step", step_num=step):
                         state, info = self._step(state, step, batches)
                     _report(info, self.steps, bar)
-                    loss = self._evaluate(state, step) if self._evaluates(step) else None
-                    info = dataclasses.replace(info, eval_loss=loss, initial_eval_loss=initial if step == 1 else None)
-                    if self._record(state, info, signals, last=batches.error is not None):
+                    if step == 1:
+                        info = dataclasses.replace(info, initial_eval_loss=initial_loss)
+                    if self._evaluates(step):
+                        info = dataclasses.replace(info, eval_loss=self._evaluate(state, step))
+                    self._log(info)
+                    if self._finish_step(state, info, signals, out_of_data=batches.error is not None):
                         break
                 batches.report()
             if received := max(self.group.gather(lambda: signals.received)):
@@ -80,59 +87,76 @@ class Loop:
 
     def _step(self, state: TrainState, step: int, batches: "_Batches") -> tuple[TrainState, TrainStepInfo]:
         start = time.perf_counter()
-        state, call = self.objective.backward(state, batches.take())
-        state, result = self.engine.optim_step(state)
-        waited = batches.advance()  # While the device works.
-        result, mesh = jax.device_get(result), self.engine.mesh
-        seconds, flops = time.perf_counter() - start, self.engine.model.architecture.flops(result.info.data)
+        with CompileTimer(f"step {step}") as compiling:
+            state, call = self.objective.backward(state, batches.take())
+            if compiling.seconds:
+                # Otherwise the device would work while optim_step compiles, and that work would not be timed.
+                jax.block_until_ready(state)
+            state, result = self.engine.optim_step(state)
+        waited = batches.advance()  # The host prepares the next batch while the device works.
+        result = jax.device_get(result)
+        seconds = time.perf_counter() - start - compiling.seconds
+
+        mesh = self.engine.mesh
+        flops = self.engine.model.architecture.flops(result.info.data)
         used = usage.speed(flops / seconds, mesh, self.config.log.peak_tflops) | usage.memory(mesh.local_devices)
         return state, TrainStepInfo.of(step, result, call.statistics, seconds, data_wait_share=waited / seconds, **used)
 
-    def _record(self, state: TrainState, info: TrainStepInfo, signals: StopSignals, *, last: bool) -> bool:
-        """Log the step, call the hooks, and save if it is time. Returns whether to stop, on which all agree."""
-        # Arrays are for hooks: one count for each expert of each layer would be most of the file.
+    def _log(self, info: TrainStepInfo) -> None:
+        # Only hooks get the arrays. A count for each expert of each layer would be most of the file.
         figures = {name: value for name, value in info.as_dict().items() if not isinstance(value, list)}
         self.folder.log(figures)
         self.track(figures)
-        self.skipped = self.skipped + 1 if info.skipped else 0
-        # Not while steps are skipped, lest copies of spoilt weights push out the good ones.
-        due = not info.skipped and (
-            _multiple(info.step, self.config.checkpoint.every) or self.checkpoints.is_best(info)
-        )
-        limit = self.config.train.max_skipped_steps
-        failed = limit is not None and self.skipped >= min(limit, self.steps)
-        due |= info.step == self.steps and not failed
 
-        def poll() -> list[bool]:
-            self.checkpoints.check()
-            return [bool(signals.received), self.checkpoints.overdue() and not info.skipped]
+    def _finish_step(self, state: TrainState, info: TrainStepInfo, signals: StopSignals, *, out_of_data: bool) -> bool:
+        """Call the hooks, and save if it is time. Returns whether to stop, on which all processes agree."""
+        self.skipped_in_a_row = self.skipped_in_a_row + 1 if info.skipped else 0
+        limit = self.config.train.max_skipped_steps
+        gives_up = limit is not None and self.skipped_in_a_row >= min(limit, self.steps)
+        due = self._save_is_due(info) and not gives_up
+
+        def call_hooks_and_poll() -> list[bool]:
+            self.hooks(info)
+            return [self.checkpoints.failed(), bool(signals.received), self.checkpoints.overdue()]
 
         try:
-            self.group.together(lambda: self.hooks(info))
+            answers = self.group.gather(call_hooks_and_poll)
         except Exception:
             if due:
                 self._save(state, info)
             raise
-        if failed:
+        if gives_up:
             raise JengineError(
-                f"stopped at step {info.step}, after {self.skipped} skipped step(s) in a row "
+                f"stopped at step {info.step}, after {self.skipped_in_a_row} skipped step(s) in a row "
                 f"(train.max_skipped_steps): {info.skip_reason.name}: {_SKIP_CAUSES[info.skip_reason]}"
             )
-        signalled, overdue = map(any, zip(*self.group.gather(poll), strict=True))
-        if due or overdue or signalled or last:
+        save_failed, signalled, overdue = map(any, zip(*answers, strict=True))
+        if save_failed:
+            self.checkpoints.wait()  # It raises the save's error, on every process.
+        stop = signalled or out_of_data
+        if due or stop or (overdue and not info.skipped):
             self._save(state, info)
-        return signalled or last
+        return stop
+
+    def _save_is_due(self, info: TrainStepInfo) -> bool:
+        if info.step == self.steps:
+            return True
+        if info.skipped:  # The weights may be spoilt, and their copies would push out the last good checkpoint.
+            return False
+        return _is_multiple(info.step, self.config.checkpoint.every) or self.checkpoints.is_best(info)
 
     def _save(self, state: TrainState, info: TrainStepInfo) -> None:
-        self.checkpoints.save(self.engine, state, info, self.skipped, self.group.together(self.hooks.state))
+        self.checkpoints.save(self.engine, state, info, self.skipped_in_a_row, self.group.together(self.hooks.state))
 
     def _evaluates(self, step: int) -> bool:
-        saves = self.config.checkpoint
-        every = self.config.train.eval_every or (saves.every if saves.keep_best else None)
-        return step == self.steps or _multiple(step, every)
+        every = self.config.train.eval_every
+        if every is None and self.config.checkpoint.keep_best:
+            every = self.config.checkpoint.every
+        return step == self.steps or _is_multiple(step, every)
 
     def _evaluate(self, state: TrainState, step: int) -> float | None:
-        sums = [self.objective.score(state, self.objective.prepare(call)) for call in self.feed.held_out()]
+        with CompileTimer("the held-out loss"):
+            sums = [self.objective.score(state, self.objective.prepare(call)) for call in self.loader.held_out()]
         if not sums:
             return None
         loss = sum(float(loss_sum) for loss_sum, _ in sums) / sum(float(weight_sum) for _, weight_sum in sums)
@@ -141,18 +165,21 @@ class Loop:
 
 
 class _Batches:
-    """One batch ahead. A broken row is kept back, so that the step before it can be saved."""
+    """Prepares one batch ahead. A broken row's error is held back, so that the step before it can be saved."""
 
     def __init__(self, samples: Iterator[list[Sample]], objective: Objective) -> None:
-        self._samples, self._objective = samples, objective
+        self._samples = samples
+        self._objective = objective
         self._next: Any = None
-        self._start, self._waited = time.perf_counter(), 0.0
+        self._start = time.perf_counter()
+        self._waited = 0.0
         self.error: DatumError | None = None
         self.advance()
 
     def advance(self) -> float:
-        """Returns the seconds spent waiting for the samples."""
-        start, waited = time.perf_counter(), 0.0
+        """Prepare the next batch. Returns the seconds spent waiting for its samples."""
+        start = time.perf_counter()
+        waited = 0.0
         try:
             samples = next(self._samples, None)
             waited = time.perf_counter() - start
@@ -171,21 +198,21 @@ class _Batches:
             raise self.error
 
     def report(self) -> None:
-        logger.info(
-            "waiting for data took %.1f%% of the time", 100 * self._waited / (time.perf_counter() - self._start)
-        )
+        share = self._waited / (time.perf_counter() - self._start)
+        logger.info("waiting for data took %.1f%% of the time", 100 * share)
 
 
-def _multiple(step: int, every: int | None) -> bool:
+def _is_multiple(step: int, every: int | None) -> bool:
     return every is not None and step % every == 0
 
 
 def _report(info: TrainStepInfo, steps: int, bar: tqdm) -> None:
     figures = f"loss {info.loss:.4f}, grad norm {info.grad_norm:.3f}, {info.tokens_per_second:,.0f} tokens/s"
-    figures += "" if info.mfu is None else f", MFU {info.mfu:.1%}"
+    if info.mfu is not None:
+        figures += f", MFU {info.mfu:.1%}"
     bar.set_postfix_str(figures, refresh=False)
     bar.update()
-    if bar.disable:  # No terminal.
+    if bar.disable:
         logger.info("step %d/%d: %s", info.step, steps, figures)
     if info.skipped:
         logger.warning("step %d was skipped: %s", info.step, info.skip_reason.name)

@@ -2,7 +2,7 @@
 
 import logging
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import optax
 from jax.sharding import Mesh
@@ -19,6 +19,7 @@ from jengine.parallel.launch import initialize_distributed
 from jengine.parallel.layout import check_layout
 from jengine.parallel.mesh import check_mesh, make_mesh
 from jengine.recipes.config.schema import Config, ModelConfig, TrainConfig
+from jengine.recipes.gpu_setup import set_up_gpus
 from jengine.recipes.loader import DataLoader, check_files, first_day
 from jengine.transforms.lora import Lora
 
@@ -29,10 +30,11 @@ _NOT_OVERRIDES = {"dtype", "pretrained", "name_or_folder", "lora", "heads", "fp8
 class Inputs(NamedTuple):
     model: Model
     renderer: Renderer
-    feed: DataLoader
+    loader: DataLoader
 
 
 def join_mesh(config: Config) -> Mesh:
+    set_up_gpus()
     initialize_distributed()
     mesh = make_mesh(**config.mesh.model_dump())
     check_mesh(mesh)
@@ -40,7 +42,7 @@ def join_mesh(config: Config) -> Mesh:
 
 
 def load_inputs(config: Config, mesh: Mesh) -> Inputs:
-    # These are said before a long download.
+    # Make the cheap checks first, since the weights may be a long download.
     check_files(config)
     _check_keep_best(config)
     model = open_model(config.model, pretrained=False)
@@ -50,9 +52,9 @@ def load_inputs(config: Config, mesh: Mesh) -> Inputs:
     tokenizer = load_tokenizer(model.folder, chat_template(config))
     processor = load_processor(model.architecture.vision.processor, model.folder, tokenizer, config.data.max_pixels)
     renderer = Renderer(tokenizer, processor, first_day(config.output_dir))
-    feed = DataLoader(config, renderer, model.architecture.sizes.vocab_size, Group.of(mesh))
-    _warn_of_unused_keys(config, model, feed)
-    return Inputs(model, renderer, feed)
+    loader = DataLoader(config, renderer, model.architecture.sizes.vocab_size, Group.of(mesh))
+    _warn_of_unused_keys(config, model, loader)
+    return Inputs(model, renderer, loader)
 
 
 def chat_template(config: Config) -> Path | None:
@@ -62,34 +64,28 @@ def chat_template(config: Config) -> Path | None:
 
 
 def _check_keep_best(config: Config) -> None:
-    often = config.train.eval_every or config.checkpoint.every
-    if config.checkpoint.keep_best and not (config.data.eval and often):
+    interval = config.train.eval_every or config.checkpoint.every
+    if config.checkpoint.keep_best and not (config.data.eval and interval):
         raise ConfigError("checkpoint.keep_best needs data.eval, and train.eval_every or checkpoint.every")
 
 
-def _warn_of_unused_keys(config: Config, model: Model, feed: DataLoader) -> None:
-    for key, unused, lack in (
-        ("train.eval_every", config.train.eval_every and not config.data.eval, "data.eval"),
-        ("train.dpo_beta", config.train.dpo_beta != TrainConfig().dpo_beta and not feed.pairs, "preference pairs"),
-        (
-            "data.max_pixels",
-            config.data.max_pixels and not model.architecture.vision.media,
-            "a model that takes images",
-        ),
-    ):
-        if unused:
-            logger.warning("%s has no effect without %s", key, lack)
+def _warn_of_unused_keys(config: Config, model: Model, loader: DataLoader) -> None:
+    if config.train.eval_every and not config.data.eval:
+        logger.warning("train.eval_every has no effect without data.eval")
+    if config.train.dpo_beta != TrainConfig().dpo_beta and not loader.pairs:
+        logger.warning("train.dpo_beta has no effect without preference pairs")
+    if config.data.max_pixels and not model.architecture.vision.media:
+        logger.warning("data.max_pixels has no effect without a model that takes images")
 
 
 def open_model(section: ModelConfig, *, pretrained: bool) -> Model:
-    for key in section.overrides.keys() & _NOT_OVERRIDES:
-        raise ConfigError(f"model.overrides: {key!r} is not a key of the model's config")
+    if reserved := section.overrides.keys() & _NOT_OVERRIDES:
+        raise ConfigError(f"model.overrides: {min(reserved)!r} is not a key of the model's config")
     if section.lora is not None and section.adapter is not None:
         raise ConfigError("model.lora starts a new adapter and model.adapter goes on with one; set only one of them")
     lora = section.adapter if section.lora is None else Lora(**section.lora.model_dump())
-    settings: dict[str, Any] = section.overrides | ({} if section.kernels == "auto" else {"kernels": section.kernels})
-    settings["freeze"] = section.freeze
-    return load_model(section.name, dtype=section.dtype, pretrained=pretrained, fp8=section.fp8, lora=lora, **settings)
+    settings = section.model_dump(include={"dtype", "fp8", "kernels", "freeze"})
+    return load_model(section.name, pretrained=pretrained, lora=lora, **settings, **section.overrides)
 
 
 def build_engine(config: Config, model: Model, mesh: Mesh, optimizer: optax.GradientTransformation | None) -> Engine:

@@ -23,7 +23,7 @@ class StopSignals:
 
     def _note(self, number: int, _: object) -> None:
         self.received = self.received or number
-        if number == signal.SIGINT:  # Not SIGTERM, which launchers repeat.
+        if number == signal.SIGINT:  # A second SIGTERM must not end the process, because launchers repeat it.
             signal.signal(number, signal.SIG_DFL)
 
 

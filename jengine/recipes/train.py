@@ -34,34 +34,59 @@ logger = logging.getLogger(__name__)
 
 
 def train(config: ConfigLike, hooks: Iterable[Hook] = ()) -> None:
-    """Fine-tune as `config` (a YAML file or a dict) says, and call each hook after every step.
+    """Fine-tune a model, as the command `jengine train` does. If `output_dir` holds a checkpoint, resume from it.
 
-    A run whose `output_dir` holds a checkpoint goes on from there, and so does a hook that has `state_dict` and
-    `load_state_dict`. On several processes, hooks run on each. SIGTERM and Ctrl-C save the step, and then raise
-    SystemExit and KeyboardInterrupt.
+    Call it before anything else uses a device, so that it can set the GPUs up as the command does.
+
+    Args:
+        config: The path of a YAML file, or a dict whose keys are nested or dotted, such as `"model.name"`.
+        hooks: Functions that get a `TrainStepInfo` after every step, on every process. A hook that has `state_dict`
+            and `load_state_dict` is saved and resumed with the run.
+
+    Returns:
+        Nothing. The metrics, the checkpoints and the exported model are in the config's `output_dir`.
+
+    Raises:
+        JengineError: If the config, the data or a checkpoint cannot be used, or too many steps are skipped.
+        SystemExit: After SIGTERM, once the step is saved.
+        KeyboardInterrupt: After Ctrl-C, once the step is saved.
     """
-    config, called = load_config(config), Hooks(hooks)
+    config = load_config(config)
+    step_hooks = Hooks(hooks)
     mesh = join_mesh(config)
     group = Group.of(mesh)
     group.on_first(lambda: check_extras(config.log))
-    model, renderer, feed = group.together(lambda: load_inputs(config, mesh))
-    steps, record = _count_steps(config, feed.steps_per_epoch), describe_run(config, model, feed, group)
+    model, renderer, loader = group.together(lambda: load_inputs(config, mesh))
+    steps = _count_steps(config, loader.steps_per_epoch)
+    record = describe_run(config, model, loader, group)
     tokenizer = renderer.tokenizer if chat_template(config) else None
     folder = RunFolder(config.output_dir, group)
     checkpoints = RunCheckpoints(config.checkpoint, folder, record, tokenizer and tokenizer.chat_template, group)
     group.together(lambda: check_export_folder(folder.model, model))
     with folder.locked(), cached_compilation(mesh):
-        saved, done = checkpoints.open(steps), checkpoints.newest
+        saved = checkpoints.open(steps)
         engine = build_engine(config, model, mesh, make_optimizer(config.optimizer, steps, model.architecture))
-        kind, resuming = "pairs with DPO" if feed.pairs else "samples", f", resuming after step {done}" * bool(done)
-        logger.info("training on %d %s for %d steps%s", feed.samples_per_epoch, kind, steps, resuming)
+        kind = "pairs with DPO" if loader.pairs else "samples"
+        resuming = "" if saved is None else f", resuming after step {checkpoints.newest}"
+        logger.info("training on %d %s for %d steps%s", loader.samples_per_epoch, kind, steps, resuming)
         _warn_of_untrained_end_token(model, renderer)
         if saved is not None:
-            group.together(lambda: called.load(decode(saved.manifest["user_state"])))
-        skipped = 0 if saved is None else saved.manifest["run"]["skipped_in_a_row"]
-        with tracking(config, done, group) as track:
-            state, objective = _start(config, engine, saved, feed.pairs, group)
-            loop = Loop(config, engine, objective, group, feed, folder, checkpoints, called, track, steps, skipped)
+            group.together(lambda: step_hooks.load(decode(saved.manifest["user_state"])))
+        with tracking(config, checkpoints.newest, group) as track:
+            state, objective = _start(config, engine, saved, loader.pairs, group)
+            loop = Loop(
+                config=config,
+                engine=engine,
+                objective=objective,
+                group=group,
+                loader=loader,
+                folder=folder,
+                checkpoints=checkpoints,
+                hooks=step_hooks,
+                track=track,
+                steps=steps,
+                skipped_in_a_row=0 if saved is None else saved.manifest["run"]["skipped_in_a_row"],
+            )
             state = loop.run(state)
         if group.first:
             plot_loss(folder.logged(), folder.path / "loss.png")
@@ -71,13 +96,14 @@ def train(config: ConfigLike, hooks: Iterable[Hook] = ()) -> None:
 def _start(
     config: Config, engine: Engine, saved: Checkpoint | None, pairs: bool, group: Group
 ) -> tuple[TrainState, Objective]:
+    """The state to train from, and the objective. A resumed DPO run needs its first state again, as the reference."""
     state: Any = None
     if saved is None or pairs:
         given = config.checkpoint.weights_from
         state = engine.init(config.train.seed) if given is None else load_checkpoint(given, engine, weights_only=True)
     objective = Preference(engine, state, config.train.dpo_beta, group) if pairs else Supervised(engine)
     if saved is not None:
-        del state  # It makes room for the checkpoint.
+        del state  # Free its memory before the checkpoint is read.
         state = restore(saved, engine)
     return state, objective
 
@@ -92,7 +118,8 @@ def _export(folder: RunFolder, engine: Engine, state: TrainState, tokenizer: Any
 
 def _count_steps(config: Config, steps_per_epoch: int) -> int:
     """One epoch by default; with both `steps` and `epochs`, whichever ends first."""
-    steps, epochs = config.train.steps, config.train.epochs
+    steps = config.train.steps
+    epochs = config.train.epochs
     if steps is not None and epochs is None:
         return steps
     by_epochs = math.ceil(round((epochs or 1) * steps_per_epoch, 6))
@@ -101,7 +128,8 @@ def _count_steps(config: Config, steps_per_epoch: int) -> int:
 
 def _warn_of_untrained_end_token(model: Model, renderer: Renderer) -> None:
     """Base models often ship a zero embedding for their chat tokens, and then rarely learn to stop."""
-    token, vocab_size = renderer.end_of_turn, model.architecture.sizes.vocab_size
+    token = renderer.end_of_turn
+    vocab_size = model.architecture.sizes.vocab_size
     table = model.architecture.embed.names.get("weight")
     if model.source is None or table is None or token is None or token >= vocab_size:
         return

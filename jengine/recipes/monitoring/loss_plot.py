@@ -10,7 +10,7 @@ logger = logging.getLogger(__name__)
 
 
 def plot_loss(lines: Iterable[Mapping[str, Any]], path: Path) -> None:
-    """From the lines of the metrics. A failure is only a warning, as the run is done."""
+    """Plot the lines of the metrics. A failure is only a warning, since the training is done."""
     try:
         loss_figure(lines).savefig(path, dpi=120)
     except (ImportError, OSError) as error:
@@ -23,9 +23,10 @@ def loss_figure(lines: Iterable[Mapping[str, Any]]) -> Any:
     training, held_out = {}, {}
     for line in lines:
         training[line["step"]] = math.nan if line["loss"] is None else line["loss"]
-        for step, name in ((0, "initial_eval_loss"), (line["step"], "eval_loss")):
-            if line.get(name) is not None:
-                held_out[step] = line[name]
+        if line.get("initial_eval_loss") is not None:
+            held_out[0] = line["initial_eval_loss"]
+        if line.get("eval_loss") is not None:
+            held_out[line["step"]] = line["eval_loss"]
     figure = Figure(figsize=(8, 4.5), layout="constrained")
     axes = figure.add_subplot(xlabel="step", ylabel="loss")
     axes.plot(list(training), list(training.values()), ".-" if len(training) < 50 else "-", lw=1, label="training")

@@ -10,10 +10,12 @@ logger = logging.getLogger(__name__)
 
 
 class Profiler:
-    """Neighbouring steps share a trace. It never ends a run."""
+    """Consecutive steps share a trace. If the profiler fails, the run goes on with a warning."""
 
     def __init__(self, steps: Collection[int], folder: Path) -> None:
-        self._steps, self._folder, self._tracing = frozenset(steps), folder, False
+        self._steps = frozenset(steps)
+        self._folder = folder
+        self._tracing = False
 
     def before(self, step: int) -> None:
         """Call it with the device idle."""

@@ -39,7 +39,7 @@ def tracking(config: Config, done: int, group: Group) -> Iterator[Callable[[Mapp
     def start(name: str, open_: Callable[[Config, int], _Tracker]) -> None:
         try:
             trackers[name] = open_(config, done)
-        except Exception as error:  # Each library has its own.
+        except Exception as error:  # Each library raises errors of its own.
             raise ConfigError(f"log.{name} cannot start: {error}") from None
 
     def log(figures: Mapping[str, Any]) -> None:
@@ -65,19 +65,21 @@ def tracking(config: Config, done: int, group: Group) -> Iterator[Callable[[Mapp
 
 
 def _tensorboard(config: Config, done: int) -> _Tracker:
-    """Without the library's writing thread, for which `close` and a full queue wait for ever once a write fails."""
+    """Write events directly. `SummaryWriter` uses a thread, and hangs once a write in that thread has failed."""
     from tensorboardX.event_file_writer import EventsWriter
     from tensorboardX.proto.event_pb2 import Event, SessionLog
     from tensorboardX.proto.summary_pb2 import Summary
 
-    (folder := config.output_dir.resolve() / "tensorboard").mkdir(exist_ok=True)
+    folder = config.output_dir.resolve() / "tensorboard"
+    folder.mkdir(exist_ok=True)
     writer = EventsWriter(str(folder / "events"), filename_suffix=f".{done}")
     flushed = 0.0
 
     def write(step: int, **content: Any) -> None:
         nonlocal flushed
-        writer.write_event(Event(wall_time=(now := time.time()), step=step, **content))
-        if now > flushed + _FLUSH_SECONDS:  # It waits for the disk.
+        now = time.time()
+        writer.write_event(Event(wall_time=now, step=step, **content))
+        if now > flushed + _FLUSH_SECONDS:  # Not at every step, since flushing waits for the disk.
             writer.flush()
             flushed = now
 

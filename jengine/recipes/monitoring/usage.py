@@ -12,13 +12,14 @@ _GIB = 2**30
 
 
 def speed(flops_per_second: float, mesh: Mesh, peak_tflops: float | None) -> dict[str, float | None]:
-    kind, tflops = mesh.devices.flat[0].device_kind, flops_per_second / mesh.size / 1e12
+    kind = mesh.devices.flat[0].device_kind
+    tflops = flops_per_second / mesh.size / 1e12
     peak = peak_tflops or next((peak for name, peak in PEAK_TFLOPS.items() if name in kind), None)
     return {"tflops_per_device": tflops, "mfu": peak and tflops / peak}
 
 
 def memory(devices: list[Any]) -> dict[str, float | None]:
-    """The most so far, of this process and of its fullest device. A CPU device reports nothing."""
+    """The peak memory so far of this process, and of its fullest device. A CPU device reports nothing."""
     peaks = [stats["peak_bytes_in_use"] for device in devices if (stats := device.memory_stats())]
     host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return {"device_memory_gib": max(peaks) / _GIB if peaks else None, "host_memory_gib": host / _GIB}

@@ -1,7 +1,7 @@
 """A run's checkpoints: when to save, which to keep, and which to resume from.
 
-A step's folder gets its name once it is complete, and loses it before it is deleted. So a `step-N` that does not verify
-is damaged, and never merely unfinished.
+A folder is renamed to `step-N` only when it is complete, and renamed again before it is deleted. So a `step-N` that
+does not verify is damaged, and never merely unfinished.
 """
 
 import contextlib
@@ -32,22 +32,27 @@ class RunCheckpoints:
     def __init__(
         self, config: CheckpointConfig, folder: RunFolder, record: Record, chat_template: str | None, group: Group
     ) -> None:
-        self._config, self._run, self._folder = config, folder, folder.checkpoints.resolve()
-        self._record, self._chat_template, self._group = record, chat_template, group
+        self._config = config
+        self._run = folder
+        self._folder = folder.checkpoints.resolve()
+        self._record = record
+        self._chat_template = chat_template
+        self._group = group
         self._saving: Saving | None = None
         self._best: dict[str, Any] | None = None
         self._saved_at = time.monotonic()
-        self.newest = 0  # The step, which may still be on its way to the disk.
+        self.newest = 0  # The step of the newest checkpoint, which may still be being written.
 
     def open(self, steps: int) -> Checkpoint | None:
-        """Start the run or take it up again. Returns the newest checkpoint that is whole."""
+        """Start or resume the run. Returns the newest undamaged checkpoint, if there is one."""
         found, damaged = self._newest_whole(steps)
         if found is not None:
             before = found.manifest["run"]
             report_changes(before, self._record)
-            self.newest, self._best = before["step"], before["best"]
+            self.newest = before["step"]
+            self._best = before["best"]
             if self._best and before["config"]["data"]["eval"] != self._record["config"]["data"]["eval"]:
-                self._best["eval_loss"] = None  # It is kept until the next evaluation.
+                self._best["eval_loss"] = None  # A loss on other data cannot be compared, so the next evaluation wins.
         elif self._group.on_first((self._run.model / "config.json").exists):
             raise ConfigError(f"output_dir {self._run.path} holds a model and no checkpoint; choose another output_dir")
         write_once(self._folder, self._group, lambda: self._set_aside(damaged))
@@ -56,7 +61,7 @@ class RunCheckpoints:
         return found
 
     def overdue(self) -> bool:
-        """By this process's clock."""
+        """Whether `checkpoint.minutes` have passed since the last save, by this process's clock."""
         return time.monotonic() - self._saved_at > 60 * (self._config.minutes or math.inf)
 
     def is_best(self, info: TrainStepInfo) -> bool:
@@ -64,24 +69,25 @@ class RunCheckpoints:
         return self._config.keep_best and info.eval_loss is not None and info.eval_loss < lowest
 
     def save(self, engine: Engine, state: TrainState, info: TrainStepInfo, skipped: int, user_state: Any) -> None:
-        """Returns once the state is in host memory. The step is the data's position."""
+        """Returns once the state is in host memory. The files are written in the background."""
         self.wait()
         if self.is_best(info):
             self._best = {"step": info.step, "eval_loss": info.eval_loss}
         run = self._record | {"step": info.step, "skipped_in_a_row": skipped, "best": self._best}
-        folder, then = self._folder / f"{PARTIAL}step-{info.step}", functools.partial(self._publish, run)
+        folder = self._folder / f"{PARTIAL}step-{info.step}"
+        then = functools.partial(self._publish, run)
         try:
             self._saving = start_save(
                 folder, engine, state, user_state, run=run, chat_template=self._chat_template, then=then
             )
         except CheckpointError as error:
             raise self._failure(error) from None
-        self.newest, self._saved_at = info.step, time.monotonic()
+        self.newest = info.step
+        self._saved_at = time.monotonic()
 
-    def check(self) -> None:
-        """Raise if the last save has failed by now, which other processes may not know yet."""
-        if self._saving is not None and self._saving.done():
-            self.wait()
+    def failed(self) -> bool:
+        """Whether the last save has failed by now. Other processes may not know yet."""
+        return self._saving is not None and self._saving.done() and self._saving.exception() is not None
 
     def wait(self) -> None:
         saving, self._saving = self._saving, None
@@ -95,9 +101,8 @@ class RunCheckpoints:
         if self._group.first:
             remove_partial(self._folder)
         last = max(saved_steps(self._folder), default=0)
-        return CheckpointError(
-            f"{error}; the same command " + (f"resumes after step {last}" if last else "starts again")
-        )
+        outcome = f"resumes after step {last}" if last else "starts again"
+        return CheckpointError(f"{error}; the same command {outcome}")
 
     def _newest_whole(self, steps: int) -> tuple[Checkpoint | None, list[str]]:
         names = self._group.on_first(lambda: [path.name for path in saved_steps(self._folder).values()])[::-1]
@@ -118,10 +123,13 @@ class RunCheckpoints:
         return None, []
 
     def _set_aside(self, names: list[str]) -> None:
-        """Never deleted, as the fault may have been the file server's."""
+        """Rename damaged checkpoints. They are never deleted, since the fault may have been the file server's."""
         for name in names:
-            places = (self._folder / f"damaged-{name}{f'.{n}' * (n > 1)}" for n in itertools.count(1))
-            (self._folder / name).rename(next(place for place in places if not place.exists()))
+            target = self._folder / f"damaged-{name}"
+            numbers = itertools.count(2)
+            while target.exists():
+                target = self._folder / f"damaged-{name}.{next(numbers)}"
+            (self._folder / name).rename(target)
 
     def _publish(self, run: Record) -> None:
         name = f"step-{run['step']}"
@@ -132,7 +140,8 @@ class RunCheckpoints:
         logger.info("saved step %d to %s", run["step"], self._run.checkpoints / name)
 
     def _prune(self, best: dict[str, Any] | None) -> None:
-        steps, link = saved_steps(self._folder), self._folder / "best"
+        steps = saved_steps(self._folder)
+        link = self._folder / "best"
         with contextlib.suppress(OSError):  # Not every file system has links.
             link.unlink(missing_ok=True)
             if best and best["step"] in steps:

@@ -18,8 +18,11 @@ class RunFolder:
     """Every process sees the folder, and the first writes to it."""
 
     def __init__(self, path: Path, group: Group) -> None:
-        self.path, self._group = path, group
-        self.model, self.adapter, self.checkpoints = path / "model", path / "adapter", path / "checkpoints"
+        self._group = group
+        self.path = path
+        self.model = path / "model"
+        self.adapter = path / "adapter"
+        self.checkpoints = path / "checkpoints"
         self.metrics = path / "metrics.jsonl"
 
     @contextlib.contextmanager
@@ -43,7 +46,7 @@ class RunFolder:
             lock.release()
 
     def start(self, record: Mapping[str, Any], done: int) -> None:
-        """Clear away what came after step `done`, which is run again."""
+        """Write the record, and remove what the steps after `done` left, since they are run again."""
 
         def tidy() -> None:
             for folder in (self.path, self.model, self.adapter, self.checkpoints):
@@ -70,7 +73,7 @@ class RunFolder:
         return (figures for _, figures in self._lines(math.inf))
 
     def _lines(self, last: float) -> Iterator[tuple[bytes, dict[str, Any]]]:
-        """Up to a step, or to a line that a kill or a full disk cut short."""
+        """The metrics' lines and their figures, up to step `last` or a line that a kill or a full disk cut short."""
         with self.metrics.open("rb") as file, contextlib.suppress(ValueError, LookupError, TypeError):
             for line in file:
                 if not line.endswith(b"\n") or (figures := json.loads(line))["step"] > last:

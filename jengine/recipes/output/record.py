@@ -15,20 +15,20 @@ logger = logging.getLogger(__name__)
 Record = dict[str, Any]
 
 
-def describe_run(config: Config, model: Model, feed: DataLoader, group: Group) -> Record:
+def describe_run(config: Config, model: Model, loader: DataLoader, group: Group) -> Record:
     """The `identity`, on which a resumed run must agree, and the `config`. All processes must have the same."""
 
     def describe() -> Record:
-        record = {"identity": _identity(config, model, feed), "config": config.model_dump(mode="json")}
+        record = {"identity": _identity(config, model, loader), "config": config.model_dump(mode="json")}
         return json.loads(json.dumps(record))
 
     record = group.together(describe)
-    # Processes that differ in these would wait for each other at different places.
+    # Processes that differ in any of these would deadlock.
     shared = record["identity"] | {x: record["config"][x] for x in ("train", "optimizer", "checkpoint", "log", "mesh")}
     shared |= {
         "model.dtype": model.dtype.name,
         "model.fp8": config.model.fp8,
-        "held-out samples": feed.held_out_samples,
+        "held-out samples": loader.held_out_samples,
     }
     everyone = [json.loads(text) for text in group.gather(lambda: json.dumps(shared))]
     for member, found in zip(group.members, everyone, strict=True):
@@ -38,7 +38,8 @@ def describe_run(config: Config, model: Model, feed: DataLoader, group: Group) -
 
 
 def check_same_run(before: Record | None, now: Record, steps: int) -> None:
-    where, advice = f"output_dir {now['config']['output_dir']}", "choose another output_dir"
+    where = f"output_dir {now['config']['output_dir']}"
+    advice = "choose another output_dir"
     if before is None:
         raise ConfigError(f"{where} holds a checkpoint that `jengine train` did not write; {advice}")
     advice += ", with checkpoint.weights_from to start from this run's weights"
@@ -60,8 +61,8 @@ def _learning(record: Record) -> Record:
     return {"optimizer": config["optimizer"], "train": {"dpo_beta": config["train"]["dpo_beta"]}}
 
 
-def _identity(config: Config, model: Model, feed: DataLoader) -> Record:
-    """What decides the model, the optimizer's state and the samples of each step."""
+def _identity(config: Config, model: Model, loader: DataLoader) -> Record:
+    """What decides the model, the optimizer's state and each step's samples. The keys are on disk: never reword one."""
     start = config.checkpoint.weights_from
     return {
         "model.name": model.name,
@@ -73,20 +74,20 @@ def _identity(config: Config, model: Model, feed: DataLoader) -> Record:
         "the checksum of the model's weights": model.checksum(model.architecture.tensors),
         "optimizer.name": config.optimizer.name,
         "checkpoint.weights_from": start and str(start),
-        # A resumed run reads it again.
-        "DPO's reference": Checkpoint.find(start).manifest["arrays"] if start and feed.pairs else None,
-        **feed.identity,
+        # A resumed run reads the reference again, so it must still be the same checkpoint.
+        "DPO's reference": Checkpoint.find(start).manifest["arrays"] if start and loader.pairs else None,
+        **loader.identity,
     }
 
 
 def _changes(before: Record, now: Record, prefix: str = "") -> str:
-    """A key that only `now` has at the top is a newer jengine's, and no change."""
-    keys = [key for key in before | now if prefix or key in before]
-    changes = [
-        _changes(before[key], now[key], f"{prefix}{key}{': ' if ' ' in key else '.'}")
-        if isinstance(now.get(key), dict) and isinstance(before.get(key), dict)
-        else f"{prefix}{key} was {before.get(key)!r} and is now {now.get(key)!r}"
-        for key in keys
-        if before.get(key) != now.get(key)
-    ]
+    """Describe the differences. A top-level key that `before` lacks was added by a newer jengine, and is no change."""
+    changes = []
+    for key in before | now if prefix else before:
+        old, new = before.get(key), now.get(key)
+        if isinstance(old, dict) and isinstance(new, dict):
+            separator = ": " if " " in key else "."
+            changes.append(_changes(old, new, f"{prefix}{key}{separator}"))
+        elif old != new:
+            changes.append(f"{prefix}{key} was {old!r} and is now {new!r}")
     return "; ".join(filter(None, changes))
