@@ -149,7 +149,7 @@ def test_an_override_reaches_every_group_and_their_schedules_still_advance():
         first, state = with_scheduled_overrides(optimizer, {"learning_rate": rate})(ones, optimizer.init(ones), ones)
         return first, optimizer.update(ones, state, ones)[0]
 
-    assert two_steps(0.5) == ({"a": -0.5, "b": -0.5, "c": -0.5}, {"a": -2, "b": -3, "c": -6})
+    assert two_steps(np.float32(0.5)) == ({"a": -0.5, "b": -0.5, "c": -0.5}, {"a": -2, "b": -3, "c": -6})
 
 
 def test_an_infinite_rate_of_one_tensor_skips_the_step(model):

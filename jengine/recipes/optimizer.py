@@ -52,7 +52,8 @@ def make_optimizer(config: OptimizerConfig, steps: int, architecture: Architectu
             adamw = optax.adamw(learning_rate, b1, b2, eps, weight_decay=weight_decay, mask=_matrices)
             if config.name == "adamw":
                 return adamw
-            return optax.partition({"muon": _muon(learning_rate, weight_decay), "adamw": adamw}, _labels(architecture))
+            muon = _muon(learning_rate, weight_decay, architecture)
+            return optax.partition({"muon": muon, "adamw": adamw}, _labels(architecture))
 
         # Only the rate is injected. An injected number is state, so a checkpoint's would override the config's.
         return optax.inject_hyperparams(with_rate)(rate)
@@ -86,7 +87,7 @@ def _labels(architecture: Architecture) -> dict[str, str]:
     return {name: "muon" if name in hidden else "adamw" for name in architecture.trainable}
 
 
-def _muon(learning_rate: jax.Array, weight_decay: Any) -> optax.GradientTransformation:
+def _muon(learning_rate: jax.Array, weight_decay: Any, architecture: Architecture) -> optax.GradientTransformation:
     """Each expert's gate, up and down are matrices of their own, as a dense MLP's are."""
     muon = optax.contrib.muon(
         learning_rate,
@@ -100,7 +101,11 @@ def _muon(learning_rate: jax.Array, weight_decay: Any) -> optax.GradientTransfor
         return {name: x if isinstance(x, optax.MaskedNode) else change(name, x) for name, x in tensors.items()}
 
     def halved(name: str, x: jax.Array) -> jax.Array:
-        return x.reshape(len(x), 2, -1, x.shape[-1]) if name.endswith(".gate_up_proj") else x
+        axes = architecture.tensors[name].axes
+        if "gate_up" not in axes:
+            return x
+        axis = axes.index("gate_up")
+        return x.reshape(*x.shape[:axis], 2, -1, *x.shape[axis + 1 :])
 
     def update(updates: Tensors, state: Any, params: Tensors) -> tuple[Tensors, Any]:
         updates, state = muon.update(each(halved, updates), state, each(halved, params))

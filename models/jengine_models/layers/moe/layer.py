@@ -29,7 +29,7 @@ _POOLED = "router_loss_scope=microbatch: the router losses and their gradient de
 class ExpertWeights(nnx.Module):
     def __init__(self, sizes: DecoderConfig, config: MoEConfig) -> None:
         stack = functools.partial(parameter, config.experts, std=sizes.std, adaptable=True)
-        self.gate_up_proj = stack(2 * config.expert_width, sizes.width, axes=("expert", "mlp", "embed"))
+        self.gate_up_proj = stack(2 * config.expert_width, sizes.width, axes=("expert", "gate_up", "embed"))
         self.down_proj = stack(sizes.width, config.expert_width, axes=("expert", "embed", "mlp"))
 
     def __call__(self) -> Experts:
