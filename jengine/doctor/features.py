@@ -87,7 +87,7 @@ def check(name: str) -> Figures:
         if "fp8" not in feature.model and what != _CHANGE:
             assert_matches(_named(what, found[what]), _named(what, expected[what]), feature.tolerance)
     if "fp8" in feature.model and fp8.has_hardware(jax.local_devices()[0]):
-        check_fp8_calls(engine, engine.collate(batches[0]))
+        check_fp8_calls(engine, engine.compile_step(engine.collate(batches[0])).as_text() or "")
     return {"difference": max(errors.values())}
 
 
@@ -95,10 +95,9 @@ def _named(what: str, arrays: Arrays) -> Arrays:
     return {f"{what}: {name}": x for name, x in arrays.items()}
 
 
-def check_fp8_calls(engine: Engine, batch: Any) -> None:
-    """XLA may run an FP8 product in bfloat16 without a word."""
+def check_fp8_calls(engine: Engine, text: str) -> None:
+    """XLA may run an FP8 product in bfloat16 without a word. `text` is the compiled step."""
     call = "te_gemm" if engine.model.kernels == "te" else "__cublas$lt$matmul$f8"
-    text = engine.compile_step(batch).as_text() or ""
     found = text.count(f'custom_call_target="{call}')
     expected = 3 * 7 * len(engine.model.architecture.layers)
     require(found == expected, f"{found} of the layers' {expected} products run in FP8")

@@ -1,15 +1,16 @@
 """Read the step as compiled for H100s: its kernels, its memory and what it sends."""
 
-import collections
 import math
 import re
 
 import numpy as np
 import optax
 import pytest
-from compiling import CONFIGS, MARKS, USABLE_GIB, cards, compile_verb, cut, moved
+from compiling import CONFIGS, MARKS, USABLE_GIB, compile_verb, cut, gathers, moved
 
 import jengine
+from compiled import MOSAIC_KERNEL, cards
+from jengine.cli.plan import plan
 from jengine.cli.workloads import QWEN3_1_7B, QWEN3_8B, QWEN3_VL_2B, WORKLOADS
 from jengine.planning.memory import memory
 from jengine.planning.run import Run
@@ -17,6 +18,9 @@ from jengine.recipes.config.load import load_config
 from support import write_config
 
 pytestmark = MARKS
+PRODUCT = 'custom_call_target="__cublas'
+FLOAT32_MATRIX = r"= \(f32\[\d+,\d+\]"
+ADDS_IN_PLACE = '"beta":1'
 
 
 def compile_for_h100(folder, config, workload, *, devices=1, verb="forward_backward", **settings):
@@ -27,46 +31,42 @@ def compile_for_h100(folder, config, workload, *, devices=1, verb="forward_backw
     return compile_verb(engine, workload.datums(workload.lengths(rng), model, rng), verb)
 
 
-def cudnn_calls(text):
-    return text.count('"__cudnn$fmhaSoftmax"'), text.count('"__cudnn$fmhaSoftmaxBackward"')
+def cudnn_calls(program):
+    return program.count('"__cudnn$fmhaSoftmax"'), program.count('"__cudnn$fmhaSoftmaxBackward"')
 
 
-def mosaic_calls(text):
-    return collections.Counter(re.findall(r'custom_call_target="mosaic_gpu.*?op_name="[^"]*?(\w+)/\w+"', text))
-
-
-def kernel_calls(text, kernel):
+def kernel_calls(program, kernel):
     """How often a Mosaic kernel's forward and backward pass are called."""
-    calls = mosaic_calls(text)
+    calls = program.matches(MOSAIC_KERNEL)
     return calls[f"{kernel}_forward"], calls[f"{kernel}_backward"]
 
 
 @pytest.mark.parametrize(("hopper", "layers"), [(False, 2), (True, 28)])
 def test_the_dense_step_fits_and_takes_the_fast_paths(tmp_path, monkeypatch, hopper, layers):
     monkeypatch.setenv("JENGINE_HOPPER_KERNELS", str(int(hopper)))
-    text, gib = compile_for_h100(tmp_path, QWEN3_1_7B | {"num_hidden_layers": layers}, "dense", microbatch_tokens=16384)
-    assert gib < USABLE_GIB
-    assert cudnn_calls(text) == ((0, 0) if hopper else (layers, layers))
-    assert kernel_calls(text, "attention") == kernel_calls(text, "mlp") == ((28, 28) if hopper else (0, 0))
+    program = compile_for_h100(tmp_path, QWEN3_1_7B | {"num_hidden_layers": layers}, "dense", microbatch_tokens=16384)
+    assert program.gib < USABLE_GIB
+    assert cudnn_calls(program) == ((0, 0) if hopper else (layers, layers))
+    assert kernel_calls(program, "attention") == kernel_calls(program, "mlp") == ((28, 28) if hopper else (0, 0))
     if hopper:
-        assert kernel_calls(text, "norm")[1] == 28 * 4 + 2  # The head has two sizes of chunk.
-        assert text.count(" sort(") == 2  # Attention's two plans serve every layer.
-    products = [line for line in text.splitlines() if 'custom_call_target="__cublas' in line]
-    assert len(products) == 3 * (layers * (7 - hopper) + 2)
-    weight_gradients = [line for line in products if re.search(r"= \(f32\[", line)]
-    assert len(weight_gradients) == layers * 7 + 2 and all('"beta":1' in line for line in weight_gradients)
-    assert not re.search(r"= f32\[151936,2048\]\S* (add|broadcast|copy)\(", text)  # The head adds to the window too.
-    largest = max(math.prod(map(int, size.split(","))) for size in re.findall(r"(?:bf16|f32)\[([\d,]+)\]", text))
+        assert kernel_calls(program, "norm")[1] == 28 * 4 + 2  # The head has two sizes of chunk.
+        assert program.count(" sort(") == 2  # Attention's two plans serve every layer.
+    assert program.lines(PRODUCT) == 3 * (layers * (7 - hopper) + 2)
+    weight_gradient = PRODUCT, r"= \(f32\["
+    assert program.lines(*weight_gradient) == program.lines(*weight_gradient, ADDS_IN_PLACE) == layers * 7 + 2
+    assert not program.lines(r"= f32\[151936,2048\]\S* (add|broadcast|copy)\(")  # The head adds to the window too.
+    largest = max(math.prod(map(int, size.split(","))) for size in program.matches(r"(?:bf16|f32)\[([\d,]+)\]"))
     assert largest // 151936 == 4096  # One chunk of logits, of the 16,384 tokens.
 
 
 def test_sharded_fp8_weights_travel_in_fp8_every_product_is_fp8_and_each_cast_takes_one_pass(tmp_path):
-    text, _ = compile_for_h100(tmp_path, QWEN3_1_7B | {"num_hidden_layers": 1}, "dense-fp8", devices=2)
+    program = compile_for_h100(tmp_path, QWEN3_1_7B | {"num_hidden_layers": 1}, "dense-fp8", devices=2)
     layer = 2048 * (2 * 2048 + 2 * 1024 + 3 * 6144)
-    assert moved(text, "all-gather") == {"f8e4m3fn": 2 * layer, "bf16": 151936 * 2048}
-    assert text.count('custom_call_target="__cublas$lt$matmul$f8"') == 7 * 3
+    assert moved(program, "all-gather") == {"f8e4m3fn": 2 * layer, "bf16": 151936 * 2048}
+    assert program.count('custom_call_target="__cublas$lt$matmul$f8"') == 7 * 3
     # A maximum's first stage gives a bfloat16 vector. There are four inputs and seven gradients.
-    maxima = [x for x in re.findall(r"= (.*?) fusion\(.*kind=kInput", text) if re.search(r"bf16\[\d+\]", x)]
+    reductions = program.matches(r"= (.*?) fusion\(.*kind=kInput").elements()
+    maxima = [x for x in reductions if re.search(r"bf16\[\d+\]", x)]
     assert all("f8e" in x for x in maxima) and len(re.findall(r"bf16\[\d+\]", "".join(maxima))) == 4 + 7
 
 
@@ -74,25 +74,26 @@ def test_fp8_is_fp8_in_a_jit_without_the_engines_options(tmp_path, monkeypatch):
     """There XLA gives the products to Triton, and merges some."""
     monkeypatch.setattr(jengine.Engine, "compiler_options", {})
     monkeypatch.setenv("JENGINE_HOPPER_KERNELS", "0")
-    text, _ = compile_for_h100(tmp_path, QWEN3_1_7B | {"num_hidden_layers": 1}, "dense-fp8")
-    types = dict(re.findall(r"(%\S+) = (\w+)\[", text))
-    products = re.findall(r"(?: dot| custom-call(?=.*__cublas))\((%\S+), (%[^,)]+).*/(?:attention|mlp)/", text)
-    assert {(types[a], types[b]) for a, b in products} == {("f8e4m3fn", "f8e4m3fn"), ("f8e5m2", "f8e4m3fn")}
+    program = compile_for_h100(tmp_path, QWEN3_1_7B | {"num_hidden_layers": 1}, "dense-fp8")
+    fp8_types = dict(value.split(" = ") for value in program.matches(r"(%\S+ = f8\w+)\["))
+    operands = program.matches(r"(?: dot| custom-call(?=.*__cublas))\((%\S+, %[^,)]+).*/(?:attention|mlp)/")
+    found = {tuple(map(fp8_types.get, pair.split(", "))) for pair in operands}
+    assert found == {("f8e4m3fn", "f8e4m3fn"), ("f8e5m2", "f8e4m3fn")}
 
 
 def test_the_moe_step_runs_each_grouped_product_once_and_scatters_no_rows(tmp_path):
     config = WORKLOADS["moe"].config | {"num_hidden_layers": 1}
-    text, _ = compile_for_h100(tmp_path, config, "moe", microbatch_tokens=16384)
-    calls = mosaic_calls(text)
+    program = compile_for_h100(tmp_path, config, "moe", microbatch_tokens=16384)
+    calls = program.matches(MOSAIC_KERNEL)
     assert (calls["grouped_matmul"], calls["grouped_outer"], calls["sum_rows"]) == (4, 2, 5)
-    scattered = re.findall(r'= \w+\[\d+,2048\]\S* scatter\(.*?op_name="([^"]*)"', text)
+    scattered = program.matches(r'= \w+\[\d+,2048\]\S* scatter\(.*?op_name="([^"]*)"')
     assert scattered and not any("moe" in name for name in scattered)  # The head's and the embedding's.
 
 
 def test_the_lora_step_makes_no_gradient_of_its_base(tmp_path):
-    text, _ = compile_for_h100(tmp_path, QWEN3_8B | {"num_hidden_layers": 2}, "lora", recompute="none")
-    gradients = re.findall(r'= \(f32\[(\d+),(\d+)\].*custom_call_target="__cublas', text)
-    assert len(gradients) == 2 * 7 * 2 and all("16" in shape for shape in gradients)
+    program = compile_for_h100(tmp_path, QWEN3_8B | {"num_hidden_layers": 2}, "lora", recompute="none")
+    gradients = program.matches(rf"= \(f32\[(\d+,\d+)\].*{PRODUCT}")
+    assert gradients.total() == 2 * 7 * 2 and all("16" in shape.split(",") for shape in gradients)
 
 
 def test_a_micro_batch_full_of_images_takes_the_fast_paths_and_its_plan_is_within_15_percent(tmp_path):
@@ -105,36 +106,36 @@ def test_a_micro_batch_full_of_images_takes_the_fast_paths_and_its_plan_is_withi
     ids, pixels = np.full(4096, config["image_token_id"]), np.zeros((128 * 128, 1536), np.float32)
     inputs = {"input_ids": ids, "pixel_values": pixels, "image_grid_thw": [(1, 128, 128)]}
     datum = jengine.Datum(inputs, {"target_tokens": 0 * ids, "weights": np.ones(4096)})
-    text, gib = compile_verb(engine, [datum] * 2, "forward_backward")
+    program = compile_verb(engine, [datum] * 2, "forward_backward")
     planned = sum(memory(Run(model, {}, 2, 4096, 4096)).values()) / 2**30
-    print(f"{gib:.1f} GiB compiled, {planned:.1f} GiB planned")
-    assert planned == pytest.approx(gib, rel=0.15)
+    print(f"{program.gib:.1f} GiB compiled, {planned:.1f} GiB planned")
+    assert planned == pytest.approx(program.gib, rel=0.15)
 
     tower, layers = config["vision_config"], config["text_config"]["num_hidden_layers"]
-    assert kernel_calls(text, "attention") == (tower["depth"] + layers,) * 2 and text.count(" sort(") == 4
-    products = re.findall(r'= \(f32\[\d+,\d+\].*custom_call_target="__cublas.*', text)
-    of_tower = [line for line in products if re.search(r"/(tower|projector)/", line)]
-    assert len(of_tower) == 4 * tower["depth"] + 2 * (1 + len(tower["deepstack_visual_indexes"]))
-    assert all('"beta":1' in line for line in of_tower)
+    assert kernel_calls(program, "attention") == (tower["depth"] + layers,) * 2 and program.count(" sort(") == 4
+    of_tower = PRODUCT, FLOAT32_MATRIX, "/(tower|projector)/"
+    assert program.lines(*of_tower) == 4 * tower["depth"] + 2 * (1 + len(tower["deepstack_visual_indexes"]))
+    assert program.lines(*of_tower, ADDS_IN_PLACE) == program.lines(*of_tower)
 
 
 def test_a_sliding_window_runs_on_the_hopper_kernel(tmp_path, caplog):
     config = QWEN3_1_7B | {"model_type": "mistral", "num_hidden_layers": 1, "sliding_window": 1024}
-    text, _ = compile_for_h100(tmp_path, config, "dense", recompute="none")
-    assert kernel_calls(text, "attention") == kernel_calls(text, "mlp") == (1, 1) and "slow" not in caplog.text
+    program = compile_for_h100(tmp_path, config, "dense", recompute="none")
+    assert kernel_calls(program, "attention") == kernel_calls(program, "mlp") == (1, 1) and "slow" not in caplog.text
 
 
 def test_one_sample_of_131072_tokens_fits(tmp_path):
-    text, gib = compile_for_h100(tmp_path, QWEN3_1_7B, "long", recompute="full")
-    assert gib < USABLE_GIB
-    assert kernel_calls(text, "attention") == kernel_calls(text, "mlp") == (2 * 28, 28)
+    program = compile_for_h100(tmp_path, QWEN3_1_7B, "long", recompute="full")
+    assert program.gib < USABLE_GIB
+    assert kernel_calls(program, "attention") == kernel_calls(program, "mlp") == (2 * 28, 28)
 
 
 def test_the_optimizer_step_works_in_place(tmp_path):
     config = cut(QWEN3_1_7B, num_hidden_layers=4)
-    _, gib = compile_for_h100(tmp_path, config, "dense", verb="optim_step")
+    program = compile_for_h100(tmp_path, config, "dense", verb="optim_step")
     weights = 151936 * 2048 + config["num_hidden_layers"] * 2048 * (2 * 2048 + 2 * 1024 + 3 * 6144)
-    assert gib < 1.01 * 18 * weights / 2**30  # Masters, two moments and the window in float32, and a bfloat16 copy.
+    # Masters, two moments and the window in float32, and a bfloat16 copy.
+    assert program.gib < 1.01 * 18 * weights / 2**30
 
 
 @pytest.mark.parametrize(
@@ -148,28 +149,30 @@ def test_the_optimizer_step_works_in_place(tmp_path):
 )
 def test_without_the_hopper_kernels_mixed_lengths_run_on_cudnn(tmp_path, monkeypatch, settings, calls, mask):
     monkeypatch.setenv("JENGINE_HOPPER_KERNELS", "0")
-    text, _ = compile_for_h100(tmp_path, QWEN3_1_7B | {"num_hidden_layers": 2}, "chat", devices=2, **settings)
-    assert cudnn_calls(text) == calls
-    assert set(re.findall(r'"mask_type": ?"(\w+)"', text)) == {mask}
+    program = compile_for_h100(tmp_path, QWEN3_1_7B | {"num_hidden_layers": 2}, "chat", devices=2, **settings)
+    assert cudnn_calls(program) == calls
+    assert set(program.matches(r'"mask_type": ?"(\w+)"')) == {mask}
 
 
 def test_forward_alone_runs_no_backward_kernel(tmp_path):
-    text, _ = compile_for_h100(tmp_path, QWEN3_1_7B | {"num_hidden_layers": 2}, "chat", devices=2, verb="forward")
-    assert kernel_calls(text, "attention") == kernel_calls(text, "mlp") == (2, 0)
+    program = compile_for_h100(tmp_path, QWEN3_1_7B | {"num_hidden_layers": 2}, "chat", devices=2, verb="forward")
+    assert kernel_calls(program, "attention") == kernel_calls(program, "mlp") == (2, 0)
 
 
 def test_the_qwen3_8b_config_fits_eight_cards_and_moves_no_more_than_it_must(tmp_path):
-    config = load_config(CONFIGS / "qwen3-8b-8xh100.yaml")
+    config = load_config(CONFIGS / "qwen3-8b-8xh100.yaml", [f"model.name={write_config(tmp_path, QWEN3_8B)}"])
     settings = {"microbatch_tokens": config.train.microbatch_tokens, "recompute": config.train.recompute}
-    model = cut(QWEN3_8B, num_hidden_layers=12)
-    text, gib = compile_for_h100(tmp_path, model, "chat", devices=config.mesh.data, **settings)
-    assert gib < USABLE_GIB
+    program = compile_for_h100(tmp_path, QWEN3_8B, "chat", devices=config.mesh.data, **settings)
+    planned = sum(plan(config, 8)["memory_bytes"].values()) / 2**30
+    assert program.gib < USABLE_GIB and planned < USABLE_GIB
+    assert planned == pytest.approx(program.gib, rel=0.15)
 
     # A micro-batch gathers a layer for each pass and the two tables once, and reduces each gradient once.
-    layers, tables = model["num_hidden_layers"] * 4096 * (2 * 4096 + 2 * 1024 + 3 * 12288), 2 * 151936 * 4096
-    assert moved(text, "all-gather") == {"bf16": 2 * layers + tables}
-    assert moved(text, "reduce-scatter") == {"f32": (layers + tables) // 8}
-    assert moved(text, "all-reduce").total() < 1e6  # The norms' gradients and the statistics.
-    overlapped, waited_for = text.count(" all-gather-done("), text.count(" all-gather(")
+    layers = 36 * 4096 * (2 * 4096 + 2 * 1024 + 3 * 12288)
+    tables = 2 * 151936 * 4096
+    assert moved(program, "all-gather") == {"bf16": 2 * layers + tables}
+    assert moved(program, "reduce-scatter") == {"f32": (layers + tables) // 8}
+    assert moved(program, "all-reduce").total() < 1e6  # The norms' gradients and the statistics.
+    overlapped, waited_for = gathers(program)
     print(f"{overlapped} gathers overlap other work, and {waited_for} do not")
     assert overlapped > 10 * waited_for

@@ -1,16 +1,19 @@
 """Compile the doctor's cases for an H100, so that none wastes a card's time on a fault that shows without one."""
 
+import functools
 import re
 
 import jax
 import pytest
-from compiling import MARKS, abstract, abstract_batch, cards
+import recorded
+from compiling import MARKS, compile_verb
 
 import jengine
+from compiled import abstract, abstract_state, cards
 from jengine.doctor import collectives, features, kernels, models
 from jengine.doctor.cases import CASES
 from jengine.engine import first_use
-from jengine.engine.programs import Program
+from jengine.engine.runtime import Kernels, Program, Runtime
 from jengine.kernels import compare
 from jengine.kernels.norm import rms_norm
 from jengine.step import platform
@@ -46,9 +49,10 @@ def test_a_kernels_trials_reach_it_and_its_twin_does_not(name):
     options = platform.compiler_options(jengine.make_mesh(devices=[card]))
     call = {"hopper": "mosaic_gpu", "cudnn": "__cudnn$fmha", "fp8": "__cublas$lt$matmul$f8"}[name.partition("-")[0]]
     for trial in kernels.TRIALS[name]:
-        twin = compare.lower_twin(trial, card)
-        assert call in compare.lower_fast(trial, card, twin.out_info).compile(options).as_text(), trial
-    assert call not in twin.compile(options).as_text()
+        twin = recorded.Program(functools.partial(compare.lower_twin, trial, card), options)
+        fast = recorded.Program(functools.partial(compare.lower_fast, trial, card, twin.out_info), options)
+        assert fast.count(call), trial
+    assert not twin.count(call)
 
 
 @pytest.mark.parametrize("name", compilable(features.FEATURES))
@@ -60,32 +64,35 @@ def test_a_feature_compiles_on_the_kernels_that_were_checked_at_its_start(name, 
     monkeypatch.setattr(first_use, "_own_problems", lambda *_: {})
     feature = features.FEATURES[name]
     engine = feature.build(tmp_path, cards(8))
-    assert {use.kernel for use in engine.runtime.kernels.verdicts.passed} == KERNELS_OF.get(name, OF_LAYER)
-    batch = abstract_batch(engine, models.random_datums(engine.model))
+    checked = {use.kernel for use in engine.runtime.kernels.verdicts.passed}
+    assert checked == KERNELS_OF.get(name, OF_LAYER)
     if feature.samples:
-        text = compile_sampling(engine, monkeypatch).as_text()
-        assert "mosaic_gpu" in text
-    elif "fp8" in feature.model:
-        features.check_fp8_calls(engine, batch)
+        program = compile_sampling(engine, monkeypatch)
     else:
-        text = engine._programs.compile_forward_backward(batch, outputs=True).as_text()
-        assert ("mosaic_gpu" in text) == any("hopper" in use.kernel for use in engine.runtime.kernels.verdicts.passed)
+        program = compile_verb(engine, models.random_datums(engine.model), "forward_backward", outputs=True)
+    assert bool(program.count("mosaic_gpu")) == any("hopper" in kernel for kernel in checked)
+    if "fp8" in feature.model:
+        features.check_fp8_calls(engine, program)
     assert "not checked" not in caplog.text
 
 
 def compile_sampling(engine, monkeypatch):
-    class CompiledError(Exception):
+    class LoweredError(Exception):
         pass
 
-    def compile_instead(program, *arguments):
-        raise CompiledError(program.compile(*arguments))
+    def stop_at(lowered, *_):
+        raise LoweredError(lowered)
 
-    monkeypatch.setattr(Program, "__call__", compile_instead)
+    def lower():
+        with monkeypatch.context() as patch, pytest.raises(LoweredError) as stop:
+            patch.setattr(jax.stages.Lowered, "compile", stop_at)
+            jengine.sample(engine, abstract_state(engine), [[1, 2, 3]] * 16, key=jax.random.key(0))
+        return stop.value.args[0]
+
+    monkeypatch.setattr(Program, "__call__", Program.compile)
     monkeypatch.setattr("jengine.sampling.sample.place", abstract)
-    monkeypatch.setattr(engine, "_check", lambda _: None)
-    with pytest.raises(CompiledError) as stop:
-        jengine.sample(engine, engine._programs.abstract_state, [[1, 2, 3]] * 16, key=jax.random.key(0))
-    return stop.value.args[0]
+    monkeypatch.setattr(engine.codec, "check", lambda _: None)
+    return recorded.Program(lower, engine.compiler_options)
 
 
 @pytest.mark.parametrize("name", collectives.COLLECTIVES)
@@ -104,10 +111,12 @@ def test_a_programs_code_does_not_depend_on_what_was_lowered_before_it():
         out_specs=jax.P(),
         check_vma=False,
     )
-    x, hashes = jax.ShapeDtypeStruct((16, 256), "bfloat16", sharding=jax.NamedSharding(mesh, jax.P())), []
+    x = jax.ShapeDtypeStruct((16, 256), "bfloat16", sharding=jax.NamedSharding(mesh, jax.P()))
+    runtime = Runtime(model=None, layout=None, group=None, options={}, kernels=Kernels(hopper=True, verdicts=None))
+    hashes = []
     for _ in range(2):
         jax.clear_caches()
-        hashes.append(re.findall(r"kernel_hash = .{64}", Program(norm, options={}, verdicts=None).compile(x).as_text()))
+        hashes.append(re.findall(r"kernel_hash = .{64}", Program(runtime, norm).compile(x).as_text()))
     assert hashes[0] and hashes[0] == hashes[1]
 
 

@@ -1,0 +1,136 @@
+"""Compile workloads of `jengine bench` for H100s, and print their kernels, collectives and memory as JSON.
+
+It needs JAX's CUDA plugin (the cuda12 extra) and no GPU. Run it on two commits to see what a change does to the step.
+The memory leaves out cuDNN's workspace and NCCL's buffers, which only a real card reports.
+"""
+
+import argparse
+import collections
+import json
+import math
+import re
+import tempfile
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+from jax.experimental import topologies
+
+import jengine
+from jengine.cli.workloads import WORKLOADS, Workload
+
+TARGET = Path(__file__).parent / "gpu/h100.txtpb"
+COLLECTIVES = ("all-gather", "reduce-scatter", "all-reduce", "collective-permute", "all-to-all", "ragged-all-to-all")
+MOSAIC_KERNEL = r'custom_call_target="mosaic_gpu.*?op_name="[^"]*?(\w+)/\w+"'
+
+
+def cards(count: int) -> list[Any]:
+    """H100s that can only be compiled for, in nodes of eight."""
+    target = TARGET.read_text()
+    nodes = math.ceil(count / 8)
+    return topologies.get_topology_desc("h100", "cuda", target_config=target, topology=f"1x{nodes}x8").devices[:count]
+
+
+def abstract(tree: Any, sharding: jax.sharding.Sharding) -> Any:
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), tree)
+
+
+def abstract_state(engine: jengine.Engine) -> jengine.TrainState:
+    return engine._programs.abstract_state
+
+
+def abstract_batch(engine: jengine.Engine, datums: Sequence[jengine.Datum]) -> jengine.Batch:
+    on_host = engine._collator.on_host(datums)
+    return jax.tree.map(lambda sharding, part: abstract(part, sharding), engine._collator.shardings, on_host)
+
+
+def lower(
+    engine: jengine.Engine, datums: Sequence[jengine.Datum], verb: str, *, outputs: bool = False
+) -> jax.stages.Lowered:
+    """A verb's program, with the whole state among its arguments. Compile it with `engine.compiler_options`."""
+    step = {
+        "forward": lambda state, batch: (state, engine.forward(state, batch)),
+        "forward_backward": lambda state, batch: engine.forward_backward(state, batch, outputs=outputs),
+        "optim_step": lambda state, _: engine.optim_step(state),
+    }[verb]
+    jitted = jax.jit(step, donate_argnums=0, keep_unused=True)
+    return jitted.lower(abstract_state(engine), abstract_batch(engine, datums))
+
+
+def text_of(compiled: jax.stages.Compiled) -> str:
+    """Without the code that each call of a Mosaic kernel holds, which would make it slow to search."""
+    return re.sub(r"backend_config=\{kernel_hash .*", "", compiled.as_text())
+
+
+def gib_of(compiled: jax.stages.Compiled) -> float:
+    """The memory that each device needs."""
+    memory = compiled.memory_analysis()
+    held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return (held + memory.temp_size_in_bytes) / 2**30
+
+
+def results_pattern(collective: str) -> str:
+    """Finds the types of a collective's results, whether or not it overlaps other work."""
+    return rf"= (.*?) {collective}(?:-done)?\("
+
+
+def elements(results: Iterable[str]) -> collections.Counter[str]:
+    """The number of elements of each dtype, in types such as `(f32[8,4], bf16[2])`."""
+    total: collections.Counter[str] = collections.Counter()
+    for dtype, shape in re.findall(r"(\w+)\[([\d,]+)\]", " ".join(results)):
+        total[dtype] += math.prod(map(int, shape.split(",")))
+    return total
+
+
+def describe(compiled: jax.stages.Compiled) -> dict[str, Any]:
+    text = text_of(compiled)
+    collectives = {}
+    for name in COLLECTIVES:
+        if results := re.findall(results_pattern(name), text):
+            overlapped = text.count(f" {name}-done(")
+            collectives[name] = {"calls": len(results), "overlapped": overlapped, "elements": elements(results)}
+    return {
+        "custom_calls": collections.Counter(re.findall(r'custom_call_target="([^"]+)"', text)),
+        "mosaic_kernels": collections.Counter(re.findall(MOSAIC_KERNEL, text)),
+        "fusions": collections.Counter(re.findall(r" fusion\(.*?kind=k(\w+)", text)),
+        "collectives": collectives,
+        "gib": round(gib_of(compiled), 3),
+    }
+
+
+def describe_workload(workload: Workload, mesh: jax.sharding.Mesh, layers: int | None) -> dict[str, Any]:
+    config = workload.config if layers is None else workload.config | {"num_hidden_layers": layers}
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(config))
+        model = jengine.load_model(folder, pretrained=False, dtype="bfloat16", lora=workload.lora, fp8=workload.fp8)
+    engine = jengine.Engine(
+        model, optax.adamw(1e-5), mesh=mesh, microbatch_tokens=workload.microbatch_tokens, recompute=workload.recompute
+    )
+    rng = np.random.default_rng(0)
+    datums = workload.datums(np.tile(workload.lengths(rng), mesh.size), model, rng)
+    return {
+        verb: describe(lower(engine, datums, verb).compile(engine.compiler_options))
+        for verb in ("forward_backward", "optim_step")
+    }
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["dense", "moe"])
+    parser.add_argument("--layers", type=int, help="in place of a text model's own depth")
+    axes = ("replica", "pipeline", "data", "context", "expert")
+    for axis in axes:
+        parser.add_argument(f"--{axis}", type=int, default=1, metavar="CARDS", help="the size of this axis of the mesh")
+    args = parser.parse_args(argv)
+    sizes = {axis: getattr(args, axis) for axis in axes}
+    mesh = jengine.make_mesh(**sizes, devices=cards(math.prod(sizes.values())))
+    workloads = {name: describe_workload(WORKLOADS[name], mesh, args.layers) for name in args.workloads}
+    report = {"jax": jax.__version__, "mesh": sizes, "layers": args.layers, "workloads": workloads}
+    print(json.dumps(report, indent=1, sort_keys=True))
+
+
+if __name__ == "__main__":
+    main()
