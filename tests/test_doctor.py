@@ -1,4 +1,4 @@
-"""`jengine doctor`. Its cases run on a CPU in h100/test_gpu_run.py, and on a card as the `gpu` tests."""
+"""`jengine doctor`, and its cases: on a CPU those that need no card, and on a card all, as the `gpu` tests."""
 
 import json
 import math
@@ -209,6 +209,27 @@ def test_a_collective_that_goes_the_wrong_way_fails(monkeypatch):
     monkeypatch.setattr(pipeline, "send", lambda x, step: send(x, -step))
     with pytest.raises(AssertionError, match="its result is wrong"):
         collectives.check("collective-permute")
+
+
+@pytest.fixture(scope="module")
+def references():
+    """What the float32 steps gave, for features that share a model and its Datums."""
+    return {}
+
+
+@pytest.mark.meshes
+@pytest.mark.parametrize("name", [name for name in features.FEATURES if not CASES[name].needs])
+def test_a_feature_passes_on_a_cpu(name, references, monkeypatch):
+    run_reference = features._reference_steps
+
+    def run_reference_once(feature, folder, batches):
+        key = repr((feature.reference, feature.samples))
+        if key not in references:
+            references[key] = run_reference(feature, folder, batches)
+        return references[key]
+
+    monkeypatch.setattr(features, "_reference_steps", run_reference_once)
+    assert 0 < features.check(name)["difference"] <= features.FEATURES[name].tolerance
 
 
 @pytest.mark.meshes

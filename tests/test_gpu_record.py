@@ -1,7 +1,9 @@
 """What the measuring run takes next, what it records, and the pages that are written from the record."""
 
 import json
+import os
 import re
+import subprocess
 import sys
 import time
 import types
@@ -9,6 +11,7 @@ import types
 import pytest
 
 import gpu_run
+import quick_compile
 import report
 from gpu import record, status, targets, top_kernels, workloads
 from gpu.runner import Runner, TaskError, choices_of
@@ -186,6 +189,39 @@ def test_the_manual_shows_the_record_and_every_case():
         assert page.read_text() == text, "run python benchmarks/report.py"
     assert sorted(name for feature in status.FEATURES for name in feature.cases) == sorted(CASES)
     assert set(CASES) <= set(re.findall(r"`([\w-]+)`", (record.ROOT / "docs/reference/doctor.md").read_text()))
+
+
+@pytest.mark.slow
+def test_each_workload_runs_on_the_programs_that_were_compiled_ahead(tmp_path):
+    """In one process, to save its start. h100/test_gpu_run.py takes `dense` and `train` through the whole run."""
+    names = [name for name in targets.TARGETS if name not in ("dense", "train")]
+    code = f"""
+import pathlib
+from gpu import precompile, workloads
+from jengine.cli.commands import parse
+from jengine.cli.main import main
+
+def cached_steps():
+    cache = pathlib.Path({str(tmp_path)!r})
+    return [*cache.glob("jit__forward_backward-*-cache"), *cache.glob("jit__optim_step-*-cache")]
+
+for name in {names}:
+    arguments = workloads.arguments(name, rehearsal=True)
+    precompile.for_bench(parse(arguments))
+    ahead = set(cached_steps())
+    assert main(arguments) == 0
+    assert ahead and set(cached_steps()) == ahead, name
+"""
+    variables = {
+        "JAX_PLATFORMS": "cpu",
+        "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+        "XLA_FLAGS": quick_compile.FLAGS,
+    }
+    command = [sys.executable, "-c", code]
+    printed = subprocess.check_output(command, cwd=record.ROOT / "benchmarks", env=os.environ | variables, text=True)
+    figures = [json.loads(line) for line in printed.splitlines()]
+    assert [x["workload"] for x in figures] == names and all(x["tokens_per_second"] > 0 for x in figures)
 
 
 def test_a_cards_profile_counts_each_kernel_once():

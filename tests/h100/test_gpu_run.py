@@ -1,4 +1,7 @@
-"""A rehearsal of the whole measuring run on a CPU. JENGINE_TORCH_PYTHON may name another Python that has PyTorch."""
+"""A rehearsal of the measuring run on a CPU. JENGINE_TORCH_PYTHON may name another Python that has PyTorch.
+
+It takes one task of each kind. test_doctor.py runs the other cases, and test_gpu_record.py the other workloads.
+"""
 
 import json
 import os
@@ -14,9 +17,24 @@ from support import write_tokenizer
 
 pytestmark = pytest.mark.slow
 STARTER = record.ROOT / "jengine/cli/starter"
+CASE = "blockwise-attention"
+WORKLOADS = "train", "dense"
 
 
-def test_the_rehearsal_measures_everything_once(tmp_path):
+def record_the_other_tasks(out):
+    """As an earlier run that was cut short would have left them."""
+    out.mkdir()
+    book = record.Book({"device": "cpu", "platform": "cpu"}, out)
+    for name, case in CASES.items():
+        if name != CASE and not case.needs:
+            book.write("doctor", name, {"status": "passed"})
+    for name in targets.TARGETS.keys() - WORKLOADS:
+        book.write("workloads", name, {"jengine": 1e6, "peer": 1})
+    return book.record
+
+
+def test_the_rehearsal_measures_what_is_left_once(tmp_path):
+    earlier = record_the_other_tasks(tmp_path / "out")
     command = [sys.executable, record.ROOT / "benchmarks/gpu_run.py", "--out", tmp_path / "out"]
     command += ["--train", STARTER / "train.jsonl", "--eval", STARTER / "eval.jsonl"]
     command += [
@@ -40,18 +58,20 @@ def test_the_rehearsal_measures_everything_once(tmp_path):
     found = json.loads((tmp_path / "out/cpu.json").read_text())
     statuses = {name: entry["status"] for name, entry in found["doctor"].items()}
     assert statuses == {name: "skipped" if case.needs else "passed" for name, case in CASES.items()}
-    for name, target in targets.TARGETS.items():
-        entry = found["workloads"][name]
+    assert found["doctor"][CASE]["seconds"] > 0
+    for section in ("doctor", "workloads"):
+        assert earlier[section].items() <= found[section].items()
+    for name in WORKLOADS:
+        entry, target = found["workloads"][name], targets.TARGETS[name]
         assert entry["jengine"] > 0 and entry["peer"] == (target.peer and 1e9) and entry["cold_compile_seconds"]
     train = found["workloads"]["train"]
     assert 8 <= train["killed_after_step"] <= 16 and train["held_out_loss"][1] < train["held_out_loss"][0]
     assert 0 < train["export_loss"] < 10
-    [profile] = found["profiles"].values()
-    assert len(profile["kernels"]) == 25
+    assert list(found["profiles"]) == ["dense"] and len(found["profiles"]["dense"]["kernels"]) == 25
 
     # The timed commands found their programs compiled, or the cache would hold them twice.
     cached = [path.name.partition("-")[0] for path in (tmp_path / "jengine/compiled").glob("*-cache")]
-    assert cached.count("jit__forward") == 1 and cached.count("jit__forward_backward") <= len(targets.TARGETS)
+    assert cached.count("jit__forward") == 1 and cached.count("jit__forward_backward") <= len(WORKLOADS)
 
     run(600)
     assert json.loads((tmp_path / "out/cpu.json").read_text()) == found
