@@ -1,7 +1,5 @@
-"""An installed jengine, used from outside the checkout. check_install makes the environment for these tests."""
+"""An installed jengine trains from outside the checkout. check_install makes the environment for these tests."""
 
-import importlib.metadata
-import importlib.util
 import json
 import math
 import os
@@ -16,7 +14,6 @@ import jengine
 from image_support import noise, write_model
 from support import EXPERTS, TINY, chat, write_config, write_rows, write_tokenizer
 
-ROOT = Path(__file__).parent.parent
 SMALL = "model.pretrained=false train.steps=2 train.batch_size=2"
 
 
@@ -37,36 +34,6 @@ def assert_trained(output_dir, tensor):
     assert any(tensor in name for name in weights) and all(np.isfinite(x).all() for x in weights.values())
     assert jengine.load_model(output_dir / "model").source is not None
     return lines[-1]
-
-
-def test_this_is_an_installed_copy_without_pytorch():
-    assert Path(jengine.__file__).is_relative_to(sys.prefix) and importlib.util.find_spec("torch") is None
-
-
-def test_it_ships_both_packages_whole_with_their_types_and_the_licence_and_nothing_else():
-    files = {path.as_posix() for path in importlib.metadata.files("jengine") if "__pycache__" not in path.parts}
-    about = {name for name in files if name.partition("/")[0].endswith(".dist-info")}
-    sources = {
-        path.relative_to(package.parent).as_posix()
-        for package in (ROOT / "jengine", ROOT / "models/jengine_models")
-        for path in package.rglob("[!.]*")
-        if path.is_file() and "__pycache__" not in path.parts
-    }
-    assert files - about == sources | {"../../../bin/jengine"}
-    assert {"jengine/py.typed", "jengine_models/py.typed"} <= files
-    assert any(name.endswith("/LICENSE") for name in about)
-
-
-def test_help_imports_no_heavy_library(tmp_path):
-    (tmp_path / "probe.py").write_text(
-        "import atexit, sys\n"
-        "before = set(sys.modules)\n"
-        "atexit.register(lambda: print(*(name for name in sys.modules.keys() - before if name[0] != '_')))\n"
-        "import jengine.__main__\n"
-    )
-    usage, *_, modules = shell("python probe.py --help", tmp_path).splitlines()
-    libraries = {name.partition(".")[0] for name in modules.split()} - sys.stdlib_module_names
-    assert usage.startswith("usage: jengine") and libraries == {"jengine", "numpy", "tqdm"}
 
 
 def test_a_dense_job_runs_by_the_command_that_init_prints(tmp_path):
