@@ -52,15 +52,16 @@ def speed_rows(h100: Record) -> list[list[str]]:
 
 
 def headline(h100: Record) -> str:
-    entries = {name: h100["workloads"][name] for name in ("dense", "moe")}
-    dense, moe = (
-        f"{entry['jengine']:,.0f}"
-        + " tokens a second" * (name == "dense")
-        + (f" ({entry['jengine'] / entry['peer']:.2f} times torchtitan)" if entry["peer"] else "")
-        for name, entry in entries.items()
+    def ratio(entry: Mapping[str, float]) -> str:
+        return f" ({entry['jengine'] / entry['peer']:.2f} times torchtitan)" if entry["peer"] else ""
+
+    dense = h100["workloads"]["dense"]
+    moe = h100["workloads"]["moe"]
+    commits = " and ".join(dict.fromkeys(map(status.commit, (dense, moe))))
+    return (
+        f"- On one H100, at commit {commits}: {dense['jengine']:,.0f} tokens a second{ratio(dense)} on Qwen3-1.7B,\n"
+        f"  and {moe['jengine']:,.0f}{ratio(moe)} on four layers of Qwen3-30B-A3B."
     )
-    commits = " and ".join(dict.fromkeys(map(status.commit, entries.values())))
-    return f"- On one H100, at commit {commits}: {dense} on Qwen3-1.7B,\n  and {moe} on four layers of Qwen3-30B-A3B."
 
 
 def pages(records: Mapping[str, Record]) -> dict[Path, str]:

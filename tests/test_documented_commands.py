@@ -1,4 +1,4 @@
-"""The commands, settings and rows that the pages on configuration, data and checkpoints show."""
+"""The commands, settings and rows that the tutorial, the guides and the reference show."""
 
 import json
 import re
@@ -7,43 +7,88 @@ from pathlib import Path
 
 import pytest
 
-from data_support import load, renderer_of
+from data_support import load, renderer_of, texts
 from image_support import noise, write_model
 from image_support import renderer_of as vision_renderer_of
+from jengine import DatumError
 from jengine.cli.commands import parse, run_config
 from jengine.recipes.config.load import KEYS, load_config
-from support import write_rows
+from support import write_rows, write_tokenizer
 
 ROOT = Path(__file__).parent.parent
-PAGES = ("configuration", "data", "checkpoints")
-TEXT = "\n".join((ROOT / f"docs/reference/{page}.md").read_text() for page in PAGES)
+EXAMPLE = ROOT / "examples/tool_calls"
+TUTORIAL = (ROOT / "docs/tutorial.md").read_text()
+COMMANDS = (ROOT / "docs/reference/commands.md").read_text()
+# The page on the API is about Python, where `model.config` is an attribute and not a key.
+PAGES = [path for part in ("guides", "reference") for path in ROOT.glob(f"docs/{part}/*.md") if path.stem != "api"]
+TEXT = "\n".join(path.read_text() for path in sorted(PAGES))
+FLAG = r"(?<![\w-])--[a-z][a-z-]+"
 REQUIRED = ["model.name=m", "data.train=rows.jsonl"]
 
 
-def blocks(language):
-    return re.findall(rf"```{language}\n(.*?)```", TEXT, re.DOTALL)
+def blocks(language, text=TEXT):
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
 
 
 def lines(language):
     return "".join(blocks(language)).splitlines()
 
 
-@pytest.mark.parametrize("line", [line for line in lines("sh") if "[" not in line])
-def test_a_command_parses_and_its_config_loads(line, monkeypatch):
-    in_starter = line.startswith("cd first-run && ")
-    monkeypatch.chdir(ROOT / "jengine/cli/starter" if in_starter else ROOT)
-    program, *words = shlex.split(line.rpartition("&&")[2])
-    assert program == "jengine" or Path(words[0]).is_file()
-    if program == "jengine" and "settings" in (args := parse(words)):
-        assert run_config(args).model.name.startswith("HuggingFaceTB/")
+def commands(text):
+    """The arguments of each `jengine` command in the shell blocks. A quoted one may span lines."""
+    return re.findall(r"\bjengine ((?:'[^']*'|[^'\n])+)", "".join(blocks("sh", text)))
 
 
-def test_each_flag_that_is_named_is_one_of_a_command(capsys):
-    for command in ("inspect", "export"):
+@pytest.mark.parametrize(
+    ("in_tutorial", "command"), [(False, x) for x in commands(TEXT)] + [(True, x) for x in commands(TUTORIAL)]
+)
+def test_a_command_parses_and_its_config_loads(in_tutorial, command, monkeypatch):
+    monkeypatch.chdir(EXAMPLE if in_tutorial else ROOT)
+    if not in_tutorial:
+        command = re.sub(r"(?i)(?<= )config\.yaml", "jengine/cli/starter/config.yaml", command)
+    args = parse(shlex.split(command))
+    assert callable(args.run)
+    if "settings" in args:
+        assert "/" in run_config(args).model.name
+
+
+def test_the_files_that_the_manual_names_exist():
+    paths = re.findall(r"\b(?:benchmarks|configs|examples|jengine|tests)/[\w/.-]+\.\w+", TEXT)
+    assert paths and [path for path in paths if not (ROOT / path).exists()] == []
+
+
+def test_the_reference_lists_each_command_with_its_flags(capsys):
+    def help_of(*words):
         with pytest.raises(SystemExit, match="0"):
-            parse([command, "--help"])
-    flags = r"(?<![\w-])--[a-z][a-z-]+"
-    assert set(re.findall(flags, TEXT)) == set(re.findall(flags, capsys.readouterr().out)) - {"--help"}
+            parse([*words, "--help"])
+        return capsys.readouterr().out
+
+    rows = dict(re.findall(r"^\| `(\w+)(.*)", COMMANDS, re.M))
+    assert set(rows) == set(re.findall(r"^    (\w+)", help_of(), re.M))
+    rows["verify"] += rows["train"]
+    for command, row in rows.items():
+        assert set(re.findall(FLAG, row)) == set(re.findall(FLAG, help_of(command))) - {"--help"}, command
+    assert set(re.findall(FLAG, TEXT)) - set(re.findall(FLAG, "".join(rows.values()))) == {"--no-build-isolation"}
+
+
+def test_the_tutorials_chats_need_its_template_and_render_as_shown(tmp_path, monkeypatch):
+    monkeypatch.chdir(EXAMPLE)
+    config = load_config("config.yaml")
+    plain = "{% for message in messages %}{{ message.content }}<|end|>{% endfor %}"
+    with pytest.raises(DatumError, match="does not render tool calls"):
+        load(Path("train.jsonl"), renderer_of(write_tokenizer(tmp_path, plain)))
+    # The tiny tokenizer has other names for the tokens that open and close a turn.
+    template = config.data.chat_template.read_text()
+    shown = blocks("text", TUTORIAL)[1].partition("\n")[2]
+    for theirs, ours in {"<|im_start|>": "<|start|>", "<|im_end|>": "<|end|>", "⟦": "«", "⟧": "»"}.items():
+        template = template.replace(theirs, ours)
+        shown = shown.replace(theirs, ours)
+    (folder := tmp_path / "tools").mkdir()
+    render = renderer_of(write_tokenizer(folder, template))
+    train, held_out = (texts(Path(name), render) for name in ("train.jsonl", "eval.jsonl"))
+    assert (len(train), len(held_out)) == (12, 3)
+    assert train[0] == shown
+    assert json.loads(*blocks("json", TUTORIAL)) == json.loads(Path("train.jsonl").read_text().splitlines()[0])
 
 
 @pytest.mark.parametrize("text", blocks("yaml"), ids=lambda text: text.split()[0])

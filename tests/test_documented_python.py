@@ -1,6 +1,7 @@
 """The manual's Python runs, on tiny models in place of the Hub's. Its tables and links hold."""
 
 import functools
+import inspect
 import os
 import re
 import shutil
@@ -14,14 +15,16 @@ import jengine
 from combinations import support_table
 from image_support import write_model as write_vision_config
 from jengine import testing
+from jengine.io.tokenizer import load_tokenizer
 from jengine_models.layers.config import DECODER_DEFAULTS
 from resharding import write_model
-from support import TINY, make_mesh, write_tokenizer
+from support import TINY, make_engine, make_mesh, write_tokenizer
 
 ROOT = Path(__file__).parent.parent
 PATHS = *ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), ROOT / "benchmarks/README.md"
 PAGES = {str(path.relative_to(ROOT)): path.read_text() for path in PATHS}
 ADDING = "docs/adding-a-model.md"
+TUTORIAL = "docs/tutorial.md"
 
 
 def blocks(page, language="python"):
@@ -40,7 +43,7 @@ def stand_ins(tmp_path_factory):
     }
 
 
-@pytest.mark.parametrize("page", sorted(page for page in PAGES if blocks(page) and page != ADDING))
+@pytest.mark.parametrize("page", sorted(page for page in PAGES if blocks(page) and page not in (ADDING, TUTORIAL)))
 def test_a_pages_python_runs(page, stand_ins, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(jengine, "Engine", functools.partial(jengine.Engine, mesh=make_mesh()))
@@ -49,6 +52,24 @@ def test_a_pages_python_runs(page, stand_ins, tmp_path, monkeypatch):
         code = code.replace(name, str(folder))
     exec(code, names)
     assert isinstance(names["model"], jengine.Model) and ("optim_step" not in code or names["state"].step >= 1)
+
+
+def test_the_tutorials_python_loads_both_exports(stand_ins, tmp_path, monkeypatch):
+    name, example = "HuggingFaceTB/SmolLM2-135M-Instruct", ROOT / "examples/tool_calls"
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(example / "request.json", tmp_path)
+    engine = make_engine(jengine.load_model(stand_ins[name], lora=jengine.Lora()))
+    state = engine.init()
+    tokenizer = load_tokenizer(stand_ins[name], example / "template.jinja")
+    jengine.export_model("runs/orders/model", engine, state, tokenizer=tokenizer)
+    jengine.export_adapter("runs/orders/adapter", engine, state, tokenizer=tokenizer)
+    names = {}
+    exec(blocks(TUTORIAL)[0].replace(name, str(stand_ins[name])), names)
+    # The prompt is the one that the page gives to `jengine chat`.
+    system = re.search(r"--system '([^']+)'", PAGES[TUTORIAL])[1]
+    turns = f"<|im_start|>system\n{system}<|im_end|>\n<|im_start|>user\nWhere is order 5150?<|im_end|>\n"
+    assert tokenizer.decode(names["inputs"]["input_ids"][0]) == f"{turns}<|im_start|>assistant\n"
+    assert len(names["tokens"]) > 0
 
 
 @pytest.fixture
@@ -91,11 +112,44 @@ def test_the_support_table_is_the_list_that_the_combinations_are_drawn_from():
     assert f"\n{support_table()}\n\n" in PAGES["docs/reference/models.md"]
 
 
-def test_the_manual_names_every_public_name_and_every_decoder_default():
-    named = set(re.findall(r"\w+", " ".join(PAGES.values())))
-    assert all(getattr(jengine, name) is not None for name in jengine.__all__)
-    assert {*jengine.__all__, *jengine.losses.__all__} <= named
-    assert all(f"`{key}`" in PAGES[ADDING] for key in DECODER_DEFAULTS)
+def entries(text):
+    """The names that a page defines: by a heading, in a table's first column, or by a paragraph's opening signature."""
+    prose = re.sub(r"```.*?```", "", text, flags=re.DOTALL)
+    first_column = " ".join(re.findall(r"^\|([^|]+)\|", prose, re.M))
+    return {
+        *re.findall(r"^## ([A-Z]\w+?)s?$", prose, re.M),
+        *re.findall(r"`(?:jengine\.)?(?:losses\.)?(\w+)[`(.]", first_column),
+        *re.findall(r"\n\n`(?:jengine\.)?(\w+)\(", prose),
+    }
+
+
+def test_a_mention_is_not_an_entry():
+    mentions = "\n\n`train` is how to train.\n\n| `key` | For `sample` |\n\n```python\n\n`apply(x)`\n```\n"
+    assert entries(mentions) == {"key"}
+    assert entries("## Datums\n\n`train(config)` runs.\n\n| `losses.ppo`, `dro` | |") == {
+        "Datum",
+        "train",
+        "ppo",
+        "dro",
+    }
+
+
+@pytest.mark.parametrize("name", sorted({*jengine.__all__, *jengine.losses.__all__} - {"losses"}))
+def test_a_public_name_has_an_entry_in_the_reference(name):
+    """A function's entry also names each argument, in its signature or in a table."""
+    homes = [text for page, text in PAGES.items() if page.startswith("docs/reference/") and name in entries(text)]
+    assert homes
+    if name not in jengine.losses.__all__ and inspect.isfunction(function := getattr(jengine, name)):
+        arguments = set(inspect.signature(function).parameters)
+        assert any(
+            arguments <= {*re.findall(r"\w+", signature), *entries(text)}
+            for text in homes
+            for signature in re.findall(rf"`(?:jengine\.)?{name}\(([^`]*)", text)
+        )
+
+
+def test_the_page_on_adding_a_model_names_every_decoder_default():
+    assert [key for key in DECODER_DEFAULTS if f"`{key}`" not in PAGES[ADDING]] == []
 
 
 @pytest.mark.parametrize("page", sorted(PAGES))
