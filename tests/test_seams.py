@@ -13,8 +13,7 @@ from safetensors.numpy import save_file
 import jengine
 from jengine.io.tensors import SafetensorsSource
 from jengine.kernels.attention import BLOCKWISE_CPU, CUDNN
-from jengine.model import AttentionSpec, Blueprint, Encoded, LayerOutput, Part, buffer, parameter
-from jengine.model.context import Recurrence
+from jengine.model import AttentionSpec, Blueprint, Encoded, LayerOutput, Part, Recurrence, buffer, parameter
 from jengine.parallel.context import ContextSplit
 from jengine.testing import by_apply
 from jengine.transforms.lora import with_adapters

@@ -2,7 +2,7 @@
 
 from jengine.model.architecture import Architecture
 from jengine.model.checkpoint_map import Encoded
-from jengine.model.context import AttentionSpec, Context, LayerOutput, Scope
+from jengine.model.context import AttentionSpec, Context, LayerOutput, Recurrence, Scope
 from jengine.model.family import Family
 from jengine.model.linear import apply_linear
 from jengine.model.loaded import Model
@@ -19,6 +19,7 @@ __all__ = [
     "LayerOutput",
     "Model",
     "Part",
+    "Recurrence",
     "Role",
     "Scope",
     "TensorSpec",
