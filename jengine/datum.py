@@ -26,6 +26,12 @@ class Datum:
     """A sample: what the model sees, and what only the loss sees.
 
     Its contents are checked when it reaches the engine, where an error can say which Datum is at fault.
+
+    Args:
+        model_inputs: `input_ids`, and for some models images or recorded routes.
+        loss_fn_inputs: `weights`, with a number for each token, and whatever the loss reads, such as `target_tokens`.
+        loss_fn_input_layouts: The Layout of each loss input whose shape does not tell it.
+        loss_fn_input_pad_values: What a per-token input holds on padding, where that is not 0.
     """
 
     model_inputs: Mapping[str, Any]
@@ -40,7 +46,12 @@ class Datum:
 
     @classmethod
     def from_tokens(cls, tokens: Any, weights: Any = None) -> "Datum":
-        """A next-token sample. `weights` has an entry for each token, or for each target (one fewer)."""
+        """A sample that predicts each token from those before it.
+
+        Args:
+            tokens: At least two ids. All but the last are the inputs, and all but the first the targets.
+            weights: How much each token counts as a target. It may leave out the first token. By default, all 1.
+        """
         tokens = try_array(tokens)
         if not _is_vector(tokens) or len(tokens) < 2:
             raise DatumError(f"tokens: expected a flat sequence of at least 2 ids, got {_describe(tokens)}")

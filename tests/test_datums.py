@@ -140,12 +140,12 @@ def test_numpy_integers_serve_as_a_size_and_a_seed(model):
 
 def test_shards_get_even_loads():
     lengths = [8, 7, 6, 5, 4, 3, 2, 1]
-    bins = pack(lengths, tokens=100, most=100, shards=4)
+    bins = pack(lengths, tokens=100, max_datums=100, shards=4)
     assert [sum(lengths[index] for index in members) for members in bins] == [9, 9, 9, 9]
 
 
 def test_a_tight_fit_is_found_where_even_loads_would_overflow():
-    assert len(pack([3, 3, 2, 2, 2], tokens=6, most=6, shards=1)) == 2
+    assert len(pack([3, 3, 2, 2, 2], tokens=6, max_datums=6, shards=1)) == 2
 
 
 @pytest.mark.parametrize("slot_counts", [None, CUDNN.slot_counts])

@@ -52,7 +52,7 @@ def check_linear(multiply, delayed, dtype, tolerance, tokens=200):
     x[3, 5], dy[7, 2], weight = 100, -9, np.float32(weight) / 4
 
     def run(x, weight, scales, dy):
-        narrow = fp8.Rounded.of(x, fp8.largest(x), scales[0] if delayed else None, E4M3)
+        narrow = fp8.Fp8Tensor.of(x, fp8.largest(x), scales[0] if delayed else None, E4M3)
         y, pull_back = jax.vjp(lambda x, *rest: fp8.linear(recipe, False, x, narrow, *rest), x, weight, scales)
         return y, *pull_back(dy)
 

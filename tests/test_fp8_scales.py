@@ -130,5 +130,5 @@ def test_current_scaling_follows_each_micro_batch_without_its_padding_and_says_s
     state, _ = step(engine, engine.init(), [one(1)], learning_rate=-999.0)
     assert not any("history" in name for name in state.params)
     state, result = engine.forward_backward(state, [one(100, 50.0, length=1)])
-    assert result.info["outputs"] == LAYERS * 16 * 16 * 96 * 1024  # Rounded, and not saturated.
+    assert result.info["outputs"] == LAYERS * 16 * 16 * 96 * 1024  # Fp8Tensor, and not saturated.
     np.testing.assert_allclose(engine.gradients(state)["layer.0.proj.weight"], 96 * 48 / 50, rtol=1e-6)

@@ -116,9 +116,8 @@ def test_router_losses_keep_their_strength_under_any_denominator_and_split(one_l
     )
 
     # As in a large model, whose state has no room for the routers' gradient until a call needs it.
-    state = engine.forward_backward(dataclasses.replace(start, auxiliary={}), datums[:3], denominator=sum(weights) / 3)[
-        0
-    ]
+    large = dataclasses.replace(start, auxiliary=dict.fromkeys(start.auxiliary, np.zeros(0, np.float32)))
+    state, _ = engine.forward_backward(large, datums[:3], denominator=sum(weights) / 3)
     jengine.save_checkpoint(tmp_path, engine, state)
     state = engine.forward_backward(
         jengine.load_checkpoint(tmp_path, engine), datums[3:], denominator=sum(weights) / 3

@@ -136,12 +136,12 @@ def test_a_batch_of_images_for_another_pipeline_is_refused(load):
 
 def test_patches_are_balanced_and_bounded():
     lengths, patches = [10] * 8, [40, 40, 40, 40, 0, 0, 0, 0]
-    bins = pack(lengths, tokens=20, most=20, shards=2, patching=Patching(patches, 80))
+    bins = pack(lengths, tokens=20, max_datums=20, shards=2, patching=Patching(patches, 80))
     assert [sum(patches[n] for n in members) for members in bins] == [40] * 4
     for seed in range(100):
         rng = np.random.default_rng(seed)
         lengths, patches = rng.integers(1, 50, 30), rng.integers(100, size=30) * rng.integers(2, size=30)
-        bins = pack(lengths.tolist(), tokens=100, most=5, shards=3, patching=Patching(patches.tolist(), 120))
+        bins = pack(lengths.tolist(), tokens=100, max_datums=5, shards=3, patching=Patching(patches.tolist(), 120))
         assert sorted(n for members in bins for n in members) == list(range(30)) and len(bins) % 3 == 0
         assert all(lengths[x].sum() <= 100 and patches[x].sum() <= 120 and len(x) <= 5 for x in bins)
 

@@ -17,7 +17,7 @@ from jengine.errors import DatumError
 _PADDING = -1
 
 
-class Roster(NamedTuple):
+class GlobalBatch(NamedTuple):
     """The Datums of a call, numbered over all processes."""
 
     lengths: list[int]
@@ -31,42 +31,51 @@ class Roster(NamedTuple):
 
 def collate(samples: Sequence[Sample], planner: Planner, like: Batch | None = None) -> Batch:
     """A Batch of NumPy arrays, from one process's samples."""
-    lengths, patches = [len(sample.input_ids) for sample in samples], [sample.patches for sample in samples]
+    lengths = [len(sample.input_ids) for sample in samples]
+    patches = [sample.patches for sample in samples]
     arrangement = planner.arrange(lengths, None if like is None else shape_of(like, planner.shards), patches)
     counts = np.zeros(jax.process_count(), np.int32)
     counts[jax.process_index()] = len(samples)
-    held, mark = dict(enumerate(samples)), fingerprint(samples)
-    roster = Roster(lengths, patches, held, samples[0], counts, mark, layer_forms(samples))
-    return fill(roster, arrangement, planner, like)
+    held = dict(enumerate(samples))
+    global_batch = GlobalBatch(lengths, patches, held, samples[0], counts, fingerprint(samples), layer_forms(samples))
+    return fill(global_batch, arrangement, planner, like)
 
 
 def layer_forms(samples: Sequence[Sample]) -> dict[str, np.ndarray]:
     return {name: x[:0] for sample in samples for name, x in sample.layer_inputs.items()}
 
 
-def fill(roster: Roster, arrangement: Arrangement, planner: Planner, like: Batch | None) -> Batch:
-    """A Datum whose sample the roster lacks takes its place and is left blank."""
-    lengths, samples, first, shape = roster.lengths, roster.samples, roster.template, arrangement.shape
-    _, shards = lead = (shape.capacity, planner.shards)
+def fill(global_batch: GlobalBatch, arrangement: Arrangement, planner: Planner, like: Batch | None) -> Batch:
+    """Write each Datum into its micro-batch. One that this process lacks takes up its place, and is left blank."""
+    lengths = global_batch.lengths
+    samples = global_batch.samples
+    first = global_batch.template
+    shape = arrangement.shape
+    shards = planner.shards
+    lead = shape.capacity, shards  # The leading axes of every per-token array.
 
     def filled(value: Any, dtype: Any, features: tuple[int, ...] = ()) -> Any:
         size = (*lead, shape.tokens, *features)
         return np.full(size, value, dtype) if value else np.zeros(size, dtype)
 
-    input_ids, positions, datum = filled(0, np.int32), filled(0, np.int32), filled(_PADDING, np.int32)
+    input_ids = filled(0, np.int32)
+    positions = filled(0, np.int32)
+    datum = filled(_PADDING, np.int32)
     segments: Any = np.zeros((*lead, shape.rows * shape.slots), np.int32)
     inputs = {
         name: filled(first.pads[name], field.dtype, field.features)
         for name, field in first.fields.items()
         if field.layout is not Layout.REPLICATED
     }
-    forms: dict[str, Any] = {name: (x.dtype, x.shape[1:]) for name, x in roster.layer_forms.items()}
+    forms: dict[str, Any] = {name: (x.dtype, x.shape[1:]) for name, x in global_batch.layer_forms.items()}
     if like is not None:
         forms |= {name: (x.dtype, x.shape[3:]) for name, x in like.tokens.layer_inputs.items()}
     layer_inputs = {name: filled(-1, *form) for name, form in forms.items()}
-    counting, starts = np.arange(max(lengths)), {}
+    counting = np.arange(max(lengths))
+    starts = {}
     for number, members in enumerate(arrangement.bins):
-        cell, start = divmod(number, shards), 0
+        cell = divmod(number, shards)  # The micro-batch and the shard.
+        start = 0
         for slot, (size, index) in enumerate(_segments(members, lengths, arrangement)):
             segments[(*cell, slot)] = size
             if index != _PADDING:
@@ -84,7 +93,7 @@ def fill(roster: Roster, arrangement: Arrangement, planner: Planner, like: Batch
     segments = segments.reshape(*lead, shape.rows, -1)
     tokens = Tokens(input_ids, positions, datum, inputs.pop("weights"), segments, layer_inputs)
     replicated: Any = {name: value.copy() for name, value in first.values.items() if name not in (*inputs, "weights")}
-    scalars: Any = np.int32(len(arrangement.bins) // shards), roster.fingerprint, roster.counts
+    scalars: Any = np.int32(len(arrangement.bins) // shards), global_batch.fingerprint, global_batch.counts
     pads: Any = {name: first.pads[name] for name in inputs if first.fields[name].layout is Layout.PER_TOKEN}
     batch = Batch(tokens, inputs, pads, replicated, *scalars)
     if like is not None and _signature(batch) != _signature(like):
@@ -134,7 +143,9 @@ def _segments(members: list[int], lengths: list[int], arrangement: Arrangement) 
     if shape.slots == shape.tokens:
         row = 1  # With a slot for every token, padding needs no attention among itself.
     whole, rest = divmod(shape.tokens - sum(size for size, _ in segments), row)
-    segments += [(row, _PADDING)] * whole + [(rest, _PADDING)] * (rest > 0)
+    segments += [(row, _PADDING)] * whole
+    if rest:
+        segments.append((rest, _PADDING))
     return sorted(segments, key=lambda segment: -segment[0])
 
 

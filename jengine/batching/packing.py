@@ -10,15 +10,18 @@ Bins = list[list[int]]
 
 class Patching(NamedTuple):
     counts: Sequence[int]  # Of each Datum.
-    room: int  # Of a bin.
+    limit: int  # Of a bin.
 
 
-def pack(lengths: Sequence[int], *, tokens: int, most: int, shards: int, patching: Patching | None = None) -> Bins:
-    """Indices of `lengths` in a multiple of `shards` bins, each within `tokens` tokens, `most` Datums and its patches.
+def pack(
+    lengths: Sequence[int], *, tokens: int, max_datums: int, shards: int, patching: Patching | None = None
+) -> Bins:
+    """Sort the indices of `lengths` into bins. A bin is one micro-batch of one shard.
 
+    There is a multiple of `shards` of them, each within `tokens`, `max_datums` and the limit on patches.
     Neighbouring bins run at the same time, so they are given a similar attention cost.
     """
-    packer = _Packer(lengths, tokens, most, patching or Patching([0] * len(lengths), 0))
+    packer = _Packer(lengths, tokens, max_datums, patching or Patching([0] * len(lengths), 0))
     order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
     # Where patches are scarcer than tokens, it takes fewer bins to place the Datums that have them first.
     by_patches = sorted(order, key=lambda index: -packer.patching.counts[index])
@@ -31,7 +34,7 @@ def pack(lengths: Sequence[int], *, tokens: int, most: int, shards: int, patchin
 class _Packer(NamedTuple):
     lengths: Sequence[int]
     tokens: int
-    most: int
+    max_datums: int
     patching: Patching
 
     def best_fit(self, order: list[int]) -> Bins:
@@ -43,11 +46,13 @@ class _Packer(NamedTuple):
             place = bisect.bisect_left(room, (length, 0, 0))
             while place < len(room) and room[place][2] < patches:
                 place += 1
-            free, number, spare = room.pop(place) if place < len(room) else (self.tokens, len(bins), self.patching.room)
+            free, number, spare = (
+                room.pop(place) if place < len(room) else (self.tokens, len(bins), self.patching.limit)
+            )
             if number == len(bins):
                 bins.append([])
             bins[number].append(index)
-            if len(bins[number]) < self.most:
+            if len(bins[number]) < self.max_datums:
                 bisect.insort(room, (free - length, number, spare - patches))
         return bins
 
@@ -57,16 +62,17 @@ class _Packer(NamedTuple):
         Datums with patches go first, each to the bin with the fewest patches. The others go to that with fewest tokens.
         """
         bins: Bins = [[] for _ in range(count)]
-        loads, counts = [(0, 0, number) for number in range(count)], self.patching.counts
-        pictured = sorted((index for index in order if counts[index]), key=lambda index: -counts[index])
-        for indices in (pictured, [index for index in order if not counts[index]]):
+        loads = [(0, 0, number) for number in range(count)]  # A heap of patches, tokens and the bin.
+        counts = self.patching.counts
+        with_images = sorted((index for index in order if counts[index]), key=lambda index: -counts[index])
+        for indices in (with_images, [index for index in order if not counts[index]]):
             for index in indices:
                 patches, load, number = heapq.heappop(loads)
                 patches, load = patches + counts[index], load + self.lengths[index]
-                if load > self.tokens or patches > self.patching.room:
+                if load > self.tokens or patches > self.patching.limit:
                     return None
                 bins[number].append(index)
-                if len(bins[number]) < self.most:
+                if len(bins[number]) < self.max_datums:
                     heapq.heappush(loads, (patches, load, number))
             loads = sorted((0, load, number) for _, load, number in loads)
         return bins

@@ -13,7 +13,7 @@ GPU_TOKENS = 8192  # The usual size of a micro-batch.
 # Shorter rows would only add shapes to compile.
 _SHORTEST_PACKED_ROW, _SHORTEST_PADDED_ROW = 1024, 128
 # A micro-batch has room for this many patches for each token of its budget, or for the largest Datum's.
-PATCHES_A_TOKEN = 4
+PATCHES_PER_TOKEN = 4
 # Beyond this many pixel values, unused capacity is worth a smaller shape.
 _SPARE_PIXELS = 2**25
 _LIKE_ADVICE = "for shapes that hold every batch, collate all their Datums together and pass that"
@@ -41,22 +41,22 @@ class Arrangement:
 class Planner:
     """Shapes depend on the call's lengths alone, never on earlier calls, so that a result can be reproduced."""
 
-    shards: int
+    shards: int  # Data shards.
     packing: bool
-    budget: int | None
-    default_tokens: int
-    slot_counts: tuple[int, ...] | None
+    budget: int | None  # The Engine's `microbatch_tokens`.
+    default_tokens: int  # Of a micro-batch, where there is no budget.
+    slot_counts: tuple[int, ...] | None  # See `Attention`. None for every kernel but cuDNN.
     multiple: int = 1  # Of a micro-batch's tokens, so that the context axis can split them.
     stages: int = 1
     media: MediaFormat | None = None
 
     def arrange(self, lengths: Sequence[int], like: Shape | None = None, patches: Sequence[int] = ()) -> Arrangement:
-        """`patches` are each Datum's."""
+        """The shape of a batch of Datums with these `lengths` and `patches`, and the micro-batch of each."""
         patches = patches or [0] * len(lengths)
         if like is not None:
             return self._fit(lengths, like, Patching(patches, like.patches))
-        patching = Patching(patches, max(PATCHES_A_TOKEN * (self.budget or self.default_tokens), *patches))
-        tokens = self._tokens(lengths, math.ceil(sum(patches) / patching.room))
+        patching = Patching(patches, max(PATCHES_PER_TOKEN * (self.budget or self.default_tokens), *patches))
+        tokens = self._tokens(lengths, math.ceil(sum(patches) / patching.limit))
         arrange = functools.partial(self._arrange, lengths, patching, tokens)
         if self.slot_counts is None:
             return arrange(rows=1, slots=tokens)
@@ -104,20 +104,23 @@ class Planner:
         """If `fixed`, a micro-batch has the patches that `patching` has room for, and otherwise about that at most."""
         if self.packing and slots > 1:
             # Padding takes up to one segment a row.
-            padded_length, most = None, rows * (slots - 1) if self.slot_counts else tokens
+            max_datums = rows * (slots - 1) if self.slot_counts else tokens
+            padded_length = None
         else:
-            most = rows if self.slot_counts else _rows(tokens, max(lengths))
-            padded_length = tokens // most
+            max_datums = rows if self.slot_counts else _rows(tokens, max(lengths))
+            padded_length = tokens // max_datums
 
-        def packed(room: int) -> Bins:
-            return pack(lengths, tokens=tokens, most=most, shards=self.shards, patching=patching._replace(room=room))
+        def packed(limit: int) -> Bins:
+            limited = patching._replace(limit=limit)
+            return pack(lengths, tokens=tokens, max_datums=max_datums, shards=self.shards, patching=limited)
 
-        bins, patches = packed(patching.room), 0
+        bins = packed(patching.limit)
+        patches = 0
         if any(patching.counts) and not fixed:
             # Every micro-batch pays for the fullest one's patches, so take the smallest size that needs no more bins.
             fewest = len(bins)
             patches = self._patches(max(*patching.counts, sum(patching.counts) // fewest, tokens // 4))
-            while len(bins := packed(patches)) > fewest and patches < patching.room:
+            while len(bins := packed(patches)) > fewest and patches < patching.limit:
                 patches = self._patches(patches + 1)
         capacity = self._capacity(len(bins) // self.shards, tokens, patches)
         return Arrangement(Shape(capacity, tokens, rows, slots, patches), bins, padded_length)

@@ -17,7 +17,10 @@ PAIRWISE = {"sum": jnp.add, "max": jnp.maximum, "min": jnp.minimum}
 class Statistic:
     """An array and its reduction. A loss gives one value a token, reduced over the call or over each Datum.
 
-    Only a loss may ask for a mean, which is folded as a `Mean`.
+    Args:
+        value: The array.
+        reduction: "sum", "max" or "min". A loss may also ask for the "mean" over a call.
+        per: "call" reports it in `result.statistics`, and "datum" in each Datum's `outputs`.
     """
 
     value: jax.Array

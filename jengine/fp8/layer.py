@@ -65,10 +65,10 @@ class _Fp8(Scaling):
     scales: jax.Array
     already_cast: bool  # Whether the compute copy of the weight is in FP8.
 
-    def round(self, x: jax.Array) -> fp8.Rounded:
+    def round(self, x: jax.Array) -> fp8.Fp8Tensor:
         x, scales = lax.stop_gradient((x, self.scales))
         amax = fp8.largest(jnp.where(self.real[:, None], x, 0))
-        return fp8.Rounded.of(x, amax, scales[INPUT] if self.recipe.delayed else None, fp8.E4M3)
+        return fp8.Fp8Tensor.of(x, amax, scales[INPUT] if self.recipe.delayed else None, fp8.E4M3)
 
-    def linear(self, rounded: fp8.Rounded, x: jax.Array, weight: jax.Array) -> jax.Array:
+    def linear(self, rounded: fp8.Fp8Tensor, x: jax.Array, weight: jax.Array) -> jax.Array:
         return fp8.linear(self.recipe, self.already_cast, x, rounded, weight, self.scales)

@@ -118,7 +118,9 @@ def _settings(path: Path) -> tuple[int, float, bool]:
         raise ConfigError(f"{path}: target_parameters: expected the experts' gate_up_proj and down_proj together")
     plain = {"peft_type": ("LORA",), "bias": ("none", None), "init_lora_weights": (*_PLAIN_STARTS, None)}
     unsupported = [key for key, values in plain.items() if config.get(key) not in values]
-    for key in unsupported + [key for key in _VARIANTS if config.get(key)]:
+    unsupported += [key for key in _VARIANTS if config.get(key)]
+    if unsupported:
+        key = unsupported[0]
         raise ConfigError(f"{path}: only plain LoRA is supported, and {key} is {json.dumps(config.get(key)):.80}")
     if config.get("lora_dropout"):
         logger.warning("the adapter was trained with dropout, which is left out here")
@@ -132,7 +134,7 @@ def _in_transformers(architecture: Architecture, name: str) -> str:
 def _modules(architecture: Architecture, adapted: Any) -> dict[str, str]:
     """Where PEFT keeps each tensor's adapter. It wraps the experts once for each tensor, the first innermost."""
     modules = {name: _in_transformers(architecture, name).rpartition(".")[0] for name in adapted}
-    return {name: module + ".base_layer" * _is_fused(name) for name, module in modules.items()}
+    return {name: f"{module}.base_layer" if _is_fused(name) else module for name, module in modules.items()}
 
 
 def _stored_names(architecture: Architecture) -> dict[str, str]:

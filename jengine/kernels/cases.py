@@ -144,7 +144,7 @@ def _fp8_linear(recipe: fp8.Recipe, noise: Noise, tokens: int, outputs: int, inp
 
     def linear(x: jax.Array, weight: jax.Array) -> jax.Array:
         fixed = jax.lax.stop_gradient(x)
-        rounded = fp8.Rounded.of(fixed, fp8.largest(fixed), scales[fp8.INPUT], fp8.E4M3)
+        rounded = fp8.Fp8Tensor.of(fixed, fp8.largest(fixed), scales[fp8.INPUT], fp8.E4M3)
         return fp8.linear(recipe, False, x, rounded, weight, scales)
 
     return _with_gradients(linear, noise, x=noise.activation(tokens, inputs), weight=noise.weight(outputs, inputs))

@@ -93,7 +93,7 @@ class Recipe(NamedTuple):
         return emulated_product if refused else self.multiply
 
 
-class Rounded(NamedTuple):
+class Fp8Tensor(NamedTuple):
     """An input or a gradient in FP8, and its largest value before the cast."""
 
     # As bytes: JAX rounds the floats that it keeps for a backward pass by IEEE's rules, which make e4m3's 256 a NaN.
@@ -102,7 +102,7 @@ class Rounded(NamedTuple):
     maximum: jax.Array
 
     @classmethod
-    def of(cls, x: jax.Array, maximum: jax.Array, scale: jax.Array | None, dtype: jnp.dtype) -> "Rounded":
+    def of(cls, x: jax.Array, maximum: jax.Array, scale: jax.Array | None, dtype: jnp.dtype) -> "Fp8Tensor":
         """Without a scale, `maximum` gives it."""
         scale = scale_for(maximum, dtype) if scale is None else scale
         # Tied together, the two take one pass over `x`. XLA would leave the maximum for later, and keep `x` for it.
@@ -115,7 +115,7 @@ class Rounded(NamedTuple):
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def linear(
-    recipe: Recipe, ready: bool, x: jax.Array, rounded: Rounded, weight: jax.Array, scales: jax.Array
+    recipe: Recipe, ready: bool, x: jax.Array, rounded: Fp8Tensor, weight: jax.Array, scales: jax.Array
 ) -> jax.Array:
     """[tokens, in] times an [out, in] weight, in the type of `x`, which is read only as `rounded`.
 
@@ -125,15 +125,17 @@ def linear(
     return _forward(recipe, ready, x, rounded, weight, scales)[0]
 
 
-def _forward(recipe: Recipe, ready: bool, x: jax.Array, rounded: Rounded, weight: jax.Array, scales: jax.Array) -> Any:
+def _forward(
+    recipe: Recipe, ready: bool, x: jax.Array, rounded: Fp8Tensor, weight: jax.Array, scales: jax.Array
+) -> Any:
     y = recipe.product_for(weight)(rounded.read(E4M3), _narrow(ready, weight, scales), (1, 1), x.dtype)
     return y, (rounded, weight, scales)
 
 
-def _backward(recipe: Recipe, ready: bool, saved: tuple[Rounded, jax.Array, jax.Array], dy: jax.Array) -> Any:
+def _backward(recipe: Recipe, ready: bool, saved: tuple[Fp8Tensor, jax.Array, jax.Array], dy: jax.Array) -> Any:
     x, weight, scales = saved
     # Padding has no gradient, so it needs no mask.
-    gradient = Rounded.of(dy, largest(dy), scales[GRADIENT] if recipe.delayed else None, E5M2)
+    gradient = Fp8Tensor.of(dy, largest(dy), scales[GRADIENT] if recipe.delayed else None, E5M2)
     multiply = recipe.product_for(weight)
     dx = multiply(gradient.read(E5M2), _narrow(ready, weight, scales), (1, 0), dy.dtype)
     d_weight = multiply(gradient.read(E5M2), x.read(E4M3), (0, 0), dy.dtype).astype(jnp.float32)

@@ -32,7 +32,7 @@ class Tiling:
     def pad(self, sizes: jax.Array) -> jax.Array:
         return -(-sizes // self.rows) * self.rows
 
-    def room(self, rows: int, groups: int) -> int:
+    def capacity(self, rows: int, groups: int) -> int:
         """The most rows that padding can make of `rows` rows."""
         return (rows + min(groups, rows) * (self.rows - 1)) // self.rows * self.rows
 

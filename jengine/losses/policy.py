@@ -16,7 +16,13 @@ from jengine.losses.settings import Settings, field
 
 @dataclasses.dataclass(frozen=True)
 class PolicyLoss(Settings, abc.ABC):
-    """`kl_coef` needs the input `reference_logprobs`. A coefficient of None leaves its term uncomputed."""
+    """Below, p is a target's log-probability, q the sampler's, r = exp(p - q), and A the advantage.
+
+    Args:
+        temperature: Divides the logits, as the sampler did.
+        kl_coef: The weight of a KL penalty towards the input `reference_logprobs`. None leaves it uncomputed.
+        entropy_coef: The weight of an entropy bonus. None leaves it uncomputed.
+    """
 
     temperature: float = 1.0
     kl_coef: float | None = None
@@ -31,12 +37,14 @@ class PolicyLoss(Settings, abc.ABC):
             raise ConfigError(f"{self.__name__}: temperature: expected a positive number, got 0")
 
     def __call__(self, output: ModelOutput, inputs: Mapping[str, jax.Array]) -> tuple[jax.Array, dict[str, Any]]:
-        output, shape = output.at_temperature(self.temperature), inputs["weights"].shape
+        output = output.at_temperature(self.temperature)
+        shape = inputs["weights"].shape
         field(inputs, "target_tokens", shape)
         logprobs = output.logprobs
         log_ratio = logprobs - field(inputs, "logprobs", shape)
         gain, clipped = self.objective(logprobs, log_ratio, field(inputs, "advantages", shape))
-        ratio, means = jnp.exp(log_ratio), {} if clipped is None else {"clip_share": clipped}
+        ratio = jnp.exp(log_ratio)
+        means = {} if clipped is None else {"clip_share": clipped}
         if self.kl_coef is not None:
             # An estimate of KL(policy ‖ reference) that is never negative.
             gap = field(inputs, "reference_logprobs", shape) - logprobs
@@ -83,7 +91,7 @@ class ClippedLoss(PolicyLoss, abc.ABC):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Ppo(ClippedLoss):
-    """-min(r·A, clip(r)·A)"""
+    """-min(r·A, clip(r)·A), where `clip_low` and `clip_high` bound the ratio itself."""
 
     __name__ = "ppo"
 

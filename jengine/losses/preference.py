@@ -21,6 +21,7 @@ class Dpo(Settings):
     """
 
     __name__ = "dpo"
+    compares_datums = True  # So that `forward_backward` refuses it.
     beta: float = 0.1
 
     def __call__(

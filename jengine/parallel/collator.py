@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jengine.batching.batch import Batch
-from jengine.batching.collate import Roster, collate, fill, layer_forms, shape_of
+from jengine.batching.collate import GlobalBatch, collate, fill, layer_forms, shape_of
 from jengine.batching.media import Media
 from jengine.batching.packing import Bins
 from jengine.batching.samples import Accepted, Field, Sample, check_datums, check_like, fingerprint
@@ -67,10 +67,10 @@ class Collator:
         if self.group.alone:
             return collate(check_datums(datums, self.accepted), self.planner, like)
         shape = self.group.together(lambda: shape_of(like, self.planner.shards)) if like is not None else None
-        roster = self._roster(datums, shape)
-        arrangement = self.planner.arrange(roster.lengths, shape, roster.patches)
-        roster = roster._replace(samples=self._trade(roster, arrangement.bins))
-        return fill(roster, arrangement, self.planner, like)
+        global_batch = self._global_batch(datums, shape)
+        arrangement = self.planner.arrange(global_batch.lengths, shape, global_batch.patches)
+        global_batch = global_batch._replace(samples=self._exchange(global_batch, arrangement.bins))
+        return fill(global_batch, arrangement, self.planner, like)
 
     def check(self, batch: Batch) -> None:
         """Refuse a Batch that another engine collated, unless it fits this one."""
@@ -81,12 +81,12 @@ class Collator:
     def fingerprint(self, datums: Sequence[Datum]) -> np.uint32:
         """Check the Datums of a call, and give the fingerprint that its Batch will have."""
         if not self.group.alone:
-            return self._roster(datums, None).fingerprint
+            return self._global_batch(datums, None).fingerprint
         samples = check_datums(datums, self.accepted)
         self.planner.check_lengths([len(sample.input_ids) for sample in samples])
         return fingerprint(samples)
 
-    def _roster(self, datums: Sequence[Datum], like: Shape | None) -> Roster:
+    def _global_batch(self, datums: Sequence[Datum], like: Shape | None) -> GlobalBatch:
         samples: list[Sample] = []
 
         def check_own() -> dict[str, Any]:
@@ -110,7 +110,7 @@ class Collator:
             samples[:] = check_like(samples, datums, template, f"the Datums of process {anchor}", self.accepted)
             return int(fingerprint(samples))
 
-        mark = zlib.crc32(np.array(self.group.gather(check_against_anchor), np.uint32).tobytes())
+        checksum = zlib.crc32(np.array(self.group.gather(check_against_anchor), np.uint32).tobytes())
         counts = np.zeros(jax.process_count(), np.int32)
         counts[list(found)] = [len(own["lengths"]) for own in found.values()]
         lengths, patches = (
@@ -118,9 +118,9 @@ class Collator:
         )
         held = dict(enumerate(samples, int(counts[: self.group.own].sum())))
         forms = {name: x for own in found.values() for name, x in own["layer_forms"].items()}
-        return Roster(lengths, patches, held, template, counts, np.uint32(mark), forms)
+        return GlobalBatch(lengths, patches, held, template, counts, np.uint32(checksum), forms)
 
-    def _trade(self, roster: Roster, bins: Bins) -> dict[int, Sample]:
+    def _exchange(self, global_batch: GlobalBatch, bins: Bins) -> dict[int, Sample]:
         """The samples that this process's devices train on."""
         shards, own = self.planner.shards, self.group.own
         holders = collections.defaultdict(set)
@@ -128,7 +128,7 @@ class Collator:
         for device, (row,) in rows.items():
             holders[row.start or 0].add(device.process_index)
         encoders = {(rows[device][0].start or 0, device.process_index) for device in self._first_stage}
-        owners = np.repeat(np.arange(len(roster.counts)), roster.counts).tolist()
+        owners = np.repeat(np.arange(len(global_batch.counts)), global_batch.counts).tolist()
         routes = [
             (index, holder, (n % shards, holder) in encoders)
             for n, members in enumerate(bins)
@@ -138,7 +138,7 @@ class Collator:
         outgoing = collections.defaultdict(list)
         for index, holder, encodes in routes:
             if owners[index] == own != holder:
-                sample = roster.samples[index]
+                sample = global_batch.samples[index]
                 values = {name: x for name, x in sample.values.items() if not _replicated(sample, name)}
                 media = sample.media and self._as_message(sample.media, encodes)
                 outgoing[holder].append([index, sample.input_ids, values, sample.layer_inputs, media])
@@ -146,11 +146,15 @@ class Collator:
         received = (item for message in self.group.exchange(outgoing, senders) for item in message)
         others = {
             index: dataclasses.replace(
-                roster.template, input_ids=ids, values=values, layer_inputs=layer_inputs, media=media and Media(*media)
+                global_batch.template,
+                input_ids=ids,
+                values=values,
+                layer_inputs=layer_inputs,
+                media=media and Media(*media),
             )
             for index, ids, values, layer_inputs, media in received
         }
-        return {**roster.samples, **others}
+        return {**global_batch.samples, **others}
 
     def _as_message(self, media: Media, with_arrays: bool) -> list[Any]:
         assert self.planner.media is not None

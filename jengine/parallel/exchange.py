@@ -1,7 +1,7 @@
-"""Trade routed rows over the expert axis, inside the step's shard_map.
+"""The all-to-all of routed rows over the expert axis, inside the step's shard_map.
 
-Each shard lines up what it is due by expert, in whole tiles, and within an expert by sender. It has room for a fixed
-part of that line, so a shard that is due more takes it in several rounds, and no row is dropped.
+Each shard receives its rows into a buffer of fixed capacity. They are sorted by expert, in whole tiles, and within an
+expert by sender. Overflow takes more rounds, so no row is dropped.
 """
 
 from typing import Any, NamedTuple
@@ -27,11 +27,11 @@ class Transfer(NamedTuple):
             return self._padded(rows, into)
         return lax.ragged_all_to_all(rows, into, *self, axis_name="expert")
 
-    def fill(self, rows: jax.Array, room: int) -> jax.Array:
+    def fill(self, rows: jax.Array, capacity: int) -> jax.Array:
         """The runs that arrive, among zeros."""
         # XLA would otherwise share one array of zeros between the layers, and copy it for each.
         rows, zero = lax.optimization_barrier((rows, jnp.zeros((), rows.dtype)))
-        return self.write(rows, jnp.full((room, rows.shape[1]), zero))
+        return self.write(rows, jnp.full((capacity, rows.shape[1]), zero))
 
     def _padded(self, rows: jax.Array, into: jax.Array) -> jax.Array:
         """The same from the same offsets, for XLA's CPU back end, which has only equal parts."""
@@ -55,21 +55,23 @@ def gather_counts(counts: jax.Array) -> jax.Array:
     return lax.all_gather(counts, "expert").reshape(shards, shards, -1)
 
 
-def count_rounds(counts: jax.Array, tiling: Tiling, room: int) -> jax.Array:
-    return -(-tiling.pad(counts.sum(axis=0)).sum(axis=1).max() // room)
+def count_rounds(counts: jax.Array, tiling: Tiling, capacity: int) -> jax.Array:
+    return -(-tiling.pad(counts.sum(axis=0)).sum(axis=1).max() // capacity)
 
 
-def plan_round(counts: jax.Array, tiling: Tiling, room: int, number: Any) -> Round:
+def plan_round(counts: jax.Array, tiling: Tiling, capacity: int, number: Any) -> Round:
     """A sender's rows are ordered by expert, without gaps."""
-    own, padded = lax.axis_index("expert"), tiling.pad(counts.sum(axis=0))
-    at_home = starts(counts.reshape(len(counts), -1), axis=1).reshape(counts.shape)
-    in_line = starts(padded, axis=1)[None] + starts(counts, axis=0) - number * room
-    away = in_line.clip(0, room)
-    sizes = (in_line + counts).clip(0, room) - away
-    home = at_home + (away - in_line).clip(0, counts)
-    out = Transfer(*(x.ravel() for x in (home[own], sizes[own], away[own], sizes[:, own])))
-    back = Transfer(*(x.ravel() for x in (away[:, own], sizes[:, own], home[:, own], sizes[own])))
-    return Round(Groups.ending_at((jnp.cumsum(padded[own]) - number * room).clip(0, room), tiling), out, back)
+    own = lax.axis_index("expert")
+    padded = tiling.pad(counts.sum(axis=0))
+    # For each [sender, receiver, expert], where its run starts: among the sender's rows, and in this round's buffer.
+    in_sender = starts(counts.reshape(len(counts), -1), axis=1).reshape(counts.shape)
+    in_buffer = starts(padded, axis=1)[None] + starts(counts, axis=0) - number * capacity
+    targets = in_buffer.clip(0, capacity)
+    sizes = (in_buffer + counts).clip(0, capacity) - targets
+    sources = in_sender + (targets - in_buffer).clip(0, counts)
+    out = Transfer(*(x.ravel() for x in (sources[own], sizes[own], targets[own], sizes[:, own])))
+    back = Transfer(*(x.ravel() for x in (targets[:, own], sizes[:, own], sources[:, own], sizes[own])))
+    return Round(Groups.ending_at((jnp.cumsum(padded[own]) - number * capacity).clip(0, capacity), tiling), out, back)
 
 
 def starts(sizes: jax.Array, axis: int = 0) -> jax.Array:

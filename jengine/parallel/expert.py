@@ -24,8 +24,8 @@ from jengine.parallel import exchange
 from jengine.parallel.mesh import divisors
 
 logger = logging.getLogger(__name__)
-# A shard's room for one round, in even shares of the rows. More saves rounds, and costs memory in every layer.
-ROOM = 1.5
+# A shard's buffer for one round, as a multiple of an even load. More saves rounds, and costs memory in every layer.
+CAPACITY_FACTOR = 1.5
 
 
 def expert_sizes(architecture: Architecture, devices: int) -> list[int]:
@@ -58,17 +58,21 @@ class ExpertSplit:
 
     def apply(self, x: jax.Array, chosen: jax.Array, weights: jax.Array, experts: Experts) -> jax.Array:
         """See `Context.mix_experts`."""
-        held, (tokens, k) = len(experts.down), chosen.shape
+        held = len(experts.down)  # The experts on this shard.
+        tokens, k = chosen.shape
         counts = one_hot(chosen, held * self.shards).sum(axis=(0, 1), dtype=jnp.int32)
         tiling = Tiling.choose(chosen.size // held, experts.down.shape[1:], x.dtype)
         if self.shards == 1:
-            room = tiling.room(chosen.size, held)
-            routes = Routes.of(chosen, exchange.starts(tiling.pad(counts)), room)
+            capacity = tiling.capacity(chosen.size, held)
+            routes = Routes.of(chosen, exchange.starts(tiling.pad(counts)), capacity)
         else:
-            room = tiling.room(min(math.ceil(ROOM * chosen.size), self.shards * tokens * min(k, held)), held)
-            routes, counts = Routes.of(chosen, exchange.starts(counts), chosen.size), exchange.gather_counts(counts)
+            capacity = tiling.capacity(
+                min(math.ceil(CAPACITY_FACTOR * chosen.size), self.shards * tokens * min(k, held)), held
+            )
+            routes = Routes.of(chosen, exchange.starts(counts), chosen.size)
+            counts = exchange.gather_counts(counts)
         routes, counts = jax.tree.map(lambda x: checkpoint_name(x, EXPENSIVE), (routes, counts))
-        return _mix(_Plan(self.shards, tiling, room), x, weights, experts, routes, counts)
+        return _mix(_Plan(self.shards, tiling, capacity), x, weights, experts, routes, counts)
 
 
 class _Round(NamedTuple):
@@ -81,20 +85,20 @@ class _Round(NamedTuple):
 class _Plan:
     shards: int
     tiling: Tiling
-    room: int
+    capacity: int
 
     def round(self, counts: jax.Array, number: Any) -> _Round:
         if self.shards == 1:
             groups = Groups.ending_at(jnp.cumsum(self.tiling.pad(counts)), self.tiling)
             return _Round(groups, lambda rows: rows, lambda results, _: results)
-        groups, out, back = exchange.plan_round(counts, self.tiling, self.room, number)
-        return _Round(groups, functools.partial(out.fill, room=self.room), back.write)
+        groups, out, back = exchange.plan_round(counts, self.tiling, self.capacity, number)
+        return _Round(groups, functools.partial(out.fill, capacity=self.capacity), back.write)
 
     def later_rounds(self, counts: jax.Array, run: Callable[[_Round, Tree], Tree], total: Tree) -> Tree:
         """Only skewed routing needs these, and they keep nothing for the backward pass."""
         if self.shards == 1:
             return total
-        rounds = exchange.count_rounds(counts, self.tiling, self.room)
+        rounds = exchange.count_rounds(counts, self.tiling, self.capacity)
         return lax.fori_loop(1, rounds, lambda number, total: run(self.round(counts, number), total), total)
 
 

@@ -27,8 +27,17 @@ def make_mesh(
     expert: int = 1,
     devices: Sequence[Any] | None = None,
 ) -> Mesh:
-    """A mesh whose sizes multiply to the number of devices. One size may be -1, to take what is left."""
-    # A launcher may deal process ids round the nodes, and JAX lists devices by process.
+    """Arrange the devices on five axes, whose sizes multiply to their number. One size may be -1, for what is left.
+
+    Args:
+        data: Splits the Datums, and shards the weights and the optimizer's state (FSDP).
+        replica: Splits the Datums, and repeats the weights. With `data`, this is HSDP.
+        pipeline: Splits the layers into stages.
+        context: Splits each micro-batch's tokens, and shards the weights.
+        expert: Splits the Datums and a layer's experts, and shards the other weights.
+        devices: By default, all of them, on every process.
+    """
+    # A launcher may assign process ids to the nodes in turn, and JAX lists devices by process.
     devices = sorted(jax.devices(), key=_node) if devices is None else list(np.ravel(np.array(devices, dtype=object)))
     sizes = {"replica": replica, "pipeline": pipeline, "data": data, "expert": expert, "context": context}
     if not devices or len(set(devices)) != len(devices):

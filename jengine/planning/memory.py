@@ -16,7 +16,7 @@ from jengine.kernels import hopper
 from jengine.kernels.spans import Spans
 from jengine.model import Blueprint, Context, Model, Part, Tensors
 from jengine.model.context import Patches
-from jengine.parallel.expert import ROOM, ExpertSplit
+from jengine.parallel.expert import CAPACITY_FACTOR, ExpertSplit
 from jengine.planning.run import Run
 from jengine.step.platform import GPU_SIZES
 from jengine.step.stage import Block, Recompute, Stage
@@ -95,7 +95,9 @@ def _expert_working(run: Run, part: Part) -> float:
     if not experts:
         return 0
     rows = run.model.architecture.sizes.experts_per_token * hidden_bytes(run)
-    return 4 * run.elements(experts, sharded=False) + 3 * rows * (1 + ROOM * (run.layout.mesh.shape["expert"] > 1))
+    return 4 * run.elements(experts, sharded=False) + 3 * rows * (
+        1 + CAPACITY_FACTOR * (run.layout.mesh.shape["expert"] > 1)
+    )
 
 
 def hidden_bytes(run: Run) -> int:

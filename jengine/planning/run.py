@@ -8,7 +8,7 @@ from typing import Any
 
 from jax.sharding import AbstractMesh
 
-from jengine.batching.shapes import PATCHES_A_TOKEN, Planner
+from jengine.batching.shapes import PATCHES_PER_TOKEN, Planner
 from jengine.kernels.attention import BLOCKWISE_GPU
 from jengine.model import Model
 from jengine.parallel.context import ContextSplit, Strategy, token_multiple
@@ -64,7 +64,7 @@ class Run:
     @property
     def own_patches(self) -> int:
         """As many as a micro-batch has room for."""
-        return PATCHES_A_TOKEN * self.own_tokens if self.model.architecture.vision.encoder else 0
+        return PATCHES_PER_TOKEN * self.own_tokens if self.model.architecture.vision.encoder else 0
 
     @property
     def microbatches(self) -> int:

@@ -21,7 +21,7 @@ def traffic(run: Run) -> dict[str, int]:
 
 
 def _others(size: int) -> float:
-    """The share of an array that a device sends when `size` devices gather, scatter or trade it."""
+    """The share of an array that a device sends when `size` devices gather, scatter or exchange it."""
     return (size - 1) / size
 
 
@@ -29,7 +29,10 @@ def _weights(run: Run, stage: int) -> float:
     """A layer is gathered twice, the embedding and the head once, and every gradient is scattered in float32."""
     layout, architecture = run.layout, run.model.architecture
     parts = [(part, 2) for part in (*_layers(run, stage), *(architecture.vision.encoder if stage == 0 else ()))]
-    parts += [(architecture.embed, 1)] * (stage == 0) + [(architecture.head, 1)] * (stage == layout.stages - 1)
+    if stage == 0:
+        parts.append((architecture.embed, 1))
+    if stage == layout.stages - 1:
+        parts.append((architecture.head, 1))
     return run.microbatches * sum(
         (gathers * at.spec.held_type(run.model.dtype).itemsize + 4 * at.spec.trainable)
         * run.elements([key])

@@ -11,7 +11,6 @@ import numpy as np
 from jengine.batching.statistics import PAIRWISE, Mean, Statistic, is_statistic, neutral
 from jengine.errors import ConfigError, DatumError
 from jengine.losses import LossFn, ModelOutput
-from jengine.losses.preference import Dpo
 from jengine.model import Tensors
 
 
@@ -24,8 +23,8 @@ def as_pytree(loss_fn: Any) -> LossFn:
     """A loss that can be an argument of jit: a plain function is static, and a pytree's settings are traced."""
     if not callable(loss_fn):
         raise ConfigError(f"loss_fn: expected a function of (output, inputs), got {loss_fn!r}")
-    if isinstance(loss_fn, Dpo):
-        raise ConfigError("loss dpo compares Datums, so pass it to forward_backward_custom")
+    if getattr(loss_fn, "compares_datums", False):
+        raise ConfigError(f"loss {loss_name(loss_fn)} compares Datums, so pass it to forward_backward_custom")
     if jax.tree_util.all_leaves([loss_fn]):
         return jax.tree_util.Partial(loss_fn)
     for leaf in jax.tree.leaves(loss_fn):

@@ -23,8 +23,6 @@ MAX_RANK = 4096
 class Lora:
     """Train W + (alpha / rank) · B·A in place of W.
 
-    See "LoRA: Low-Rank Adaptation of Large Language Models", Hu et al., 2021.
-
     Args:
         rank: The inner size of B·A.
         alpha: Scales the update, as in PEFT.

@@ -108,7 +108,7 @@ def _windows(config: Mapping[str, Any], depth: int, sliding: bool) -> tuple[int 
     window = count(config, "sliding_window") if sliding and config["sliding_window"] is not None else None
     if not (kinds := config["layer_types"]):
         return (window,) * depth
-    known = ["full_attention"] + ["sliding_attention"] * (window is not None)
+    known = ["full_attention"] if window is None else ["full_attention", "sliding_attention"]
     if not isinstance(kinds, list | tuple) or len(kinds) != depth or any(kind not in known for kind in kinds):
         choices = " or ".join(map(repr, known))
         raise ConfigError(f"layer_types: expected {choices} for each of the {depth} layers, got {kinds!r:.200}")

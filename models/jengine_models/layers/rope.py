@@ -66,7 +66,8 @@ def _check_scaling(given: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
     required, optional = _KEYS[kind]
     if scaling.pop("partial_rotary_factor", 1) != 1:
         raise ConfigError(f"partial_rotary_factor: only 1 is supported, got {given['partial_rotary_factor']!r}")
-    for key in scaling.keys() - {*required, *optional}:
+    if unknown := sorted(scaling.keys() - {*required, *optional}):
+        key = unknown[0]
         raise ConfigError(f"{kind} RoPE takes no {key!r}; {suggest(key, ['rope_type', *required, *optional])}")
     for key in {*required, *scaling} - {"truncate"}:
         if key in required or scaling[key] != 0:

@@ -26,7 +26,9 @@ def find_places(ids: np.ndarray, image_token: int, counts: np.ndarray) -> np.nda
             f"or tile(s) in pixel_values, got {len(places)}"
         )
     ends = np.cumsum(counts)
-    for number in np.flatnonzero(places[ends - 1] - places[ends - counts] >= counts):
+    interrupted = places[ends - 1] - places[ends - counts] >= counts
+    if interrupted.any():
+        number = interrupted.argmax()
         raise DatumError(
             f"input_ids at position {places[ends[number] - counts[number]]}: expected {counts[number]} image "
             f"placeholders in a row for image or tile {number}; are the images in the order of their placeholders?"
