@@ -1,4 +1,4 @@
-"""The window's lifecycle, eagerly and under a user's jit and scan."""
+"""An accumulation's lifecycle, eagerly and under a user's jit and scan."""
 
 import types
 
@@ -43,7 +43,7 @@ def test_a_plan_and_a_forward_in_between_change_no_result(engine, state):
     chex.assert_trees_all_equal(engine.optim_step(planned), engine.optim_step(unplanned))
 
 
-def test_every_rejected_call_leaves_a_donating_engines_window_whole(donating):
+def test_every_rejected_call_leaves_a_donating_engines_gradients_whole(donating):
     engine = donating
     with pytest.raises(LifecycleError, match="no forward_backward"):
         engine.optim_step(state := engine.init())
@@ -55,7 +55,7 @@ def test_every_rejected_call_leaves_a_donating_engines_window_whole(donating):
         (LifecycleError, "differ from call 1", lambda: engine.forward_backward(state, B[::-1])),
         (LifecycleError, "differ from call 1", lambda: engine.forward_backward(state, engine.collate(reweighted))),
         (LifecycleError, "only 1 of the plan's 2", lambda: engine.optim_step(state)),
-        (LifecycleError, "a window is open", lambda: engine.begin_accumulation(state, [A])),
+        (LifecycleError, "an accumulation is open", lambda: engine.begin_accumulation(state, [A])),
         (jengine.DatumError, "Datum 0: weights", lambda: engine.forward_backward(state, [datum([-1])])),
         (jengine.DatumError, "reads 'x'", lambda: engine.forward_backward(state, B, lambda _, inputs: inputs["x"])),
         (jengine.ConfigError, "'learning_rate'", lambda: engine.optim_step(state, learning_rate=0.1)),

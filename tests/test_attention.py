@@ -174,7 +174,7 @@ def test_a_step_laid_out_for_cudnn_matches_the_portable_one(tiny_folder, cudnn_s
     sizes = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
     case = tiny_folder, "float32", jax.devices()[0], sizes
     expected = run_engine(*case)
-    monkeypatch.setattr("jengine.engine.engine.choose_attention", lambda *_, **__: CUDNN)
+    monkeypatch.setattr("jengine.step.step.choose_attention", lambda *_, **__: CUDNN)
     for packing in (True, False):
         for found, reference in zip(run_engine(*case, packing=packing), expected, strict=True):
             assert_matches(found, reference)

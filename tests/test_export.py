@@ -1,5 +1,6 @@
 """Exports, from an engine and from a checkpoint."""
 
+import dataclasses
 import json
 import shutil
 import tracemalloc
@@ -36,6 +37,15 @@ def test_an_export_has_the_type_asked_for_one_tied_tensor_and_no_stale_files(eng
     assert "lm_head.weight" not in expected
     assert json.loads((tmp_path / "config.json").read_text())["dtype"] == "bfloat16"
     assert transformers.AutoTokenizer.from_pretrained(tmp_path).chat_template == CHATML
+
+
+def test_an_export_holds_only_the_chat_template_that_is_in_force(engine, state, tmp_path):
+    source = write_tokenizer(write_config(tmp_path / "source", TINY), template="the base's")
+    (source / "chat_template.jinja").write_text(CHATML)
+    retemplated = make_engine(dataclasses.replace(engine.model, folder=source))
+    jengine.export_model(tmp_path / "tuned", retemplated, state)
+    assert "chat_template" not in json.loads((tmp_path / "tuned/tokenizer_config.json").read_text())
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "tuned").chat_template == CHATML
 
 
 def test_an_export_stops_at_the_token_that_closes_a_turn(tmp_path):

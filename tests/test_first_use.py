@@ -169,7 +169,7 @@ def test_without_a_card_nothing_is_checked(narrow, checks, cache):
 @pytest.mark.parametrize(("attention", "tower"), [(HOPPER, [(3, 3, 8)]), (CUDNN, [])], ids=["hopper", "cudnn"])
 def test_the_towers_heads_and_each_shards_heads_are_checked(tmp_path, monkeypatch, checks, attention, tower):
     monkeypatch.setattr(first_use.platform, "local_card", lambda mesh: mesh.local_devices[0])
-    monkeypatch.setattr("jengine.engine.engine.choose_attention", lambda *_, **__: attention)
+    monkeypatch.setattr("jengine.step.step.choose_attention", lambda *_, **__: attention)
     model = jengine.load_model(write_config(tmp_path, TINY_QWEN3_VL), pretrained=False)
     make_engine(model)
     assert checks == [Use(attention.check_name, widths) for widths in [*tower, (4, 2, 16)]]

@@ -13,7 +13,7 @@ from safetensors.numpy import save_file
 import jengine
 from jengine.io.tensors import SafetensorsSource
 from jengine.kernels.attention import BLOCKWISE_CPU, CUDNN
-from jengine.model import AttentionSpec, Blueprint, Encoded, LayerOutput, Part, Recurrence, buffer, parameter
+from jengine.model import AttentionSpec, Blueprint, Encoded, LayerOutput, Part, Recurrence, buffer, derived, parameter
 from jengine.parallel.context import ContextSplit
 from jengine.testing import by_apply
 from jengine.transforms.lora import with_adapters
@@ -184,6 +184,19 @@ def test_lora_shares_a_shared_layers_adapter_and_leaves_a_tensor_that_is_also_lo
     adapted = with_adapters(model.architecture.replace(layers=[layer, layer, reads_table]), jengine.Lora(rank=2))
     assert adapted.layers[0].names == adapted.layers[1].names
     assert len(adapted.tuning.adapters) == 7 and TABLE not in adapted.tuning.adapters
+
+
+class KeepsAPeak(nnx.Module):
+    def __init__(self):
+        self.peak = derived(1)
+
+
+def test_an_import_does_not_look_for_a_derived_tensor(model, tmp_path):
+    save_file(dict(model.preset), tmp_path / "model.safetensors")
+    layers = [*model.architecture.layers, Part.under("own", Blueprint.of(KeepsAPeak()))]
+    assert (
+        SafetensorsSource(tmp_path, model.architecture.replace(layers=layers)).spellings.keys() == model.preset.keys()
+    )
 
 
 def test_an_import_decodes_a_tensor_from_its_pieces(model, tmp_path):

@@ -226,5 +226,8 @@ def _write_companions(folder: Path, model: Model, tokenizer: Any) -> None:
             saved_model.drop_processor_template(folder)
     else:
         saved_model.copy_companions(model.folder, folder)
+        if (folder / "chat_template.jinja").exists():
+            # transformers reads that file first, and llama.cpp this key.
+            saved_model.drop_template_key(folder / "tokenizer_config.json")
         tokenizer = load_tokenizer(model.folder) if has_tokenizer(model.folder) else None
     write_json(folder / GENERATION_FILE, generation_settings(model, tokenizer))

@@ -54,7 +54,11 @@ def write_files(folder: Path, model: Model, chat_template: str | None) -> None:
 def drop_processor_template(folder: Path) -> None:
     """A processor would read it in place of chat_template.jinja."""
     (folder / PROCESSOR_TEMPLATE).unlink(missing_ok=True)
-    if (file := folder / "processor_config.json").exists() and (settings := read_json(file)).pop("chat_template", None):
+    drop_template_key(folder / "processor_config.json")
+
+
+def drop_template_key(file: Path) -> None:
+    if file.exists() and (settings := read_json(file)).pop("chat_template", None):
         write_json(file, settings)
 
 

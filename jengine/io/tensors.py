@@ -45,7 +45,7 @@ class SafetensorsSource:
         pieces = {piece for encoded in self._encoded.values() for piece in encoded.pieces}
         self._headers = {name: header for name, header in self._headers.items() if name not in pieces}
         self._headers |= {name: (tuple(encoded.shape), "F32") for name, encoded in self._encoded.items()}
-        self._shapes = {name: spec.shape for name, spec in architecture.tensors.items()}
+        self._shapes = {name: spec.shape for name, spec in architecture.tensors.items() if not spec.derived}
         self.spellings: Mapping[str, Spelling] = {
             name: max(architecture.checkpoint.spellings(name, shape), key=self._count_held)
             for name, shape in self._shapes.items()
