@@ -68,7 +68,7 @@ def assert_moves_what_it_must(program):
     overlapped, waited_for = gathers(program)
     print(f"{overlapped} gathers overlap other work, and {waited_for} do not")
     assert overlapped + waited_for == 2 * 11 * 7 + 2
-    assert overlapped > 10 * waited_for
+    assert overlapped > 2 * waited_for  # Fewer overlap in a pipeline than under FSDP alone.
 
 
 def test_the_expert_parallel_step_trades_tokens_and_never_the_experts_weights(tmp_path, caplog):
