@@ -1,8 +1,10 @@
 import dataclasses
 import gc
+import importlib.util
 
 import jax
 import pytest
+from _pytest import runner
 
 import quick_compile
 
@@ -14,8 +16,22 @@ def pytest_configure(config):
     jax.config.update("jax_numpy_rank_promotion", "raise")
     jax.config.update("jax_num_cpu_devices", 8)
     jax.config.update("jax_platforms", "cpu")  # The `gpu` tests run in processes of their own.
-    if config.option.markexpr not in ("slow", "gpu", "quick"):
+    # The flags would also reach the GPU's compiler, which the slow tests use where it is installed.
+    markers = config.option.markexpr
+    if markers != "gpu" and not (markers == "slow" and importlib.util.find_spec("jax_plugins")):
         quick_compile.install()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # No later collection need look at what the imports made.
+
+
+def pytest_sessionfinish():
+    gc.freeze()  # Or pytest would spend seconds on collecting JAX's caches.
+
+
+def pytest_runtest_protocol(item, nextitem):
+    return quick_compile.on_a_large_stack(runner.pytest_runtest_protocol, item, nextitem)
 
 
 def pytest_runtest_setup(item):
