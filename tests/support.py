@@ -138,9 +138,11 @@ def rollouts(completions):
 def one_at_a_time(engine, state, datums, loss_fn=jengine.cross_entropy):
     """Gradients, loss and outputs from a separate window for each Datum, combined here in float64."""
     sums, loss_sum, weight_sum, outputs = {}, 0.0, 0.0, []
+    # One shape, so that each size of image does not compile a program of its own.
+    like = engine.collate(datums) if any("pixel_values" in one.model_inputs for one in datums) else None
     for one in datums:
         weight = float(np.sum(one.loss_fn_inputs["weights"], dtype=np.float64))
-        after, result = engine.forward_backward(state, [one], loss_fn)
+        after, result = engine.forward_backward(state, engine.collate([one], like), loss_fn)
         for name, gradient in engine.gradients(after).items():
             sums[name] = sums.get(name, 0.0) + weight * gradient.astype(np.float64)
         loss_sum, weight_sum = loss_sum + weight * float(result.loss), weight_sum + weight

@@ -1,10 +1,14 @@
-"""Every feature with every other: two steps on a drawn layout, against one device running one Datum at a time.
+"""Every feature with every other: two steps on a drawn layout, against one Datum at a time.
+
+The reference is `jax.grad` of `apply`. That takes neither FP8 nor images under jit, so those get a one-device engine.
 
 JENGINE_DRAWS=0:300 runs those random draws in place of the sample that covers every pair.
 """
 
+import contextlib
 import dataclasses
 import functools
+import itertools
 import math
 import os
 import random
@@ -16,10 +20,11 @@ import optax
 import pytest
 
 import jengine
-from combinations import AXES, covering_sample, every_pair, pairs, random_draw
+from combinations import AXES, VALUES, covering_sample, random_draw
 from mixed import mixed_loss
+from oracle import Oracle
 from resharding import write_model
-from support import DEEPSEEK, FP8_FLIPS, TINY, assert_matches, make_engine, random_datums
+from support import DEEPSEEK, FP8_FLIPS, TINY, assert_matches, logprobs_by_datum, make_engine, random_datums
 from vision_support import TINY_QWEN3_VL, qwen_datum
 
 SAMPLE = covering_sample(14, seed=3)
@@ -31,8 +36,10 @@ if "JENGINE_DRAWS" in os.environ:
 TEXT = {"intermediate_size": 48, "initializer_range": 0.05}
 TOWER = TINY_QWEN3_VL["vision_config"] | {"depth": 1, "deepstack_visual_indexes": [0]}
 MOE = {"model_type": "deepseek_v3", "moe_intermediate_size": 16, "q_lora_rank": 16}
-ROUTER_LOSSES = {"router_aux_loss_coef": 0.2, "router_z_loss_coef": 0.05}
+ROUTER_LOSSES = {"router_aux_loss_coef": 0.2, "router_z_loss_coef": 0.05, "router_bias_update_speed": 0.001}
 TOKENS = 48
+TEXTS = 20
+LOSSES = {"cross_entropy": jengine.cross_entropy, "ppo": jengine.losses.ppo, "own": mixed_loss}
 LAYOUTS = {"scale": jengine.Layout.PER_TOKEN, "reward": jengine.Layout.PER_DATUM, "mix": jengine.Layout.REPLICATED}
 
 
@@ -45,11 +52,6 @@ def config_of(family, layers):
     }[family]
 
 
-def model_of(draw):
-    """Each layer takes time to compile, and only an interleaved pipeline needs four."""
-    return draw["family"], 4 if draw["pipeline"] == 2 else 2, draw["lora"], draw["fp8"]
-
-
 def squared_mean(datums, logprobs):
     """It couples the tokens of a Datum. They are padded, so that each length compiles nothing new."""
     weights = np.stack([np.pad(w := x.loss_fn_inputs["weights"], (0, TOKENS - len(w))) for x in datums])
@@ -57,27 +59,27 @@ def squared_mean(datums, logprobs):
     return 0.1 * jnp.square((weights * padded).sum(axis=1) / (1 + weights.sum(axis=1))).sum(), len(datums)
 
 
+def squared_mean_of_one(output, inputs):
+    mean = (inputs["weights"] * output.logprobs).sum() / (1 + inputs["weights"].sum())
+    return 0.1 * jnp.square(mean), {"logprobs": output.logprobs}
+
+
 def call(engine, loss, state, data):
     if loss == "custom":
         return engine.forward_backward_custom(state, data, squared_mean)
-    loss_fn = {"cross_entropy": jengine.cross_entropy, "ppo": jengine.losses.ppo, "own": mixed_loss}[loss]
-    return engine.forward_backward(state, data, loss_fn, outputs=loss != "cross_entropy")
+    return engine.forward_backward(state, data, LOSSES[loss], outputs=loss != "cross_entropy")
 
 
-@pytest.fixture(scope="module")
-def reference(tmp_path_factory):
-    @functools.lru_cache(1)
-    def build(family, layers, lora, fp8):
-        folder = write_model(tmp_path_factory.mktemp(family), config_of(family, layers))
-        targets = ["o_proj", "down_proj"] + ["attn.qkv"] * (family == "vision")
-        lora = jengine.Lora(2, 4, targets, experts=family == "moe") if lora else None
-        model, rng = jengine.load_model(folder, lora=lora, fp8=fp8), np.random.default_rng(0)
-        # A new adapter's B is 0, which would hide every fault in the gradient of A.
-        specs = {name: model.architecture.tensors[name] for name in sorted(model.architecture.adapter_tensors)}
-        preset = {name: np.float32(rng.normal(0, 0.05, spec.shape)) for name, spec in specs.items()}
-        return engine_of(dataclasses.replace(model, preset=preset), microbatch_tokens=TOKENS)
-
-    return build
+def model_in(folder, draw):
+    """Each layer takes time to compile, and only an interleaved pipeline needs four."""
+    write_model(folder, config_of(draw["family"], 4 if draw["pipeline"] == 2 else 2))
+    targets = ["o_proj", "down_proj"] + ["attn.qkv"] * (draw["family"] == "vision")
+    lora = jengine.Lora(2, 4, targets, experts=draw["family"] == "moe") if draw["lora"] else None
+    model, rng = jengine.load_model(folder, lora=lora, fp8=draw["fp8"]), np.random.default_rng(0)
+    # A new adapter's B is 0, which would hide every fault in the gradient of A.
+    specs = {name: model.architecture.tensors[name] for name in sorted(model.architecture.adapter_tensors)}
+    preset = {name: np.float32(rng.normal(0, 0.05, spec.shape)) for name, spec in specs.items()}
+    return dataclasses.replace(model, preset=preset)
 
 
 def engine_of(model, **settings):
@@ -114,7 +116,7 @@ def draw_datums(draw, rng):
 
 def two_steps(engine, run, calls):
     """For each step: the gradients, log-probabilities, losses, and how the weights moved; and the exact counts."""
-    state, steps = engine.init(), []
+    state = engine.init()
     for _ in range(2):
         logprobs, before = [], engine.weights(state)
         for data in calls:
@@ -124,50 +126,110 @@ def two_steps(engine, run, calls):
         state, step = engine.optim_step(state)
         assert step.grad_norm > 0.01 and not step.skipped
         sums = {"loss": step.loss, "weight_sum": step.weight_sum, "grad_norm": step.grad_norm}
-        steps.append(
-            {
-                "gradients": gradients,
-                "weights": engine.weights(state),
-                "logprobs": dict(enumerate(logprobs)),
-                "sums": {name: float(x) for name, x in (sums | step.info.auxiliary_losses).items()},
-                "counts": {x: step.info[x].tolist() for x in step.info if "consumed" in x or x == "expert_counts"},
-            }
-        )
-        # Clipped SGD, by hand.
-        norm = math.sqrt(sum(np.square(x, dtype=np.float64).sum() for x in gradients.values()))
-        moved = {name: before[name] - x * (0.01 / norm) for name, x in gradients.items()}
-        assert_matches({name: steps[-1]["weights"][name] for name in moved}, moved)
-    return steps
+        after = engine.weights(state)
+        moved = clipped_sgd(before, gradients)
+        assert_matches({name: after[name] for name in moved}, moved)
+        yield {
+            "gradients": gradients,
+            "weights": after,
+            "logprobs": dict(enumerate(logprobs)),
+            "sums": {name: float(x) for name, x in (sums | step.info.auxiliary_losses).items()},
+            "counts": {x: step.info[x].tolist() for x in step.info if "consumed" in x or x == "expert_counts"},
+        }
 
 
-def test_the_sample_holds_every_pair_of_values():
-    assert set().union(*map(pairs, SAMPLE)) == every_pair()
+def norm_of(gradients):
+    return math.sqrt(sum(np.square(x, dtype=np.float64).sum() for x in gradients.values()))
+
+
+def clipped_sgd(weights, gradients):
+    factor = 0.01 / norm_of(gradients)
+    return {name: weights[name] - factor * x for name, x in gradients.items()}
+
+
+def two_steps_by_apply(model, weights, loss, datums):
+    """What `two_steps` gives, with no engine."""
+    oracle = Oracle(model, TOKENS)
+    weight_sum = len(datums) if loss == "custom" else sum(x.loss_fn_inputs["weights"].sum() for x in datums)
+    for _ in range(2):
+        step = oracle(weights, datums, LOSSES.get(loss, squared_mean_of_one), weight_sum)
+        weights = weights | clipped_sgd(weights, step.gradients)
+        # The first layer has no experts. The bias of a router that is trained moves towards an even load.
+        for layer, counts in enumerate(step.statistics.get("expert_counts", []), start=1):
+            router = f"model.layers.{layer}.mlp.gate"
+            if f"{router}.weight" in step.gradients:
+                bias = f"{router}.e_score_correction_bias"
+                weights[bias] = weights[bias] + 0.001 * np.sign(counts.mean() - counts)
+        sums = {"loss": step.loss, "weight_sum": weight_sum, "grad_norm": norm_of(step.gradients)}
+        counts = {"step_consumed_tokens": sum(len(x.model_inputs["input_ids"]) for x in datums)}
+        yield {
+            "gradients": step.gradients,
+            "weights": weights,
+            "logprobs": logprobs_by_datum(step.outputs),
+            "sums": sums | step.auxiliary_losses,
+            "counts": counts | {name: x.tolist() for name, x in step.statistics.items()},
+        }
+
+
+def with_other_text(datums, shift):
+    """Of the same shapes. The ids from 128 on stay, as the placeholders are among them."""
+    for datum in datums:
+        ids = datum.model_inputs["input_ids"]
+        ids = np.where(ids < 128, (ids + shift) % 128, ids)
+        yield dataclasses.replace(datum, model_inputs={**datum.model_inputs, "input_ids": ids})
+
+
+def test_the_sample_lacks_only_the_pairs_of_values_that_the_engine_refuses():
+    missing = [
+        {first: one, second: other}
+        for first, second in itertools.combinations(VALUES, 2)
+        for one, other in itertools.product(VALUES[first], VALUES[second])
+        if not any((draw[first], draw[second]) == (one, other) for draw in SAMPLE)
+    ]
+    assert missing == [
+        {"family": "dense", "expert": True},
+        {"family": "vision", "expert": True},
+        {"loss": "custom", "calls": "jit"},
+    ]
 
 
 @pytest.mark.meshes
 @pytest.mark.parametrize(
     "seed",
-    sorted(DRAWS, key=lambda n: str((model_of(DRAWS[n]), DRAWS[n]["loss"]))),
+    DRAWS,
     ids=lambda n: "-".join([str(n), *(name if x is True else f"{name}={x}" for name, x in DRAWS[n].items() if x)]),
 )
-def test_two_steps_match_one_device_running_one_datum_at_a_time(reference, seed):
+def test_two_steps_match_one_datum_at_a_time(tmp_path, seed):
     draw, rng = DRAWS[seed], np.random.default_rng(seed)
-    alone, datums = reference(*model_of(draw)), draw_datums(draw, rng)
-    engine = draw_engine(alone.model, draw, rng)
-    singles = [[datum] for datum in datums]
-    if draw["loss"] != "custom":  # One shape, so that the reference compiles once.
-        like = alone.collate(datums)
-        singles = [alone.collate(one, like) for one in singles]
-    expected = two_steps(alone, functools.partial(call, alone, draw["loss"]), singles)
-
+    model, datums = model_in(tmp_path, draw), draw_datums(draw, rng)
+    engine = draw_engine(model, draw, rng)
     run, cut = functools.partial(call, engine, draw["loss"]), int(rng.integers(2, len(datums) - 1))
-    calls = [datums] if draw["calls"] == "one" else [datums[:1], datums[1:cut], datums[cut:]]
     if draw["calls"] == "jit":
-        run, like = jax.jit(run, donate_argnums=0), engine.collate(datums)
-        calls = [engine.collate(part, like) for part in calls]
+        run = jax.jit(run, donate_argnums=0)
+
+    def on_the_layout(datums):
+        calls = [datums] if draw["calls"] == "one" else [datums[:1], datums[1:cut], datums[cut:]]
+        if draw["calls"] == "jit":
+            like = engine.collate(datums)
+            calls = [engine.collate(part, like) for part in calls]
+        return two_steps(engine, run, calls)
+
+    def on_one_device(datums):
+        singles = [[datum] for datum in datums]
+        if draw["loss"] != "custom":  # One shape, so that the reference compiles once.
+            like = alone.collate(datums)
+            singles = [alone.collate(one, like) for one in singles]
+        return two_steps(alone, functools.partial(call, alone, draw["loss"]), singles)
+
+    if draw["fp8"] or draw["family"] == "vision":
+        alone = engine_of(model, microbatch_tokens=TOKENS, recompute="none")
+        expected = on_one_device(datums)
+    else:
+        expected = two_steps_by_apply(model, engine.weights(engine.init()), draw["loss"], datums)
+    steps = list(zip(on_the_layout(datums), expected, strict=True))
 
     tolerance = FP8_FLIPS if draw["fp8"] else 1e-5
-    for found, wanted in zip(two_steps(engine, run, calls), expected, strict=True):
+    for found, wanted in steps:
         for kind in ["gradients", "weights"] + ["logprobs"] * (draw["loss"] != "cross_entropy"):
             assert_matches(found[kind], wanted[kind], tolerance)
         assert found["sums"] == pytest.approx(wanted["sums"], rel=tolerance)
@@ -175,3 +237,13 @@ def test_two_steps_match_one_device_running_one_datum_at_a_time(reference, seed)
             for side in (found, wanted):
                 side["counts"]["expert_counts"] = np.sum(side["counts"]["expert_counts"], axis=1).tolist()
         assert found["counts"] == wanted["counts"]
+
+    # A flip comes by chance, and a fault of the layout every time. So some text must give the tight tolerance too.
+    found, wanted = steps[0]
+    for shift in range(1, TEXTS):
+        with contextlib.suppress(AssertionError):
+            return assert_matches(found["gradients"], wanted["gradients"])
+        print(f"text {shift} of {TEXTS} differs")
+        others = list(with_other_text(datums, shift))
+        found, wanted = next(on_the_layout(others)), next(on_one_device(others))
+    assert_matches(found["gradients"], wanted["gradients"])

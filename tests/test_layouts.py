@@ -7,7 +7,8 @@ import optax
 import pytest
 
 import jengine
-from support import assert_matches, compilations, logprobs_by_datum, make_engine, one_at_a_time, random_datums
+from oracle import Oracle
+from support import assert_matches, compilations, logprobs_by_datum, make_engine, random_datums
 
 LENGTHS = [5, 1, 7, 64, 33, 2, 70, 65, 13, 13, 40, 21, 3, 50, 9, 17, 29, 1, 44]
 
@@ -18,8 +19,8 @@ def datums():
 
 
 @pytest.fixture(scope="module")
-def reference(engine, state, datums):
-    return one_at_a_time(engine, state, datums)
+def reference(model, datums):
+    return Oracle(model, max(LENGTHS))(model.preset, datums)[:3]
 
 
 @pytest.mark.parametrize(

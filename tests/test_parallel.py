@@ -1,29 +1,29 @@
 """Pipeline and context parallelism change the speed and the memory, never the result."""
 
+import functools
 import math
 
 import jax
 import numpy as np
 import optax
 import pytest
+from safetensors.numpy import load_file
 
 import jengine
 from mixed import DEEP, assert_outputs_match, mixed_datums, mixed_loss
-from support import VOCAB, assert_matches, equations, make_engine, one_at_a_time, random_datums
+from oracle import Oracle
+from resharding import write_model
+from support import TINY, VOCAB, assert_matches, equations, make_engine, random_datums
 
 
 @pytest.fixture(scope="module")
-def deep(tiny_folder, tmp_path_factory):
-    """Read from a checkpoint, because random weights compile a program for each shape and mesh."""
-    engine = make_engine(jengine.load_model(tiny_folder, pretrained=False, **DEEP))
-    jengine.export_model(folder := tmp_path_factory.mktemp("deep"), engine, engine.init())
-    return jengine.load_model(folder)
+def deep(tmp_path_factory):
+    return jengine.load_model(write_model(tmp_path_factory.mktemp("deep"), TINY | DEEP))
 
 
 @pytest.fixture(scope="module")
 def plain(deep):
-    engine = make_engine(deep, donate=False, microbatch_tokens=96)
-    return engine, engine.init()
+    return functools.partial(Oracle(deep, 96), load_file(deep.folder / "model.safetensors"))
 
 
 # Deeper pipelines, and heads that divide worse, than test_combinations.py draws.
@@ -49,7 +49,7 @@ def test_random_datums_match_one_device_running_one_at_a_time(deep, plain, seed,
     # One Datum is fewer than the stages, and 7, 13 and 5 end inside shards.
     for lengths in ([1], [7, 13, 1, 5], [tokens, *rng.integers(1, tokens, size=rng.integers(6, 12))]):
         datums = mixed_datums(rng.integers(1000), lengths)
-        gradients, loss, outputs = one_at_a_time(*plain, datums, mixed_loss)
+        gradients, loss, outputs = plain(datums, mixed_loss)[:3]
         state, result = engine.forward_backward(state, datums, mixed_loss)
         assert_matches(engine.gradients(state), gradients)
         weighted = [datum.loss_fn_inputs["weights"] > 0 for datum in datums]
@@ -103,16 +103,20 @@ def test_activation_memory_is_flat_from_4_to_64_micro_batches(model):
 
 
 @pytest.mark.meshes
-@pytest.mark.parametrize("strategy", ["all_to_all", "all_gather"])
-def test_activation_memory_falls_with_the_context_size(tiny_folder, strategy):
-    sizes = {"num_hidden_layers": 6, "hidden_size": 64, "intermediate_size": 224}
+def test_activation_memory_falls_with_the_context_size(tiny_folder):
+    sizes = {"num_hidden_layers": 4, "hidden_size": 64, "intermediate_size": 224}
     model = jengine.load_model(tiny_folder, pretrained=False, num_attention_heads=16, num_key_value_heads=4, **sizes)
-    # Four devices each time, because a lone CPU device gets another of XLA's schedulers.
-    meshes = ({"context": size, "replica": 4 // size} for size in (1, 2, 4))
-    engines = (make_engine(model, mesh=mesh, context_strategy=strategy) for mesh in meshes)
-    whole, half, quarter = (temporary_bytes(engine, random_datums(0, [8192])) for engine in engines)
-    print(f"{strategy}: {whole:,}, {half:,} and {quarter:,} bytes")
-    assert half < 1.2 * whole / 2 and quarter < 1.2 * whole / 4
+
+    def needed(shards, strategy="auto"):
+        # Four devices each time, because a lone CPU device gets another of XLA's schedulers.
+        engine = make_engine(model, mesh={"context": shards, "replica": 4 // shards}, context_strategy=strategy)
+        return temporary_bytes(engine, random_datums(0, [8192]))
+
+    whole = needed(1)
+    for strategy in ("all_to_all", "all_gather"):
+        half, quarter = needed(2, strategy), needed(4, strategy)
+        print(f"{strategy}: {whole:,}, {half:,} and {quarter:,} bytes")
+        assert half < 1.2 * whole / 2 and quarter < 1.2 * whole / 4
 
 
 @pytest.mark.quick

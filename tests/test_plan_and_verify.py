@@ -135,6 +135,11 @@ def test_the_planned_state_is_what_a_device_holds(tiny_folder):
         sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(part) if x.ndim)
         for part in (state.params, state.opt_state, state.compute, state.accumulator.gradients)
     ]
+    # By hand. Matrices are split, and the weights of norms are not. The embedding is tied to the head.
+    matrices, norms, embedding = 32 * (2 * 32 + 2 * 16 + 3 * 45), 2 * 32 + 2 * 8, 263 * 32
+    masters = (7 * matrices + embedding) // 8 + 7 * norms + 32
+    copies = (4 * matrices + embedding) // 4 + 4 * norms + 32  # Each stage has room for 2 chunks of 2 layers.
+    assert held == [4 * masters, 8 * masters, 2 * copies, 4 * copies]
     assert list(memory(Run(model, sizes, 4, 100, pipeline_chunks=2)).values())[:4] == held
 
 
