@@ -3,19 +3,19 @@
 import collections
 import contextlib
 import json
-import multiprocessing
 import os
 import random
 import resource
 import shutil
 import signal
-import socket
 import time
 from pathlib import Path
 
 import pytest
 from safetensors.numpy import load_file
 
+import children
+from children import PATIENCE, statuses
 from jengine.io.arrays import read_on_host
 from jengine.io.manifest import Checkpoint, saved_steps
 from jengine.parallel.group import Group
@@ -25,7 +25,6 @@ from support import TINY, chat, write_rows, write_tokenizer
 pytestmark = pytest.mark.slow
 KILLS, SEED = int(os.environ.get("JENGINE_KILLS", "1")), int(os.environ.get("JENGINE_KILL_SEED", "0"))
 STEPS = 6 * KILLS + 10
-PATIENCE = 300
 MEASURED = {"tokens_per_second", "tflops_per_device", "data_wait_share", "host_memory_gib"}
 
 
@@ -39,41 +38,28 @@ def settings(tmp_path_factory):
 
 
 @pytest.fixture
-def start(settings, monkeypatch):
-    import fault_child
-
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
-    context, children = multiprocessing.get_context("forkserver"), []
-    context.set_forkserver_preload(["fault_child"])
+def start(settings):
+    started, cache = [], str(settings["model.name"] / "cache")
 
     def start(folder, count, *, slurm=False, last=None):
         """`last` has settings for the last process alone."""
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            port = probe.getsockname()[1]
+        port = children.free_port()
         for own in range(count):
             given = settings | {"output_dir": folder} | (last if last and own == count - 1 else {})
-            words, variables = ["train", *(f"{key}={value}" for key, value in given.items())], {}
+            words = ["-m", "jengine", "train", *(f"{key}={value}" for key, value in given.items())]
+            variables = {"XDG_CACHE_HOME": cache, "MPLCONFIGDIR": cache}
             if slurm:
                 step = {"STEP_NUM_TASKS": count, "STEP_NODELIST": "127.0.0.[1-2]", "STEP_TASKS_PER_NODE": "1(x2)"}
                 step |= {"JOB_ID": 7, "PROCID": own, "NODEID": own, "LOCALID": 0}
-                variables = {f"SLURM_{name}": str(x) for name, x in step.items()} | {"JAX_COORDINATOR_PORT": str(port)}
+                variables |= {f"SLURM_{name}": str(x) for name, x in step.items()} | {"JAX_COORDINATOR_PORT": str(port)}
             else:
                 words += [f"--coordinator-address=127.0.0.1:{port}", f"--num-processes={count}", f"--process-id={own}"]
-            arguments = words, variables, f"{folder}-{own}.log", str(settings["model.name"] / "cache")
-            children.append(context.Process(target=fault_child.run, args=arguments))
-            children[-1].start()
-        return children[-count:]
+            started.append(children.start(words, f"{folder}-{own}.log", variables))
+        return started[-count:]
 
     yield start
-    for child in children:
+    for child in started:
         child.kill()
-
-
-def statuses(job):
-    for child in job:
-        child.join(PATIENCE)
-    return [child.exitcode for child in job]
 
 
 def logs(folder):
@@ -101,6 +87,22 @@ def newest(folder):
 
 def saving(folder):
     return any((folder / "checkpoints").glob(".partial-step-*"))
+
+
+def send(job, number):
+    for child in job:
+        os.kill(child.pid, number)
+
+
+def pause_in_a_save(job, folder):
+    """A save may end before the signal arrives, and then the next one serves."""
+    while True:
+        wait_for(lambda: saving(folder), job, folder)
+        send(job, signal.SIGSTOP)
+        time.sleep(0.05)
+        if saving(folder):
+            return
+        send(job, signal.SIGCONT)
 
 
 def outcome(folder):
@@ -148,6 +150,9 @@ def test_a_run_that_is_killed_at_random_moments_ends_as_the_unbroken_one(start, 
         job = start(folder, count)
         if moment == "start":
             time.sleep(rng.uniform(0, 3))
+        elif kill == 0:
+            wait_for_step(before + 1, job, folder)
+            pause_in_a_save(job, folder)
         elif kill == KILLS - 1 > 1:
             wait_for(lambda: any((folder / "model").glob(".partial-*")), job, folder)
         else:
@@ -155,21 +160,23 @@ def test_a_run_that_is_killed_at_random_moments_ends_as_the_unbroken_one(start, 
             if moment == "save":
                 wait_for(lambda: saving(folder), job, folder)
             time.sleep(rng.uniform(0, 0.03 if moment == "save" else 0.3))
-        victim = job[-1] if kill == 0 else rng.choice(job)
-        victim.kill()
-        if kill > 0:  # The first time, the other must notice by itself.
+        hit["a save" if saving(folder) else "the export" if (folder / "model").exists() else "elsewhere"] += 1
+        if kill == 0:  # The first time, the other must notice by itself.
+            job[-1].kill()
+            send(job[:-1], signal.SIGCONT)
+        else:
+            rng.choice(job).kill()
             time.sleep(rng.uniform(0, 0.2))
             for child in job:
                 child.kill()
         assert not {0, None} & set(statuses(job)), logs(folder)
-        hit["a save" if saving(folder) else "the export" if (folder / "model").exists() else "elsewhere"] += 1
         assert newest(folder) >= before
         Checkpoint.find(folder).verify(Group((0,), 0))
     print(f"kills: {dict(hit)}")
 
     assert statuses(start(folder, count)) == [0] * count and "resuming after" in logs(folder), logs(folder)
     assert outcome(folder) == outcome(unbroken)
-    assert hit["a save"] or KILLS < 5  # A kill that is aimed at a save may come just after it.
+    assert hit["a save"]
 
 
 @pytest.mark.parametrize(

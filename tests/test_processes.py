@@ -1,9 +1,9 @@
 """Two real processes on 127.0.0.1 against one."""
 
+import concurrent.futures
+import functools
 import json
-import os
 import pickle
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -13,11 +13,14 @@ import optax
 import pytest
 from safetensors.numpy import load_file
 
+import children
 import jengine
 import planted_kernels
 import vision_worker
 from mixed import assert_outputs_match, mixed_loss
+from oracle import Oracle
 from process_worker import MESHES, calls
+from resharding import write_model
 from support import (
     DEEPSEEK,
     TINY,
@@ -26,32 +29,22 @@ from support import (
     logprobs_by_datum,
     make_engine,
     one_at_a_time,
-    write_config,
     write_rows,
     write_tokenizer,
 )
-from vision_support import TINY_QWEN3_VL
 
 pytestmark = pytest.mark.meshes
 
 
-def run_two(folder, command, variables=lambda address, own: {}):
+def run_two(folder, command, variables=lambda address, own: {}, devices=2):
     """The exit status and the output of each of two processes."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    kept = {name: value for name, value in os.environ.items() if not name.startswith(("SLURM_", "OMPI_", "JAX_"))}
-    kept |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
-    logs, processes = [folder / f"{own}.log" for own in range(2)], []
+    address, logs = f"127.0.0.1:{children.free_port()}", [folder / f"{own}.log" for own in range(2)]
+    job = [children.start(command(address, own), logs[own], variables(address, own), devices) for own in range(2)]
     try:
-        for own, log in enumerate(logs):
-            with log.open("w") as file:
-                words, environment = [sys.executable, *map(str, command(address, own))], kept | variables(address, own)
-                processes.append(subprocess.Popen(words, env=environment, stdout=file, stderr=file))
-        return [process.wait(timeout=400) for process in processes], [log.read_text() for log in logs]
+        return children.statuses(job), [log.read_text() for log in logs]
     finally:
-        for process in processes:
-            process.kill()
+        for child in job:
+            child.kill()
 
 
 def flags(address, own):
@@ -79,14 +72,19 @@ def job(saved, tmp_path_factory):
 ALL_DATUMS = [datum for call in calls() for own in call for datum in own]
 
 
+@pytest.fixture(scope="module")
+def plain(model):
+    return functools.partial(Oracle(model, 48), loss_fn=mixed_loss)
+
+
 @pytest.mark.parametrize("axis", MESHES)
-def test_two_processes_match_one_whichever_axis_crosses_them(job, engine, state, axis):
-    gradients, _, _ = one_at_a_time(engine, state, ALL_DATUMS, mixed_loss)
+def test_two_processes_match_one_whichever_axis_crosses_them(job, model, plain, axis):
+    gradients = plain(model.preset, ALL_DATUMS).gradients
     for own, found in enumerate(job[1]):
         assert_matches(found[axis]["gradients"], gradients)
         for call, outputs, loss in zip(calls(), found[axis]["outputs"], found[axis]["losses"], strict=True):
-            assert loss == pytest.approx(one_at_a_time(engine, state, call[0] + call[1], mixed_loss)[1], rel=1e-5)
-            expected = one_at_a_time(engine, state, call[own], mixed_loss)[2] if call[own] else []
+            assert loss == pytest.approx(plain(model.preset, call[0] + call[1]).loss, rel=1e-5)
+            expected = plain(model.preset, call[own]).outputs if call[own] else []
             assert_outputs_match(outputs, call[own], expected)
 
 
@@ -111,18 +109,18 @@ def test_a_one_token_datum_takes_its_layout_from_the_other_process(job):
     assert [found["shapes"]["reward"] for found in job[1]] == [(85, 2, 48)] * 2
 
 
-def test_the_window_survives_mistakes_a_checkpoint_and_a_users_jit(job, model, engine, state):
+def test_the_window_survives_mistakes_a_checkpoint_and_a_users_jit(job, model, plain):
     folder, found = job
-    gradients, before = one_at_a_time(engine, state, ALL_DATUMS, mixed_loss)[0], engine.weights(state)
+    gradients, before = plain(model.preset, ALL_DATUMS).gradients, dict(model.preset)
     reader = make_engine(model, optax.sgd(0.1))
     assert_matches(reader.gradients(jengine.load_checkpoint(folder / "checkpoint", reader)), gradients)
 
     norm = np.sqrt(sum(np.square(x).sum() for x in gradients.values()))
     after = {name: x - 0.1 * gradients[name] / max(1, norm) for name, x in before.items()}
-    assert_matches(load_file(folder / "model/model.safetensors"), after)
-    trained = make_engine(jengine.load_model(folder / "model")).init()
+    trained = load_file(folder / "model/model.safetensors")
+    assert_matches(trained, after)
     for own, datums in enumerate(calls()[2]):
-        assert_outputs_match(found[own]["stepped"], datums, one_at_a_time(engine, trained, datums, mixed_loss)[2])
+        assert_outputs_match(found[own]["stepped"], datums, plain(trained, datums).outputs)
     np.testing.assert_equal(found[1]["alone"], before)
     assert "needs a mesh with devices of every process" in found[1]["refusal"]
 
@@ -139,19 +137,20 @@ def command(name, settings):
 
 def test_dpo_with_lora_on_experts_that_cross_the_processes_matches_one_process(tmp_path):
     config = TINY | DEEPSEEK | {"model_type": "deepseek_v3", "num_hidden_layers": 1, "first_k_dense_replace": 0}
-    folder = write_tokenizer(write_config(tmp_path / "moe", config))
+    folder = write_tokenizer(write_model(tmp_path / "moe", config))
     rows = write_rows(
         tmp_path / "rows.jsonl", [{"prompt": "n" * n, "chosen": "no", "rejected": "yes"} for n in (1, 5, 9)]
     )
     # The second batch holds one pair, which leaves a process with none.
-    settings = {"model.name": folder, "model.pretrained": False, "model.lora.experts": True, "data.train": rows}
+    settings = {"model.name": folder, "model.lora.experts": True, "data.train": rows}
     settings |= {"data.eval": rows, "train.batch_size": 2, "train.steps": 3, "optimizer.learning_rate": 0.01}
     settings |= {"model.overrides.router_z_loss_coef": 0.1, "optimizer.eps": 0.001}
     two = settings | {"output_dir": tmp_path / "two", "mesh.expert": 4}
     statuses, logs = run_two(tmp_path, lambda *own: command("train", two) + flags(*own))
     assert statuses == [0, 0], "\n".join(logs)
     alone = command("train", settings | {"output_dir": tmp_path / "one"})
-    subprocess.run([sys.executable, *alone], env=os.environ | {"JAX_PLATFORMS": "cpu"}, check=True)
+    child = children.start(alone, tmp_path / "one.log", {"XDG_CACHE_HOME": str(tmp_path)})
+    assert children.statuses([child]) == [0], (tmp_path / "one.log").read_text()
     one, two = (load_file(tmp_path / name / "adapter/adapter_model.safetensors") for name in ("one", "two"))
     assert_matches(two, one)
     one, two = ((tmp_path / name / "metrics.jsonl").read_text().splitlines() for name in ("one", "two"))
@@ -161,10 +160,10 @@ def test_dpo_with_lora_on_experts_that_cross_the_processes_matches_one_process(t
 
 
 def test_a_process_without_images_matches_one_whichever_axis_crosses_them(tmp_path):
-    folder, worker = write_config(tmp_path / "model", TINY_QWEN3_VL), Path(vision_worker.__file__)
+    folder, worker = write_model(tmp_path / "model", vision_worker.CONFIG), Path(vision_worker.__file__)
     statuses, logs = run_two(tmp_path, lambda address, own: [worker, folder, address, own])
     assert statuses == [0, 0], "\n".join(logs)
-    engine = make_engine(jengine.load_model(folder, pretrained=False), donate=False)
+    engine = make_engine(jengine.load_model(folder), donate=False, microbatch_tokens=48)
     calls = vision_worker.calls()
     gradients, _, outputs = one_at_a_time(engine, engine.init(), [x for call in calls for own in call for x in own])
     found = [pickle.loads((folder / f"{own}.pickle").read_bytes()) for own in range(2)]
@@ -182,17 +181,26 @@ def test_a_process_without_images_matches_one_whichever_axis_crosses_them(tmp_pa
 
 
 def test_verify_passes_on_two_processes_and_one_of_them_says_so(settings, tmp_path):
-    statuses, logs = run_two(tmp_path, lambda *own: command("verify", settings | {"mesh.pipeline": 2}) + flags(*own))
-    assert statuses == [0, 0], "\n".join(logs)
-    assert ["PASSED" in log for log in logs] == [True, False]
+    """In new interpreters, so that the command does its own imports."""
+    words, address = command("verify", settings | {"mesh.pipeline": 2}), f"127.0.0.1:{children.free_port()}"
+    variables = children.environment() | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
+
+    def run(own):
+        line = [sys.executable, *words, *map(str, flags(address, own))]
+        return subprocess.run(line, env=variables, capture_output=True, text=True, timeout=children.PATIENCE)
+
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        runs = list(pool.map(run, range(2)))
+    assert [x.returncode for x in runs] == [0, 0], "\n".join(x.stdout + x.stderr for x in runs)
+    assert ["PASSED" in x.stdout + x.stderr for x in runs] == [True, False]
 
 
 def test_a_kernel_that_is_wrong_on_one_process_gives_way_on_both(tiny_folder, tmp_path):
     def variables(address, own):
         launch = {"JAX_COORDINATOR_ADDRESS": address, "JAX_NUM_PROCESSES": "2", "JAX_PROCESS_ID": str(own)}
-        return launch | {"JAX_NUM_CPU_DEVICES": "1", "XDG_CACHE_HOME": str(tmp_path / f"cache-{own}")}
+        return launch | {"XDG_CACHE_HOME": str(tmp_path / f"cache-{own}")}
 
-    statuses, logs = run_two(tmp_path, lambda *_: [planted_kernels.__file__, tiny_folder, tmp_path], variables)
+    statuses, logs = run_two(tmp_path, lambda *_: [planted_kernels.__file__, tiny_folder, tmp_path], variables, 1)
     assert statuses == [0, 0], logs
     assert "hopper-mlp at 32 x 45 gives way to its slower portable twin: on process 1, the gradient" in logs[0]
     engine = make_engine(jengine.load_model(tiny_folder, pretrained=False, **planted_kernels.SIZES))

@@ -8,8 +8,13 @@ import jax
 
 import jengine
 from process_worker import error_of
-from vision_support import IMAGE, qwen_mix
+from vision_support import IMAGE, TINY_QWEN3_VL, qwen_mix
 
+# Two layers and two DeepStack features, the fewest that take a feature to the second stage.
+CONFIG = TINY_QWEN3_VL | {
+    "text_config": TINY_QWEN3_VL["text_config"] | {"num_hidden_layers": 2},
+    "vision_config": TINY_QWEN3_VL["vision_config"] | {"depth": 2, "deepstack_visual_indexes": [0, 1]},
+}
 # The first axis of each crosses the processes.
 MESHES = {"pipeline": {"pipeline": 2, "context": 2}, "context": {"context": 4}, "data": {"data": 2, "context": 2}}
 
@@ -23,7 +28,7 @@ def calls():
 
 def main(folder, address, own):
     jengine.initialize_distributed(address, 2, own)
-    model, found = jengine.load_model(folder, pretrained=False), {}
+    model, found = jengine.load_model(folder), {}
     for axis, sizes in MESHES.items():
         engine = jengine.Engine(model, mesh=jengine.make_mesh(**sizes), microbatch_tokens=48)
         state, results = engine.init(), []
