@@ -12,7 +12,7 @@ from flax import nnx
 
 import jengine
 from jengine import Statistic
-from jengine.model import Blueprint, LayerOutput, Part, buffer, parameter
+from jengine.model import Architecture, AttentionSpec, Blueprint, LayerOutput, Part, buffer, parameter
 from support import chat, datum, make_engine, write_rows
 
 
@@ -79,6 +79,38 @@ def test_statistics_fold_once_and_the_models_link_runs_once_a_step(tiny_folder, 
     state, step = engine.optim_step(engine.forward_backward(state, [datum([0, 0])])[0])
     assert step.skipped
     chex.assert_trees_all_equal(engine.weights(state), before)
+
+
+def test_an_architecture_takes_its_records_fields_by_their_own_names(model):
+    parts = [getattr(model.architecture, name) for name in ("embed", "layers", "head", "positional")]
+    built = Architecture(*parts, vocab_size=7, attention_width=16, attention_heads=(4, 2))
+    changed = dataclasses.replace(built, attention_width=32, attends_only=True)
+    assert (changed.vocab_size, changed.sizes.vocab_size, changed.traits.attends_only) == (7, 7, True)
+    assert changed.sizes.attention == [AttentionSpec(4, 2, 32)] * 2
+    with pytest.raises(TypeError, match="no field 'link'"):
+        dataclasses.replace(built, link={})
+
+
+def test_a_large_models_state_keeps_its_tree_when_auxiliary_losses_need_room(model, monkeypatch):
+    monkeypatch.setattr("jengine.engine.programs.RESERVED_WEIGHTS", 0)
+    counters = counting(model).architecture
+    small = dataclasses.replace(model, architecture=counters.replace(layers=counters.layers[::3]))
+    engine = make_engine(small, optax.sgd(0.1), donate=False)
+    start = engine.init()
+    opened, _ = engine.forward_backward(start, [datum([1, 1])], denominator=8)
+    np.testing.assert_allclose(engine.gradients(opened)["counter.1.gain"], [6, 0], rtol=1e-6)
+    chex.assert_trees_all_equal_structs(start, opened)
+    chex.assert_trees_all_equal_shapes(start, engine.discard_gradients(opened))
+    assert not any(x.size for x in start.auxiliary.values())
+
+
+def test_a_snapshot_scores_as_its_state_did_before_the_step(engine, state):
+    datums, snapshot = [datum([1, 1, 1])], engine.snapshot(state)
+    stepped, _ = engine.optim_step(engine.forward_backward(state, datums)[0])
+    before = engine.forward(state, datums).loss
+    assert engine.forward(stepped, datums, weights=snapshot).loss == before > engine.forward(stepped, datums).loss
+    with pytest.raises(jengine.LifecycleError, match="what this engine's snapshot"):
+        engine.forward(state, datums, weights=engine.weights(state))
 
 
 def test_the_loop_hands_a_hook_the_models_losses_and_info(model, tmp_path, monkeypatch):

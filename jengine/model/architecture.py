@@ -115,9 +115,12 @@ class Architecture:
         self, embed: Part, layers: Sequence[Part], head: Part, positional: Callable[[Tokens], Any], **fields: Any
     ) -> None:
         records = {name: fields.pop(name, getattr(Architecture, name)) for name in set(_RECORD_OF.values())}
-        if "attention_width" in fields:  # The released way to give the same attention to every layer.
-            heads, kv_heads = fields.pop("attention_heads")
-            fields["attention"] = [AttentionSpec(heads, kv_heads, fields.pop("attention_width"))] * len(layers)
+        if fields.keys() & {"attention_heads", "attention_width"}:
+            # The released way to give the same attention to every layer.
+            known = next(iter(records["sizes"].attention), AttentionSpec(1, 1, 1))
+            heads, kv_heads = fields.pop("attention_heads", (known.heads, known.kv_heads))
+            head_dim = fields.pop("attention_width", known.head_dim)
+            fields["attention"] = [AttentionSpec(heads, kv_heads, head_dim)] * len(layers)
         for name, value in fields.items():
             if name not in _RECORD_OF:
                 raise TypeError(f"Architecture has no field {name!r}")
