@@ -1,4 +1,4 @@
-"""The engine: three pure verbs over a TrainState."""
+"""The engine: three pure verbs over a TrainState, which are `forward`, `forward_backward` and `optim_step`."""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence

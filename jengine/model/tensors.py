@@ -10,7 +10,7 @@ from flax import nnx
 from jengine.errors import ConfigError
 
 Tensors = dict[str, jax.Array]
-# What an axis counts. A mesh splits a tensor by these names: "expert" lies on the mesh's axis of that name.
+# What an axis counts. Only "expert" affects sharding. FSDP splits the first axis that divides, whatever its name.
 # "gate_up" is two "mlp" axes in one: a gate's rows, and then an up projection's.
 Axis = Literal["expert", "vocab", "embed", "heads", "kv_heads", "mlp", "gate_up"] | None
 _FLOAT32 = jnp.dtype(jnp.float32)

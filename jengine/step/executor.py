@@ -44,7 +44,7 @@ class Carry(NamedTuple):
     # The rest is in flight. One stage finishes a micro-batch within a tick, and carries none of it.
     activations: Any = None
     d_activations: Any = None
-    rings: Any = None  # For each block, a ring buffer of what its forward passes saved.
+    rings: Any = None  # For each block, what its forward pass saved. A pipeline has a ring buffer of them.
 
     def with_nothing_in_flight(self) -> "Carry":
         return Carry(self.gradients, self.sums, self.token_outputs)
@@ -153,7 +153,8 @@ class Executor:
             token_outputs = jax.tree.map(lambda x, new: x.at[now.microbatch].set(new), token_outputs, rows)
             return fold(loss, added), token_outputs, gradients, d_activations
 
-        only_last = self.stage.blocks[0].runs_on[::-1]
+        virtual_stages = len(self.head.layout.counts)
+        only_last = [number == virtual_stages - 1 for number in range(virtual_stages)]
         operand = carry.sums.loss, carry.token_outputs, self._of_head(carry.gradients), carry.d_activations
         loss, token_outputs, gradients, d_activations = now.run_if(only_last, run, operand)
         return carry._replace(

@@ -113,6 +113,7 @@ class Stage:
         grad_slots = self._grad_slots(weights)
         pull_back = saved.pull_back((weights, grad_slots, context))
         # Pass the accumulated gradients in as cotangents, so that XLA adds each layer's gradient at once and frees it.
+        # `_run` returns the grad slots unchanged, so what comes back for each is its old sum plus the new gradient.
         sums = {key: x for key, x in gradients.items() if self._role(key) is Role.TRAINED}
         found, d_input = pull_back((d_output, d_losses, grad_slots | sums))
         # What comes back for an observed tensor is a maximum.
@@ -172,7 +173,7 @@ class Stage:
     def _prefetch_barrier(
         self, next_part: Part, activations: Any, weights: Tensors, grad_slots: Tensors
     ) -> tuple[Any, Tensors, Tensors]:
-        """Let the next part's weights and gradients travel while this part runs, and no longer."""
+        """Let the next part's weights and gradients travel while this part runs. A block's first part needs none."""
         keys = next_part.names.values()
         # A pipeline would take weights that passed the barrier for activations, and save them. Its blocks are short.
         next_weights = {key: weights[key] for key in keys} if self._layout.stages == 1 else {}

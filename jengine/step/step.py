@@ -51,6 +51,8 @@ class Call(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Step:
+    """The device's part of one `forward` or `forward_backward`. The optimizer's step is `optim/chain.py`."""
+
     model: Model
     layout: WeightLayout
     split: ContextSplit
