@@ -4,10 +4,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 import jengine
-from support import DEEPSEEK, EXPERTS, assert_matches, make_engine, random_datums
+from jengine.testing import by_apply
+from support import DEEPSEEK, EXPERTS, assert_matches, random_datums
 from transformers_reference import save_random_model, score
+from vision_support import TINY_IDEFICS3, TINY_QWEN3_VL, idefics_datum, qwen_datum
 
 FAMILIES = {
     "mistral": {"sliding_window": 20},
@@ -19,19 +22,32 @@ FAMILIES = {
 @pytest.mark.parametrize("family", FAMILIES)
 def test_logits_and_gradients_match_transformers(tmp_path, family):
     folder = save_random_model(tmp_path, family, **FAMILIES[family])
-    engine = make_engine(jengine.load_model(folder))
+    model = jengine.load_model(folder)
     (datum,) = random_datums(0, [70])
     targets, token_weights = datum.loss_fn_inputs["target_tokens"], datum.loss_fn_inputs["weights"]
 
     def loss(weights, ids):
-        logprobs = jax.nn.log_softmax(jengine.apply(engine.model, weights, ids))[np.arange(70), targets]
+        logprobs = jax.nn.log_softmax(jengine.apply(model, weights, ids))[np.arange(70), targets]
         return -jnp.average(logprobs, weights=token_weights), logprobs
 
-    weights = engine.weights(engine.init())
+    weights = load_file(folder / "model.safetensors")
     gradients, logprobs = jax.jit(jax.grad(loss, has_aux=True))(weights, datum.model_inputs["input_ids"])
     expected_logprobs, expected = score(folder, [datum], fused="fused" in FAMILIES[family])
     assert_matches({0: np.asarray(logprobs)}, expected_logprobs, 1e-4)
     assert_matches({name: np.asarray(gradients[name]) for name in expected}, expected, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("config", "datum"),
+    [(TINY_QWEN3_VL, qwen_datum(0, 3, (2, 10), (8, 4))), (TINY_IDEFICS3, idefics_datum(0, 3, 2))],
+    ids=["qwen3_vl", "idefics3"],
+)
+def test_a_sample_with_images_matches_transformers(tmp_path, config, datum):
+    model = jengine.load_model(save_random_model(tmp_path, **config))
+    gradients, logprobs = by_apply(model, load_file(tmp_path / "model.safetensors"), [datum])
+    expected_logprobs, expected = score(tmp_path, [datum])
+    assert_matches({0: logprobs["Datum 0"]}, expected_logprobs, 1e-4)
+    assert_matches(gradients, expected, 1e-4)
 
 
 def test_it_runs_eagerly_on_a_list_of_ids_and_gives_what_forward_scores(engine, state):

@@ -75,6 +75,17 @@ def test_attention_within_a_window(check, lengths, window):
     )
 
 
+def test_attentions_logsumexp_has_a_gradient(check):
+    spans, visible = Spans.causal(jnp.array([[100, 1]]), 101), np.tri(101, dtype=bool)
+    visible[100, :100] = False
+
+    def formula(q, k, v):
+        scores = jnp.where(visible[:, None], 0.125 * jnp.einsum("qhd,khd->qhk", q, k), -jnp.inf)
+        return dense_attention(q, k, v, visible, 0.125), jax.nn.logsumexp(scores, axis=2)
+
+    check(lambda *qkv: HOPPER.with_logsumexp(*qkv, spans, 0.125), formula, [normal(n, 101, 2, 64) for n in range(3)])
+
+
 @pytest.mark.parametrize("sizes,heads,width", [([24, 300, 1, 1, 130], 1, 64)])
 def test_attention_both_ways_within_images(check, sizes, heads, width):
     owner, scale = np.repeat(np.arange(len(sizes)), sizes), width**-0.5

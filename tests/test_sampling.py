@@ -135,20 +135,23 @@ def test_an_adapter_keeps_its_template_and_overrides_and_chats_as_the_merged_mod
     from jengine.io.tokenizer import load_tokenizer
 
     base = dense[0].model.folder
-    engine, tokenizer = (
-        make_engine(jengine.load_model(base, lora=jengine.Lora(2), rms_norm_eps=0.1)),
-        load_tokenizer(base),
-    )
-    state, tokenizer.chat_template = engine.init(), "Note:" + tokenizer.chat_template
+    model, tokenizer = jengine.load_model(base, lora=jengine.Lora(2), rms_norm_eps=0.1), load_tokenizer(base)
+    tokenizer.chat_template = "Note:" + tokenizer.chat_template
+    new = make_engine(model)
+    jengine.export_adapter(tmp_path / "untrained", new, new.init(), tokenizer=tokenizer)
+    rng, specs = np.random.default_rng(0), model.architecture.tensors
+    trained = {b: np.float32(0.1 * rng.normal(size=specs[b].shape)) for _, b in model.architecture.adapters.values()}
+    engine = make_engine(dataclasses.replace(model, preset=trained))
+    state = engine.init()
     jengine.export_adapter(tmp_path / "adapter", engine, state, tokenizer=tokenizer)
     jengine.export_model(tmp_path / "merged", engine, state, tokenizer=tokenizer)
     assert jengine.load_model(base, lora=tmp_path / "adapter").config["rms_norm_eps"] == 0.1
     replies = []
-    for folder in ("adapter", "merged"):
+    for folder in ("adapter", "merged", "untrained"):
         monkeypatch.setattr("sys.stdin", io.StringIO("Hi\n"))
         assert main(["chat", str(tmp_path / folder), "--temperature=0", "--max-tokens=12"]) == 0
         replies.append(capsys.readouterr().out)
-    assert replies[0] == replies[1]
+    assert replies[0] == replies[1] != replies[2]
 
 
 def test_chat_answers_each_line_with_the_history_before_it(dense, monkeypatch, capsys):
