@@ -21,6 +21,7 @@ TRIALS = {
     trial.use.kernel: trial
     for trial in (
         Trial(Use("hopper-attention", (2, 1, 128)), 400),
+        Trial(Use("hopper-logsumexp", (1, 1, 64)), 200),
         Trial(Use("hopper-norm", (256,)), 32),
         Trial(Use("hopper-rotated-norm", (128,)), 32),
         Trial(Use("hopper-mlp", (320, 256)), 512),
