@@ -368,7 +368,8 @@ def test_other_numbers_for_the_optimizer_compile_nothing_and_take_effect(setting
     finally:
         jax.monitoring.unregister_event_listener(listener)
         jax.config.update("jax_enable_compilation_cache", enabled)
-    assert first_hits == 0 and hits == asked >= 3
+    assert first_hits == 0  # A hit would be a program that was compiled in the background and then asked for again.
+    assert hits == asked >= 3
     np.testing.assert_allclose(
         np.ravel(metrics(tmp_path / "second", "learning_rate")), [0.005, 0.01, 0.0075, 0.005], 1e-6
     )

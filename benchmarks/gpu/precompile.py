@@ -50,8 +50,7 @@ def compile_steps(engine: Engine, batches: Iterable[Batch]) -> None:
     for batch in distinct(batches):
         programs.compile_forward_backward(batch, outputs=False)
     programs.start.compile(state.params)
-    replaced = state.step, state.params, state.opt_state, programs.changing(state.compute), state.accumulator
-    programs.optim_step.compile(*replaced, state.auxiliary, np.float32(0), np.int32(0), {}, programs.optimizer_settings)
+    programs.compile_optim_step()
 
 
 def distinct(batches: Iterable[Batch]) -> list[Batch]:

@@ -1,5 +1,6 @@
 """Run a command, and turn its errors into a message and an exit status."""
 
+import gc
 import io
 import logging
 import os
@@ -38,6 +39,7 @@ def _leave_soon(status: int) -> None:
 
 def _run(argv: Sequence[str] | None) -> int:
     args = parse(argv)
+    gc.set_threshold(50_000)  # Importing and tracing make many objects, and collecting after every 700 takes seconds.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     # Pillow's warning would come before jengine's own, lower limit on an image's pixels is reported.

@@ -315,6 +315,10 @@ class Engine:
         """The program of an eager `forward_backward` with cross-entropy, to inspect. Not part of the stable API."""
         return self._programs.compile_forward_backward(batch, outputs=outputs)
 
+    def compile_optim_step(self) -> jax.stages.Compiled:
+        """The program of an eager `optim_step` without overrides. Not part of the stable API."""
+        return self._programs.compile_optim_step()
+
     def _accumulate(
         self,
         state: TrainState,

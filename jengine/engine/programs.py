@@ -113,6 +113,14 @@ class Programs:
         arguments = state.compute, state.accumulator, batch, loss_fn
         return self.forward_backward.compile(*arguments, {}, outputs=outputs, auxiliary=True)
 
+    def compile_optim_step(self) -> jax.stages.Compiled:
+        """The program that an eager call without overrides runs. It needs no state either."""
+        state = self.abstract_state
+        replaced = state.step, state.params, state.opt_state, self.changing(state.compute), state.accumulator
+        return self.optim_step.compile(
+            *replaced, state.auxiliary, np.float32(0), np.int32(0), {}, self.optimizer_settings
+        )
+
     def _abstract_state(self) -> TrainState:
         def placed(x: Any, sharding: NamedSharding) -> Any:
             return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)

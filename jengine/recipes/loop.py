@@ -26,6 +26,7 @@ from jengine.recipes.monitoring.profiler import Profiler
 from jengine.recipes.objectives import Objective
 from jengine.recipes.output.checkpoints import RunCheckpoints
 from jengine.recipes.output.folder import RunFolder
+from jengine.recipes.precompile import Precompiler
 from jengine.recipes.signals import StopSignals, stop_for
 from jengine.recipes.step_info import TrainStepInfo
 
@@ -47,6 +48,7 @@ class Loop:
     folder: RunFolder
     checkpoints: RunCheckpoints
     hooks: Hooks
+    precompiler: Precompiler
     track: Callable[[Mapping[str, Any]], None]
     steps: int
     skipped_in_a_row: int
@@ -54,15 +56,20 @@ class Loop:
     def run(self, state: TrainState) -> TrainState:
         """Train from the newest checkpoint's step to the last, or until a signal or a broken row stops the run."""
         done = self.checkpoints.newest
-        initial_loss = None if done else self._evaluate(state, 0)
+        with contextlib.closing(self.loader.batches(done + 1, self.steps)) as samples:
+            batches = _Batches(samples, self.objective)
+            self.precompiler.start_forward_backward(batches.take())
+            initial_loss = None if done else self._evaluate(state, 0)
+            self.precompiler.wait()
+            return self._train(state, done, batches, initial_loss)
+
+    def _train(self, state: TrainState, done: int, batches: "_Batches", initial_loss: float | None) -> TrainState:
         profiler = Profiler(self.config.log.profile, self.folder.path / "profile")
         with StopSignals() as signals:
             with contextlib.ExitStack() as stack:
                 stack.callback(self.checkpoints.wait)
                 stack.callback(self.loader.report)
                 stack.callback(profiler.close)
-                samples = stack.enter_context(contextlib.closing(self.loader.batches(done + 1, self.steps)))
-                batches = _Batches(samples, self.objective)
                 hidden = None if self.group.first else True  # With None, tqdm shows the bar only on a terminal.
                 bar = stack.enter_context(tqdm(total=self.steps, initial=done, unit="step", disable=hidden))
                 for step in range(done + 1, self.steps + 1):

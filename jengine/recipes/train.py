@@ -28,6 +28,7 @@ from jengine.recipes.optimizer import make_optimizer
 from jengine.recipes.output.checkpoints import RunCheckpoints
 from jengine.recipes.output.folder import RunFolder
 from jengine.recipes.output.record import describe_run
+from jengine.recipes.precompile import Precompiler
 from jengine.recipes.setup import build_engine, chat_template, join_mesh, load_inputs
 
 logger = logging.getLogger(__name__)
@@ -72,7 +73,9 @@ def train(config: ConfigLike, hooks: Iterable[Hook] = ()) -> None:
         _warn_of_untrained_end_token(model, renderer)
         if saved is not None:
             group.together(lambda: step_hooks.load(decode(saved.manifest["user_state"])))
-        with tracking(config, checkpoints.newest, group) as track:
+        with tracking(config, checkpoints.newest, group) as track, Precompiler(engine) as precompiler:
+            if checkpoints.newest < steps:
+                precompiler.start_optim_step()
             state, objective = _start(config, engine, saved, loader.pairs, group)
             loop = Loop(
                 config=config,
@@ -83,6 +86,7 @@ def train(config: ConfigLike, hooks: Iterable[Hook] = ()) -> None:
                 folder=folder,
                 checkpoints=checkpoints,
                 hooks=step_hooks,
+                precompiler=precompiler,
                 track=track,
                 steps=steps,
                 skipped_in_a_row=0 if saved is None else saved.manifest["run"]["skipped_in_a_row"],
