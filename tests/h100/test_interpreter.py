@@ -118,7 +118,7 @@ def test_every_hopper_kernel_has_a_trial():
 
 @pytest.mark.parametrize("name", TRIALS)
 def test_a_kernel_matches_its_twin_and_has_no_race(plgpu, monkeypatch, name):
-    if name == "hopper-attention" and jax.__version_info__ < (0, 12):
+    if name in ("hopper-attention", "hopper-logsumexp") and jax.__version_info__ < (0, 12):
         pytest.skip("the interpreter multiplies operands in registers only from JAX 0.12 on")
     verdict, raced = interpret(TRIALS[name], monkeypatch)
     assert verdict.problem is None and not raced
