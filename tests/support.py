@@ -63,6 +63,8 @@ CHATML = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 )
+# For `python -c`: the command, less the seconds that transformers takes to import PyTorch where it finds it.
+WITHOUT_PYTORCH = "import sys; sys.modules['torch'] = None; import jengine.__main__"
 
 
 def write_config(folder, config):

@@ -16,7 +16,7 @@ from safetensors.numpy import load_file, save_file
 import jengine
 from jengine.cli.main import main
 from jengine.cli.workloads import QWEN3_1_7B
-from support import CHATML, TINY, chat, write_config, write_rows, write_tokenizer
+from support import CHATML, TINY, WITHOUT_PYTORCH, chat, write_config, write_rows, write_tokenizer
 
 ROOT = Path(__file__).parent.parent
 ONE_LAYER = TINY | {"num_hidden_layers": 1}  # Each layer is compiled apart.
@@ -164,7 +164,8 @@ def test_the_json_of_pairs_is_not_taken_for_samples_to_train_on(tiny_folder, tmp
 
 def test_inspect_json_prints_only_datums_and_needs_no_jax(tiny_folder, tmp_path):
     rows = write_rows(tmp_path / "rows.jsonl", [*ROWS, chat("no answer")])
-    command = [sys.executable, "-X", "importtime", "-m", "jengine", "inspect", rows, "--model", tiny_folder, "--json"]
+    python = [sys.executable, "-X", "importtime", "-c", WITHOUT_PYTORCH]
+    command = [*python, "inspect", rows, "--model", tiny_folder, "--json"]
     run = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120)
     datums = [json.loads(line) for line in run.stdout.splitlines()]
     assert len(datums) == len(ROWS) and "line 12: skipped" in run.stderr and "jengine.engine" not in run.stderr

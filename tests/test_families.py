@@ -9,6 +9,7 @@ import numpy as np
 import optax
 import pytest
 import transformers
+from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
@@ -107,7 +108,8 @@ def test_the_real_granite_matches_transformers(tmp_path):
     model = jengine.load_model(name)
     write_config(tmp_path, json.loads((model.folder / "config.json").read_text()) | {"num_hidden_layers": layers})
     cut = tuple(f"model.layers.{layer}." for layer in range(layers, 24))
-    kept = {key: x for key, x in load_file(model.folder / "model.safetensors").items() if not key.startswith(cut)}
+    with safe_open(model.folder / "model.safetensors", "np") as file:
+        kept = {key: file.get_tensor(key) for key in file.offset_keys() if not key.startswith(cut)}
     save_file(kept, tmp_path / "model.safetensors", {"format": "pt"})
     del kept
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)

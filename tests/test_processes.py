@@ -24,6 +24,7 @@ from resharding import write_model
 from support import (
     DEEPSEEK,
     TINY,
+    WITHOUT_PYTORCH,
     assert_matches,
     chat,
     logprobs_by_datum,
@@ -181,12 +182,12 @@ def test_a_process_without_images_matches_one_whichever_axis_crosses_them(tmp_pa
 
 
 def test_verify_passes_on_two_processes_and_one_of_them_says_so(settings, tmp_path):
-    """In new interpreters, so that the command does its own imports."""
+    """In new interpreters, so that the command does its own imports, and JAX's exit handlers run."""
     words, address = command("verify", settings | {"mesh.pipeline": 2}), f"127.0.0.1:{children.free_port()}"
     variables = children.environment() | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
 
     def run(own):
-        line = [sys.executable, *words, *map(str, flags(address, own))]
+        line = [sys.executable, "-c", WITHOUT_PYTORCH, *words[2:], *map(str, flags(address, own))]
         return subprocess.run(line, env=variables, capture_output=True, text=True, timeout=children.PATIENCE)
 
     with concurrent.futures.ThreadPoolExecutor(2) as pool:
