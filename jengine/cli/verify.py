@@ -61,11 +61,11 @@ def verify(config: Config, *, samples: int | None = None, tolerance: float | Non
             require_positive(setting, value)
     mesh = join_mesh(config)
     group = Group.of(mesh)
-    model, _, feed = group.together(lambda: load_inputs(config, mesh))
+    model, _, loader = group.together(lambda: load_inputs(config, mesh))
     model = group.together(lambda: _comparable(model, config))
-    chosen = _choose(datums_of(feed.checked), samples or max(8, mesh.size), config.train.seed)
-    sides = 2 if feed.pairs else 1
-    datums = group.together(lambda: [feed.complete(n // sides)[n % sides] for n in chosen])
+    chosen = _choose(datums_of(loader.checked), samples or max(8, mesh.size), config.train.seed)
+    sides = 2 if loader.pairs else 1
+    datums = group.together(lambda: [loader.complete(n // sides)[n % sides] for n in chosen])
     own = group.share_of(list(range(len(datums))))
     engine = build_engine(config, model, mesh, None)
     reference = _reference_engine(model, mesh, group, max(map(_length, datums)))

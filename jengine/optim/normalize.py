@@ -1,4 +1,4 @@
-"""Turn the window's summed gradient into the gradient of its weighted mean."""
+"""Turn the accumulator's summed gradient into the gradient of its weighted mean."""
 
 from typing import Any
 

@@ -41,7 +41,7 @@ def compiler_options(mesh: Mesh) -> dict[str, Any]:
     platform = mesh.devices.flat[0].platform
     options: dict[str, Any] = {}
     if platform == "gpu":
-        # cuBLAS measured faster than Triton here, and it can add a weight's gradient to the window in place.
+        # cuBLAS measured faster than Triton here, and it can add a weight's gradient to the accumulator in place.
         options["xla_gpu_enable_triton_gemm"] = False
         # Merging the key and value projections costs more in slices and concatenations than it saves.
         options["xla_gpu_dot_merger_threshold_mb"] = 0
