@@ -22,7 +22,7 @@ FAULTS = {
         ("lax.psum)(gradient, axes)", "lax.psum)(gradient, tuple(x for x in axes if x != 'replica'))"),
         "layouts",
     ),
-    "window-added-again": (
+    "accumulator-added-again": (
         "jengine/parallel/fsdp.py",
         ("jnp.where(lax.axis_index(axes) == 0, gradient, 0.0) if axes else gradient", "gradient"),
         "layouts",
@@ -38,11 +38,11 @@ FAULTS = {
         "layouts",
     ),
     "per-shard-clip": (
-        "jengine/optim/clip.py",
+        "jengine/optim/transforms.py",
         (
-            "update * factor",
-            "update * (factor if len(update) % 8 else jnp.minimum(1, max_norm / jnp.linalg.norm("
-            "update.reshape(8, -1), axis=1)).repeat(update.size // 8).reshape(update.shape))",
+            "optax.tree.scale(max_grad_norm / jnp.maximum(grad_norm, max_grad_norm), updates)",
+            "{name: x * jnp.minimum(1, max_grad_norm / (grad_norm if len(x) % 8 else jnp.linalg.norm("
+            "x.reshape(8, -1), axis=1).repeat(x.size // 8).reshape(x.shape))) for name, x in updates.items()}",
         ),
         "optim_step",
     ),
@@ -53,7 +53,7 @@ FAULTS = {
     ),
     "window-lost-in-gather": (
         "jengine/parallel/context.py",
-        ("len(q) * self.shards, window)", "len(q) * self.shards)"),
+        ("len(q) * self.shards, spec.window)", "len(q) * self.shards)"),
         "attention",
     ),
     "counts-pooled-across-datums": (
@@ -63,14 +63,14 @@ FAULTS = {
     ),
     "maxima-summed": (
         "jengine/parallel/fsdp.py",
-        ("(lax.pmax if placement.spec.observed else lax.psum)", "(lax.psum)"),
+        ("(lax.pmax if placement.spec.role is Role.OBSERVED else lax.psum)", "(lax.psum)"),
         "fp8_scales",
     ),
     "padding-sets-a-scale": ("jengine/fp8/layer.py", ("jnp.where(self.real[:, None], x, 0)", "x"), "fp8_scales"),
     "padding-is-routed": (f"{MOE}/router.py", ("jnp.where(real[:, None], best, -1)", "best"), "router"),
     "router-loss-on-one-stage": (
         "jengine/step/executor.py",
-        ("jnp.full_like(x[0], self.auxiliary)", "jnp.full_like(x[0], self.auxiliary) * (now.position == 0)"),
+        ("jnp.full_like(x[0], self.auxiliary)", "jnp.full_like(x[0], self.auxiliary) * (now.virtual_stage == 0)"),
         "moe",
     ),
     "features-stay-on-a-stage": (

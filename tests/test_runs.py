@@ -199,8 +199,8 @@ def test_skipped_steps_in_a_row_stop_the_run_with_the_reason_and_are_not_saved(r
 
 
 def test_the_step_before_a_broken_row_or_a_failing_hook_is_saved(run, tmp_path, monkeypatch):
-    def broken(feed, first, last):
-        yield from batches(feed, first, 3)
+    def broken(loader, first, last):
+        yield from batches(loader, first, 3)
         raise jengine.DatumError("rows.jsonl, line 7")
 
     batches = DataLoader.batches
@@ -254,8 +254,8 @@ def test_the_metrics_give_mfu_memory_and_the_wait_for_data(run, unbroken, tmp_pa
     assert line["mfu"] == pytest.approx(flops * line["tokens_per_second"] / 0.5e12)
     assert 0.05 < line["host_memory_gib"] < 64 and "device_memory_gib" not in line
 
-    def slow(feed, first, last):
-        for samples in batches(feed, first, last):
+    def slow(loader, first, last):
+        for samples in batches(loader, first, last):
             threading.Event().wait(0.2)
             yield samples
 

@@ -33,12 +33,12 @@ def for_train(args: argparse.Namespace) -> None:
 
     config = run_config(args)
     mesh = join_mesh(config)
-    model, _, feed = load_inputs(config, mesh)
+    model, _, loader = load_inputs(config, mesh)
     engine = build_engine(config, model, mesh, make_optimizer(config.optimizer, config.train.steps, model.architecture))
     collate, programs = Supervised(engine).prepare, engine._programs
-    with contextlib.closing(feed.batches(1, config.train.steps)) as samples:
+    with contextlib.closing(loader.batches(1, config.train.steps)) as samples:
         compile_steps(engine, map(collate, samples))
-    for batch in distinct(map(collate, feed.held_out())):
+    for batch in distinct(map(collate, loader.held_out())):
         programs.forward.compile(
             programs.abstract_state.compute, batch, as_pytree(cross_entropy), np.True_, outputs=False
         )
