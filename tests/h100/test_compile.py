@@ -54,7 +54,7 @@ def test_the_dense_step_fits_and_takes_the_fast_paths(tmp_path, monkeypatch, hop
     assert program.lines(PRODUCT) == 3 * (layers * (7 - hopper) + 2)
     weight_gradient = PRODUCT, r"= \(f32\["
     assert program.lines(*weight_gradient) == program.lines(*weight_gradient, ADDS_IN_PLACE) == layers * 7 + 2
-    assert not program.lines(r"= f32\[151936,2048\]\S* (add|broadcast|copy)\(")  # The head adds to the window too.
+    assert not program.lines(r"= f32\[151936,2048\]\S* (add|broadcast|copy)\(")  # The head adds in place too.
     largest = max(math.prod(map(int, size.split(","))) for size in program.matches(r"(?:bf16|f32)\[([\d,]+)\]"))
     assert largest // 151936 == 4096  # One chunk of logits, of the 16,384 tokens.
 
@@ -134,7 +134,7 @@ def test_the_optimizer_step_works_in_place(tmp_path):
     config = cut(QWEN3_1_7B, num_hidden_layers=4)
     program = compile_for_h100(tmp_path, config, "dense", verb="optim_step")
     weights = 151936 * 2048 + config["num_hidden_layers"] * 2048 * (2 * 2048 + 2 * 1024 + 3 * 6144)
-    # Masters, two moments and the window in float32, and a bfloat16 copy.
+    # Masters, two moments and the accumulator in float32, and a bfloat16 copy.
     assert program.gib < 1.01 * 18 * weights / 2**30
 
 
