@@ -117,6 +117,15 @@ def test_parquet_dictionaries_maps_and_json_are_plain_values(tmp_path):
     assert open_rows(tmp_path / "a.parquet", Spool())[0] == {"text": "a", "map": {"k": 1}, "json": {"k": None}}
 
 
+def test_a_parquet_column_nested_too_deep_names_the_file(tmp_path):
+    value = 1
+    for _ in range(70):
+        value = {"a": value}
+    pq.write_table(pa.table({"deep": [value]}), tmp_path / "a.parquet", store_schema=False)
+    with pytest.raises(jengine.DatumError, match="a.parquet"):
+        open_rows(tmp_path / "a.parquet", Spool())
+
+
 def test_a_hub_data_set_is_read_by_split_without_borrowed_keys(tmp_path, monkeypatch):
     """The library reads a folder as it does a repository."""
     datasets = pytest.importorskip("datasets")

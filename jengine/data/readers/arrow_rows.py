@@ -26,12 +26,9 @@ class ParquetRows(Rows):
         self._spool = spool
         self._first_rows = array.array("q", [0])
         self._offsets = array.array("q", [spool.size])
-        for block in _blocks(path):
-            buffer = pa.BufferOutputStream()
-            with pa.ipc.new_stream(buffer, block.schema) as writer:
-                writer.write_batch(block)
-            spool.append(buffer.getvalue().to_pybytes())
-            self._first_rows.append(self._first_rows[-1] + len(block))
+        for rows, block in _blocks(path):
+            spool.append(block)
+            self._first_rows.append(self._first_rows[-1] + rows)
             self._offsets.append(spool.size)
         self.name = str(path)
         self.size = self._offsets[-1] - self._offsets[0]
@@ -73,14 +70,19 @@ class HubRows(Rows):
         return _to_row(self._dataset[index])
 
 
-def _blocks(path: Path) -> Iterator[Any]:
+def _blocks(path: Path) -> Iterator[tuple[int, bytes]]:
+    """Each block's number of rows, and the block as an Arrow stream."""
     try:
         with pq.ParquetFile(path, pre_buffer=False, buffer_size=2**20) as file:
             for batch in file.iter_batches(8 * _BLOCK_ROWS, use_threads=False):
                 rows_that_fit = len(batch) * _BLOCK_BYTES // (batch.nbytes + 1)
                 rows = min(max(rows_that_fit, 1), _BLOCK_ROWS)
                 for start in range(0, len(batch), rows):
-                    yield batch.slice(start, rows).replace_schema_metadata()
+                    block = batch.slice(start, rows).replace_schema_metadata()
+                    buffer = pa.BufferOutputStream()
+                    with pa.ipc.new_stream(buffer, block.schema) as writer:
+                        writer.write_batch(block)
+                    yield len(block), buffer.getvalue().to_pybytes()
     except (pa.ArrowException, OSError) as error:
         raise DatumError(f"{path}: a damaged or unfinished Parquet file: {error}") from None
 
