@@ -141,6 +141,7 @@ class Doubling:
 def test_an_override_reaches_every_group_and_their_schedules_still_advance():
     sgd = optax.inject_hyperparams(optax.sgd)
     groups = {"a": sgd(Doubling()), "b": sgd(optax.constant_schedule(3.0)), "c": sgd(lambda count: 5.0 + count)}
+    groups["d"] = optax.inject_hyperparams(lambda gain: optax.chain(optax.scale(gain), sgd(Doubling())))(gain=4.0)
     optimizer = optax.chain(optax.identity(), optax.partition(groups, {name: name for name in groups}))
     ones = dict.fromkeys(groups, jnp.ones(()))
 
@@ -149,7 +150,9 @@ def test_an_override_reaches_every_group_and_their_schedules_still_advance():
         first, state = with_scheduled_overrides(optimizer, {"learning_rate": rate})(ones, optimizer.init(ones), ones)
         return first, optimizer.update(ones, state, ones)[0]
 
-    assert two_steps(np.float32(0.5)) == ({"a": -0.5, "b": -0.5, "c": -0.5}, {"a": -2, "b": -3, "c": -6})
+    overridden, scheduled = two_steps(np.float32(0.5))
+    assert overridden == {"a": -0.5, "b": -0.5, "c": -0.5, "d": -2}
+    assert scheduled == {"a": -2, "b": -3, "c": -6, "d": -8}
 
 
 def test_an_infinite_rate_of_one_tensor_skips_the_step(model):

@@ -7,7 +7,7 @@ schedules in a dict that its `update` closes over, so we swap the schedule there
 import contextlib
 import functools
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -35,10 +35,7 @@ def with_scheduled_overrides(optimizer: optax.GradientTransformation, overrides:
         scheduled = [name for name in overrides if any(name in node.hyperparams_states for node in injected(state))]
         with contextlib.ExitStack() as undo:
             for name in scheduled:
-                for schedules in list(_dicts_with_schedule(optimizer, name, set())):
-                    schedule = schedules[name]
-                    schedules[name] = _Overridden(schedule.init, schedule.update, overrides[name])
-                    undo.callback(schedules.update, {name: schedule})
+                _swap_schedules(optimizer, name, overrides[name], undo)
             updates, state = optimizer.update(updates, state, params, **extra_args)
         for name in scheduled:
             _check_used(state, name, overrides[name])
@@ -47,12 +44,29 @@ def with_scheduled_overrides(optimizer: optax.GradientTransformation, overrides:
     return update
 
 
-def _dicts_with_schedule(value: Any, name: str, seen: set[Any]) -> Iterator[dict[str, Any]]:
-    """Look through an optimizer's functions and all that they close over."""
+def _swap_schedules(optimizer: Any, name: str, value: jax.Array, undo: contextlib.ExitStack) -> Any:
+    """Give `optimizer` back, with `value` for each of its schedules called `name` until `undo` closes."""
+
+    def swapping(factory: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda **settings: _swap_schedules(factory(**settings), name, value, undo)
+
+    for found in list(_reachable(optimizer, set())):
+        if isinstance(found, dict) and isinstance(schedule := found.get(name), optax.schedules.StatefulSchedule):
+            found[name] = _Overridden(schedule.init, schedule.update, value)
+            undo.callback(found.update, {name: schedule})
+        elif inspect.isfunction(found) and "inner_factory" in found.__code__.co_freevars and found.__closure__:
+            # An `inject_hyperparams` builds its inner optimizer on each update, and that may have schedules too.
+            cell = found.__closure__[found.__code__.co_freevars.index("inner_factory")]
+            undo.callback(setattr, cell, "cell_contents", cell.cell_contents)
+            cell.cell_contents = swapping(cell.cell_contents)
+    return optimizer
+
+
+def _reachable(value: Any, seen: set[Any]) -> Iterator[Any]:
+    """An optimizer's functions, and all that they close over."""
+    yield value
     children: Any = ()
     if isinstance(value, dict):
-        if isinstance(value.get(name), optax.schedules.StatefulSchedule):
-            yield value
         children = value.values()
     elif isinstance(value, tuple | list):
         children = value
@@ -65,7 +79,7 @@ def _dicts_with_schedule(value: Any, name: str, seen: set[Any]) -> Iterator[dict
             owner = getattr(value, "__self__", None)
             children = variables.nonlocals, variables.globals, getattr(owner, "__dict__", None)
     for child in children:
-        yield from _dicts_with_schedule(child, name, seen)
+        yield from _reachable(child, seen)
 
 
 def _check_used(state: Any, name: str, value: jax.Array) -> None:
