@@ -35,23 +35,28 @@ def decaying_sum(state, starts, x, decay):
 
 
 class CarryingEmbedding(nnx.Module):
+    """It mixes tokens too, and carries integers."""
+
     def __init__(self):
         self.weight = parameter(VOCAB, 32)
 
     def __call__(self, context):
-        rows = self.weight[...][context.tokens.input_ids]
-        return LayerOutput(rows, carried={"first": rows, "keys": jnp.zeros((len(rows), 1, 8))})
+        ids = context.tokens.input_ids
+        rows = self.weight[...][ids]
+        mixed = context.recur(Recurrence(decaying_sum, (16,)), rows.reshape(-1, 2, 16), jnp.full(2, 0.25))
+        carried = {"first": rows, "keys": jnp.zeros((len(rows), 1, 8)), "ids": ids}
+        return LayerOutput(mixed.reshape(rows.shape), carried=carried)
 
 
 class Recurrent(nnx.Module):
     """Three heads, which two shards do not divide. It reads the embedding's table, and makes keys for a later layer."""
 
     def __init__(self):
-        self.table = parameter(VOCAB, 32)
+        self.table = parameter(VOCAB, 32, float32=True)
         self.decay = parameter(3, mean=0.6, std=0.1)
 
     def __call__(self, x, context):
-        x = x + 0.5 * self.table[...][context.tokens.input_ids]
+        x = x + 0.5 * self.table[...][context.carried["ids"]]
         mixed = context.recur(Recurrence(decaying_sum, (8,)), x[:, :24].reshape(-1, 3, 8), self.decay[...])
         return LayerOutput(x.at[:, 8:].add(0.3 * mixed.reshape(-1, 24)), carried={"keys": mixed[:, :1]})
 

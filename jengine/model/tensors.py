@@ -64,11 +64,12 @@ class TensorSpec(NamedTuple):
 
     def shared_with(self, other: "TensorSpec", name: str) -> "TensorSpec":
         """The spec of a tensor that two parts declare. LoRA and FP8 may change it only if both apply them."""
-        for field in ("shape", "role", "dtype", "by_expert"):
+        for field in ("shape", "role", "by_expert"):
             first, second = getattr(self, field), getattr(other, field)
-            if str(first) != str(second):
+            if first != second:
                 raise ConfigError(f"two parts share the tensor {name!r}, and give its {field} as {first} and {second}")
-        return self._replace(accepts=self.accepts & other.accepts)
+        dtype = other.dtype if other.float32 else self.dtype
+        return self._replace(dtype=dtype, accepts=self.accepts & other.accepts)
 
 
 def parameter(

@@ -91,12 +91,15 @@ class CachedModel:
     def advance(
         self, cache: list[LayerCache] | None, ids: jax.Array, places: Places
     ) -> tuple[jax.Array, list[LayerCache], Tensors]:
-        """For [rows, new] ids: flat hidden states, the cache, and the layers' choices as [rows, new, layers, ...]."""
+        """For [rows, new] ids: flat hidden states, the cache, and the layers' choices as [rows, new, layers, ...].
+
+        The cache has an entry for each layer, and a last one for the embedding.
+        """
         positions = (places.new[None] - places.first[:, None]).ravel()
         owners = jnp.where(positions >= 0, jnp.arange(ids.size) // ids.shape[1], -1)
         tokens = Tokens(ids.ravel(), jnp.maximum(positions, 0), owners, jnp.zeros(ids.size), jnp.zeros((1, 1), int))
         experts = ExpertSplit(self.layout.mesh.shape["expert"])
-        # Each layer gets a mixer of its own in place of this one.
+        # The embedding and each layer get a mixer of their own in place of this one.
         context = Context(tokens, self.architecture.positional(tokens), self.layout.dtype, PlainMixer(), experts)
         after: list[LayerCache] = []
 
@@ -108,7 +111,9 @@ class CachedModel:
             after.append(own)
             return output
 
-        activations = run_embedding(self._bound(self.architecture.embed), None, context)
+        embedding_mixer = _CachedMixer(places, self.size, None if cache is None else cache[-1])
+        embedding_context = dataclasses.replace(context, token_mixer=embedding_mixer)
+        activations = run_embedding(self._bound(self.architecture.embed), None, embedding_context)
         choices = []
         for number in range(len(self.architecture.layers)):
             activations, output = run_layer(functools.partial(call, number), activations, context, number)
@@ -117,7 +122,7 @@ class CachedModel:
             name: jnp.stack([own[name].reshape(*ids.shape, -1) for own in choices if name in own], axis=2)
             for name in self.architecture.traits.layer_inputs
         }
-        return activations.hidden, after, stacked
+        return activations.hidden, [*after, embedding_mixer.after], stacked
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         head = self._bound(self.architecture.head)

@@ -180,7 +180,8 @@ class Executor:
             weights = self._chunk(self.weights, block, now.chunk)
             of_chunk = self._chunk(gradients, block, now.chunk)
             of_chunk, d_input = self.stage.backward(weights, of_chunk, saved, d_output, context, d_losses)
-            return self._with_chunk(gradients, of_chunk, now.chunk), d_input if index else d_output
+            d_input = jax.tree.map(_in_type_of, d_input, d_output) if index else d_output
+            return self._with_chunk(gradients, of_chunk, now.chunk), d_input
 
         gradients = {key: carry.gradients[key] for key in block.keys if key in carry.gradients}
         gradients, d_activations = now.run_if(block.runs_on, run, (gradients, carry.d_activations))
@@ -236,3 +237,8 @@ class Executor:
             return loss, rows.outputs, summed.d_weights, d_activations
 
         return score
+
+
+def _in_type_of(gradient: Any, like: jax.Array) -> jax.Array:
+    """JAX gives an integer a gradient of type float0, which cannot travel between stages."""
+    return jnp.zeros_like(like) if gradient.dtype == jax.dtypes.float0 else gradient
