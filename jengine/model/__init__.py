@@ -1,8 +1,9 @@
 """What the engine asks of a model. Start reading at `apply.py`."""
 
+from jengine.model.activations import Features
 from jengine.model.architecture import Architecture
 from jengine.model.checkpoint_map import Encoded
-from jengine.model.context import AttentionSpec, Context, LayerOutput, Recurrence, Scope
+from jengine.model.context import AttentionSpec, Context, LayerOutput, Patches, Recurrence, Scope
 from jengine.model.family import Family
 from jengine.model.linear import apply_linear
 from jengine.model.loaded import Model
@@ -16,9 +17,11 @@ __all__ = [
     "Context",
     "Encoded",
     "Family",
+    "Features",
     "LayerOutput",
     "Model",
     "Part",
+    "Patches",
     "Recurrence",
     "Role",
     "Scope",

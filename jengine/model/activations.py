@@ -15,13 +15,22 @@ from jengine.model.context import Context, LayerOutput
 from jengine.model.tensors import Tensors
 
 
-class Activations(NamedTuple):
+class Features(NamedTuple):
+    """What passes between an encoder's parts."""
+
     hidden: jax.Array
-    additions: tuple[jax.Array, ...] = ()  # An encoder's DeepStack features. Number n is added after layer n.
+    additions: tuple[jax.Array, ...] = ()  # DeepStack features. Number n is added after the model's layer n.
+
+
+class Activations(NamedTuple):
+    """What passes between layers."""
+
+    hidden: jax.Array
+    additions: tuple[jax.Array, ...] = ()  # The encoder's, with a row for each token.
     carried: Tensors = {}  # See `LayerOutput`.  # noqa: RUF012
 
 
-def run_embedding(embed: Callable[[Context], Any], encoded: Activations | None, context: Context) -> Activations:
+def run_embedding(embed: Callable[[Context], Any], encoded: Features | None, context: Context) -> Activations:
     """The first layer's input: the embedded tokens, with the encoder's result in place of the image placeholders."""
     output = embed(context)
     if not isinstance(output, LayerOutput):
@@ -33,9 +42,9 @@ def run_embedding(embed: Callable[[Context], Any], encoded: Activations | None, 
     def by_token(x: jax.Array) -> jax.Array:
         return patches.mixer.whole(x).at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
-    encoded = jax.tree.map(by_token, encoded)
-    hidden = jnp.where((rows >= 0)[:, None], encoded.hidden, output.hidden)
-    return Activations(hidden, encoded.additions, output.carried)
+    features, additions = jax.tree.map(by_token, encoded)
+    hidden = jnp.where((rows >= 0)[:, None], features, output.hidden)
+    return Activations(hidden, additions, output.carried)
 
 
 def run_layer(

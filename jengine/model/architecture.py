@@ -48,7 +48,7 @@ class Traits:
 class Vision:
     """How images become tokens.
 
-    A batch with images first runs the `encoder`. Each `part(activations, patches)` gives the next Activations, from
+    A batch with images first runs the `encoder`. Each `part(features, patches)` gives the next Features, from
     None to those with a row for each token that the images become.
     """
 
@@ -121,6 +121,8 @@ class Architecture:
             heads, kv_heads = fields.pop("attention_heads", (known.heads, known.kv_heads))
             head_dim = fields.pop("attention_width", known.head_dim)
             fields["attention"] = [AttentionSpec(heads, kv_heads, head_dim)] * len(layers)
+        if "experts_a_token" in fields:  # The released name.
+            fields["experts_per_token"] = fields.pop("experts_a_token")
         for name, value in fields.items():
             if name not in _RECORD_OF:
                 raise TypeError(f"Architecture has no field {name!r}")
@@ -130,6 +132,8 @@ class Architecture:
     if not TYPE_CHECKING:
 
         def __getattr__(self, name):
+            if name in _RELEASED_SIZES:
+                return _RELEASED_SIZES[name](self.sizes)
             if name not in _RECORD_OF:
                 raise AttributeError(f"Architecture has no field {name!r}")
             return getattr(getattr(self, _RECORD_OF[name]), name)
@@ -204,6 +208,11 @@ class Architecture:
         return weights + float(totals.squared_datum_lengths) / 2 * per_key + encoder
 
 
+_RELEASED_SIZES: dict[str, Callable[[Sizes], Any]] = {
+    "attention_heads": lambda sizes: (sizes.attention[0].heads, sizes.attention[0].kv_heads),
+    "attention_width": lambda sizes: sizes.attention[0].head_dim,
+    "experts_a_token": lambda sizes: sizes.experts_per_token,
+}
 # For each field of a record, the record's name in an Architecture.
 _RECORD_OF = {
     field.name: record.name

@@ -102,9 +102,12 @@ def _muon(learning_rate: jax.Array, weight_decay: Any, architecture: Architectur
 
     def halved(name: str, x: jax.Array) -> jax.Array:
         axes = architecture.tensors[name].axes
-        if "gate_up" not in axes:
+        if "gate_up" in axes:
+            axis = axes.index("gate_up")
+        elif name.endswith(".gate_up_proj"):  # A family that names no axes.
+            axis = 1
+        else:
             return x
-        axis = axes.index("gate_up")
         return x.reshape(*x.shape[:axis], 2, -1, *x.shape[axis + 1 :])
 
     def update(updates: Tensors, state: Any, params: Tensors) -> tuple[Tensors, Any]:

@@ -18,9 +18,12 @@ from safetensors.numpy import save_file
 
 import jengine
 from compat.released import my_family
+from jengine.encoder import Flow, Patches
 from jengine.fp8.layer import scaling_of
 from jengine.lora import adapter_of
 from jengine.model import Architecture, Blueprint, Family, LayerOutput, Part, buffer, derived, parameter
+from jengine.recipes.config.schema import OptimizerConfig
+from jengine.recipes.optimizer import make_optimizer
 from jengine.testing import assert_matches
 from jengine_models.layers.attention import SelfAttention
 from jengine_models.layers.basic import Linear, RMSNorm
@@ -102,17 +105,57 @@ def test_the_shared_layers_take_their_arguments():
         importlib.import_module(f"jengine_models.layers.{name}")
 
 
+def test_attention_reads_its_window_and_scale_from_its_attributes():
+    attention = SelfAttention(DecoderConfig.read(my_family.DEFAULTS | SIZES), qkv_bias=False, out_bias=False)
+    assert (attention.head_width, attention.scale, attention.window) == (8, 8**-0.5, None)
+    attention.scale, attention.window = 0.5, 3
+    assert (attention.spec.scale, attention.spec.window) == (0.5, 3)
+
+
+def test_the_sizes_keep_their_names():
+    built = my_family.build(my_family.DEFAULTS | SIZES)
+    assert (built.attention_heads, built.attention_width, built.experts_a_token) == ((4, 2), 8, 0)
+    assert dataclasses.replace(built, experts_a_token=2).experts_a_token == 2
+
+
+def test_muon_halves_experts_whose_axes_have_no_names():
+    experts = nnx.Module()
+    experts.gate_up_proj = parameter(4, 24, 16, by_expert=True)
+    layers = [Part.under("experts", Blueprint.of(experts))]
+    architecture = dataclasses.replace(my_family.build(my_family.DEFAULTS | SIZES), layers=layers)
+    shapes = {name: jax.ShapeDtypeStruct(spec.shape, jnp.float32) for name, spec in architecture.tensors.items()}
+    state = jax.eval_shape(make_optimizer(OptimizerConfig(name="muon"), 1, architecture).init, shapes)
+    assert [x.shape for x in jax.tree.leaves(state) if x.ndim > 2] == [(4, 2, 12, 16)]  # As its checkpoints hold it.
+
+
+class Halving(nnx.Module):
+    def __call__(self, flow: Flow, patches: Patches):
+        hidden, additions = flow
+        return Flow(hidden / 2, additions)
+
+
 def test_an_encoder_and_its_media_can_join_an_architecture(tmp_path):
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
     vision |= {"image_size": 8, "patch_size": 4}
     config = {"model_type": "idefics3", "text_config": SIZES, "vision_config": vision, "image_token_id": 99}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    seeing = jengine.load_model(tmp_path, pretrained=False).architecture
+    model = jengine.load_model(tmp_path, pretrained=False)
+    seeing = model.architecture
     text = my_family.build(my_family.DEFAULTS | SIZES)
     joined = dataclasses.replace(text, encoder=seeing.encoder, media=seeing.media)
     assert text.media is None and not text.encoder
     assert joined.media is seeing.media is not None
     assert [type(part) for part in joined.encoder] == [Part] * 3
+
+    # A last part that halves the features is the same as half of the projector's weight.
+    engine = jengine.Engine(model)
+    weights = engine.weights(engine.init())
+    inputs = {"input_ids": [1, 99, 2], "pixel_values": np.random.default_rng(0).normal(size=(1, 3, 8, 8))}
+    longer = dataclasses.replace(seeing, encoder=[*seeing.encoder, Part(Blueprint.of(Halving()), {})])
+    projector = "model.connector.modality_projection.proj.weight"
+    found = jengine.apply(dataclasses.replace(model, architecture=longer), weights, **inputs)
+    expected = jengine.apply(model, weights | {projector: weights[projector] / 2}, **inputs)
+    assert_matches({"logits": found}, {"logits": expected})
 
 
 @jax.custom_vjp

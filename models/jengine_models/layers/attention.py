@@ -20,8 +20,11 @@ class SelfAttention(nnx.Module):
         scale: float | None = None,
         window: int | None = None,
     ) -> None:
-        head_dim = config.head_width
-        self.spec = AttentionSpec(config.heads, config.kv_heads, head_dim, scale or head_dim**-0.5, window)
+        self.heads = config.heads
+        self.kv_heads = config.kv_heads
+        self.head_width = head_dim = config.head_width
+        self.scale = scale or head_dim**-0.5
+        self.window = window
         queries = config.heads * head_dim
         keys = config.kv_heads * head_dim
         self.q_proj = Linear(config.width, queries, bias=qkv_bias, std=config.std, axes=("heads", "embed"))
@@ -31,10 +34,14 @@ class SelfAttention(nnx.Module):
         self.q_norm = RMSNorm(head_dim, config.eps) if qk_norm else None
         self.k_norm = RMSNorm(head_dim, config.eps) if qk_norm else None
 
+    @property
+    def spec(self) -> AttentionSpec:
+        return AttentionSpec(self.heads, self.kv_heads, self.head_width, self.scale, self.window)
+
     @jax.named_scope("attention")
     def __call__(self, x: jax.Array, context: Context) -> jax.Array:
         projected = project(x, (self.q_proj, self.k_proj, self.v_proj))
-        q, k, v = (y.reshape(len(x), -1, self.spec.head_dim) for y in projected)  # [tokens, heads, head_dim]
+        q, k, v = (y.reshape(len(x), -1, self.head_width) for y in projected)  # [tokens, heads, head_dim]
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q, context.positional), self.k_norm(k, context.positional)
         else:

@@ -98,7 +98,7 @@ def _sizes(
 
 def _attention_specs(layer: nnx.Module) -> list[AttentionSpec]:
     modules = (node for _, node in nnx.iter_graph(layer) if isinstance(node, nnx.Module))
-    return [x for module in modules for x in vars(module).values() if isinstance(x, AttentionSpec)]
+    return [spec for module in modules if isinstance(spec := getattr(module, "spec", None), AttentionSpec)]
 
 
 def _scaled(x: jax.Array, scale: float) -> jax.Array:

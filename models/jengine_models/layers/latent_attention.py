@@ -29,8 +29,8 @@ class LatentAttention(nnx.Module):
         scaling = config["rope_scaling"] or {}
         gain = yarn_gain(scaling, scaling["mscale_all_dim"]) if scaling.get("mscale_all_dim") else 1
         # The attention kernels take one width, so the narrower of keys and values is padded.
-        head_dim = max(self.plain + rotated, self.value_width)
-        self.spec = AttentionSpec(sizes.heads, sizes.heads, head_dim, (self.plain + rotated) ** -0.5 * gain**2)
+        self.head_width = max(self.plain + rotated, self.value_width)
+        self.scale = (self.plain + rotated) ** -0.5 * gain**2
 
         queries = sizes.heads * (self.plain + rotated)
         self.low_rank_queries = config["q_lora_rank"] is not None
@@ -47,6 +47,10 @@ class LatentAttention(nnx.Module):
         self.kv_b_proj = Linear(self.rank, keys_and_values, bias=False, std=std, axes=("heads",))
         self.o_proj = Linear(sizes.heads * self.value_width, sizes.width, bias=bias, std=std, axes=("embed", "heads"))
 
+    @property
+    def spec(self) -> AttentionSpec:
+        return AttentionSpec(self.heads, self.heads, self.head_width, self.scale)
+
     @jax.named_scope("attention")
     def __call__(self, x: jax.Array, context: Context) -> jax.Array:
         q = self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x))) if self.low_rank_queries else self.q_proj(x)
@@ -55,7 +59,7 @@ class LatentAttention(nnx.Module):
         k, v = jnp.split(self.kv_b_proj(self.kv_a_layernorm(latent)).reshape(len(x), self.heads, -1), [self.plain], 2)
         q = jnp.concatenate([q, self._rotate(q_rotary, context)], axis=2)
         k = jnp.concatenate([k, jnp.broadcast_to(self._rotate(k_rotary[:, None], context), q_rotary.shape)], axis=2)
-        q, k, v = (jnp.pad(x, ((0, 0), (0, 0), (0, self.spec.head_dim - x.shape[2]))) for x in (q, k, v))
+        q, k, v = (jnp.pad(x, ((0, 0), (0, 0), (0, self.head_width - x.shape[2]))) for x in (q, k, v))
         return self.o_proj(context.attend(q, k, v, self.spec)[:, :, : self.value_width].reshape(len(x), -1))
 
     def _rotate(self, x: jax.Array, context: Context) -> jax.Array:

@@ -14,8 +14,7 @@ from jengine.kernels.matmul import add_bias, linear
 from jengine.kernels.mlp import gelu
 from jengine.kernels.norm import layer_norm
 from jengine.kernels.rotary import Rotation, rotate
-from jengine.model import parameter
-from jengine.model.activations import Activations
+from jengine.model import Features, parameter
 from jengine.model.context import Patches
 from jengine_models.layers.basic import Linear, project
 
@@ -60,11 +59,11 @@ class PatchEmbedding(nnx.Module):
         self.table = parameter(config.table_side**2, config.width, std=config.std)
 
     @jax.named_scope("patch_embedding")
-    def __call__(self, _: None, patches: Patches) -> Activations:
+    def __call__(self, _: None, patches: Patches) -> Features:
         pixels, taps, shares = (patches.arrays[name] for name in (PIXELS, TAPS, SHARES))
         x = linear(pixels, self.weight[...].reshape(-1, math.prod(self.weight.shape[1:])))
         positions = (self.table[...][taps] * shares[..., None]).sum(axis=1)
-        return Activations(add_bias(x, self.bias[...]) + positions.astype(x.dtype))
+        return Features(add_bias(x, self.bias[...]) + positions.astype(x.dtype))
 
 
 class TowerLayer(nnx.Module):
@@ -76,9 +75,9 @@ class TowerLayer(nnx.Module):
         self.fc1, self.fc2 = config.linear(width, config.mlp_width), config.linear(config.mlp_width, width)
 
     @jax.named_scope("tower")
-    def __call__(self, activations: Activations, patches: Patches) -> Activations:
-        x = activations.hidden + self._attend(self.norm1(activations.hidden), patches)
-        return activations._replace(hidden=x + self.fc2(gelu(self.fc1(self.norm2(x)), approximate=True)))
+    def __call__(self, features: Features, patches: Patches) -> Features:
+        x = features.hidden + self._attend(self.norm1(features.hidden), patches)
+        return features._replace(hidden=x + self.fc2(gelu(self.fc1(self.norm2(x)), approximate=True)))
 
     def _attend(self, x: jax.Array, patches: Patches) -> jax.Array:
         projected = project(x, self.qkv)
@@ -111,11 +110,7 @@ class Projector(nnx.Module):
         self.fc2 = Linear(self.merged, outputs, bias=mlp, std=config.std)
 
     @jax.named_scope("projector")
-    def __call__(self, activations: Activations, _: Patches) -> Activations:
-        x = self.norm(activations.hidden.reshape(-1, self.merged))
+    def __call__(self, features: Features, _: Patches) -> Features:
+        x = self.norm(features.hidden.reshape(-1, self.merged))
         x = self.fc2(x if self.fc1 is None else gelu(self.fc1(x), approximate=False))
-        return (
-            activations._replace(additions=(*activations.additions, x))
-            if self.aside
-            else activations._replace(hidden=x)
-        )
+        return features._replace(additions=(*features.additions, x)) if self.aside else features._replace(hidden=x)
