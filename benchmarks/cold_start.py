@@ -1,9 +1,11 @@
-"""Seconds from the start of the quickstart to the end of its first step, with an empty cache and then a full one.
+"""Time the quickstart from the start of `jengine train` to the end of its first step, with an empty compilation cache.
 
-python benchmarks/cold_start.py [CHECKOUT]
+python benchmarks/cold_start.py [key=value ...]
+
+It prints each line of the command's log after the wall and CPU seconds that have passed. It needs Linux, and the model
+in the Hugging Face cache. To time another commit, put its checkout and that checkout's `models` on PYTHONPATH.
 """
 
-import json
 import os
 import subprocess
 import sys
@@ -11,37 +13,34 @@ import tempfile
 import time
 from pathlib import Path
 
-# The quickstart does not install PyTorch, and transformers imports it where it is found.
-COMMAND = "import sys; sys.modules['torch'] = None; import jengine.__main__"
-RUNS = {"cold": [], "another_rate_and_length": ["optimizer.learning_rate=3e-5", "train.steps=40"]}
+from huggingface_hub.constants import HF_HUB_CACHE
+
+# The quickstart does not install PyTorch, and transformers imports it wherever it is found.
+MAIN = "import sys; sys.modules['torch'] = None; from jengine.cli.main import main; sys.exit(main())"
+JENGINE = [sys.executable, "-c", MAIN]
 
 
-def seconds_to_first_step(checkout: Path, cache: Path, overrides: list[str]) -> float:
-    command = [sys.executable, "-c", COMMAND, "train", "configs/quickstart.yaml", *overrides]
-    variables = os.environ | {
-        "PYTHONPATH": f"{checkout}:{checkout / 'models'}",
-        "JAX_COMPILATION_CACHE_DIR": str(cache),
-        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-    }
-    start = time.perf_counter()
-    with subprocess.Popen(command, cwd=checkout, env=variables, stderr=subprocess.PIPE, text=True) as run:
-        for line in run.stderr:
-            seconds = time.perf_counter() - start
-            print(f"{seconds:5.1f} {line}", end="", file=sys.stderr)
-            if "step 1/" in line:
-                run.kill()
-                return round(seconds, 1)
-    raise SystemExit("the run ended before its first step")
+def cpu_seconds(pid: int) -> float:
+    """The user and system time of all of a process's threads."""
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
 def main() -> None:
-    checkout = Path(sys.argv[1] if sys.argv[1:] else ".").resolve()
     with tempfile.TemporaryDirectory() as folder:
-        seconds = {
-            name: seconds_to_first_step(checkout, Path(folder, "cache"), [*overrides, f"output_dir={folder}/{name}"])
-            for name, overrides in RUNS.items()
-        }
-    print(json.dumps(seconds))
+        variables = os.environ | {"XDG_CACHE_HOME": folder, "HF_HUB_CACHE": HF_HUB_CACHE, "HF_HUB_OFFLINE": "1"}
+        variables.pop("JAX_COMPILATION_CACHE_DIR", None)
+        subprocess.run([*JENGINE, "init"], cwd=folder, stdout=subprocess.DEVNULL, check=True)
+        command = [*JENGINE, "train", "config.yaml", *sys.argv[1:]]
+        print(f"{'wall':>6} {'CPU':>6}")
+        start = time.perf_counter()
+        with subprocess.Popen(command, cwd=folder, env=variables, stderr=subprocess.PIPE, text=True) as run:
+            for line in run.stderr:
+                print(f"{time.perf_counter() - start:6.1f} {cpu_seconds(run.pid):6.1f}  {line}", end="", flush=True)
+                if line.startswith("step 1/"):
+                    run.kill()
+                    return
+    sys.exit("The run ended before its first step.")
 
 
 if __name__ == "__main__":
