@@ -41,7 +41,7 @@ def test_help_imports_no_heavy_library(tmp_path):
     printed = subprocess.check_output([sys.executable, tmp_path / "probe.py", "--help"], text=True)
     usage, *_, modules = printed.splitlines()
     libraries = {name.partition(".")[0] for name in modules.split()} - sys.stdlib_module_names
-    assert usage.startswith("usage: jengine") and libraries == {"jengine", "numpy", "tqdm"}
+    assert usage.startswith("usage: jengine") and libraries == {"jengine", "lazy_loader", "tqdm"}
 
 
 def test_the_command_starts():
