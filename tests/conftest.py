@@ -1,6 +1,5 @@
 import dataclasses
 import gc
-import importlib.util
 
 import jax
 import pytest
@@ -16,9 +15,7 @@ def pytest_configure(config):
     jax.config.update("jax_numpy_rank_promotion", "raise")
     jax.config.update("jax_num_cpu_devices", 8)
     jax.config.update("jax_platforms", "cpu")  # The `gpu` tests run in processes of their own.
-    # The flags would also reach the GPU's compiler, which the slow tests use where it is installed.
-    markers = config.option.markexpr
-    if markers != "gpu" and not (markers == "slow" and importlib.util.find_spec("jax_plugins")):
+    if config.option.markexpr not in ("slow", "gpu"):  # Real models and GPU programs compile as they do for users.
         quick_compile.install()
 
 

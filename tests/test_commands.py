@@ -205,7 +205,7 @@ def test_the_quickstart_learns_and_its_export_agrees_with_transformers(tmp_path)
     from jengine.data.chat import Renderer
     from transformers_reference import score
 
-    command = [sys.executable, "-m", "jengine", "train", "configs/quickstart.yaml"]
+    command = [sys.executable, "-c", WITHOUT_PYTORCH, "train", "configs/quickstart.yaml"]
     command += ["train.steps=3", f"output_dir={tmp_path}"]
     variables = os.environ | {"JAX_PLATFORMS": "cpu"}
     run = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True, timeout=1200)

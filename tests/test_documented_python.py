@@ -99,7 +99,7 @@ def test_the_outside_family_passes_its_check(outside_package, monkeypatch, capsy
     monkeypatch.setattr(testing, "_every_mesh", meshes)
     exec(blocks(ADDING)[1], {})
     assert len({frozenset(mesh) for mesh in found}) == 15
-    assert re.search("ministral against.*later one.*pipeline=2.*export.*LoRA.*sampling", capsys.readouterr().out, re.S)
+    assert re.search("later one.*ministral against.*pipeline=2.*export.*LoRA.*sampling", capsys.readouterr().out, re.S)
 
 
 def test_the_outside_family_fails_without_its_window(outside_package):
