@@ -11,10 +11,14 @@ import numpy as np
 from safetensors.numpy import load_file
 
 import jengine
+import quick_compile
 from image_support import noise, write_model
 from support import EXPERTS, TINY, chat, write_config, write_rows, write_tokenizer
 
 SMALL = "model.pretrained=false train.steps=2 train.batch_size=2"
+# Only the dense job compiles with XLA's defaults.
+TRAIN_TINY = f"XLA_FLAGS='{quick_compile.FLAGS}' jengine train model.name=tiny data.train=rows.jsonl"
+TRAIN_TINY += f" output_dir=run {SMALL}"
 
 
 def shell(command, folder):
@@ -47,7 +51,7 @@ def test_an_moe_job_runs(tmp_path):
     config = TINY | EXPERTS | {"model_type": "qwen3_moe", "num_experts": 4, "num_hidden_layers": 1}
     write_tokenizer(write_config(tmp_path / "tiny", config))
     write_rows(tmp_path / "rows.jsonl", [chat("Tea?", "Yes"), chat("Milk?", "No")])
-    shell(f"jengine train model.name=tiny data.train=rows.jsonl output_dir=run {SMALL}", tmp_path)
+    shell(TRAIN_TINY, tmp_path)
     assert assert_trained(tmp_path / "run", "mlp.experts")["maxvio"] >= 0
 
 
@@ -56,5 +60,5 @@ def test_a_vision_job_runs(tmp_path):
     write_model(tmp_path / "tiny", "qwen3_vl")
     noise(40, 24).save(tmp_path / "noise.png")
     write_rows(tmp_path / "rows.jsonl", [chat("<image>What?", "Noise") | {"image": "noise.png"}, chat("Tea?", "Yes")])
-    shell(f"jengine train model.name=tiny data.train=rows.jsonl output_dir=run {SMALL}", tmp_path)
+    shell(TRAIN_TINY, tmp_path)
     assert assert_trained(tmp_path / "run", "visual.blocks")["step_consumed_img_tokens"] > 0

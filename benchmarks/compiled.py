@@ -125,6 +125,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     for axis in axes:
         parser.add_argument(f"--{axis}", type=int, default=1, metavar="CARDS", help="the size of this axis of the mesh")
     args = parser.parse_args(argv)
+    jax.config.update("jax_platforms", "cpu")  # The plugin would otherwise look for a card.
     sizes = {axis: getattr(args, axis) for axis in axes}
     mesh = jengine.make_mesh(**sizes, devices=cards(math.prod(sizes.values())))
     workloads = {name: describe_workload(WORKLOADS[name], mesh, args.layers) for name in args.workloads}
