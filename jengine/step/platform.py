@@ -47,10 +47,7 @@ def compiler_options(mesh: Mesh) -> dict[str, Any]:
         options["xla_gpu_dot_merger_threshold_mb"] = 0
         if mesh.size > 1:
             options["xla_gpu_enable_latency_hiding_scheduler"] = True
-    elif platform == "cpu" and mesh.size == 1:
-        # XLA then optimises equal layers once, and inlines them afterwards. The step runs as fast.
-        options["xla_cpu_opt_preset"] = "CPU_OPT_PRESET_FAST_COMPILE"
-    elif platform == "cpu":
+    elif platform == "cpu" and mesh.size > 1:
         # Before JAX 0.12 this scheduler lets collectives race, which aborts the process.
         options["xla_cpu_enable_concurrency_optimized_scheduler"] = False
     flags = {flag.lstrip("-").partition("=")[0] for flag in os.environ.get("XLA_FLAGS", "").split()}
