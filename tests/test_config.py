@@ -8,7 +8,8 @@ import pytest
 
 import jengine
 from jengine.recipes.config.load import KEYS, load_config
-from jengine.recipes.config.schema import LoraConfig, MeshConfig, ModelConfig, OptimizerConfig, TrainConfig
+from jengine.recipes.config.model import LoraConfig, ModelConfig
+from jengine.recipes.config.schema import MeshConfig, OptimizerConfig, TrainConfig
 from jengine.recipes.optimizer import schedule
 
 ROOT = Path(__file__).parent.parent

@@ -20,7 +20,7 @@ from jengine.planning.run import Run
 from jengine.planning.search import plainest, with_fitting_tokens
 from jengine.planning.traffic import traffic
 from jengine.recipes.config.load import load_config
-from jengine.recipes.setup import open_model
+from jengine.recipes.open_model import open_model
 from support import EXPERTS, LLAMA3_8B, TINY, chat, equations, make_engine, random_datums, write_config, write_rows
 
 CONFIGS = Path(__file__).parent.parent / "configs"

@@ -13,7 +13,7 @@ from jengine.planning.search import alternatives, with_fitting_tokens
 from jengine.planning.traffic import traffic
 from jengine.recipes.config.schema import Config
 from jengine.recipes.gpu_setup import MEMORY_SHARE
-from jengine.recipes.setup import open_model
+from jengine.recipes.open_model import open_model
 
 GIB = 2**30
 CARD_BYTES = 79.1 * GIB  # What an "80 GB" card offers.

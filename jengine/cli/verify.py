@@ -21,7 +21,8 @@ from jengine.parallel.mesh import describe, make_mesh
 from jengine.planning.search import plainest
 from jengine.recipes.config.schema import Config
 from jengine.recipes.objectives import datums_of
-from jengine.recipes.setup import build_engine, join_mesh, load_inputs, open_model
+from jengine.recipes.open_model import open_model
+from jengine.recipes.setup import build_engine, join_mesh, load_inputs
 from jengine.step.platform import memory_limit
 
 logger = logging.getLogger(__name__)

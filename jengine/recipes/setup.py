@@ -1,7 +1,6 @@
 """From a config to its mesh, model, Datums and engine."""
 
 import logging
-from pathlib import Path
 from typing import NamedTuple
 
 import optax
@@ -10,21 +9,18 @@ from jax.sharding import Mesh
 from jengine.data.chat import Renderer
 from jengine.engine.engine import Engine
 from jengine.errors import ConfigError
-from jengine.io import peft
-from jengine.io.load import load_model
-from jengine.io.tokenizer import load_processor, load_tokenizer
+from jengine.io.tokenizer import load_processor
 from jengine.model import Model
 from jengine.parallel.group import Group
 from jengine.parallel.launch import initialize_distributed
 from jengine.parallel.layout import check_layout
 from jengine.parallel.mesh import check_mesh, make_mesh
-from jengine.recipes.config.schema import Config, ModelConfig, TrainConfig
+from jengine.recipes.config.schema import Config, TrainConfig
 from jengine.recipes.gpu_setup import set_up_gpus
 from jengine.recipes.loader import DataLoader, check_files, first_day
-from jengine.transforms.lora import Lora
+from jengine.recipes.open_model import open_model, open_tokenizer
 
 logger = logging.getLogger(__name__)
-_NOT_OVERRIDES = {"dtype", "pretrained", "name_or_folder", "lora", "heads", "fp8", "kernels", "freeze"}
 
 
 class Inputs(NamedTuple):
@@ -49,18 +45,12 @@ def load_inputs(config: Config, mesh: Mesh) -> Inputs:
     check_layout(model.architecture, mesh.shape, config.train.pipeline_chunks)
     if config.model.pretrained:
         model = open_model(config.model, pretrained=True)
-    tokenizer = load_tokenizer(model.folder, chat_template(config))
+    tokenizer = open_tokenizer(config, model)
     processor = load_processor(model.architecture.vision.processor, model.folder, tokenizer, config.data.max_pixels)
     renderer = Renderer(tokenizer, processor, first_day(config.output_dir))
     loader = DataLoader(config, renderer, model.architecture.sizes.vocab_size, Group.of(mesh))
     _warn_of_unused_keys(config, model, loader)
     return Inputs(model, renderer, loader)
-
-
-def chat_template(config: Config) -> Path | None:
-    """The file that takes the place of the model's own template."""
-    adapter = config.model.adapter
-    return config.data.chat_template or (None if adapter is None else peft.own_template(adapter))
 
 
 def _check_keep_best(config: Config) -> None:
@@ -76,16 +66,6 @@ def _warn_of_unused_keys(config: Config, model: Model, loader: DataLoader) -> No
         logger.warning("train.dpo_beta has no effect without preference pairs")
     if config.data.max_pixels and not model.architecture.vision.media:
         logger.warning("data.max_pixels has no effect without a model that takes images")
-
-
-def open_model(section: ModelConfig, *, pretrained: bool) -> Model:
-    if reserved := section.overrides.keys() & _NOT_OVERRIDES:
-        raise ConfigError(f"model.overrides: {min(reserved)!r} is not a key of the model's config")
-    if section.lora is not None and section.adapter is not None:
-        raise ConfigError("model.lora starts a new adapter and model.adapter goes on with one; set only one of them")
-    lora = section.adapter if section.lora is None else Lora(**section.lora.model_dump())
-    settings = section.model_dump(include={"dtype", "fp8", "kernels", "freeze"})
-    return load_model(section.name, pretrained=pretrained, lora=lora, **settings, **section.overrides)
 
 
 def build_engine(config: Config, model: Model, mesh: Mesh, optimizer: optax.GradientTransformation | None) -> Engine:

@@ -5,31 +5,29 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
-
-from jengine.data.chat import Renderer
 from jengine.engine.engine import Engine
 from jengine.engine.state import TrainState
 from jengine.io.checkpoint import load_checkpoint, restore
 from jengine.io.export import check_export_folder, export_adapter, export_model
 from jengine.io.manifest import Checkpoint
 from jengine.io.user_state import decode
-from jengine.model import Model
 from jengine.parallel.group import Group
 from jengine.recipes.compilation_cache import cached_compilation
 from jengine.recipes.config.load import ConfigLike, load_config
 from jengine.recipes.config.schema import Config
+from jengine.recipes.end_token import check_end_token
 from jengine.recipes.hooks import Hook, Hooks
 from jengine.recipes.loop import Loop
 from jengine.recipes.monitoring.loss_plot import plot_loss
 from jengine.recipes.monitoring.trackers import check_extras, tracking
 from jengine.recipes.objectives import Objective, Preference, Supervised
+from jengine.recipes.open_model import chat_template
 from jengine.recipes.optimizer import make_optimizer
 from jengine.recipes.output.checkpoints import RunCheckpoints
 from jengine.recipes.output.folder import RunFolder
 from jengine.recipes.output.record import describe_run
 from jengine.recipes.precompile import Precompiler
-from jengine.recipes.setup import build_engine, chat_template, join_mesh, load_inputs
+from jengine.recipes.setup import build_engine, join_mesh, load_inputs
 
 logger = logging.getLogger(__name__)
 
@@ -70,7 +68,7 @@ def train(config: ConfigLike, hooks: Iterable[Hook] = ()) -> None:
         kind = "pairs with DPO" if loader.pairs else "samples"
         resuming = "" if saved is None else f", resuming after step {checkpoints.newest}"
         logger.info("training on %d %s for %d steps%s", loader.samples_per_epoch, kind, steps, resuming)
-        _warn_of_untrained_end_token(model, renderer)
+        check_end_token(model, renderer)
         if saved is not None:
             group.together(lambda: step_hooks.load(decode(saved.manifest["user_state"])))
         with tracking(config, checkpoints.newest, group) as track, Precompiler(engine) as precompiler:
@@ -128,18 +126,3 @@ def _count_steps(config: Config, steps_per_epoch: int) -> int:
         return steps
     by_epochs = math.ceil(round((epochs or 1) * steps_per_epoch, 6))
     return max(1, min(by_epochs, steps or by_epochs))
-
-
-def _warn_of_untrained_end_token(model: Model, renderer: Renderer) -> None:
-    """Base models often ship a zero embedding for their chat tokens, and then rarely learn to stop."""
-    token = renderer.end_of_turn
-    vocab_size = model.architecture.sizes.vocab_size
-    table = model.architecture.embed.names.get("weight")
-    if model.source is None or table is None or token is None or token >= vocab_size:
-        return
-    usual = np.median(np.linalg.norm(model.source.read(table, (slice(0, min(1024, vocab_size)),)), axis=-1))
-    if np.linalg.norm(model.source.read(table, (slice(token, token + 1),))) < 0.01 * usual:
-        name = renderer.tokenizer.convert_ids_to_tokens(token)
-        logger.warning(
-            "the embedding of the end-of-turn token %r is untrained, so the model may not learn to stop", name
-        )

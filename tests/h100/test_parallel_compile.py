@@ -12,7 +12,8 @@ from compiled import cards
 from jengine.cli.plan import plan
 from jengine.cli.workloads import QWEN3_30B_A3B
 from jengine.recipes.config.load import load_config
-from jengine.recipes.setup import build_engine, open_model
+from jengine.recipes.open_model import open_model
+from jengine.recipes.setup import build_engine
 from support import LLAMA3_8B, LLAMA3_70B, write_config
 
 pytestmark = MARKS

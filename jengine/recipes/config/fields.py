@@ -20,6 +20,12 @@ def _a_path(value: Any) -> Any:
     return value
 
 
+def as_list(value: Any) -> Any:
+    if value is None:
+        return []
+    return [value] if isinstance(value, int | str) else value
+
+
 Integer = Annotated[int, BeforeValidator(_not_a_bool)]
 Number = Annotated[float, BeforeValidator(_not_a_bool), Field(ge=0, allow_inf_nan=False)]
 Count = Annotated[Integer, Field(gt=0)]

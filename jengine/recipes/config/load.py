@@ -10,8 +10,9 @@ import pydantic
 
 from jengine.errors import ConfigError, suggest
 from jengine.recipes.config.fields import Section
+from jengine.recipes.config.model import LoraConfig
 from jengine.recipes.config.parse import merge, parse_assignments, read_yaml
-from jengine.recipes.config.schema import Config, LoraConfig
+from jengine.recipes.config.schema import Config
 
 ConfigLike = Config | Mapping[str, Any] | str | os.PathLike[str]
 # On the command line these are taken as typed, and not as YAML.

@@ -1,37 +1,13 @@
 """The settings of a training run."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
 from jengine.recipes.config.data import DataConfig
-from jengine.recipes.config.fields import Beta, Count, Integer, Location, Name, Number, Positive, Section
-
-
-def _listed(value: Any) -> Any:
-    if value is None:
-        return []
-    return [value] if isinstance(value, int | str) else value
-
-
-class LoraConfig(Section):
-    rank: Count = 16
-    alpha: Positive = 32
-    targets: list[str] | str | None = None
-    experts: bool = False
-
-
-class ModelConfig(Section):
-    name: Name
-    dtype: Literal["float32", "bfloat16"] | None = None
-    fp8: Literal["delayed", "current"] | None = None
-    kernels: Literal["auto", "te"] = "auto"
-    pretrained: bool = True
-    lora: LoraConfig | None = None
-    adapter: Name | None = None
-    freeze: Annotated[list[str], BeforeValidator(_listed)] = Field(default_factory=list)
-    overrides: dict[str, Any] = Field(default_factory=dict)
+from jengine.recipes.config.fields import Beta, Count, Integer, Location, Number, Positive, Section, as_list
+from jengine.recipes.config.model import ModelConfig
 
 
 class TrainConfig(Section):
@@ -83,7 +59,7 @@ class CheckpointConfig(Section):
 class LogConfig(Section):
     tensorboard: bool = False
     wandb: Annotated[str, Field(min_length=1)] | None = None
-    profile: Annotated[list[Count], BeforeValidator(_listed)] = Field(default_factory=list)
+    profile: Annotated[list[Count], BeforeValidator(as_list)] = Field(default_factory=list)
     peak_tflops: Positive | None = None
 
 

@@ -1,0 +1,26 @@
+"""The `model` section of a config."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from jengine.recipes.config.fields import Count, Name, Positive, Section, as_list
+
+
+class LoraConfig(Section):
+    rank: Count = 16
+    alpha: Positive = 32
+    targets: list[str] | str | None = None
+    experts: bool = False
+
+
+class ModelConfig(Section):
+    name: Name
+    dtype: Literal["float32", "bfloat16"] | None = None
+    fp8: Literal["delayed", "current"] | None = None
+    kernels: Literal["auto", "te"] = "auto"
+    pretrained: bool = True
+    lora: LoraConfig | None = None
+    adapter: Name | None = None
+    freeze: Annotated[list[str], BeforeValidator(as_list)] = Field(default_factory=list)
+    overrides: dict[str, Any] = Field(default_factory=dict)
