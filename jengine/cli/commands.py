@@ -1,9 +1,11 @@
 """The commands and their arguments. Each imports what it needs, so that --help answers at once."""
 
 import argparse
+import glob
 import json
 import logging
 import os
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,15 +19,36 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = _parser()
     args, extra = parser.parse_known_args(argv)
     # argparse stops collecting positional arguments at the first option.
-    if extra and ("settings" not in args or any(word.startswith("-") for word in extra)):
+    takes_more = "settings" in args or "files" in args
+    if extra and (not takes_more or any(word.startswith("-") for word in extra)):
         parser.error(f"unrecognized arguments: {plain(' '.join(extra))}")
-    if extra:
+    if "files" in args:
+        words = args.files + extra
+        args.assignments = [word for word in words if _is_assignment(word)]
+        args.files = [Path(word) for word in words if word not in args.assignments]
+    elif extra:
         args.settings += extra
     return args
 
 
+def _is_assignment(word: str) -> bool:
+    """A path may look like one, as `split=train/*.parquet` does."""
+    return bool(re.match(r"[A-Za-z_][\w.]*=", word)) and not os.path.exists(word) and not glob.glob(word)
+
+
+class _Version(argparse.Action):
+    """Looks the version up only when asked, since that is slow."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any) -> None:  # type: ignore[override]
+        import importlib.metadata
+
+        print(f"jengine {importlib.metadata.version('jengine')}")
+        parser.exit()
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="jengine", description="Fine-tune language models with JAX.")
+    parser.add_argument("--version", action=_Version, nargs=0, help="print the version and exit")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     init = commands.add_parser("init", help="write a starter config with sample data")
@@ -92,15 +115,20 @@ def _add_run_command(commands: Any, name: str, summary: str, run: Callable[..., 
 
 
 def _add_inspect(commands: Any) -> None:
-    inspect = commands.add_parser("inspect", help="check data, and show what it would train on")
-    inspect.add_argument("files", nargs="+", type=Path, metavar="FILE", help="a file, a glob or hub:OWNER/NAME")
-    inspect.add_argument("--model", required=True, help="a Hub name or a folder; its weights are not loaded")
+    usage = "jengine inspect FILE_OR_CONFIG ... [key=value ...] [options]"
+    inspect = commands.add_parser("inspect", help="check data, and show what it would train on", usage=usage)
+    inspect.add_argument(
+        "files", nargs="+", metavar="FILE", help="a file, a glob or hub:OWNER/NAME, or a run's config; then overrides"
+    )
+    inspect.add_argument("--model", help="as model.name; its weights are not loaded")
     inspect.add_argument("--json", action="store_true", help="print a JSON line for each Datum")
     inspect.add_argument("--limit", type=int, help="samples to show (default: 5, or all with --json)")
     inspect.add_argument("--columns", action="append", default=[], metavar="NAME=COLUMN,...", help="as data.columns")
     inspect.add_argument("--max-length", type=int, help="as data.max_length")
     inspect.add_argument("--max-pixels", type=int, help="as data.max_pixels")
-    inspect.add_argument("--overlong", choices=("cut", "skip", "error"), default="cut", help="as data.overlong")
+    inspect.add_argument(
+        "--overlong", choices=("cut", "skip", "error", "split"), default="cut", help="as data.overlong"
+    )
     inspect.add_argument("--skip-broken", action="store_true", help="as data.skip_broken")
     inspect.add_argument("--chat-template", type=Path, help="as data.chat_template")
     inspect.add_argument("--batch-size", type=int, default=8, help="as train.batch_size, for the packing figure")
