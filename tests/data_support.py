@@ -20,7 +20,7 @@ def load(path, render, columns=None, **rules):
     dataset = Dataset([Source(path, columns or {})], render, SampleSettings(**rules))
     found = preflight(dataset)
     found.counts.log()
-    return {dataset.location(number).number: sample for number, sample in found.samples.items()}
+    return {dataset.location(x.row).number: x.sample for x in found.checked}
 
 
 def marked(datum, render):

@@ -276,7 +276,7 @@ def test_a_loader_holds_no_pixels_and_knows_its_images(make_loader, file, monkey
         return [[len(x.model_inputs.get("image_grid_thw", ())) for [x] in call] for call in calls]
 
     assert counts([loader.checked, [loader.complete(2)]]) == [[0, 0, 0], [2]]
-    assert counts(loader.held_out()) == [[1, 0], [2]]
+    assert counts(loader.held_out.batches(0)) == [[1, 0], [2]]
     steps = counts(loader.batches(1, 4))
     assert sorted(steps[0] + steps[1]) == [0, 1, 2] and counts(make_loader().batches(3, 4)) == steps[2:]
     assert make_loader().identity == loader.identity
@@ -284,7 +284,7 @@ def test_a_loader_holds_no_pixels_and_knows_its_images(make_loader, file, monkey
     assert make_loader().identity != loader.identity
     (file.parent / "tall.png").unlink()
     # The step of that row alone gets a Datum without weight or images.
-    assert counts(loader.held_out()) == [[1, 0], [0]]
+    assert counts(loader.held_out.batches(0)) == [[1, 0], [0]]
     with pytest.raises(DatumError, match="line 3: image 1 .*tall.png"):
         make_loader()
 

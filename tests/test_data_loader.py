@@ -170,10 +170,10 @@ def test_a_template_that_shows_the_date_keeps_the_first_day_of_a_run(tmp_path):
 def test_held_out_rows_come_once_in_order(tmp_path, make, request):
     ids = [n % 250 for n in range(300)]
     path = write_rows(tmp_path / "rows.jsonl", rows_of(ids))
-    assert list(make(path).held_out()) == []
-    assert ids_of(make(path, f"data.eval={path}").held_out()) == [ids[:256], ids[256:]]
+    assert make(path).held_out is None
+    assert ids_of(make(path, f"data.eval={path}").held_out.batches(0)) == [ids[:256], ids[256:]]
     request.getfixturevalue("large")
-    assert ids_of(make(path, f"data.eval={path}").held_out()) == [ids[:256], ids[256:]]
+    assert ids_of(make(path, f"data.eval={path}").held_out.batches(0)) == [ids[:256], ids[256:]]
 
 
 def test_files_mix_by_weight_each_with_its_own_columns(tmp_path, make):

@@ -38,7 +38,7 @@ def for_train(args: argparse.Namespace) -> None:
     collate, programs = Supervised(engine).prepare, engine._programs
     with contextlib.closing(loader.batches(1, config.train.steps)) as samples:
         compile_steps(engine, map(collate, samples))
-    for batch in distinct(map(collate, loader.held_out())):
+    for batch in distinct(map(collate, loader.held_out.batches(0))):
         programs.forward.compile(
             programs.abstract_state.compute, batch, as_pytree(cross_entropy), np.True_, outputs=False
         )

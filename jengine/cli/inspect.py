@@ -90,7 +90,7 @@ def _vocab_size(folder: Path) -> int | None:
 def _show(dataset: Dataset, tokenizer: Any, *, as_json: bool, limit: int | None, batch_size: int) -> None:
     found = preflight(dataset)
     counts = found.counts if found.all_rendered else SkipCounts()
-    checked = ((n, sample, found.images.get(n, [()] * len(sample))) for n, sample in found.samples.items())
+    checked = ((x.row, x.sample, x.images) for x in found.checked)
     samples = checked if found.all_rendered else _read_all(dataset, counts)
     if as_json:
         for _, sample, images in itertools.islice(samples, limit):
@@ -135,9 +135,8 @@ def _described(image: ImageSpan) -> str:
 
 def _read_all(dataset: Dataset, counts: SkipCounts) -> Iterator[tuple[int, Sample, Sequence[Images]]]:
     def read(start: int) -> list[tuple[int, RowResult]]:
-        return [
-            (number, dataset.without_pixels(number)) for number in range(len(dataset))[start : start + _ROWS_PER_TASK]
-        ]
+        numbers = range(len(dataset))[start : start + _ROWS_PER_TASK]
+        return [(number, result) for number in numbers for result in dataset.without_pixels(number)]
 
     with contextlib.closing(prefetch(read, range(0, len(dataset), _ROWS_PER_TASK))) as futures:
         outcomes = (outcome for future in futures for outcome in future.result())

@@ -19,11 +19,11 @@ from jengine.data.chat import Renderer
 from jengine.data.formats import column_name, examples_of
 from jengine.data.images import find_image
 from jengine.data.placeholders import ImageSpan
-from jengine.data.readers.rows import Row, RowLocation, Rows, Spool
+from jengine.data.readers.rows import ChosenRows, Row, RowLocation, Rows, Spool
 from jengine.data.samples import Note, Sample, SampleSettings
 from jengine.data.sources import find_files, is_hub, open_rows
 from jengine.datum import Datum
-from jengine.errors import DatumError
+from jengine.errors import ConfigError, DatumError
 
 
 class Source(NamedTuple):
@@ -34,7 +34,7 @@ class Source(NamedTuple):
 
 
 class RowResult(NamedTuple):
-    sample: Sample | None  # None if the row is skipped.
+    sample: Sample | None  # None if it is skipped.
     notes: list[Note]
     images: Sequence[Sequence[ImageSpan]] = ()  # A list for each Datum.
 
@@ -42,16 +42,26 @@ class RowResult(NamedTuple):
 class Dataset:
     """Holds only an index. The rows of all sources are numbered together, from 0."""
 
-    def __init__(self, sources: Sequence[Source], renderer: Renderer, settings: SampleSettings) -> None:
+    def __init__(
+        self,
+        sources: Sequence[Source],
+        renderer: Renderer,
+        settings: SampleSettings,
+        files: Sequence[Sequence[Rows]] | None = None,
+    ) -> None:
+        """`files` has the open files of each source. By default, the sources' paths are opened."""
         self.sources = sources
         self.settings = settings
         self.vision = renderer.processor is not None
         self._renderer = renderer
-        spool = Spool()
-        by_source = [[open_rows(path, spool) for path in find_files(source.path)] for source in sources]
-        self._files = [(rows, source) for source, files in zip(sources, by_source, strict=True) for rows in files]
+        if files is None:
+            spool = Spool()
+            files = [[open_rows(path, spool) for path in find_files(source.path)] for source in sources]
+        self._by_source = files
+        self._files = [(rows, source) for source, own in zip(sources, files, strict=True) for rows in own]
+        self.file_names = [rows.name for rows, _ in self._files]
         self.file_spans = _spans(len(rows) for rows, _ in self._files)
-        self.source_spans = _spans(sum(map(len, files)) for files in by_source)
+        self.source_spans = _spans(sum(map(len, own)) for own in files)
         self.size = sum(rows.size for rows, _ in self._files)
         self.checksum = zlib.crc32(np.array([rows.checksum for rows, _ in self._files], np.uint32).tobytes())
         # The number of the first row that was read, and whether it is a preference pair. All others must match it.
@@ -61,7 +71,14 @@ class Dataset:
         return self.source_spans[-1].stop
 
     def __getitem__(self, number: int) -> RowResult:
-        result = self.without_pixels(number)
+        return self.piece(number, 0)
+
+    def piece(self, number: int, piece: int) -> RowResult:
+        """One of the samples of a row, with its pixels."""
+        results = self.without_pixels(number)
+        return self.with_pixels(number, results[min(piece, len(results) - 1)])
+
+    def with_pixels(self, number: int, result: RowResult) -> RowResult:
         if result.sample is None:
             return result
         try:
@@ -69,25 +86,41 @@ class Dataset:
         except DatumError as error:
             return self._skip_or_raise(number, error)
 
-    def without_pixels(self, number: int) -> RowResult:
-        """The row's images are checked and measured. Their pixels, which cost the most, are left out."""
+    def without_pixels(self, number: int) -> list[RowResult]:
+        """One result, or several if the row is split. Images are checked and measured, but their pixels left out."""
         try:
             parts = [self._renderer(example) for example in self._examples(number)]
             self.settings.check_ids(parts)
         except DatumError as error:
-            return self._skip_or_raise(number, error)
+            return [self._skip_or_raise(number, error)]
         try:
             sample, notes = self.settings.apply(parts)
         except DatumError as error:
             raise DatumError(f"{self.location(number)}: {error}") from None
         if sample is None:
-            return RowResult(None, notes)
+            return [RowResult(None, notes)]
         # A cut may have dropped some images.
         images = [
             [image for image in part.images if image.span.stop <= len(datum.model_inputs["input_ids"])]
             for part, datum in zip(parts, sample, strict=True)
         ]
-        return RowResult(sample, notes, images)
+        return [RowResult(sample, notes, images)]
+
+    def hold_out(self, share: float) -> tuple["Dataset", "Dataset"]:
+        """The rows that remain, and this share of each source's rows, drawn with a fixed seed."""
+        held = np.zeros(len(self), bool)
+        for source, span in zip(self.sources, self.source_spans, strict=True):
+            count = max(round(share * len(span)), 1)
+            if count >= len(span):
+                raise ConfigError(f"data.eval_share={share} leaves none of the {len(span)} row(s) of {source.path}")
+            # NumPy promises that RandomState's stream never changes, and a resumed run must hold out the same rows.
+            held[span.start + np.random.RandomState(0).permutation(len(span))[:count]] = True
+        return self._only(~held), self._only(held)
+
+    def _only(self, wanted: np.ndarray) -> "Dataset":
+        by_file = (np.flatnonzero(wanted[span.start : span.stop]) for span in self.file_spans)
+        files = [[ChosenRows(rows, next(by_file)) for rows in own] for own in self._by_source]
+        return Dataset(self.sources, self._renderer, self.settings, files)
 
     def check_format(self, number: int) -> None:
         """Finds most of what can be wrong with a row, much faster than rendering it."""

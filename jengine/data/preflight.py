@@ -18,9 +18,15 @@ RENDER_ALL, PARSE_ALL = (5_000, 2**23), (60_000, 2**26)
 _SAMPLED_ROWS, _MIN_SAMPLED_ROWS_PER_SOURCE = 256, 32
 
 
+class Checked(NamedTuple):
+    row: int
+    piece: int  # Which of the row's samples this is.
+    sample: Sample  # Without pixels.
+    images: Sequence[Sequence[ImageSpan]]
+
+
 class Preflight(NamedTuple):
-    samples: dict[int, Sample]  # By row number, without pixels.
-    images: dict[int, Sequence[Sequence[ImageSpan]]]  # Only for the samples that have any.
+    checked: list[Checked]
     all_rendered: bool
     counts: SkipCounts
 
@@ -33,21 +39,21 @@ def preflight(dataset: Dataset) -> Preflight:
         ends = [number for span in dataset.file_spans if span for number in (span[0], span[-1])]
         for number in range(len(dataset)) if _within(dataset, *PARSE_ALL) else ends:
             dataset.check_format(number)
-    result = Preflight({}, {}, all_rendered, SkipCounts())
+    result = Preflight([], all_rendered, SkipCounts())
     columns: set[str] = set()
     per_source = max(_SAMPLED_ROWS // len(dataset.sources), _MIN_SAMPLED_ROWS_PER_SOURCE)
     for source, span in zip(dataset.sources, dataset.source_spans, strict=True):
         numbers = span if all_rendered else _evenly_spaced(span, per_source)
+        usable = len(result.checked)
         for number in numbers:
-            sample, notes, images = dataset.without_pixels(number)
-            result.counts.add(dataset.location(number), notes)
+            pieces = dataset.without_pixels(number)
+            result.counts.add(dataset.location(number), [note for piece in pieces for note in piece.notes])
             if source.columns:
                 columns |= dataset.columns(number)
-            if sample is not None:
-                result.samples[number] = sample
-            if any(images):
-                result.images[number] = images
-        if result.samples.keys().isdisjoint(numbers):
+            for piece, (sample, _, images) in enumerate(pieces):
+                if sample is not None:
+                    result.checked.append(Checked(number, piece, sample, images))
+        if len(result.checked) == usable:
             among = f" among the {len(numbers)} checked" if len(numbers) < len(span) else ""
             raise DatumError("; ".join([f"{source.path}: no usable row{among}", *result.counts.lines()]))
     for source in dataset.sources:

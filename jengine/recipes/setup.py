@@ -45,22 +45,26 @@ def load_inputs(config: Config, mesh: Mesh) -> Inputs:
     check_layout(model.architecture, mesh.shape, config.train.pipeline_chunks)
     if config.model.pretrained:
         model = open_model(config.model, pretrained=True)
-    tokenizer = open_tokenizer(config, model)
-    processor = load_processor(model.architecture.vision.processor, model.folder, tokenizer, config.data.max_pixels)
-    renderer = Renderer(tokenizer, processor, first_day(config.output_dir))
+    renderer = load_renderer(config, model)
     loader = DataLoader(config, renderer, model.architecture.sizes.vocab_size, Group.of(mesh))
     _warn_of_unused_keys(config, model, loader)
     return Inputs(model, renderer, loader)
 
 
+def load_renderer(config: Config, model: Model) -> Renderer:
+    tokenizer = open_tokenizer(config, model)
+    processor = load_processor(model.architecture.vision.processor, model.folder, tokenizer, config.data.max_pixels)
+    return Renderer(tokenizer, processor, first_day(config.output_dir))
+
+
 def _check_keep_best(config: Config) -> None:
     interval = config.train.eval_every or config.checkpoint.every
-    if config.checkpoint.keep_best and not (config.data.eval and interval):
+    if config.checkpoint.keep_best and not ((config.data.eval or config.data.eval_share) and interval):
         raise ConfigError("checkpoint.keep_best needs data.eval, and train.eval_every or checkpoint.every")
 
 
 def _warn_of_unused_keys(config: Config, model: Model, loader: DataLoader) -> None:
-    if config.train.eval_every and not config.data.eval:
+    if config.train.eval_every and loader.held_out is None:
         logger.warning("train.eval_every has no effect without data.eval")
     if config.train.dpo_beta != TrainConfig().dpo_beta and not loader.pairs:
         logger.warning("train.dpo_beta has no effect without preference pairs")

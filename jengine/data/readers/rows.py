@@ -5,7 +5,13 @@ import functools
 import os
 import tempfile
 import weakref
+import zlib
+from collections.abc import Mapping, Sequence
 from typing import IO, Any, NamedTuple
+
+import numpy as np
+
+from jengine.errors import DatumError
 
 Row = dict[str, Any]
 MAX_ROW_BYTES = 2**24
@@ -38,6 +44,44 @@ class Rows(abc.ABC):
 
     def location(self, index: int) -> RowLocation:
         return RowLocation(self.name, "row", index + 1)
+
+
+class GivenRows(Rows):
+    """Rows that are already in memory. No run resumes from them, so they need no size or checksum."""
+
+    name, size, checksum = "rows", 0, 0
+
+    def __init__(self, rows: Sequence[Any]) -> None:
+        self._rows = rows
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int) -> Row:
+        row = self._rows[index]
+        if not isinstance(row, Mapping) or not all(isinstance(key, str) for key in row):
+            raise DatumError(f"expected a dict such as {{'messages': [...]}}, got {row!r:.80}")
+        return dict(row)
+
+
+class ChosenRows(Rows):
+    """Some of a file's rows. They keep their locations."""
+
+    def __init__(self, rows: Rows, indices: np.ndarray) -> None:
+        self.name = rows.name
+        self.size = rows.size * len(indices) // max(len(rows), 1)
+        self.checksum = zlib.crc32(indices.astype("<i8").tobytes(), rows.checksum)
+        self._rows = rows
+        self._indices = indices
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __getitem__(self, index: int) -> Row:
+        return self._rows[int(self._indices[index])]
+
+    def location(self, index: int) -> RowLocation:
+        return self._rows.location(int(self._indices[index]))
 
 
 class Spool:

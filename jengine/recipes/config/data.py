@@ -50,9 +50,9 @@ def _sources(value: Any) -> Path | list[SourceConfig]:
 Sources = SerializeAsAny[Annotated[Path | list[SourceConfig], PlainValidator(_sources)]]
 
 
-class DataConfig(Section):
-    train: Sources
-    eval: Sources | None = None
+class RowConfig(Section):
+    """How rows become Datums."""
+
     columns: Columns = Field(default_factory=dict)
     max_length: Annotated[Integer, Field(ge=2)] = SampleSettings.max_length
     max_pixels: Count | None = None
@@ -60,6 +60,16 @@ class DataConfig(Section):
     skip_broken: bool = SampleSettings.skip_broken
     weighting: Weighting = SampleSettings.weighting
     chat_template: Location | None = None
+
+    def sample_settings(self, vocab_size: int | None, microbatch_tokens: int | None = None) -> SampleSettings:
+        own = self.model_dump(include={"max_length", "overlong", "skip_broken", "weighting"})
+        return SampleSettings(**own, vocab_size=vocab_size, microbatch_tokens=microbatch_tokens)
+
+
+class DataConfig(RowConfig):
+    train: Sources
+    eval: Sources | None = None
+    eval_share: Annotated[Positive, Field(lt=1)] | None = None
 
 
 def listed(sources: Path | list[SourceConfig] | None) -> list[SourceConfig]:
