@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ import transformers
 from safetensors.numpy import load_file, save_file
 
 import jengine
+from jengine.cli.commands import parse
 from jengine.cli.main import main
 from jengine.cli.workloads import QWEN3_1_7B
 from support import CHATML, TINY, WITHOUT_PYTORCH, chat, write_config, write_rows, write_tokenizer
@@ -146,6 +148,27 @@ def test_a_base_model_takes_a_template_and_is_warned_of_an_untrained_end_token(e
     assert "end-of-turn token '<|end|>' is untrained" in caplog.text
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "model").chat_template == CHATML
     assert 257 in transformers.GenerationConfig.from_pretrained(tmp_path / "model").eos_token_id
+
+
+def test_the_version_is_the_packages(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert capsys.readouterr().out == f"jengine {version}\n"
+
+
+def test_inspect_tells_overrides_from_paths(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("split=a").mkdir()
+    Path("split=a/rows.jsonl").touch()
+    args = parse(["inspect", "split=a/*.jsonl", "data.max_length=9", "--limit", "2", "model.name=a/b/"])
+    assert (args.files, args.assignments) == ([Path("split=a/*.jsonl")], ["data.max_length=9", "model.name=a/b/"])
+
+
+def test_output_that_cannot_be_written_leaves_the_exit_status_alone():
+    with open("/dev/full", "w") as full:
+        run = subprocess.run([sys.executable, "-m", "jengine", "train"], stdout=full, stderr=full, timeout=120)
+    assert run.returncode == 2
 
 
 def test_inspect_marks_trained_text_and_escapes_control_characters(tiny_folder, tmp_path, capsys):

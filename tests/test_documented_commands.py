@@ -65,10 +65,12 @@ def test_the_reference_lists_each_command_with_its_flags(capsys):
 
     rows = dict(re.findall(r"^\| `(\w+)(.*)", COMMANDS, re.M))
     assert set(rows) == set(re.findall(r"^    (\w+)", help_of(), re.M))
-    rows["verify"] += rows["train"]
+    for command in ("eval", "verify"):
+        rows[command] += rows["train"]
     for command, row in rows.items():
         assert set(re.findall(FLAG, row)) == set(re.findall(FLAG, help_of(command))) - {"--help"}, command
-    assert set(re.findall(FLAG, TEXT)) - set(re.findall(FLAG, "".join(rows.values()))) == {"--no-build-isolation"}
+    others = {"--no-build-isolation", "--version"}
+    assert set(re.findall(FLAG, TEXT)) - set(re.findall(FLAG, "".join(rows.values()))) == others
 
 
 def test_the_tutorials_chats_need_its_template_and_render_as_shown(tmp_path, monkeypatch):

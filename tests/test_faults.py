@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 import json
 import os
 import random
@@ -177,6 +178,47 @@ def test_a_run_that_is_killed_at_random_moments_ends_as_the_unbroken_one(start, 
     assert statuses(start(folder, count)) == [0] * count and "resuming after" in logs(folder), logs(folder)
     assert outcome(folder) == outcome(unbroken)
     assert hit["a save"]
+
+
+@pytest.mark.parametrize(("log", "number"), [("pipe", signal.SIGINT), ("/dev/full", signal.SIGTERM)])
+def test_a_signal_saves_the_step_though_the_log_cannot_be_written(settings, tmp_path, log, number):
+    given = settings | {"output_dir": tmp_path, "train.steps": 10**6, "checkpoint.every": 10**6}
+    # The fork server's standard output was a file, and Python remembers that it could seek.
+    (script := tmp_path / "command.py").write_text("import sys\nsys.stdout = open(1, 'w')\nimport jengine.__main__")
+    words = [script, "train", *(f"{key}={value}" for key, value in given.items())]
+    os.mkfifo(tmp_path / "pipe")
+    job = [children.start(words, tmp_path / log, {"XDG_CACHE_HOME": str(settings["model.name"] / "cache")})]
+    metrics = tmp_path / "metrics.jsonl"
+    try:
+        if log == "pipe":  # Its reader goes first, as `tee` does on Ctrl-C.
+            with (tmp_path / log).open() as pipe:
+                before = "".join(itertools.takewhile(lambda line: not line.startswith("step 1/"), pipe))
+            assert "error" not in before.lower(), before
+        wait_for(lambda: metrics.exists() and metrics.stat().st_size, job, tmp_path)
+        send(job, number)
+        assert statuses(job) == [128 + number]
+    finally:
+        job[0].kill()
+    assert newest(tmp_path) == len(metrics.read_text().splitlines())
+
+
+def test_an_error_on_one_process_alone_is_saved_by_both(settings, tmp_path):
+    given = settings | {"output_dir": tmp_path / "run", "data.eval": settings["data.train"], "checkpoint.every": None}
+    given |= {"train.steps": 5, "train.eval_every": 3}
+    words = [Path(__file__).with_name("failing_worker.py"), json.dumps(given, default=str)]
+    words.append(f"127.0.0.1:{children.free_port()}")
+    job = [children.start([*words, own], tmp_path / f"run-{own}.log", {}) for own in range(2)]
+    try:
+        assert statuses(job) == [0, 0], logs(tmp_path / "run")
+    finally:
+        for child in job:
+            child.kill()
+    failures = [["ValueError: in a hook", 1], ["MemoryError: in an evaluation", 3]]
+    first, second = (json.loads((tmp_path / f"{own}.json").read_text()) for own in range(2))
+    assert second == failures
+    assert [[text.partition("process 1 failed with ")[2], step] for text, step in first] == failures
+    lines = [json.loads(line) for line in (tmp_path / "run/metrics.jsonl").read_text().splitlines()]
+    assert [(line["step"], "eval_loss" in line) for line in lines] == [(n, n in (3, 5)) for n in range(1, 6)]
 
 
 @pytest.mark.parametrize(

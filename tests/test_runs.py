@@ -1,5 +1,6 @@
 """Runs that are stopped, damaged, continued and watched. One device, and an engine that the runs share."""
 
+import dataclasses
 import gzip
 import json
 import os
@@ -17,14 +18,18 @@ from safetensors.numpy import load_file, save_file
 
 import jengine
 from jengine.cli.main import main
+from jengine.data import preflight
 from jengine.io import arrays
+from jengine.io.manifest import Checkpoint
 from jengine.parallel import launch
+from jengine.recipes import batches as batches_module
 from jengine.recipes import compilation_cache, loop, setup
 from jengine.recipes import train as recipe
 from jengine.recipes.config.load import load_config
 from jengine.recipes.loader import DataLoader
 from jengine.recipes.monitoring import compile_timer, loss_plot, usage
 from jengine.recipes.objectives import Supervised
+from jengine.recipes.output import lines
 from resharding import write_model
 from support import TINY, chat, make_mesh, write_rows, write_tokenizer
 
@@ -160,7 +165,7 @@ def test_a_full_disk_stops_the_run_and_costs_no_checkpoint(run, unbroken, tmp_pa
 
 def test_the_best_checkpoint_outlives_newer_ones_and_a_restart(run, settings, tmp_path, monkeypatch):
     losses = [9.0, 5.0, 2.0, 3.0, float("nan"), 4.0, 2.5]
-    monkeypatch.setattr(loop.Loop, "_evaluate", lambda _, state, step: losses[step])
+    monkeypatch.setattr(loop.Loop, "_evaluate", lambda _, state, step, stop=None: {"eval_loss": losses[step]})
     best = {"checkpoint__keep_best": True, "checkpoint__keep": 1, "train__eval_every": 1}
     with pytest.raises(jengine.ConfigError, match="keep_best needs data.eval"):
         run(**best)
@@ -193,8 +198,11 @@ def test_skipped_steps_in_a_row_stop_the_run_with_the_reason_and_are_not_saved(r
     state = engine.init()
     state.params["model.norm.weight"] *= np.nan
     jengine.save_checkpoint(tmp_path / "spoilt", engine, state)
-    with pytest.raises(jengine.JengineError, match="at step 3, after 3 skipped.*NON_FINITE.*not finite"):
+    with pytest.raises(
+        jengine.JengineError, match="at step 3, after 3 skipped.*NON_FINITE.*not finite.*check the weights"
+    ):
         run(checkpoint__weights_from=tmp_path / "spoilt", train__max_skipped_steps=3, checkpoint__every=1)
+    assert metrics(tmp_path, "skip_reason", "skip_reason_name") == [[1, "NON_FINITE"]] * 3
     assert metrics(tmp_path, "skipped") == [[True]] * 3 and not (tmp_path / "checkpoints").exists()
 
 
@@ -210,6 +218,204 @@ def test_the_step_before_a_broken_row_or_a_failing_hook_is_saved(run, tmp_path, 
     with pytest.raises(ZeroDivisionError):
         run(at(9, lambda: 1 / 0))
     assert kept(tmp_path) == ["step-3", "step-9"]
+
+
+def failing(number, error, real, *, after=False):
+    """`real`, whose call of this number raises."""
+    calls = []
+
+    def call(*arguments):
+        calls.append(None)
+        if len(calls) != number:
+            return real(*arguments)
+        if after:
+            real(*arguments)
+        raise error
+
+    return call
+
+
+FULL_DEVICE = jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "number", "error", "after"),
+    [
+        (Supervised, "prepare", 6, OSError(5, "Input/output error"), False),  # One call is the first evaluation's.
+        (Supervised, "score", 2, FULL_DEVICE, False),
+        (Supervised, "backward", 5, FULL_DEVICE, True),  # The accumulator has been donated by then.
+        (Total, "__call__", 4, SystemExit(7), True),
+    ],
+    ids=["reading", "evaluating", "the next step", "a hook"],
+)
+def test_any_error_saves_the_last_step_and_the_run_ends_as_an_unbroken_one(
+    run, settings, unbroken, tmp_path, monkeypatch, owner, name, number, error, after
+):
+    evaluated = {"data__eval": settings["data.train"], "train__eval_every": 4}
+    with monkeypatch.context() as patch, pytest.raises(type(error)) as caught:
+        patch.setattr(owner, name, failing(number, error, getattr(owner, name), after=after))
+        run(Total(), **evaluated)
+    assert caught.value is error and kept(tmp_path) == ["step-4"] and len(metrics(tmp_path)) == 4
+    assert run(total := Total(), **evaluated) == [5, 6, 7, 8, 9] and total.value == 45
+    assert [line["step"] for line in metrics(tmp_path) if "eval_loss" in line] == [4, 8, 9]
+    assert_same(tmp_path, unbroken)
+
+
+def test_an_error_after_the_weights_were_donated_keeps_the_older_checkpoint(run, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(jengine.Engine, "optim_step", failing(4, FULL_DEVICE, jengine.Engine.optim_step, after=True))
+    with pytest.raises(RuntimeError, match="RESOURCE_EXHAUSTED"):
+        run(checkpoint__every=2)
+    assert kept(tmp_path) == ["step-2"] and "the last step was not saved" in caplog.text
+
+
+@pytest.mark.parametrize(("key", "step"), [("data__train", None), ("data__eval", 9)])
+def test_a_large_file_that_is_moved_in_mid_run_costs_no_step(run, tmp_path, monkeypatch, key, step):
+    monkeypatch.setattr(preflight, "RENDER_ALL", (4, *preflight.RENDER_ALL[1:]))
+    rows = write_rows(tmp_path / "large.jsonl", ROWS * 4)
+    with pytest.raises((jengine.JengineError, OSError), match="large.jsonl"):
+        run(at(1, lambda: rows.rename(tmp_path / "moved")), **{key: rows})
+    assert kept(tmp_path) == [f"step-{step or len(metrics(tmp_path))}"]
+    (tmp_path / "moved").rename(rows)
+    run(**{key: rows})
+    assert metrics(tmp_path, "step") == [[n] for n in range(1, 10)] and (tmp_path / "model/config.json").exists()
+
+
+def test_the_last_step_is_on_disk_before_its_evaluation(run, settings, unbroken, tmp_path, monkeypatch):
+    def score(*arguments):
+        if (tmp_path / "run/checkpoints").exists():  # What a kill would leave.
+            shutil.copytree(tmp_path / "run", tmp_path / "killed")
+        return real(*arguments)
+
+    real = Supervised.score
+    best = {"data__eval": settings["data.train"], "checkpoint__keep_best": True, "train__eval_every": 9}
+    with monkeypatch.context() as patch:
+        patch.setattr(Supervised, "score", score)
+        run(Total(), output_dir=tmp_path / "run", **best)
+    assert jengine.load_user_state(tmp_path / "run") == {"Total": {"value": 45}}
+    assert kept(tmp_path / "killed") == ["step-9"] and run(output_dir=tmp_path / "killed", **best) == []
+    for folder in (tmp_path / "run", tmp_path / "killed"):
+        assert_same(folder, unbroken)
+        assert (folder / "checkpoints/best").resolve().name == "step-9"
+        assert (
+            Checkpoint.find(folder).manifest["run"]["best"]["eval_loss"] == metrics(tmp_path / "run")[-1]["eval_loss"]
+        )
+
+
+def test_a_signal_does_not_wait_for_an_evaluation(run, settings, tmp_path, monkeypatch):
+    def score(*arguments):
+        scored.append(None)
+        if len(scored) == 3:  # In the first of two files, after step 2.
+            signal.raise_signal(signal.SIGHUP)
+        return real(*arguments)
+
+    real, scored = Supervised.score, []
+    files = [settings["data.train"], shutil.copy(settings["data.train"], tmp_path)]
+    monkeypatch.setattr(Supervised, "score", score)
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    try:
+        with pytest.raises(SystemExit, match="129"):
+            run(data__eval=files, train__eval_every=2)
+        assert len(scored) == 3 and kept(tmp_path) == ["step-2"] and "eval_loss" not in metrics(tmp_path)[-1]
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # As under nohup.
+        assert run(at(3, lambda: signal.raise_signal(signal.SIGHUP)), data__eval=files, train__eval_every=2)[-1] == 9
+    finally:
+        signal.signal(signal.SIGHUP, before)
+    assert "eval_loss" in metrics(tmp_path)[1]
+
+
+def test_metrics_that_cannot_be_written_cost_neither_the_step_nor_its_line(run, unbroken, tmp_path):
+    def fill():
+        file.rename(tmp_path / "so far")
+        file.symlink_to("/dev/full")
+
+    file = tmp_path / "metrics.jsonl"
+    with pytest.raises(jengine.JengineError, match="metrics.jsonl.*No space left"):
+        run(at(2, fill))
+    assert kept(tmp_path) == ["step-3"]
+    (tmp_path / "so far").replace(file)
+    assert run()[0] == 4
+    assert_same(tmp_path, unbroken)
+
+
+def test_a_hook_whose_state_cannot_be_saved_does_not_cost_the_weights(run, tmp_path, caplog):
+    total = Total()
+    with pytest.raises(jengine.JengineError):
+        run(total, at(2, lambda: setattr(total, "value", object())), checkpoint__every=2)
+    assert kept(tmp_path) == ["step-2"] and "the hooks' state is not saved" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "damaged",
+    [b'{"step": 2, "lo\n', b'{"step": 2, "lo', b"\0\xff\n", b"[2]\n", b'{"step": "2"}\n', b'{"step": 92}\n', b"\n"],
+)
+def test_a_damaged_line_of_the_metrics_costs_no_other(tmp_path, damaged):
+    whole = [b'{"step": %d, "loss": 1.5}\n' % step for step in range(6)]
+    (file := tmp_path / "metrics.jsonl").write_bytes(b"".join([whole[1], damaged, *whole[3:]]))
+    lines.keep_up_to(file, 4)
+    assert file.read_bytes() == whole[1] + whole[3] + whole[4] and list(tmp_path.iterdir()) == [file]
+
+
+def test_a_run_resumes_past_a_damaged_line_and_by_another_path(run, settings, finished, monkeypatch, caplog):
+    file = finished / "metrics.jsonl"
+    file.write_text(file.read_text().replace('{"step": 2,', '{"step": 2;'))
+    (finished / "link").symlink_to(settings["model.name"])
+    monkeypatch.chdir(finished)
+    assert run(model__name="./link/", train__steps=10) == [10] and "line 2 is damaged" in caplog.text
+    monkeypatch.chdir(settings["model.name"])
+    assert run(model__name=".", train__steps=11) == [11]
+    assert metrics(finished, "step") == [[step] for step in range(1, 12) if step != 2]
+    with pytest.raises(jengine.ConfigError, match="a different run .model.name was"):
+        run(model__name=shutil.copytree(".", finished / "copy", ignore=shutil.ignore_patterns("cache")))
+
+
+def test_a_run_deletes_only_what_it_wrote(run, tmp_path):
+    def add():
+        for name in ("step-1/notes.txt", "best"):
+            (tmp_path / "checkpoints" / name).write_text("mine")
+
+    for name in ("metrics.jsonl", "run.json"):
+        (tmp_path / name).write_text("mine")
+    run(train__steps=1)
+    add()
+    run(train__steps=3, checkpoint__every=1, checkpoint__keep=1)
+    assert kept(tmp_path) == ["best", "files-from-step-1", "step-3"]
+    assert os.listdir(tmp_path / "checkpoints/files-from-step-1") == ["notes.txt"]
+    assert [(tmp_path / name).read_text() for name in ("old-metrics.jsonl", "old-run.json")] == ["mine"] * 2
+
+
+def test_a_hook_gets_the_engine_and_the_state_only_if_it_asks(run, tmp_path):
+    def weights(info, engine, state):
+        seen[info.step] = engine.weights(state)
+
+    def released(info, state="its own"):
+        assert state == "its own" and dataclasses.asdict(info)["step"] == info.step
+
+    seen = {}
+    run(weights, released, lambda info, *, state: seen.update(step=int(state.step)), train__steps=2)
+    np.testing.assert_equal(seen[2], load_file(tmp_path / "model/model.safetensors"))
+    assert seen["step"] == 2
+    with pytest.raises(jengine.ConfigError, match="may take `engine` and `state`, but not 'model'"):
+        run(lambda info, model: None)
+
+
+def test_the_wait_for_data_is_a_share_of_the_steps_alone(run, settings, monkeypatch, caplog):
+    def taking(seconds, real):
+        def call(*arguments):
+            clock[0] += seconds
+            return real(*arguments)
+
+        return call
+
+    def slow(loader, first, last):
+        return (taking(1, list)(samples) for samples in batches(loader, first, last))
+
+    clock, batches = [0.0], DataLoader.batches
+    monkeypatch.setattr(batches_module, "time", types.SimpleNamespace(perf_counter=lambda: clock[0]))
+    monkeypatch.setattr(DataLoader, "batches", slow)
+    monkeypatch.setattr(Supervised, "score", taking(4, Supervised.score))
+    with caplog.at_level("INFO", "jengine"):
+        run(train__steps=2, data__eval=settings["data.train"])
+    assert "waiting for data took 20.0% of the time" in caplog.messages  # One batch, and the last evaluation.
 
 
 def test_weights_from_starts_a_new_run_from_anothers_weights(run, unbroken, tmp_path):
@@ -387,7 +593,7 @@ def test_compiling_is_announced_and_left_out_of_the_speed(run, tmp_path, monkeyp
         return real(objective, state, batch)
 
     clock, steps, real = [0.0], iter([1, 2, 3]), Supervised.backward
-    for module in (loop, compile_timer):
+    for module in (loop, batches_module, compile_timer):
         monkeypatch.setattr(module, "time", types.SimpleNamespace(perf_counter=lambda: clock[0]))
     monkeypatch.setattr(Supervised, "backward", backward)
     with caplog.at_level("INFO", "jengine"):

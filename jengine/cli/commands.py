@@ -58,6 +58,10 @@ def _parser() -> argparse.ArgumentParser:
     train = _add_run_command(commands, "train", "fine-tune a model", _train)
     _add_launch_options(train)
 
+    evaluate = _add_run_command(commands, "eval", "score held-out data with a model, adapter or checkpoint", _eval)
+    evaluate.add_argument("--json", action="store_true", help="print the figures as JSON")
+    _add_launch_options(evaluate)
+
     verify = _add_run_command(commands, "verify", "check that the configured mesh matches the plainest one", _verify)
     verify.add_argument("--samples", type=int, help="default: one for each device, and at least 8")
     verify.add_argument("--tolerance", type=float, help="the largest relative difference that passes")
@@ -147,9 +151,13 @@ def run_config(args: argparse.Namespace, *first: str) -> Any:
     """The config that the arguments give. The overrides in `first` apply after the file and before the user's own."""
     from jengine.recipes.config.load import load_config
 
-    words = args.settings
+    source, assignments = _file_and_assignments(args.settings)
+    return load_config(source, [*first, *assignments])
+
+
+def _file_and_assignments(words: list[str]) -> tuple[Any, list[str]]:
     has_file = words and ("=" not in words[0] or os.path.isfile(words[0]))
-    return load_config(words[0], [*first, *words[1:]]) if has_file else load_config({}, [*first, *words])
+    return (words[0], words[1:]) if has_file else ({}, words)
 
 
 def _launch(args: argparse.Namespace) -> None:
@@ -173,6 +181,21 @@ def _train(args: argparse.Namespace) -> None:
 
     with without_orbax_tracebacks():
         train(config)
+
+
+def _eval(args: argparse.Namespace) -> None:
+    from jengine.recipes.config.load import read_settings
+
+    settings = read_settings(*_file_and_assignments(args.settings))
+    _launch(args)
+
+    import jax
+
+    from jengine.cli.eval import eval_config, score, scores_json, scores_text
+
+    scores = score(eval_config(settings))
+    if jax.process_index() == 0:
+        print(scores_json(scores) if args.json else scores_text(scores))
 
 
 def _verify(args: argparse.Namespace) -> int:

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Sequence
 
 from jengine.cli.commands import parse
-from jengine.cli.terminal import LogHandler, plain
+from jengine.cli.terminal import LogHandler, drop_unwritable_output, say
 from jengine.errors import JengineError, memory_advice
 
 _LEAVING_SECONDS = 20
@@ -24,6 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         status = stop.code if isinstance(stop.code, int) else 1
         raise
     finally:
+        drop_unwritable_output()
         if status:
             _leave_soon(status)
     return status
@@ -54,19 +55,24 @@ def _run(argv: Sequence[str] | None) -> int:
         status = args.run(args) or 0
         sys.stdout.flush()
     except JengineError as error:
-        print(f"jengine: error: {plain(str(error))}", file=sys.stderr)
+        say(f"jengine: error: {error}")
         return 2
     except RuntimeError as error:
         if not (advice := memory_advice(error)):
             raise
-        print(f"jengine: error: {advice} ({plain(str(error).splitlines()[0])})", file=sys.stderr)
+        say(f"jengine: error: {advice} ({str(error).splitlines()[0]})")
         return 2
     except KeyboardInterrupt:
-        print("jengine: interrupted", file=sys.stderr)
+        say("jengine: interrupted")
         return 130
-    except BrokenPipeError:  # As under `| head`. Python would flush, and fail, once more at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # As under `| head`.
         return 141
+    except OSError as error:
+        say(f"jengine: error: {error}")
+        return 2
+    except MemoryError as error:
+        say(f"jengine: error: the host ran out of memory{f' ({error})' if str(error) else ''}")
+        return 2
     finally:
         logger.removeHandler(handler)
         logger.setLevel(level)

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import re
 import sys
 from collections.abc import Iterator
@@ -17,12 +18,25 @@ def plain(text: str) -> str:
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-class LogHandler(logging.Handler):
-    """Writes to standard error, above the progress bar."""
+def say(text: str) -> None:
+    """Write to standard error, above the progress bar. A closed pipe or a full disk must not end a run."""
+    with contextlib.suppress(OSError):
+        tqdm.write(plain(text), file=sys.stderr)
 
+
+def drop_unwritable_output() -> None:
+    """Python would fail to flush it at exit, and then replace the exit status with 120."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+class LogHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         level = "warning: " if record.levelno >= logging.WARNING else ""
-        tqdm.write(plain(level + record.getMessage()), file=sys.stderr)
+        say(level + record.getMessage())
 
 
 @contextlib.contextmanager

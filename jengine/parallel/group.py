@@ -3,9 +3,11 @@
 They pass from host to host: a device collective in a prefetch thread could deadlock against the step.
 """
 
+import contextlib
 import dataclasses
 import itertools
 import threading
+import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
@@ -20,7 +22,12 @@ from jengine.private_jax import coordinator
 
 Result = TypeVar("Result")
 # Long enough for a model's download. A process that dies is noticed much sooner, by JAX's heartbeats.
-_PATIENCE_MS = 4 * 3600 * 1000
+_PATIENCE_SECONDS = 4 * 3600
+_LONGEST_PAUSE_SECONDS = 16  # Between two looks for another member's failure.
+
+
+class _AbandonedError(errors.JengineError):
+    """A message will not come."""
 
 
 @dataclasses.dataclass
@@ -43,6 +50,7 @@ class Group:
     own: int
     lane: str | None = None
     _channels: dict[str, _Channel] = dataclasses.field(default_factory=dict, compare=False, repr=False)
+    patience: float = dataclasses.field(default=_PATIENCE_SECONDS, compare=False)  # In seconds, for each message.
 
     @classmethod
     def of(cls, mesh: Mesh) -> "Group":
@@ -62,6 +70,24 @@ class Group:
         """The same members, for calls that keep their order among themselves but not with the others."""
         return dataclasses.replace(self, lane=lane)
 
+    @contextlib.contextmanager
+    def after_failure(self, error: BaseException, patience: float) -> Iterator["Group"]:
+        """A Group in which to agree on what to do about an error that the other members may not have met.
+
+        Within the block, a member that waits for a message outside a lane raises, and so can come here too. Their
+        calls may then be out of step, so the Groups that they were using must not be used again.
+        """
+        if self.alone:
+            yield self
+            return
+        key = f"{self._prefix}/failures/{self.own}"
+        text = f"process {self.own} failed with {type(error).__name__}: {_text(error)}"
+        coordinator().key_value_set(key, text, allow_overwrite=True)
+        try:
+            yield dataclasses.replace(self, lane="failure", patience=patience)
+        finally:
+            coordinator().key_value_delete(key)
+
     def share_of(self, items: list[Result]) -> list[Result]:
         """This process's part of a list that all hold."""
         return items[self.members.index(self.own) :: len(self.members)]
@@ -73,10 +99,9 @@ class Group:
         try:
             message, failure = {"value": function()}, None
         except Exception as error:
-            message, failure = (
-                {"error": type(error).__name__, "text": str(error).encode(errors="backslashreplace").decode()},
-                error,
-            )
+            if isinstance(error, _AbandonedError):  # No other member will come to this round.
+                raise
+            message, failure = {"error": type(error).__name__, "text": _text(error)}, error
         messages = self._all_gather(message)
         if failure is not None and not isinstance(failure, errors.JengineError):
             raise failure
@@ -100,7 +125,7 @@ class Group:
         prefix = self._channel.next_key()
         for receiver, message in outgoing.items():
             _put(f"{prefix}/{self.own}-{receiver}", message)
-        return [_get(f"{prefix}/{sender}-{self.own}", delete=True) for sender in senders]
+        return [self._get(f"{prefix}/{sender}-{self.own}", delete=True) for sender in senders]
 
     def _all_gather(self, message: Any) -> list[Any]:
         """Through the first member, so that the store's work grows with the members and not with their square."""
@@ -109,7 +134,7 @@ class Group:
         channel = self._channel
         key = channel.next_key()
         if not self.first:
-            return _get(key, delete=False)
+            return self._get(key, delete=False)
         # Every member has sent a new message, so it has read the last list.
         if channel.last_published is not None:
             coordinator().key_value_delete(channel.last_published)
@@ -117,11 +142,33 @@ class Group:
         channel.last_published = key
         return [message, *received]
 
+    def _get(self, key: str, *, delete: bool) -> Any:
+        deadline, pause = time.monotonic() + self.patience, 1
+        while True:
+            try:
+                content = coordinator().blocking_key_value_get_bytes(key, 1000 * pause)
+                break
+            except RuntimeError as error:
+                if "DEADLINE_EXCEEDED" not in str(error):
+                    raise
+            if self.lane is None and (failures := coordinator().key_value_dir_get(f"{self._prefix}/failures")):
+                raise _AbandonedError(failures[0][1])
+            if time.monotonic() > deadline:
+                raise _AbandonedError(f"another process did not answer within {self.patience:g} seconds")
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+        if delete:
+            coordinator().key_value_delete(key)
+        return serialization.msgpack_restore(content)
+
+    @property
+    def _prefix(self) -> str:
+        return f"jengine/{zlib.crc32(repr(self.members).encode())}"
+
     @property
     def _channel(self) -> _Channel:
         """The main thread and one other may talk at once, since the order of their calls differs between processes."""
         main = threading.current_thread() is threading.main_thread()
-        lane = f"jengine/{zlib.crc32(repr(self.members).encode())}/{self.lane or ('main' if main else 'other')}"
+        lane = f"{self._prefix}/{self.lane or ('main' if main else 'other')}"
         if lane not in self._channels:
             # The store numbers each member's Groups as they first talk, which all do in the same order.
             number = coordinator().key_value_increment(f"{lane}/groups/{self.own}", 1)
@@ -164,8 +211,5 @@ def _put(key: str, message: Any) -> None:
     coordinator().key_value_set_bytes(key, serialization.msgpack_serialize(message))
 
 
-def _get(key: str, *, delete: bool) -> Any:
-    content = coordinator().blocking_key_value_get_bytes(key, _PATIENCE_MS)
-    if delete:
-        coordinator().key_value_delete(key)
-    return serialization.msgpack_restore(content)
+def _text(error: BaseException) -> str:
+    return str(error).encode(errors="backslashreplace").decode()

@@ -3,30 +3,35 @@
 import contextlib
 import dataclasses
 import logging
+import math
 import signal
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 from tqdm import tqdm
 
-from jengine.data.samples import Sample
 from jengine.engine.engine import Engine
 from jengine.engine.state import TrainState
-from jengine.errors import DatumError, JengineError
+from jengine.errors import JengineError
 from jengine.optim.skip import SkipReason
 from jengine.parallel.group import Group
+from jengine.recipes.batches import Batches
 from jengine.recipes.config.schema import Config
+from jengine.recipes.evaluation import Figures, describe, evaluate
 from jengine.recipes.hooks import Hooks
 from jengine.recipes.loader import DataLoader
 from jengine.recipes.monitoring import usage
 from jengine.recipes.monitoring.compile_timer import CompileTimer
+from jengine.recipes.monitoring.generations import Generations
 from jengine.recipes.monitoring.profiler import Profiler
 from jengine.recipes.objectives import Objective
 from jengine.recipes.output.checkpoints import RunCheckpoints
 from jengine.recipes.output.folder import RunFolder
 from jengine.recipes.precompile import Precompiler
+from jengine.recipes.progress import Progress
+from jengine.recipes.rescue import Rescue
 from jengine.recipes.signals import StopSignals, stop_for
 from jengine.recipes.step_info import TrainStepInfo
 
@@ -36,6 +41,7 @@ _SKIP_CAUSES = {
     SkipReason.GRAD_NORM: "the gradient's norm is above optimizer.skip_grad_norm",
     SkipReason.ZERO_WEIGHT: "no token has a weight",
 }
+_BROKEN_FROM_THE_START = "the loss is not finite before any update; check the weights that the run starts from"
 
 
 @dataclasses.dataclass
@@ -49,50 +55,51 @@ class Loop:
     checkpoints: RunCheckpoints
     hooks: Hooks
     precompiler: Precompiler
+    generations: Generations | None
     track: Callable[[Mapping[str, Any]], None]
     steps: int
     skipped_in_a_row: int
 
     def run(self, state: TrainState) -> TrainState:
-        """Train from the newest checkpoint's step to the last, or until a signal or a broken row stops the run."""
+        """Train from the newest checkpoint's step to the last. Whatever stops it sooner, the last step is saved."""
         done = self.checkpoints.newest
         with contextlib.closing(self.loader.batches(done + 1, self.steps)) as samples:
-            batches = _Batches(samples, self.objective)
+            batches = Batches(samples, self.objective)
             self.precompiler.start_forward_backward(batches.take())
-            initial_loss = None if done else self._evaluate(state, 0)
+            initial = {} if done else self._evaluate(state, 0) or {}
+            if self.checkpoints.unfinished is not None:
+                self._finish_saved_step(state, self.checkpoints.unfinished)
             self.precompiler.wait()
-            return self._train(state, done, batches, initial_loss)
+            return self._train(state, done, batches, initial)
 
-    def _train(self, state: TrainState, done: int, batches: "_Batches", initial_loss: float | None) -> TrainState:
+    def _train(self, state: TrainState, done: int, batches: Batches, initial: Figures) -> TrainState:
         profiler = Profiler(self.config.log.profile, self.folder.path / "profile")
+        rescue = Rescue(self.engine, self.group, self.folder, self.checkpoints, self.hooks, self.track)
         with StopSignals() as signals:
-            with contextlib.ExitStack() as stack:
-                stack.callback(self.checkpoints.wait)
+            with rescue, contextlib.ExitStack() as stack:
                 stack.callback(self.loader.report)
                 stack.callback(profiler.close)
                 hidden = None if self.group.first else True  # With None, tqdm shows the bar only on a terminal.
                 bar = stack.enter_context(tqdm(total=self.steps, initial=done, unit="step", disable=hidden))
+                batches.start_clock()
                 for step in range(done + 1, self.steps + 1):
                     profiler.before(step)
                     with jax.profiler.StepTraceAnnotation("step", step_num=step):
                         state, info = self._step(state, step, batches)
+                    rescue.progress = progress = self._progress(state, info.evaluated(initial if step == 1 else {}))
                     _report(info, self.steps, bar)
-                    if step == 1:
-                        info = dataclasses.replace(info, initial_eval_loss=initial_loss)
-                    if self._evaluates(step):
-                        info = dataclasses.replace(info, eval_loss=self._evaluate(state, step))
-                    self._log(info)
-                    if self._finish_step(state, info, signals, out_of_data=batches.error is not None):
+                    batches.check()
+                    if self._finish_step(progress, signals):
                         break
                 batches.report()
+                self.checkpoints.wait()
             if received := max(self.group.gather(lambda: signals.received)):
                 name = signal.Signals(received).name
                 logger.warning("stopped by %s; the same command resumes after step %d", name, self.checkpoints.newest)
                 stop_for(received)
-        batches.check()
         return state
 
-    def _step(self, state: TrainState, step: int, batches: "_Batches") -> tuple[TrainState, TrainStepInfo]:
+    def _step(self, state: TrainState, step: int, batches: Batches) -> tuple[TrainState, TrainStepInfo]:
         start = time.perf_counter()
         with CompileTimer(f"step {step}") as compiling:
             state, call = self.objective.backward(state, batches.take())
@@ -109,104 +116,96 @@ class Loop:
         used = usage.speed(flops / seconds, mesh, self.config.log.peak_tflops) | usage.memory(mesh.local_devices)
         return state, TrainStepInfo.of(step, result, call.statistics, seconds, data_wait_share=waited / seconds, **used)
 
-    def _log(self, info: TrainStepInfo) -> None:
-        # Only hooks get the arrays. A count for each expert of each layer would be most of the file.
-        figures = {name: value for name, value in info.as_dict().items() if not isinstance(value, list)}
-        self.folder.log(figures)
-        self.track(figures)
-
-    def _finish_step(self, state: TrainState, info: TrainStepInfo, signals: StopSignals, *, out_of_data: bool) -> bool:
-        """Call the hooks, and save if it is time. Returns whether to stop, on which all processes agree."""
+    def _progress(self, state: TrainState, info: TrainStepInfo) -> Progress:
         self.skipped_in_a_row = self.skipped_in_a_row + 1 if info.skipped else 0
-        limit = self.config.train.max_skipped_steps
-        gives_up = limit is not None and self.skipped_in_a_row >= min(limit, self.steps)
-        due = self._save_is_due(info) and not gives_up
+        progress = Progress(state, info, self.skipped_in_a_row, owes_evaluation=self._evaluates(info.step))
+        if self._gives_up():
+            # Batches without weight say nothing against the weights. Other causes may mean that they are spoilt.
+            has_updates = info.step - self.skipped_in_a_row > self.checkpoints.newest
+            progress.sound = info.skip_reason is SkipReason.ZERO_WEIGHT and has_updates and info.step < self.steps
+        return progress
 
-        def call_hooks_and_poll() -> list[bool]:
-            self.hooks(info)
-            return [self.checkpoints.failed(), bool(signals.received), self.checkpoints.overdue()]
-
-        try:
-            answers = self.group.gather(call_hooks_and_poll)
-        except Exception:
-            if due:
-                self._save(state, info)
-            raise
-        if gives_up:
-            raise JengineError(
-                f"stopped at step {info.step}, after {self.skipped_in_a_row} skipped step(s) in a row "
-                f"(train.max_skipped_steps): {info.skip_reason.name}: {_SKIP_CAUSES[info.skip_reason]}"
-            )
-        save_failed, signalled, overdue = map(any, zip(*answers, strict=True))
+    def _finish_step(self, progress: Progress, signals: StopSignals) -> bool:
+        """Evaluate, log, call the hooks, and save if it is time. Returns whether to stop, on which all agree."""
+        step = progress.info.step
+        if progress.owes_evaluation:
+            if step == self.steps and progress.sound:  # The evaluation may take long, and a kill leaves no time.
+                self._save(progress)
+                self.checkpoints.wait()
+            figures = self._evaluate(progress.state, step, lambda: any(self.group.gather(lambda: signals.received)))
+            if figures is not None:
+                progress.info = progress.info.evaluated(figures)
+                progress.owes_evaluation = False
+        self.folder.log(progress.line())
+        progress.logged = True
+        self.track(progress.line())
+        # Not inside a gather: a process whose hook failed would wait there for others that are still in theirs.
+        progress.call_hooks(self.hooks, self.engine)
+        answers = self.group.gather(
+            lambda: [self.checkpoints.failed(), bool(signals.received), self.checkpoints.overdue()]
+        )
+        save_failed, stop, overdue = map(any, zip(*answers, strict=True))
+        if self._gives_up():
+            raise self._skipped_too_many(progress.info)
         if save_failed:
             self.checkpoints.wait()  # It raises the save's error, on every process.
-        stop = signalled or out_of_data
-        if due or stop or (overdue and not info.skipped):
-            self._save(state, info)
+        # After a skipped step the weights may be spoilt, and their copies would push out the last good checkpoint.
+        if stop or step == self.steps or (not progress.info.skipped and (overdue or self._save_is_due(progress.info))):
+            self._save(progress)
+            progress.saved = True
         return stop
 
-    def _save_is_due(self, info: TrainStepInfo) -> bool:
-        if info.step == self.steps:
-            return True
-        if info.skipped:  # The weights may be spoilt, and their copies would push out the last good checkpoint.
-            return False
-        return _is_multiple(info.step, self.config.checkpoint.every) or self.checkpoints.is_best(info)
+    def _finish_saved_step(self, state: TrainState, line: dict[str, Any]) -> None:
+        """The run ended before this step's evaluation, or before its line was written."""
+        step = line["step"]
+        self.folder.rewind(step - 1)
+        try:
+            if self._evaluates(step):
+                line = line | (self._evaluate(state, step) or {})
+        finally:
+            if self.group.first:
+                self.folder.on_first_alone().log(line)
+        self.track(line)
+        self.checkpoints.finish(line.get("eval_loss"))
 
-    def _save(self, state: TrainState, info: TrainStepInfo) -> None:
-        self.checkpoints.save(self.engine, state, info, self.skipped_in_a_row, self.group.together(self.hooks.state))
+    def _gives_up(self) -> bool:
+        limit = self.config.train.max_skipped_steps
+        return limit is not None and self.skipped_in_a_row >= min(limit, self.steps)
+
+    def _skipped_too_many(self, info: TrainStepInfo) -> JengineError:
+        cause = _SKIP_CAUSES[info.skip_reason]
+        if self.skipped_in_a_row == info.step and not math.isfinite(info.loss):
+            cause = _BROKEN_FROM_THE_START
+        return JengineError(
+            f"stopped at step {info.step}, after {self.skipped_in_a_row} skipped step(s) in a row "
+            f"(train.max_skipped_steps): {info.skip_reason.name}: {cause}"
+        )
+
+    def _save_is_due(self, info: TrainStepInfo) -> bool:
+        return _is_multiple(info.step, self.config.checkpoint.every) or self.checkpoints.is_best(info.eval_loss)
+
+    def _save(self, progress: Progress) -> None:
+        self.checkpoints.save(self.engine, progress, self.group.together(self.hooks.state))
 
     def _evaluates(self, step: int) -> bool:
         every = self.config.train.eval_every
         if every is None and self.config.checkpoint.keep_best:
             every = self.config.checkpoint.every
-        return step == self.steps or _is_multiple(step, every)
+        return self.loader.held_out is not None and (step == self.steps or _is_multiple(step, every))
 
-    def _evaluate(self, state: TrainState, step: int) -> float | None:
-        with CompileTimer("the held-out loss"):
-            sums = [self.objective.score(state, self.objective.prepare(call)) for call in self.loader.held_out()]
-        if not sums:
+    def _evaluate(self, state: TrainState, step: int, stop: Callable[[], bool] = lambda: False) -> Figures | None:
+        """The held-out figures under their names in the metrics, or None without held-out data or after `stop`."""
+        held_out = self.loader.held_out
+        scores = None if held_out is None else evaluate(self.objective, state, held_out, stop)
+        if scores is None:
             return None
-        loss = sum(float(loss_sum) for loss_sum, _ in sums) / sum(float(weight_sum) for _, weight_sum in sums)
-        logger.info("held-out loss after %d steps: %.4f", step, loss)
-        return loss
-
-
-class _Batches:
-    """Prepares one batch ahead. A broken row's error is held back, so that the step before it can be saved."""
-
-    def __init__(self, samples: Iterator[list[Sample]], objective: Objective) -> None:
-        self._samples = samples
-        self._objective = objective
-        self._next: Any = None
-        self._start = time.perf_counter()
-        self._waited = 0.0
-        self.error: DatumError | None = None
-        self.advance()
-
-    def advance(self) -> float:
-        """Prepare the next batch. Returns the seconds spent waiting for its samples."""
-        start = time.perf_counter()
-        waited = 0.0
-        try:
-            samples = next(self._samples, None)
-            waited = time.perf_counter() - start
-            self._next = None if samples is None else self._objective.prepare(samples)
-        except DatumError as error:
-            self.error = error
-        self._waited += waited
-        return waited
-
-    def take(self) -> Any:
-        self.check()
-        return self._next
-
-    def check(self) -> None:
-        if self.error is not None:
-            raise self.error
-
-    def report(self) -> None:
-        share = self._waited / (time.perf_counter() - self._start)
-        logger.info("waiting for data took %.1f%% of the time", 100 * share)
+        logger.info("held-out loss after %d steps: %s", step, describe(scores.pooled))
+        if len(scores.files) > 1:
+            for name, figures in scores.files.items():
+                logger.info("  %s: %s", name, describe(figures))
+        if self.generations is not None:
+            self.folder.log_samples(self.generations(self.engine, state, step))
+        return scores.as_metrics("eval_" if step else "initial_eval_")
 
 
 def _is_multiple(step: int, every: int | None) -> bool:

@@ -2,17 +2,24 @@
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
+import jax
+import numpy as np
+
 from jengine.batching.batch import Batch
+from jengine.batching.statistics import Statistic
 from jengine.data.samples import Sample
 from jengine.datum import Datum
 from jengine.engine.engine import Engine
 from jengine.engine.results import ForwardBackwardResult
-from jengine.engine.state import TrainState
-from jengine.losses import dpo
+from jengine.engine.state import Snapshot, TrainState
+from jengine.losses import ModelOutput, cross_entropy, dpo
 from jengine.parallel.group import Group
+
+# For each held-out figure, a sum and the count that divides it.
+Sums = dict[str, tuple[float, float]]
 
 
 class Objective(Protocol):
@@ -21,12 +28,19 @@ class Objective(Protocol):
 
     def backward(self, state: TrainState, prepared: Any) -> tuple[TrainState, ForwardBackwardResult]: ...
 
-    def score(self, state: TrainState, prepared: Any) -> tuple[Any, Any]:
-        """The loss sum and the weight sum, over all processes."""
+    def score(self, state: TrainState, prepared: Any) -> Sums:
+        """Over all processes."""
 
 
 def datums_of(samples: Sequence[Sample]) -> list[Datum]:
     return list(itertools.chain.from_iterable(samples))
+
+
+def held_out_loss(output: ModelOutput, inputs: Mapping[str, jax.Array]) -> tuple[jax.Array, dict[str, Any]]:
+    """Cross-entropy, with whether the likeliest token is the target. Only tokens with a weight are counted."""
+    loss, outputs = cross_entropy(output, inputs)
+    hits = output.logits.argmax(axis=-1) == inputs["target_tokens"]
+    return loss, outputs | {"hits": hits, "correct": Statistic(hits), "targets": Statistic(inputs["weights"] > 0)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,35 +53,55 @@ class Supervised:
     def backward(self, state: TrainState, prepared: Batch) -> tuple[TrainState, ForwardBackwardResult]:
         return self.engine.forward_backward(state, prepared, outputs=False)
 
-    def score(self, state: TrainState, prepared: Batch) -> tuple[Any, Any]:
-        result = self.engine.forward(state, prepared, outputs=False)
-        return result.loss_sum, result.weight_sum
+    def score(self, state: TrainState, prepared: Batch) -> Sums:
+        result = jax.device_get(self.engine.forward(state, prepared, held_out_loss, outputs=False))
+        return {
+            "loss": (float(result.loss_sum), float(result.weight_sum)),
+            "token_accuracy": (float(result.statistics["correct"]), float(result.statistics["targets"])),
+        }
 
 
 class Preference:
-    """The reference is the model as the run began. Under LoRA it shares the base, and costs only the adapter."""
-
-    def __init__(self, engine: Engine, start: TrainState, beta: float, group: Group) -> None:
+    def __init__(self, engine: Engine, reference: Snapshot | None, beta: float, group: Group) -> None:
+        """Without a `reference`, it is LoRA's base. Under LoRA a snapshot costs only the adapter."""
         self._engine, self._loss, self._group = engine, dpo.replace(beta=beta), group
-        self._reference = engine.snapshot(start)
+        self._as_reference: dict[str, Any] = {"adapter": False} if reference is None else {"weights": reference}
 
     def prepare(self, samples: Sequence[Sample]) -> list[Datum]:
         return datums_of(samples)
 
     def backward(self, state: TrainState, prepared: list[Datum]) -> tuple[TrainState, ForwardBackwardResult]:
-        return self._engine.forward_backward_custom(state, self._with_reference(state, prepared), self._loss)
-
-    def score(self, state: TrainState, prepared: list[Datum]) -> tuple[Any, Any]:
-        datums, logprobs = self._with_reference(state, prepared), self._logprobs(state, prepared)
-        sums = self._group.gather(lambda: [float(x) for x in self._loss(datums, logprobs)[:2]])
-        return sum(loss for loss, _ in sums), sum(pairs for _, pairs in sums)
-
-    def _logprobs(self, state: TrainState, datums: list[Datum], weights: Any = None) -> list[Any]:
-        return [output["logprobs"] for output in self._engine.forward(state, datums, weights=weights).outputs]
-
-    def _with_reference(self, state: TrainState, datums: list[Datum]) -> list[Datum]:
-        reference = self._logprobs(state, datums, self._reference)
-        return [
-            dataclasses.replace(datum, loss_fn_inputs={**datum.loss_fn_inputs, "reference_logprobs": logprobs})
-            for datum, logprobs in zip(datums, reference, strict=True)
+        reference = self._engine.forward(state, prepared, **self._as_reference).outputs
+        datums = [
+            dataclasses.replace(datum, loss_fn_inputs={**datum.loss_fn_inputs, "reference_logprobs": x["logprobs"]})
+            for datum, x in zip(prepared, reference, strict=True)
         ]
+        return self._engine.forward_backward_custom(state, datums, self._loss)
+
+    def score(self, state: TrainState, prepared: list[Datum]) -> Sums:
+        # One program scores both, so that equal weights give a margin of exactly 0.
+        batch = self._engine.collate(prepared)
+        reference = self._engine.forward(state, batch, held_out_loss, **self._as_reference).outputs
+        policy = self._engine.forward(state, batch, held_out_loss).outputs
+        shares = self._group.gather(lambda: self._own_sums(prepared, policy, reference))
+        return {name: tuple(sum(share[name] for share in shares).tolist()) for name in self._own_sums([], [], [])}
+
+    def _own_sums(self, datums: list[Datum], policy: list[Any], reference: list[Any]) -> dict[str, np.ndarray]:
+        """A reward is β · Σ weight · (log-probability - the reference's). Token accuracy is the chosen replies'."""
+        weights = [datum.loss_fn_inputs["weights"] for datum in datums]
+        gains = [
+            np.sum(w * np.where(w > 0, now["logprobs"] - before["logprobs"], 0), dtype=np.float64)
+            for w, now, before in zip(weights, policy, reference, strict=True)
+        ]
+        counted = np.array([w.any() for w in weights], bool).reshape(-1, 2).any(axis=1)
+        chosen, rejected = self._loss.beta * np.reshape(gains, (-1, 2))[counted].T
+        hits = [now["hits"][w > 0] for w, now in zip(weights[::2], policy[::2], strict=True)]
+        values = {
+            "loss": np.logaddexp(0, rejected - chosen),
+            "token_accuracy": np.concatenate([np.zeros(0), *hits]),
+            "reward_accuracy": chosen > rejected,
+            "reward_margin": chosen - rejected,
+            "chosen_reward": chosen,
+            "rejected_reward": rejected,
+        }
+        return {name: np.array([x.sum(), len(x)], np.float64) for name, x in values.items()}

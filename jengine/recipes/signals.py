@@ -1,8 +1,12 @@
-"""Put off SIGTERM and Ctrl-C until the step is saved."""
+"""Put off the signals that end a process until the step is saved."""
 
 import signal
 import threading
 from typing import Any, NoReturn
+
+_ALWAYS = (signal.SIGTERM, signal.SIGINT)
+# A closed terminal, and schedulers' warnings. They are left alone where they would not kill, as under nohup.
+_IF_FATAL = (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
 
 
 class StopSignals:
@@ -14,7 +18,8 @@ class StopSignals:
 
     def __enter__(self) -> "StopSignals":
         if threading.current_thread() is threading.main_thread():
-            self._before = {number: signal.signal(number, self._note) for number in (signal.SIGTERM, signal.SIGINT)}
+            fatal = [number for number in _IF_FATAL if signal.getsignal(number) is signal.SIG_DFL]
+            self._before = {number: signal.signal(number, self._note) for number in (*_ALWAYS, *fatal)}
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -35,6 +35,9 @@ class TrainStepInfo:
     host_memory_gib: float
     eval_loss: float | None = None  # After this step.
     initial_eval_loss: float | None = None  # Before step 1, and given with it.
+    evaluation: dict[str, float] = dataclasses.field(
+        default_factory=dict
+    )  # Every held-out figure, by its metric's name.
 
     @classmethod
     def of(
@@ -57,12 +60,18 @@ class TrainStepInfo:
             **usage,
         )
 
+    def evaluated(self, figures: dict[str, float]) -> "TrainStepInfo":
+        """With these held-out figures too."""
+        figures = self.evaluation | figures
+        losses = {name: figures.get(name) for name in ("eval_loss", "initial_eval_loss")}
+        return dataclasses.replace(self, evaluation=figures, **losses)  # type: ignore[arg-type]
+
     def as_dict(self) -> dict[str, Any]:
         """Every figure under its own name, as plain Python values."""
-        nested = ("auxiliary_losses", "data_info", "forward_info", "statistics")
+        nested = ("auxiliary_losses", "data_info", "forward_info", "statistics", "evaluation")
         own = {name: value for name, value in vars(self).items() if name not in nested and value is not None}
         infos = BatchInfo(self.data_info, self.forward_info, {})
-        own |= self.auxiliary_losses | self.statistics
+        own |= self.auxiliary_losses | self.statistics | self.evaluation
         return own | {name: np.asarray(value).tolist() for name, value in infos.items()}
 
     def __getitem__(self, name: str) -> Any:

@@ -1,7 +1,6 @@
 """A training run, from its config to its export."""
 
 import logging
-import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -15,9 +14,11 @@ from jengine.parallel.group import Group
 from jengine.recipes.compilation_cache import cached_compilation
 from jengine.recipes.config.load import ConfigLike, load_config
 from jengine.recipes.config.schema import Config
+from jengine.recipes.config.steps import count_steps
 from jengine.recipes.end_token import check_end_token
 from jengine.recipes.hooks import Hook, Hooks
 from jengine.recipes.loop import Loop
+from jengine.recipes.monitoring.generations import Generations
 from jengine.recipes.monitoring.loss_plot import plot_loss
 from jengine.recipes.monitoring.trackers import check_extras, tracking
 from jengine.recipes.objectives import Objective, Preference, Supervised
@@ -39,15 +40,17 @@ def train(config: ConfigLike, hooks: Iterable[Hook] = ()) -> None:
 
     Args:
         config: The path of a YAML file, or a dict whose keys are nested or dotted, such as `"model.name"`.
-        hooks: Functions that get a `TrainStepInfo` after every step, on every process. A hook that has `state_dict`
-            and `load_state_dict` is saved and resumed with the run.
+        hooks: Functions that get a `TrainStepInfo` after every step, on every process. One with parameters named
+            `engine` or `state` gets those too. One that has `state_dict` and `load_state_dict` is saved and resumed
+            with the run.
 
     Returns:
         Nothing. The metrics, the checkpoints and the exported model are in the config's `output_dir`.
 
     Raises:
         JengineError: If the config, the data or a checkpoint cannot be used, or too many steps are skipped.
-        SystemExit: After SIGTERM, once the step is saved.
+            Any error, a hook's too, is raised only once the last step is saved.
+        SystemExit: After SIGTERM or SIGHUP, once the step is saved.
         KeyboardInterrupt: After Ctrl-C, once the step is saved.
     """
     config = load_config(config)
@@ -56,8 +59,10 @@ def train(config: ConfigLike, hooks: Iterable[Hook] = ()) -> None:
     group = Group.of(mesh)
     group.on_first(lambda: check_extras(config.log))
     model, renderer, loader = group.together(lambda: load_inputs(config, mesh))
-    steps = _count_steps(config, loader.steps_per_epoch)
+    steps = count_steps(config, loader.steps_per_epoch)
     record = describe_run(config, model, loader, group)
+    count = config.log.samples
+    generations = Generations(count, model, renderer, loader.held_out, group) if count else None
     tokenizer = renderer.tokenizer if chat_template(config) else None
     folder = RunFolder(config.output_dir, group)
     checkpoints = RunCheckpoints(config.checkpoint, folder, record, tokenizer and tokenizer.chat_template, group)
@@ -85,13 +90,14 @@ def train(config: ConfigLike, hooks: Iterable[Hook] = ()) -> None:
                 checkpoints=checkpoints,
                 hooks=step_hooks,
                 precompiler=precompiler,
+                generations=generations,
                 track=track,
                 steps=steps,
                 skipped_in_a_row=0 if saved is None else saved.manifest["run"]["skipped_in_a_row"],
             )
             state = loop.run(state)
         if group.first:
-            plot_loss(folder.logged(), folder.path / "loss.png")
+            plot_loss(folder.logged(), folder.plot)
         _export(folder, engine, state, tokenizer)
 
 
@@ -103,7 +109,9 @@ def _start(
     if saved is None or pairs:
         given = config.checkpoint.weights_from
         state = engine.init(config.train.seed) if given is None else load_checkpoint(given, engine, weights_only=True)
-    objective = Preference(engine, state, config.train.dpo_beta, group) if pairs else Supervised(engine)
+    objective = (
+        Preference(engine, engine.snapshot(state), config.train.dpo_beta, group) if pairs else Supervised(engine)
+    )
     if saved is not None:
         del state  # Free its memory before the checkpoint is read.
         state = restore(saved, engine)
@@ -116,13 +124,3 @@ def _export(folder: RunFolder, engine: Engine, state: TrainState, tokenizer: Any
         logger.info("exported the adapter to %s", folder.adapter)
     export_model(folder.model, engine, state, tokenizer=tokenizer)
     logger.info("exported the model to %s", folder.model)
-
-
-def _count_steps(config: Config, steps_per_epoch: int) -> int:
-    """One epoch by default; with both `steps` and `epochs`, whichever ends first."""
-    steps = config.train.steps
-    epochs = config.train.epochs
-    if steps is not None and epochs is None:
-        return steps
-    by_epochs = math.ceil(round((epochs or 1) * steps_per_epoch, 6))
-    return max(1, min(by_epochs, steps or by_epochs))

@@ -7,6 +7,8 @@ from typing import Annotated, Any
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field
 
+LARGEST = 3e38  # About the most that float32 holds.
+
 
 def _not_a_bool(value: Any) -> Any:
     if isinstance(value, bool):
@@ -14,8 +16,20 @@ def _not_a_bool(value: Any) -> Any:
     return value
 
 
+def _not_too_large(value: float) -> float:
+    if abs(value) > LARGEST:
+        raise ValueError(f"expected a number of at most {LARGEST:g}")
+    return value
+
+
+def _below_one_in_float32(value: float) -> float:
+    if value >= 1 - 2**-25:
+        raise ValueError("expected a number that is still below 1 in float32")
+    return value
+
+
 def _a_path(value: Any) -> Any:
-    if value == "" or not isinstance(value, str | os.PathLike):
+    if value == "" or not isinstance(value, str | os.PathLike) or "\0" in str(value):
         raise ValueError("expected a path")
     return value
 
@@ -26,11 +40,13 @@ def as_list(value: Any) -> Any:
     return [value] if isinstance(value, int | str) else value
 
 
-Integer = Annotated[int, BeforeValidator(_not_a_bool)]
+Integer = Annotated[int, BeforeValidator(_not_a_bool), AfterValidator(_not_too_large)]
 Number = Annotated[float, BeforeValidator(_not_a_bool), Field(ge=0, allow_inf_nan=False)]
 Count = Annotated[Integer, Field(gt=0)]
 Positive = Annotated[Number, Field(gt=0)]
-Beta = Annotated[Number, Field(lt=1)]
+Beta = Annotated[Number, Field(lt=1), AfterValidator(_below_one_in_float32)]
+# For a number that is multiplied with on the device. A limit may be larger, and is then never reached.
+IN_FLOAT32 = AfterValidator(_not_too_large)
 Name = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)]
 Location = Annotated[Path, BeforeValidator(_a_path), AfterValidator(lambda path: Path(os.path.expanduser(path)))]
 

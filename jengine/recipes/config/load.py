@@ -8,11 +8,13 @@ from typing import Any
 
 import pydantic
 
-from jengine.errors import ConfigError, suggest
+from jengine.errors import ConfigError
 from jengine.recipes.config.fields import Section
+from jengine.recipes.config.hints import hint
 from jengine.recipes.config.model import LoraConfig
 from jengine.recipes.config.parse import merge, parse_assignments, read_yaml
 from jengine.recipes.config.schema import Config
+from jengine.recipes.config.steps import count_steps
 
 ConfigLike = Config | Mapping[str, Any] | str | os.PathLike[str]
 # On the command line these are taken as typed, and not as YAML.
@@ -26,6 +28,7 @@ _TEXT_KEYS = (
     "log.wandb",
     "output_dir",
 )
+_PROBLEMS_SHOWN = 20
 _SECTIONS = {
     name: field.annotation
     for name, field in Config.model_fields.items()
@@ -36,6 +39,11 @@ KEYS += [f"model.lora.{key}" for key in LoraConfig.model_fields]
 
 
 def load_config(source: ConfigLike, assignments: Iterable[str] = ()) -> Config:
+    return check_settings(read_settings(source, assignments))
+
+
+def read_settings(source: ConfigLike, assignments: Iterable[str] = ()) -> dict[str, Any]:
+    """As nested dicts, with every section, and not yet checked."""
     if isinstance(source, Config):
         source = source.model_dump()
     elif isinstance(source, str | os.PathLike):
@@ -47,13 +55,19 @@ def load_config(source: ConfigLike, assignments: Iterable[str] = ()) -> Config:
     if isinstance(train := overrides.get("train"), dict) and train.keys() & {"steps", "epochs"}:
         overrides["train"] = {"steps": None, "epochs": None} | train
     settings = merge(source, overrides)
-    settings |= {name: {} for name in _SECTIONS if settings.get(name) is None}
+    return settings | {name: {} for name in _SECTIONS if settings.get(name) is None}
+
+
+def check_settings(settings: Mapping[str, Any]) -> Config:
     try:
-        return Config.model_validate(settings)
+        config = Config.model_validate(settings)
     except pydantic.ValidationError as error:
         # A misspelt key comes first, as it may be why another is missing.
         problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
-        raise ConfigError("; ".join(map(_explain, problems))) from None
+        more = [f"and {len(problems) - _PROBLEMS_SHOWN:,} more"] if len(problems) > _PROBLEMS_SHOWN else []
+        raise ConfigError("; ".join([*map(_explain, problems[:_PROBLEMS_SHOWN]), *more])) from None
+    count_steps(config, steps_per_epoch=1)  # What is too long with any data is refused before the data is read.
+    return config
 
 
 def _explain(problem: Mapping[str, Any]) -> str:
@@ -62,9 +76,7 @@ def _explain(problem: Mapping[str, Any]) -> str:
     if problem["type"] == "extra_forbidden":
         if isinstance(value, dict) and value and len(problem["loc"]) == 1:  # A misspelt section: name its first key.
             key = f"{key}.{next(iter(value))}"
-        same_name = [known for known in KEYS if known.split(".")[-1] == key.split(".")[-1]]
-        hint = f"did you mean {same_name[0]!r}?" if same_name else suggest(key, KEYS)
-        return f"unknown key {key!r}; {hint}"
+        return f"unknown key {key[:200]!r}; {hint(key[:200], KEYS)}"
     if problem["type"] == "missing":
         return f"{key} is required"
     if problem["type"] == "model_type":

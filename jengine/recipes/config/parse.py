@@ -11,11 +11,41 @@ from jengine.errors import ConfigError
 
 MAX_CONFIG_BYTES = 2**20
 _MAX_DEPTH = 5
+_MAX_YAML_DEPTH = 50
+_MAX_ALIASED = 2**18  # Values and characters that aliases may add in all.
 _PATTERNS = "learning_rate_scales"  # Its keys are patterns of tensor names, so their dots do not nest.
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, and reads numbers as people mean them."""
+    """Refuses a repeated key and aliases that would fill the memory, and reads numbers as people mean them."""
+
+    def __init__(self, text: str | bytes) -> None:
+        super().__init__(text)
+        self._depth = 0
+        self._size = 0  # Of all that has been read, as it would be with each alias written out.
+        self._aliased = 0
+        self._sizes: dict[str, int] = {}  # Of each anchor's value, once it has ended.
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        event, before = self.peek_event(), self._size
+        is_alias = isinstance(event, yaml.AliasEvent)
+        self._depth += 1
+        holds_itself = is_alias and event.anchor in self.anchors and event.anchor not in self._sizes
+        if self._depth > _MAX_YAML_DEPTH or holds_itself:
+            raise yaml.MarkedYAMLError(problem="it is nested too deeply", problem_mark=event.start_mark)
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        if is_alias:
+            self._size += self._sizes[event.anchor]
+            self._aliased += self._sizes[event.anchor]
+            if self._aliased > _MAX_ALIASED:
+                problem = f"its aliases stand for more than the limit of {_MAX_ALIASED:,} values and characters"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)
+            return node
+        self._size += 1 + len(getattr(event, "value", ""))
+        if event.anchor is not None:
+            self._sizes[event.anchor] = self._size - before
+        return node
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -96,6 +126,7 @@ def _parse(text: str | bytes, where: str) -> Any:
         has_nbsp = error.problem_mark and "\xa0" in (error.problem_mark.buffer or "")  # As in text from a web page.
         hint = "; the text has a no-break space, which YAML does not take as a space" if has_nbsp else ""
         raise ConfigError(f"{where}{line}: not valid YAML: {error.problem}{hint}") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
+    # PyYAML does not check a value against its explicit tag, as in `!!bool 3`.
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError, RecursionError) as error:
         first_line = str(error).partition("\n")[0]
         raise ConfigError(f"{where}: not valid YAML: {first_line}") from None

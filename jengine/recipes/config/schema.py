@@ -3,11 +3,25 @@
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from jengine.recipes.config.data import DataConfig
-from jengine.recipes.config.fields import Beta, Count, Integer, Location, Number, Positive, Section, as_list
+from jengine.recipes.config.fields import IN_FLOAT32, Beta, Count, Integer, Location, Number, Positive, Section, as_list
 from jengine.recipes.config.model import ModelConfig
+
+MAX_WARMUP_STEPS = 2**31 - 1  # The optimizer counts its steps in int32.
+MAX_MICROBATCH_TOKENS = 2**21
+MAX_SAMPLES = 64
+
+
+def _possible_microbatch(tokens: int) -> int:
+    """A small batch takes a quarter of the size, and again, for as long as that divides."""
+    least = tokens
+    while least % 4 == 0:
+        least //= 4
+    if least > MAX_MICROBATCH_TOKENS:
+        raise ValueError(f"expected at most {MAX_MICROBATCH_TOKENS:,} tokens, or a power of two")
+    return tokens
 
 
 class TrainConfig(Section):
@@ -17,8 +31,8 @@ class TrainConfig(Section):
     seed: Annotated[Integer, Field(ge=0, lt=2**31)] = 0
     eval_every: Count | None = None
     max_skipped_steps: Count | None = 10
-    dpo_beta: Positive = 0.1
-    microbatch_tokens: Count | None = None
+    dpo_beta: Annotated[Positive, IN_FLOAT32] = 0.1
+    microbatch_tokens: Annotated[Count, AfterValidator(_possible_microbatch)] | None = None
     packing: bool = True
     recompute: Literal["none", "selective", "full"] = "selective"
     pipeline_chunks: Count = 1
@@ -27,15 +41,15 @@ class TrainConfig(Section):
 
 class OptimizerConfig(Section):
     name: Literal["adamw", "muon"] = "adamw"
-    learning_rate: Number = 2e-5
-    learning_rate_scales: dict[str, Positive] = Field(default_factory=dict)
-    warmup_steps: Annotated[Integer, Field(ge=0)] | None = None
+    learning_rate: Annotated[Number, IN_FLOAT32] = 2e-5
+    learning_rate_scales: dict[str, Annotated[Positive, IN_FLOAT32]] = Field(default_factory=dict)
+    warmup_steps: Annotated[Integer, Field(ge=0, le=MAX_WARMUP_STEPS)] | None = None
     decay: Literal["cosine", "linear", "constant"] = "cosine"
     final_ratio: Annotated[Number, Field(le=1)] = 0.1
-    weight_decay: Number = 0.0
+    weight_decay: Annotated[Number, IN_FLOAT32] = 0.0
     beta1: Beta = 0.9
     beta2: Beta = 0.95
-    eps: Positive = 1e-8
+    eps: Annotated[Positive, IN_FLOAT32] = 1e-8
     max_grad_norm: Positive | None = 1.0
     skip_grad_norm: Positive | None = None
 
@@ -60,6 +74,7 @@ class LogConfig(Section):
     tensorboard: bool = False
     wandb: Annotated[str, Field(min_length=1)] | None = None
     profile: Annotated[list[Count], BeforeValidator(as_list)] = Field(default_factory=list)
+    samples: Annotated[Integer, Field(ge=0, le=MAX_SAMPLES)] = 0
     peak_tflops: Positive | None = None
 
 

@@ -22,10 +22,10 @@ def loss_figure(lines: Iterable[Mapping[str, Any]]) -> Any:
 
     training, held_out = {}, {}
     for line in lines:
-        training[line["step"]] = math.nan if line["loss"] is None else line["loss"]
-        if line.get("initial_eval_loss") is not None:
+        training[line["step"]] = line["loss"] if isinstance(line.get("loss"), int | float) else math.nan
+        if isinstance(line.get("initial_eval_loss"), int | float):
             held_out[0] = line["initial_eval_loss"]
-        if line.get("eval_loss") is not None:
+        if isinstance(line.get("eval_loss"), int | float):
             held_out[line["step"]] = line["eval_loss"]
     figure = Figure(figsize=(8, 4.5), layout="constrained")
     axes = figure.add_subplot(xlabel="step", ylabel="loss")

@@ -43,7 +43,7 @@ def tracking(config: Config, done: int, group: Group) -> Iterator[Callable[[Mapp
             raise ConfigError(f"log.{name} cannot start: {error}") from None
 
     def log(figures: Mapping[str, Any]) -> None:
-        scalars = {name: float(x) for name, x in figures.items() if name != "step" and x is not None}
+        scalars = {name: float(x) for name, x in figures.items() if name != "step" and isinstance(x, int | float)}
         for name, tracker in list(trackers.items()):
             try:
                 tracker.log(scalars, figures["step"])

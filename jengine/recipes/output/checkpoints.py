@@ -6,24 +6,26 @@ does not verify is damaged, and never merely unfinished.
 
 import contextlib
 import functools
-import itertools
 import logging
 import math
+import shutil
 import time
+from pathlib import Path
 from typing import Any
 
 from jengine.engine.engine import Engine
-from jengine.engine.state import TrainState
 from jengine.errors import CheckpointError, ConfigError
 from jengine.io.background import Saving
 from jengine.io.checkpoint import start_save
-from jengine.io.folders import PARTIAL, remove_partial, sync, write_once
-from jengine.io.manifest import Checkpoint, DamagedCheckpointError, saved_steps
+from jengine.io.folders import PARTIAL, remove_partial, staging, sync, write_once
+from jengine.io.manifest import ARRAYS, MANIFEST, Checkpoint, DamagedCheckpointError, saved_steps, write_manifest
+from jengine.io.user_state import encode
 from jengine.parallel.group import Group
 from jengine.recipes.config.schema import CheckpointConfig
-from jengine.recipes.output.folder import RunFolder
-from jengine.recipes.output.record import Record, check_same_run, report_changes
-from jengine.recipes.step_info import TrainStepInfo
+from jengine.recipes.output.folder import RunFolder, set_aside
+from jengine.recipes.output.lines import as_json
+from jengine.recipes.output.record import Record, check_same_run, report_changes, same_held_out
+from jengine.recipes.progress import Progress
 
 logger = logging.getLogger(__name__)
 
@@ -42,6 +44,8 @@ class RunCheckpoints:
         self._best: dict[str, Any] | None = None
         self._saved_at = time.monotonic()
         self.newest = 0  # The step of the newest checkpoint, which may still be being written.
+        self.unfinished: dict[str, Any] | None = None  # Its line of the metrics, if that is missing or incomplete.
+        self.broken = False  # Whether a save has failed.
 
     def open(self, steps: int) -> Checkpoint | None:
         """Start or resume the run. Returns the newest undamaged checkpoint, if there is one."""
@@ -51,7 +55,8 @@ class RunCheckpoints:
             report_changes(before, self._record)
             self.newest = before["step"]
             self._best = before["best"]
-            if self._best and before["config"]["data"]["eval"] != self._record["config"]["data"]["eval"]:
+            self.unfinished = before.get("unfinished")
+            if self._best and not same_held_out(before, self._record):
                 self._best["eval_loss"] = None  # A loss on other data cannot be compared, so the next evaluation wins.
         elif self._group.on_first((self._run.model / "config.json").exists):
             raise ConfigError(f"output_dir {self._run.path} holds a model and no checkpoint; choose another output_dir")
@@ -64,26 +69,57 @@ class RunCheckpoints:
         """Whether `checkpoint.minutes` have passed since the last save, by this process's clock."""
         return time.monotonic() - self._saved_at > 60 * (self._config.minutes or math.inf)
 
-    def is_best(self, info: TrainStepInfo) -> bool:
+    def is_best(self, eval_loss: float | None) -> bool:
         lowest = math.inf if not self._best or self._best["eval_loss"] is None else self._best["eval_loss"]
-        return self._config.keep_best and info.eval_loss is not None and info.eval_loss < lowest
+        return self._config.keep_best and eval_loss is not None and eval_loss < lowest
 
-    def save(self, engine: Engine, state: TrainState, info: TrainStepInfo, skipped: int, user_state: Any) -> None:
+    def save(self, engine: Engine, progress: Progress, user_state: Any) -> None:
         """Returns once the state is in host memory. The files are written in the background."""
         self.wait()
-        if self.is_best(info):
-            self._best = {"step": info.step, "eval_loss": info.eval_loss}
-        run = self._record | {"step": info.step, "skipped_in_a_row": skipped, "best": self._best}
-        folder = self._folder / f"{PARTIAL}step-{info.step}"
+        step, eval_loss = progress.info.step, progress.info.eval_loss
+        self.unfinished = as_json(progress.line()) if progress.owes_evaluation or not progress.logged else None
+        if step == self.newest:
+            self._amend(eval_loss, {"user_state": encode(user_state)})
+            return
+        run = (
+            self._record | {"step": step, "skipped_in_a_row": progress.skipped_in_a_row} | self._notes(step, eval_loss)
+        )
+        folder = self._folder / f"{PARTIAL}step-{step}"
         then = functools.partial(self._publish, run)
         try:
             self._saving = start_save(
-                folder, engine, state, user_state, run=run, chat_template=self._chat_template, then=then
+                folder, engine, progress.state, user_state, run=run, chat_template=self._chat_template, then=then
             )
         except CheckpointError as error:
             raise self._failure(error) from None
-        self.newest = info.step
+        self.newest = step
         self._saved_at = time.monotonic()
+
+    def finish(self, eval_loss: float | None) -> None:
+        """Note that the newest checkpoint's step now has its whole line in the metrics."""
+        self.unfinished = None
+        self._amend(eval_loss, {})
+
+    def _notes(self, step: int, eval_loss: float | None) -> Record:
+        if self.is_best(eval_loss):
+            self._best = {"step": step, "eval_loss": eval_loss}
+        return {"best": self._best, "unfinished": self.unfinished}
+
+    def _amend(self, eval_loss: float | None, changes: Record) -> None:
+        """Replace the newest checkpoint's manifest, with what has become known since its arrays were saved."""
+        notes = self._notes(self.newest, eval_loss)
+        folder = self._folder / f"step-{self.newest}"
+
+        def replace() -> None:
+            manifest = Checkpoint.at(folder).manifest
+            self._sync_metrics()
+            with staging(self._folder, Group((0,), 0)) as scratch:
+                write_manifest(scratch / MANIFEST, manifest | changes | {"run": manifest["run"] | notes})
+                (scratch / MANIFEST).replace(folder / MANIFEST)
+            sync(folder)
+            self._prune(self._best)
+
+        write_once(folder, self._group.on_lane("save"), replace)
 
     def failed(self) -> bool:
         """Whether the last save has failed by now. Other processes may not know yet."""
@@ -98,6 +134,7 @@ class RunCheckpoints:
             raise self._failure(error) from None
 
     def _failure(self, error: CheckpointError) -> CheckpointError:
+        self.broken = True
         if self._group.first:
             remove_partial(self._folder)
         last = max(saved_steps(self._folder), default=0)
@@ -125,28 +162,45 @@ class RunCheckpoints:
     def _set_aside(self, names: list[str]) -> None:
         """Rename damaged checkpoints. They are never deleted, since the fault may have been the file server's."""
         for name in names:
-            target = self._folder / f"damaged-{name}"
-            numbers = itertools.count(2)
-            while target.exists():
-                target = self._folder / f"damaged-{name}.{next(numbers)}"
-            (self._folder / name).rename(target)
+            set_aside(self._folder / name, "damaged-")
+
+    def _sync_metrics(self) -> None:
+        with contextlib.suppress(OSError):  # The metrics' disk must not cost the checkpoint.
+            sync(self._run.metrics)
 
     def _publish(self, run: Record) -> None:
         name = f"step-{run['step']}"
-        sync(self._run.metrics)
+        self._sync_metrics()
         (self._folder / f"{PARTIAL}{name}").rename(self._folder / name)
         sync(self._folder, self._folder.parent)
         self._prune(run["best"])
         logger.info("saved step %d to %s", run["step"], self._run.checkpoints / name)
 
     def _prune(self, best: dict[str, Any] | None) -> None:
-        steps = saved_steps(self._folder)
+        # A link, or a folder without a checkpoint's files, is the user's own.
+        steps = {n: path for n, path in saved_steps(self._folder).items() if not path.is_symlink() and _own(path)}
         link = self._folder / "best"
         with contextlib.suppress(OSError):  # Not every file system has links.
-            link.unlink(missing_ok=True)
-            if best and best["step"] in steps:
-                link.symlink_to(steps[best["step"]].name)
+            if link.is_symlink():
+                link.unlink()
+            if best and (self._folder / f"step-{best['step']}").exists():
+                link.symlink_to(f"step-{best['step']}")
         for step in list(steps)[: -(self._config.keep or len(steps))]:
             if not best or step != best["step"]:
-                steps[step].rename(self._folder / f"{PARTIAL}old-{step}")
+                self._delete(step, steps[step])
         remove_partial(self._folder)
+
+    def _delete(self, step: int, folder: Path) -> None:
+        if len(_own(folder)) == len(list(folder.iterdir())):
+            folder.rename(self._folder / f"{PARTIAL}old-{step}")
+            return
+        kept = set_aside(folder, "files-from-")
+        (kept / MANIFEST).unlink(missing_ok=True)
+        for arrays in _own(kept):
+            shutil.rmtree(arrays, ignore_errors=True)
+        logger.warning("%s held files that jengine did not write; they are now in %s", folder.name, kept)
+
+
+def _own(folder: Path) -> list[Path]:
+    """What a save wrote into a checkpoint's folder."""
+    return [path for path in folder.glob("*") if path.name == MANIFEST or ARRAYS.fullmatch(path.name)]

@@ -1,9 +1,9 @@
-"""A run's folder: its lock, its record and its metrics."""
+"""A run's folder: its lock, its record, its metrics and its samples."""
 
 import contextlib
-import json
-import math
-from collections.abc import Iterator, Mapping
+import itertools
+import logging
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,11 @@ import filelock
 
 from jengine.errors import ConfigError
 from jengine.io.folders import remove_partial, staging, write_json, write_once
+from jengine.io.hub import read_json
 from jengine.parallel.group import Group
+from jengine.recipes.output import lines
+
+logger = logging.getLogger(__name__)
 
 
 class RunFolder:
@@ -24,6 +28,13 @@ class RunFolder:
         self.adapter = path / "adapter"
         self.checkpoints = path / "checkpoints"
         self.metrics = path / "metrics.jsonl"
+        self.samples = path / "samples.jsonl"
+        self.plot = path / "loss.png"
+        self.record = path / "run.json"
+
+    def on_first_alone(self) -> "RunFolder":
+        """For the first process, where the others may not make the same calls."""
+        return RunFolder(self.path, Group((self._group.own,), self._group.own))
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -51,36 +62,54 @@ class RunFolder:
         def tidy() -> None:
             for folder in (self.path, self.model, self.adapter, self.checkpoints):
                 remove_partial(folder)
-            with self.metrics.open("a+b") as file:
-                file.truncate(sum(len(line) for line, _ in self._lines(done)))
+            if not done and not self._has_record():
+                self._set_aside_foreign_files()
 
         def write_record() -> None:
             write_json(scratch / "run.json", record)
-            (scratch / "run.json").replace(self.path / "run.json")
+            (scratch / "run.json").replace(self.record)
 
         write_once(self.path, self._group, tidy)
+        self.rewind(done or -1)  # A new start also takes the samples of step 0 again.
         with staging(self.path, self._group) as scratch:
             write_once(self.path, self._group, write_record)
 
-    def log(self, figures: Mapping[str, Any]) -> None:
-        def append() -> None:
-            with self.metrics.open("a", encoding="utf-8") as file:
-                file.write(json.dumps({name: _finite(value) for name, value in figures.items()}) + "\n")
+    def rewind(self, last: int) -> None:
+        """Keep the metrics and the samples of the steps up to `last`."""
 
-        write_once(self.metrics, self._group, append)
+        def trim() -> None:
+            self.metrics.touch()
+            for file in (self.metrics, self.samples):
+                lines.keep_up_to(file, last)
+
+        write_once(self.path, self._group, trim)
+
+    def log(self, figures: Mapping[str, Any]) -> None:
+        write_once(self.metrics, self._group, lambda: lines.append(self.metrics, [figures]))
+
+    def log_samples(self, samples: Iterable[Mapping[str, Any]]) -> None:
+        write_once(self.samples, self._group, lambda: lines.append(self.samples, samples))
 
     def logged(self) -> Iterator[dict[str, Any]]:
-        return (figures for _, figures in self._lines(math.inf))
+        return lines.read(self.metrics)
 
-    def _lines(self, last: float) -> Iterator[tuple[bytes, dict[str, Any]]]:
-        """The metrics' lines and their figures, up to step `last` or a line that a kill or a full disk cut short."""
-        with self.metrics.open("rb") as file, contextlib.suppress(ValueError, LookupError, TypeError):
-            for line in file:
-                if not line.endswith(b"\n") or (figures := json.loads(line))["step"] > last:
-                    return
-                yield line, figures
+    def _has_record(self) -> bool:
+        try:
+            return read_json(self.record).keys() >= {"identity", "config"}
+        except ConfigError:
+            return False
+
+    def _set_aside_foreign_files(self) -> None:
+        """No run has been here, so files with a run's names are someone else's."""
+        for file in (self.record, self.metrics, self.samples, self.plot):
+            if file.is_file() and file.stat().st_size:
+                logger.warning("%s is not from a run of jengine, and is now %s", file, set_aside(file, "old-").name)
 
 
-def _finite(value: Any) -> Any:
-    """JSON has no NaN."""
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+def set_aside(path: Path, prefix: str) -> Path:
+    """Rename it to a free name that starts with `prefix`."""
+    target = path.with_name(f"{prefix}{path.name}")
+    numbers = itertools.count(2)
+    while target.exists():
+        target = path.with_name(f"{prefix}{path.name}.{next(numbers)}")
+    return path.rename(target)

@@ -2,24 +2,31 @@
 
 import json
 import logging
+import os
 from typing import Any
 
 from jengine.errors import ConfigError
 from jengine.io.manifest import Checkpoint
 from jengine.model import Model
 from jengine.parallel.group import Group
+from jengine.recipes.config.data import listed
 from jengine.recipes.config.schema import Config
 from jengine.recipes.loader import DataLoader
 
 logger = logging.getLogger(__name__)
 Record = dict[str, Any]
+_FOLDER_KEYS = ("model.name", "model.adapter", "checkpoint.weights_from")
 
 
 def describe_run(config: Config, model: Model, loader: DataLoader, group: Group) -> Record:
     """The `identity`, on which a resumed run must agree, and the `config`. All processes must have the same."""
 
     def describe() -> Record:
-        record = {"identity": _identity(config, model, loader), "config": config.model_dump(mode="json")}
+        identity = _identity(config, model, loader)
+        # Where the paths lead, since a resumed run may spell them otherwise or have another working directory.
+        places = {key: _place(identity[key]) for key in _FOLDER_KEYS}
+        places["data.eval"] = [_place(str(source.path)) for source in listed(config.data.eval)]
+        record = {"identity": identity, "config": config.model_dump(mode="json"), "places": places}
         return json.loads(json.dumps(record))
 
     record = group.together(describe)
@@ -43,7 +50,8 @@ def check_same_run(before: Record | None, now: Record, steps: int) -> None:
     if before is None:
         raise ConfigError(f"{where} holds a checkpoint that `jengine train` did not write; {advice}")
     advice += ", with checkpoint.weights_from to start from this run's weights"
-    if changes := _changes(before["identity"], now["identity"]):
+    respelt = {key: now["identity"][key] for key in _FOLDER_KEYS if _same_folder(before, now, key)}
+    if changes := _changes(before["identity"] | respelt, now["identity"]):
         raise ConfigError(f"{where} holds a different run ({changes}); {advice}")
     if before["step"] > steps:
         raise ConfigError(f"{where} holds a run of {before['step']} steps, past the {steps} asked for")
@@ -52,8 +60,30 @@ def check_same_run(before: Record | None, now: Record, steps: int) -> None:
 
 
 def report_changes(before: Record, now: Record) -> None:
-    if changes := _changes(before["config"], now["config"]):
+    # A key that the older config lacks was added by a newer jengine.
+    settings = {
+        name: now["config"].get(name, {}) | section if isinstance(section, dict) else section
+        for name, section in before["config"].items()
+    }
+    if changes := _changes(settings, now["config"]):
         logger.warning("resuming with changed settings: %s", changes)
+
+
+def same_held_out(before: Record, now: Record) -> bool:
+    old, new = before["config"]["data"], now["config"]["data"]
+    same_files = old["eval"] == new["eval"] or before.get("places", {}).get("data.eval") == now["places"]["data.eval"]
+    return same_files and old.get("eval_share") == new.get("eval_share")
+
+
+def _same_folder(before: Record, now: Record, key: str) -> bool:
+    spelt = before["identity"].get(key)
+    return now["places"][key] in (before.get("places", {}).get(key, spelt), _place(spelt))
+
+
+def _place(name: str | None) -> str | None:
+    """A path without links or dots. A name that is no path, as on the Hub, stays as it is."""
+    path = name and os.path.expanduser(name)
+    return os.path.realpath(path) if path and os.path.exists(path) else name
 
 
 def _learning(record: Record) -> Record:

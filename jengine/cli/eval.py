@@ -1,0 +1,122 @@
+"""`jengine eval`: score held-out data with a model, an adapter or a checkpoint."""
+
+import dataclasses
+import json
+from typing import Any
+
+from jax.sharding import Mesh
+
+from jengine.cli.terminal import plain
+from jengine.engine.engine import Engine
+from jengine.engine.state import TrainState
+from jengine.errors import ConfigError
+from jengine.io import peft
+from jengine.io.checkpoint import load_checkpoint
+from jengine.io.hub import locate, read_json
+from jengine.io.manifest import Checkpoint
+from jengine.model import Model
+from jengine.parallel.group import Group
+from jengine.parallel.layout import check_layout
+from jengine.recipes.compilation_cache import cached_compilation
+from jengine.recipes.config.data import RowConfig
+from jengine.recipes.config.load import check_settings
+from jengine.recipes.config.schema import Config
+from jengine.recipes.evaluation import Scores, describe, evaluate
+from jengine.recipes.loader import HeldOut, check_files, open_held_out
+from jengine.recipes.objectives import Objective, Preference, Supervised
+from jengine.recipes.open_model import open_model
+from jengine.recipes.output.lines import as_json
+from jengine.recipes.setup import build_engine, join_mesh, load_renderer
+from jengine.transforms.lora import as_base
+
+
+def eval_config(settings: dict[str, Any]) -> Config:
+    """What the settings leave out is taken from the checkpoint or the adapter that they name."""
+    if not all(isinstance(settings[name], dict) for name in ("model", "data", "train", "checkpoint")):
+        return check_settings(settings)  # It says what is wrong.
+    if isinstance(folder := settings["checkpoint"].get("weights_from"), str) and folder:
+        settings = _completed_by(Checkpoint.find(folder), settings)
+    model, data = dict(settings["model"]), dict(settings["data"])
+    if not model.get("adapter") and _holds_adapter(model.get("name")):
+        model["adapter"] = model.pop("name")
+    if isinstance(model.get("adapter"), str):
+        model["lora"] = None  # The config of the run that made the adapter asks for a new one.
+        if model.get("name") is None:
+            about = read_json(locate(model["adapter"], (peft.CONFIG,)) / peft.CONFIG)
+            model["name"] = about.get("base_model_name_or_path")
+    if data.get("eval_share") is None:
+        data["train"] = "unread" if data.get("eval") is None else data["eval"]
+    config = check_settings(settings | {"model": model, "data": data})
+    if config.data.eval is None and config.data.eval_share is None:
+        raise ConfigError("there is nothing to evaluate on; set data.eval")
+    return config
+
+
+def _completed_by(checkpoint: Checkpoint, settings: dict[str, Any]) -> dict[str, Any]:
+    """The model of the checkpoint's run, and how that run read its rows."""
+    run = (checkpoint.manifest["run"] or {}).get("config")
+    about = checkpoint.manifest["model"]
+    if run is None:  # From `save_checkpoint`.
+        model = {"name": about["name"], "overrides": about["overrides"], "lora": about["adapter"]}
+        return settings | {"model": model | settings["model"]}
+    # The compute type and the kernels belong to the machine.
+    model = {key: x for key, x in run["model"].items() if key not in ("dtype", "fp8", "kernels")}
+    places = checkpoint.manifest["run"].get("places", {})
+    model |= {"name": about["name"], "adapter": places.get("model.adapter", model["adapter"])}
+    data = {key: x for key, x in run["data"].items() if key in RowConfig.model_fields and key != "columns"}
+    earlier = {"model": model, "data": data, "train": {key: run["train"][key] for key in ("dpo_beta", "seed")}}
+    return settings | {name: section | settings[name] for name, section in earlier.items()}
+
+
+def _holds_adapter(name: Any) -> bool:
+    if not isinstance(name, str):
+        return False
+    folder = locate(name, (peft.CONFIG, "config.json"))
+    return (folder / peft.CONFIG).exists() and not (folder / "config.json").exists()
+
+
+def score(config: Config) -> Scores:
+    mesh = join_mesh(config)
+    group = Group.of(mesh)
+    model, held_out = group.together(lambda: _open(config, mesh, group))
+    with cached_compilation(mesh):
+        engine = build_engine(config, model, mesh, None)
+        state, objective = _start(config, engine, held_out.pairs, group)
+        scores = evaluate(objective, state, held_out)
+    held_out.report()
+    assert scores is not None
+    return scores
+
+
+def _open(config: Config, mesh: Mesh, group: Group) -> tuple[Model, HeldOut]:
+    check_files(config)
+    model = open_model(config.model, pretrained=config.model.pretrained)
+    check_layout(model.architecture, mesh.shape, config.train.pipeline_chunks)
+    held_out = open_held_out(config, load_renderer(config, model), model.architecture.sizes.vocab_size, group)
+    if model.lora is None and config.checkpoint.weights_from is None:
+        # Freeze the model, so that no memory goes to master weights and gradients.
+        model = dataclasses.replace(model, architecture=as_base(model.architecture))
+    return model, held_out
+
+
+def _start(config: Config, engine: Engine, pairs: bool, group: Group) -> tuple[TrainState, Objective]:
+    """The reference of a checkpoint is the model without it, and that of an adapter is its base."""
+    given = config.checkpoint.weights_from
+    objective: Objective = Supervised(engine)
+    state: Any = engine.init(config.train.seed) if given is None or pairs else None
+    if pairs:
+        reference = None if given is None and engine.model.lora is not None else engine.snapshot(state)
+        objective = Preference(engine, reference, config.train.dpo_beta, group)
+    if given is not None:
+        del state  # Free its memory before the checkpoint is read.
+        state = load_checkpoint(given, engine, weights_only=True)
+    return state, objective
+
+
+def scores_json(scores: Scores) -> str:
+    return json.dumps(as_json(scores.pooled) | {"files": {name: as_json(x) for name, x in scores.files.items()}})
+
+
+def scores_text(scores: Scores) -> str:
+    rows = [*scores.files.items(), *([("all files", scores.pooled)] if len(scores.files) > 1 else [])]
+    return "\n".join(f"{plain(name)}: loss {describe(figures)}" for name, figures in rows)
