@@ -6,6 +6,8 @@ import numbers
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 
 class JengineError(Exception):
     """A call was rejected before it changed anything."""
@@ -61,7 +63,14 @@ def require_choice(setting: str, value: object, choices: Iterable[str]) -> None:
         raise ConfigError(f"{setting}: {value!r} is not supported; {suggest(value, choices)}")
 
 
+def require_finite(where: object, name: str, tensor: np.ndarray) -> None:
+    if not np.isfinite(tensor).all():
+        found = "NaN" if np.isnan(tensor).any() else "infinity"
+        raise ConfigError(f"{where}: tensor {name!r} holds {found}; the file is damaged, or from a run that diverged")
+
+
 def require_positive(setting: str, value: object, *, integer: bool = False) -> None:
     kind = numbers.Integral if integer else numbers.Real
-    if isinstance(value, bool) or not isinstance(value, kind) or not 0 < float(value) < math.inf:
+    too_large = isinstance(value, int) and value.bit_length() > 1023  # For a float.
+    if isinstance(value, bool) or not isinstance(value, kind) or too_large or not 0 < float(value) < math.inf:
         raise ConfigError(f"{setting}: expected a positive {'integer' if integer else 'number'}, got {value!r}")

@@ -1,7 +1,8 @@
 """A TrainState to and from named arrays in the logical view, which are the same on every mesh."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -12,6 +13,7 @@ from jengine.engine.programs import Programs, in_use
 from jengine.engine.runtime import Runtime
 from jengine.engine.state import GradAccumulator, TrainState, check_usable
 from jengine.engine.weights import as_key, base_view, initial_tensor
+from jengine.errors import ConfigError
 from jengine.model import Role, Tensors
 from jengine.parallel.group import place, to_host
 
@@ -38,14 +40,15 @@ class StateCodec:
         check_usable(state, self._programs.abstract_state)
 
     def initial(self, key: Any) -> TrainState:
-        read = functools.partial(initial_tensor, self._model, self._layout, as_key(key))
-        weights = {name: read(name) for name in self._layout.masters if name not in self._model.architecture.derived}
-        return self._assemble({"weights": weights}, read)
+        with self._reading(key) as read:
+            derived = self._model.architecture.derived
+            weights = {name: read(name) for name in self._layout.masters if name not in derived}
+            return self._assemble({"weights": weights}, read)
 
     def from_items(self, items: Mapping[str, Any]) -> TrainState:
         """Any item but `weights` may be missing, and then starts afresh."""
-        reread = functools.partial(initial_tensor, self._model, self._layout, as_key(None))
-        return self._assemble(items, items["base"].__getitem__ if "base" in items else reread)
+        with self._reading(None) as reread:
+            return self._assemble(items, items["base"].__getitem__ if "base" in items else reread)
 
     def to_items(self, state: TrainState) -> dict[str, Any]:
         programs = self._programs
@@ -93,6 +96,19 @@ class StateCodec:
     def gradients(self, state: TrainState) -> Tensors:
         """The normalised gradients, on the mesh. It reads none of the state's weights."""
         return self._programs.gradients(state.accumulator, state.auxiliary, np.float32(state.status.denominator))
+
+    @contextlib.contextmanager
+    def _reading(self, key: Any) -> Iterator[Callable[[str], jax.Array]]:
+        """Gives a reader of the model's first weights. Then every process raises, if one read a damaged tensor."""
+        faults: list[ConfigError] = []
+        yield functools.partial(initial_tensor, self._model, self._layout, as_key(key), faults)
+
+        def check() -> None:
+            if faults:
+                raise faults[0]
+
+        if self._model.source is not None:
+            self._runtime.group.together(check)
 
     def _assemble(self, items: Mapping[str, Any], read_base: Callable[[str], jax.Array]) -> TrainState:
         programs = self._programs

@@ -11,20 +11,31 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
-from jengine.errors import ConfigError
+from jengine.errors import ConfigError, require_finite
 from jengine.model import Model, Role, Tensors, TensorSpec
 from jengine.parallel.layout import WeightLayout, stack_rows
 
 
-def initial_tensor(model: Model, layout: WeightLayout, key: jax.Array, name: str) -> jax.Array:
-    """In float32, in the logical view."""
+def initial_tensor(
+    model: Model, layout: WeightLayout, key: jax.Array, faults: list[ConfigError], name: str
+) -> jax.Array:
+    """In float32, in the logical view. A fault is only noted, since other processes read other shards and go on."""
     spec = layout.tensors[name]
     sharding = layout.logical_sharding(spec.shape)
     if name in model.preset:
         return jax.make_array_from_callback(spec.shape, sharding, lambda index: model.preset[name][index].copy())
     if model.source is not None and name in model.source.spellings:
+        source = model.source
+
+        def read(index: Any) -> np.ndarray:
+            shard = source.read(name, index)
+            try:
+                require_finite(model.name, name, shard)
+            except ConfigError as error:
+                faults.append(error.with_traceback(None))
+            return shard
+
         # Copies to a device do not wait, and each holds its host array until it is done.
-        read = functools.partial(model.source.read, name)
         return jax.block_until_ready(jax.make_array_from_callback(spec.shape, sharding, read))
     # Keyed by name, so a tensor's values depend on neither the mesh nor the other tensors.
     return _sampler(spec, sharding)(key, jnp.uint32(zlib.crc32(name.encode())))

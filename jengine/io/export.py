@@ -16,16 +16,21 @@ from jengine.engine.engine import Engine
 from jengine.engine.state import TrainState
 from jengine.errors import CheckpointError, ConfigError
 from jengine.io import peft, saved_model
-from jengine.io.folders import staging, sync, write_json, write_once
+from jengine.io.companions import companions_of, model_tokenizer, write_companions
+from jengine.io.export_files import file_notes, move_into_place
+from jengine.io.folders import remove_partial, staging, write_json, write_once
 from jengine.io.generation import GENERATION_FILE, generation_settings
-from jengine.io.hub import COMPANION_FILES, PROCESSOR_FILES, PROCESSOR_TEMPLATE, WEIGHT_FILES
+from jengine.io.hub import COMPANION_FILES, INDEX, PROCESSOR_FILES, PROCESSOR_TEMPLATE, TOKENIZER_FILES, WEIGHT_FILES
 from jengine.io.load import float_type
 from jengine.io.manifest import Checkpoint
+from jengine.io.model_config import exported_config
+from jengine.io.peft_tables import with_trained_rows
 from jengine.io.tensors import append_tensors, start_tensors, write_tensors
 from jengine.io.tokenizer import has_tokenizer, load_tokenizer
-from jengine.model import Model
+from jengine.model import Model, TensorSpec
 from jengine.model.checkpoint_map import piece_shape
 from jengine.parallel.group import Group
+from jengine.transforms.tables import tables_of
 
 logger = logging.getLogger(__name__)
 Folder = str | os.PathLike[str]
@@ -63,7 +68,7 @@ def export_adapter(folder: Folder, engine: Engine, state: TrainState, *, tokeniz
         folder: Where to write. An earlier adapter there is replaced.
         engine: The engine that made `state`, for a model that was loaded with `lora`.
         state: The weights to write.
-        tokenizer: If given, its chat template is written too.
+        tokenizer: Is written too, with its chat template. By default, the model's is if it has new tokens.
     """
     model, read = engine.model, engine.codec.reader(state)
     if model.lora is None:
@@ -89,7 +94,7 @@ def export_checkpoint(
     elif model.lora is None:
         raise ConfigError(f"{checkpoint.folder} holds no adapter")
     else:
-        tokenizer = load_tokenizer(model.folder) if has_tokenizer(model.folder) else None
+        tokenizer = model_tokenizer(model) if has_tokenizer(model.folder) else None
         # The adapter must name its base, and not the checkpoint's copy of that model's config.
         _write_adapter(folder, alone, dataclasses.replace(model, folder=_resolved(model.name)), read, heads, tokenizer)
     return checkpoint
@@ -100,31 +105,38 @@ def _write_model(
 ) -> None:
     dtype = model.dtype if dtype is None else float_type(dtype, ("float32", "bfloat16", "float16"))
     group.together(lambda: check_export_folder(folder, model))
+    write_once(folder, group, lambda: remove_partial(folder))
     with staging(folder, group) as scratch:
-        files, size = _plan_files(model, dtype)
+        tensors = _exported_tensors(model)
+        types = {name: jnp.dtype("float32") if spec.float32 else dtype for name, spec in tensors.items()}
+        files, size = _plan_files(tensors, types)
+        _write_heads(folder, scratch, group, read, heads)
+
+        def start() -> dict[str, str]:
+            if len(files) > 1:
+                homes = {stored: file for file in files for name in files[file] for stored in model.spelling(name)}
+                write_json(scratch / INDEX, {"metadata": {"total_size": size}, "weight_map": homes})
+            config = exported_config(model, untied=not tensors.keys() <= model.architecture.tensors.keys())
+            write_json(scratch / "config.json", config | {"dtype": dtype.name, "torch_dtype": dtype.name})
+            _write_companions(scratch, model, tokenizer)
+            return file_notes(scratch, files)
+
+        notes = write_once(folder, group, start)
         for file, names in files.items():
             shapes = {
-                stored: (piece_shape(model.architecture.tensors[name].shape, index), _type(model, name, dtype))
+                stored: (piece_shape(tensors[name].shape, index), types[name])
                 for name in names
                 for stored, index in model.spelling(name).items()
             }
-            write_once(folder, group, functools.partial(start_tensors, scratch / file, shapes))
+            write_once(folder, group, functools.partial(start_tensors, scratch / file, shapes, **notes))
             for name in names:
-                pieces = model.as_stored(name, _merged(model, read, name).astype(_type(model, name, dtype), copy=False))
+                pieces = model.as_stored(name, _merged(model, read, name).astype(types[name], copy=False))
                 write_once(folder, group, functools.partial(append_tensors, scratch / file, pieces.values()))
                 del pieces
-        _write_heads(folder, scratch, group, read, heads)
 
         def finish() -> None:
-            if len(files) > 1:
-                homes = {stored: file for file in files for name in files[file] for stored in model.spelling(name)}
-                index = {"metadata": {"total_size": size}, "weight_map": homes}
-                write_json(scratch / "model.safetensors.index.json", index)
-            config = {**model.config, **model.architecture.checkpoint.export_config}
-            write_json(scratch / "config.json", config | {"dtype": dtype.name, "torch_dtype": dtype.name})
-            _write_companions(scratch, model, tokenizer)
             companions = COMPANION_FILES if has_tokenizer(scratch) else (*_PROCESSOR, "chat_template.jinja")
-            _move_into_place(scratch, folder, (*WEIGHT_FILES, *companions, HEADS))
+            move_into_place(scratch, folder, (*WEIGHT_FILES, *companions, HEADS))
 
         write_once(folder, group, finish)
 
@@ -133,21 +145,26 @@ def _write_adapter(
     folder: Path, group: Group, model: Model, read: Read, heads: Collection[str], tokenizer: Any
 ) -> None:
     group.together(lambda: _refuse_other_kind(folder, "config.json", "a whole model"))
+    write_once(folder, group, lambda: remove_partial(folder))
     with staging(folder, group) as scratch:
-        weights = {name: read(name) for name in sorted(model.architecture.adapter_tensors)}
+        weights = peft.adapter_tensors(model.architecture, read)
         _write_heads(folder, scratch, group, read, heads)
 
         def finish() -> None:
-            write_tensors(scratch / peft.WEIGHTS, peft.adapter_tensors(model.architecture, weights))
             write_json(scratch / peft.CONFIG, peft.adapter_config(model))
-            if tokenizer is not None and tokenizer.chat_template:
-                (scratch / peft.TEMPLATE).write_text(tokenizer.get_chat_template(), encoding="utf-8")
+            if tokenizer is not None:
+                tokenizer.save_pretrained(scratch)
+                if tokenizer.chat_template:
+                    (scratch / peft.TEMPLATE).write_text(tokenizer.get_chat_template(), encoding="utf-8")
+            elif (companions := companions_of(model)).edited:
+                write_companions(scratch, companions, (*TOKENIZER_FILES, peft.TEMPLATE))
             if model.source is None:
                 logger.warning("the adapter in %s was trained on random weights, and does not fit its base's", folder)
             if model.overrides:
                 write_json(scratch / peft.OVERRIDES, dict(model.overrides))
                 logger.warning("PEFT and vLLM do not read %s: give them its settings yourself", folder / peft.OVERRIDES)
-            _move_into_place(scratch, folder, (HEADS, peft.TEMPLATE, peft.OVERRIDES))
+            write_tensors(scratch / peft.WEIGHTS, weights, **file_notes(scratch, [peft.WEIGHTS]))
+            move_into_place(scratch, folder, (HEADS, peft.TEMPLATE, peft.OVERRIDES, *TOKENIZER_FILES))
 
         write_once(folder, group, finish)
 
@@ -157,28 +174,17 @@ def _resolved(folder: Folder) -> Path:
 
 
 def _merged(model: Model, read: Read, name: str) -> np.ndarray:
-    if model.lora is None or name not in model.architecture.tuning.adapters:
-        return read(name)
-    a, b = map(read, model.architecture.tuning.adapters[name])
-    return read(name) + np.float32(model.lora.scale) * (b @ a)
+    architecture = model.architecture
+    weight = with_trained_rows(architecture, read, name) if name in tables_of(architecture) else read(name)
+    if model.lora is None or name not in architecture.tuning.adapters:
+        return weight
+    a, b = map(read, architecture.tuning.adapters[name])
+    return weight + np.float32(model.lora.scale) * (b @ a)
 
 
 def _write_heads(folder: Path, scratch: Path, group: Group, read: Read, names: Collection[str]) -> None:
     if heads := {name: read(name) for name in sorted(names)}:
         write_once(folder, group, lambda: write_tensors(scratch / HEADS, heads))
-
-
-def _move_into_place(scratch: Path, folder: Path, stale: tuple[str, ...]) -> None:
-    written = {file.relative_to(scratch) for file in scratch.rglob("*") if file.is_file()}
-    sync(*(scratch / file for file in written))
-    for file in written:
-        (folder / file).parent.mkdir(exist_ok=True)
-        (scratch / file).replace(folder / file)
-    # An earlier export's weights, tokenizer or template would be read in place of the new ones.
-    for pattern in stale:
-        for file in folder.glob(pattern):
-            if file.relative_to(folder) not in written:
-                file.unlink()
 
 
 def check_export_folder(folder: Path, model: Model) -> None:
@@ -198,36 +204,42 @@ def _refuse_other_kind(folder: Path, marker: str, kind: str) -> None:
         raise CheckpointError(f"{folder} holds {kind}; export to another folder")
 
 
-def _type(model: Model, name: str, dtype: jnp.dtype) -> jnp.dtype:
-    return jnp.dtype("float32") if model.architecture.tensors[name].float32 else dtype
+def _exported_tensors(model: Model) -> dict[str, TensorSpec]:
+    """A tied head is a tensor of its own once the adapter changes it otherwise than the embedding."""
+    architecture, tuning = model.architecture, model.architecture.tuning
+    added = architecture.adapter_tensors | architecture.head_tensors | architecture.derived
+    tensors = {name: spec for name, spec in architecture.tensors.items() if name not in added}
+    for name, table in tables_of(architecture).items():
+        if any(changes.get(name) != changes.get(table.tensor) for changes in (tuning.adapters, tuning.trained_rows)):
+            tensors[name] = tensors[table.tensor]
+    return tensors
 
 
-def _plan_files(model: Model, dtype: jnp.dtype) -> tuple[dict[str, list[str]], int]:
-    """The model's tensors in each weight file, and the bytes of them all."""
-    added = model.architecture.adapter_tensors | model.architecture.head_tensors | model.architecture.derived
-    tensors = {name: spec for name, spec in model.architecture.tensors.items() if name not in added}
-    sizes = {name: math.prod(spec.shape) * _type(model, name, dtype).itemsize for name, spec in tensors.items()}
+def _plan_files(tensors: dict[str, TensorSpec], types: dict[str, jnp.dtype]) -> tuple[dict[str, list[str]], int]:
+    """The tensors in each weight file, and the bytes of them all."""
+    sizes = {name: math.prod(spec.shape) * types[name].itemsize for name, spec in tensors.items()}
     groups: list[list[str]] = [[]]
     for name, size in sizes.items():
         if groups[-1] and size + sum(sizes[member] for member in groups[-1]) > FILE_BYTES:
             groups.append([])
         groups[-1].append(name)
     for names in groups:  # Wider types first, so that each tensor is aligned.
-        names.sort(key=lambda name: -_type(model, name, dtype).itemsize)
+        names.sort(key=lambda name: -types[name].itemsize)
     file = "model.safetensors" if len(groups) == 1 else "model-{:05}-of-{:05}.safetensors"
     return {file.format(number, len(groups)): names for number, names in enumerate(groups, 1)}, sum(sizes.values())
 
 
 def _write_companions(folder: Path, model: Model, tokenizer: Any) -> None:
     if tokenizer is not None:
-        saved_model.copy_companions(model.folder, folder, _PROCESSOR)
+        write_companions(folder, companions_of(model), (*_PROCESSOR, GENERATION_FILE))
         tokenizer.save_pretrained(folder)
         if tokenizer.chat_template:
             saved_model.drop_processor_template(folder)
     else:
-        saved_model.copy_companions(model.folder, folder)
+        write_companions(folder, companions_of(model))
         if (folder / "chat_template.jinja").exists():
             # transformers reads that file first, and llama.cpp this key.
             saved_model.drop_template_key(folder / "tokenizer_config.json")
-        tokenizer = load_tokenizer(model.folder) if has_tokenizer(model.folder) else None
-    write_json(folder / GENERATION_FILE, generation_settings(model, tokenizer))
+        tokenizer = load_tokenizer(folder) if has_tokenizer(folder) else None
+    # From the copies, since the model's own folder may be gone.
+    write_json(folder / GENERATION_FILE, generation_settings(dataclasses.replace(model, folder=folder), tokenizer))

@@ -14,6 +14,7 @@ from jengine.errors import CheckpointError, unboxed
 from jengine.parallel.group import Group, Result
 
 PARTIAL = ".partial-"
+_IN_USE: set[Path] = set()  # A save in the background may share its folder with an export.
 
 
 @contextlib.contextmanager
@@ -29,11 +30,13 @@ def staging(folder: Path, group: Group) -> Iterator[Path]:
             raise CheckpointError(f"{folder} must be on a file system that every process shares")
 
     scratch = folder / write_once(folder, group, make)
+    _IN_USE.add(scratch.resolve())
     try:
         with writing(folder):
             group.together(check_visible)
             yield scratch
     finally:
+        _IN_USE.discard(scratch.resolve())
         if group.first:
             shutil.rmtree(scratch, ignore_errors=True)
 
@@ -41,7 +44,8 @@ def staging(folder: Path, group: Group) -> Iterator[Path]:
 def remove_partial(folder: Path) -> None:
     """Delete the scratch folders that killed processes left."""
     for scratch in folder.glob(f"{PARTIAL}*"):
-        shutil.rmtree(scratch, ignore_errors=True)
+        if scratch.resolve() not in _IN_USE:
+            shutil.rmtree(scratch, ignore_errors=True)
 
 
 def write_once(folder: Path, group: Group, write: Callable[[], Result]) -> Result:

@@ -1,5 +1,6 @@
 """Find a model's files, in a folder or on the Hugging Face Hub."""
 
+import glob
 import json
 import os
 from collections.abc import Sequence
@@ -14,14 +15,8 @@ from jengine.errors import ConfigError
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 # A processor's template in its older form, which transformers prefers to chat_template.jinja.
 PROCESSOR_TEMPLATE = "chat_template.json"
-# The tokenizer, processor, chat template and generation settings. An export carries them along.
-COMPANION_FILES = (
-    *PROCESSOR_FILES,
-    PROCESSOR_TEMPLATE,
+TOKENIZER_FILES = (
     "added_tokens.json",
-    "additional_chat_templates/*.jinja",
-    "chat_template.jinja",
-    "generation_config.json",
     "merges.txt",
     "special_tokens_map.json",
     "tokenizer.json",
@@ -29,7 +24,19 @@ COMPANION_FILES = (
     "tokenizer_config.json",
     "vocab.json",
 )
-WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "model-*.safetensors")
+# The tokenizer, processor, chat template and generation settings. An export carries them along.
+COMPANION_FILES = (
+    *PROCESSOR_FILES,
+    PROCESSOR_TEMPLATE,
+    *TOKENIZER_FILES,
+    "additional_chat_templates/*.jinja",
+    "chat_template.jinja",
+    "generation_config.json",
+)
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+# The names that transformers and an export give a model's weights.
+WEIGHT_FILES = (WEIGHTS, INDEX, f"model-{'[0-9]' * 5}-of-{'[0-9]' * 5}.safetensors")
+_LFS_POINTER = b"version https://git-lfs."
 
 
 class _Progress(tqdm):
@@ -41,12 +48,18 @@ class _Progress(tqdm):
         super().__init__(*args, **settings)
 
 
-def locate(name_or_folder: Any, patterns: Sequence[str] = ("config.json", *COMPANION_FILES)) -> Path:
+def locate(
+    name_or_folder: Any, patterns: Sequence[str] = ("config.json", *COMPANION_FILES), revision: str | None = None
+) -> Path:
     """A local folder that holds the model's files that match `patterns`."""
     if not isinstance(name_or_folder, str | os.PathLike) or not str(name_or_folder):
         raise ConfigError(f"model: expected a Hub name or a folder, got {name_or_folder!r}")
     name, path = str(name_or_folder), Path(os.path.expanduser(name_or_folder))
+    if revision is not None and (not isinstance(revision, str) or not revision):
+        raise ConfigError(f"revision: expected a branch, a tag or a commit, got {revision!r}")
     if os.path.isdir(path):
+        if revision is not None:
+            raise ConfigError(f"revision: {name!r} is a folder, and only a model on the Hub has revisions")
         return path.resolve()
     if (
         not isinstance(name_or_folder, str)
@@ -56,14 +69,46 @@ def locate(name_or_folder: Any, patterns: Sequence[str] = ("config.json", *COMPA
     ):
         raise ConfigError(f"model {name!r}: no such folder")
     try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(patterns), tqdm_class=_Progress))
+        settings: dict[str, Any] = {"revision": revision, "allow_patterns": list(patterns), "tqdm_class": _Progress}
+        return Path(huggingface_hub.snapshot_download(name, **settings))
     except Exception as error:  # The client raises the errors of whichever HTTP library its version uses.
-        raise ConfigError(f"model {name!r} is not a folder and cannot be downloaded: {_cause(error)}") from None
+        at = "" if revision is None else f" at revision {revision!r}"
+        raise ConfigError(f"model {name!r} is not a folder and cannot be downloaded{at}: {_cause(error)}") from None
+
+
+def locate_weights(name_or_folder: Any, revision: str | None) -> Path:
+    """As `locate`, for the one file of weights or the shards that the index names."""
+    folder = locate(name_or_folder, (WEIGHTS, INDEX), revision)
+    shards = [glob.escape(file.name) for file in weight_files(folder) if file.name != WEIGHTS]
+    return locate(name_or_folder, shards, revision) if shards else folder
+
+
+def weight_files(folder: Path) -> list[Path]:
+    single, index = folder / WEIGHTS, folder / INDEX
+    if single.exists():
+        return [single]
+    if not index.exists():
+        raise ConfigError(
+            f"{folder}: found no {single.name} or {index.name}; only safetensors are read, "
+            "and pretrained=False gives random weights"
+        )
+    names = read_json(index).get("weight_map")
+    if not isinstance(names, dict) or not all(
+        isinstance(name, str) and Path(name).name == name for name in names.values()
+    ):
+        raise ConfigError(f"{index}: expected a 'weight_map' from tensors to files in the same folder")
+    return [folder / name for name in sorted(set(names.values()))]
+
+
+def refuse_lfs_pointer(path: Path, start: bytes) -> None:
+    if start.startswith(_LFS_POINTER):
+        raise ConfigError(f"{path} is a Git LFS pointer, and not the file itself; run `git lfs pull` in its folder")
 
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_bytes())
+        refuse_lfs_pointer(path, text := path.read_bytes())
+        content = json.loads(text)
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:

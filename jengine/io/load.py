@@ -1,7 +1,11 @@
 """load_model."""
 
+import dataclasses
+import functools
+import logging
 import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -9,16 +13,20 @@ import jax.numpy as jnp
 
 from jengine.errors import ConfigError, require_choice
 from jengine.fp8.convert import RECIPES, with_fp8
-from jengine.io.hub import WEIGHT_FILES, locate
-from jengine.io.model_config import read_config
-from jengine.io.peft import read_adapter, read_overrides
+from jengine.io import peft, vocabulary, yarn
+from jengine.io.companions import read_companions, tokenizer_in, with_tokenizer, with_tokenizer_of
+from jengine.io.hub import locate, locate_weights
+from jengine.io.model_config import build, read_config, stretched
 from jengine.io.tensors import SafetensorsSource
 from jengine.kernels import transformer_engine
 from jengine.kernels.fp8 import Recipe, product
 from jengine.model import Model
+from jengine.model.loaded import WeightSource
 from jengine.transforms.freeze import with_frozen
 from jengine.transforms.heads import with_heads
 from jengine.transforms.lora import Lora, with_adapters
+
+logger = logging.getLogger(__name__)
 
 
 def load_model(
@@ -31,6 +39,8 @@ def load_model(
     heads: Mapping[str, Any] | None = None,
     freeze: str | Sequence[str] = (),
     kernels: str = "auto",
+    new_tokens: str | Sequence[str] = (),
+    revision: str | None = None,
     **config_overrides: Any,
 ) -> Model:
     """Open a Hugging Face model. No weight is read until `engine.init`.
@@ -44,6 +54,8 @@ def load_model(
         heads: Flax NNX modules on the final hidden states, by name.
         freeze: Patterns of the names of tensors that do not train.
         kernels: "te" selects Transformer Engine.
+        new_tokens: Special tokens to add. They take spare rows, or the tables grow. Under LoRA their rows train.
+        revision: A branch, tag or commit on the Hub. The result's `commit` is the one that was read.
         **config_overrides: Values that replace those of config.json.
 
     Returns:
@@ -62,15 +74,53 @@ def load_model(
     require_choice("kernels", kernels, ("auto", "te"))
     if kernels == "te":
         transformer_engine.require(jax.local_devices()[0], dtype, with_fp8=fp8 is not None)
-    folder = locate(name_or_folder)
-    overrides = config_overrides if isinstance(lora, Lora | None) else read_overrides(lora) | config_overrides
+    new_tokens = vocabulary.check_new_tokens(new_tokens)
+    if new_tokens and not isinstance(lora, Lora | None):
+        raise ConfigError("new_tokens: an adapter brings its own tokens; to add more, export it merged and load that")
+    folder = locate(name_or_folder, revision=revision)
+    local = os.path.isdir(os.path.expanduser(name_or_folder))
+    commit = None if local else folder.name  # The Hub's cache names a snapshot by its commit.
+    overrides = config_overrides if isinstance(lora, Lora | None) else peft.read_overrides(lora) | config_overrides
     config, family = read_config(folder, overrides)
-    architecture = base = family.build(family.with_defaults(config))
+    stored = base = build(family, config)
+    companions, stored_size = read_companions(folder), stored.sizes.vocab_size
+
+    new_rows: vocabulary.NewRows = {}
+    chosen = (lora.tokens or ()) if isinstance(lora, Lora) else ()
+    if new_tokens or any(isinstance(token, str) for token in chosen):
+        tokenizer = tokenizer_in(companions, config)
+        if new_tokens:
+            new_rows = vocabulary.add_tokens(tokenizer, new_tokens, stored_size)
+            companions = with_tokenizer(tokenizer, companions)
+        if isinstance(lora, Lora):
+            lora = dataclasses.replace(lora, tokens=vocabulary.token_ids(tokenizer, [*chosen, *new_tokens]))
+    elif not isinstance(lora, Lora | None):
+        lora = peft.locate_adapter(lora)
+        companions = with_tokenizer_of(lora, companions)
+        if (size := peft.vocab_size(lora, stored)) > stored_size:
+            new_rows = {size - 1: ()}
+    tables = vocabulary.table_tensors(stored) if new_rows else ()
+    if max(new_rows, default=0) >= stored_size:
+        config = vocabulary.with_vocab_size(config, max(new_rows) + 1)
+        base = build(family, config)
+
+    if stretch := stretched(config, overrides, family):
+        base = base.replace(logs=[*base.reporting.logs, functools.partial(yarn.log_stretch, stretch)])
+
+    @functools.cache
+    def source() -> WeightSource | None:
+        """It downloads the weights, so it is called as late as can be: once the settings are known to be usable."""
+        if not pretrained:
+            return None
+        files = SafetensorsSource(locate_weights(name_or_folder, commit), stored)
+        return vocabulary.WithNewRows(files, tables, new_rows, stored_size) if new_rows else files
+
+    architecture = base
     preset: dict[str, Any] = {}
     if isinstance(lora, Lora):
         architecture = with_adapters(base, lora)
     elif lora is not None:
-        architecture, lora, preset = read_adapter(lora, base)
+        architecture, lora, preset = peft.read_adapter(Path(lora), base, source())
     if heads is not None:
         architecture, weights = with_heads(architecture, heads)
         preset |= weights
@@ -79,9 +129,15 @@ def load_model(
         delayed = fp8 == "delayed"
         recipe = transformer_engine.recipe(delayed) if kernels == "te" else Recipe(delayed, product)
         architecture = with_fp8(architecture, recipe, config.get("text_config", config).get("bos_token_id"))
-    # The weights are downloaded last, once the config is known to be usable.
-    source = SafetensorsSource(locate(name_or_folder, WEIGHT_FILES), base) if pretrained else None
-    return Model(str(name_or_folder), config, architecture, dtype, folder, source, lora, preset, overrides, kernels)
+    if commit is not None and pretrained:
+        logger.info("%s is at commit %s", name_or_folder, commit)
+    return Model(
+        *(str(name_or_folder), config, architecture, dtype, folder, source(), lora, preset, overrides, kernels),
+        commit=commit,
+        local=local,
+        companions=companions,
+        new_rows=new_rows,
+    )
 
 
 def float_type(dtype: Any, choices: tuple[str, ...]) -> jnp.dtype:

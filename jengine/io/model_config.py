@@ -1,15 +1,19 @@
 """Read config.json, apply overrides, and bring RoPE's two spellings into one."""
 
+import math
 from collections.abc import Mapping
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from jengine.errors import ConfigError, suggest
+from jengine.io import yarn
 from jengine.io.hub import read_json
-from jengine.model import Family
+from jengine.model import Architecture, Family, Model
+from jengine.model.family import MAX_LAYERS
 
 _ROPE_KEYS = ("rope_theta", "rope_scaling", "rope_parameters")
+_MAX_TENSOR_SIZE = 2**56  # Its bytes must fit in 64 bits.
 
 
 def read_config(folder: Path, overrides: Mapping[str, Any]) -> tuple[dict[str, Any], Family]:
@@ -26,6 +30,30 @@ def read_config(folder: Path, overrides: Mapping[str, Any]) -> tuple[dict[str, A
     if config.get("quantization_config"):
         raise ConfigError("quantization_config: quantised checkpoints are not supported; use the unquantised model")
     return config, family
+
+
+def build(family: Family, config: Mapping[str, Any]) -> Architecture:
+    architecture = family.build(family.with_defaults(config))
+    for name, spec in architecture.tensors.items():
+        if math.prod(spec.shape) > _MAX_TENSOR_SIZE:
+            raise ConfigError(f"the config's sizes give {name!r} the shape {spec.shape}, which no machine can hold")
+    return architecture
+
+
+def stretched(config: Mapping[str, Any], overrides: Mapping[str, Any], family: Family) -> dict[str, Any]:
+    """What an override of YaRN changes in an export of the language model's config."""
+    if "text_config" in family.sections:
+        return yarn.stretched(family.with_defaults(config)["text_config"], overrides.get("text_config") or {})
+    return yarn.stretched(family.with_defaults(config), overrides)
+
+
+def exported_config(model: Model, *, untied: bool) -> dict[str, Any]:
+    config = {**model.config, **model.architecture.checkpoint.export_config}
+    tying = {"tie_word_embeddings": False} if untied else {}
+    language = tying | stretched(model.config, model.overrides, _family(config["model_type"]))
+    if isinstance(config.get("text_config"), Mapping):
+        return config | tying | {"text_config": {**config["text_config"], **language}}
+    return config | language
 
 
 def _section(config: Mapping[str, Any], name: str) -> dict[str, Any]:
@@ -45,7 +73,12 @@ def _merged(
     if of_rope:
         config |= _merged_rope(_rope(stored), _rope(overrides))
     kinds, depth = config.get("layer_types"), overrides.get("num_hidden_layers")
-    if isinstance(kinds, list) and isinstance(depth, int) and all(kind == kinds[0] for kind in kinds):
+    if (
+        isinstance(kinds, list)
+        and isinstance(depth, int)
+        and depth <= MAX_LAYERS
+        and all(kind == kinds[0] for kind in kinds)
+    ):
         config["layer_types"] = kinds[:1] * depth  # transformers refuses a list of another length.
     return config
 
@@ -79,7 +112,10 @@ def _rope(config: Mapping[str, Any]) -> dict[str, Any]:
         thetas[f"{key}.rope_theta"] = scaling.pop("rope_theta", None)
         kind = _agreed({f"{key}.{name}": scaling.pop(name, None) for name in ("rope_type", "type")})
         if kind is not None or scaling:
-            scalings[key] = {"rope_type": kind or "default", **scaling}
+            scalings[key] = {
+                "rope_type": kind or "default",
+                **(yarn.with_attention_factor(scaling) if kind == "yarn" else scaling),
+            }
     rope = {} if (theta := _agreed(thetas)) is None else {"rope_theta": theta}
     if scalings or "rope_scaling" in config:
         rope["rope_scaling"] = None if (found := _agreed(scalings)) == {"rope_type": "default"} else found

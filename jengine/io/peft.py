@@ -3,28 +3,30 @@
 import json
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from jengine.errors import ConfigError, require_positive
-from jengine.io.hub import locate, read_json
-from jengine.io.tensors import listing, open_tensors
+from jengine.errors import ConfigError, require_finite, require_positive
+from jengine.io import peft_tables
+from jengine.io.hub import TOKENIZER_FILES, locate, read_json
+from jengine.io.peft_tables import PREFIX
+from jengine.io.tensors import TensorFile, listing
 from jengine.model import Architecture, Model
+from jengine.model.loaded import WeightSource
 from jengine.transforms.lora import Lora, with_adapters
+from jengine.transforms.tables import tables_of
 
 logger = logging.getLogger(__name__)
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 # What the adapter was trained with, in place of the base's own.
 TEMPLATE, OVERRIDES = "chat_template.jinja", "base_overrides.json"
-_PREFIX = "base_model.model."
 # Each of these makes the adapter something other than W + scale · B·A.
 _VARIANTS = (
     *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "fan_in_fan_out", "rank_pattern", "alpha_pattern"),
-    *("modules_to_save", "trainable_token_indices", "layer_replication", "alora_invocation_tokens"),
-    *("arrow_config", "kasa_config"),
+    *("layer_replication", "alora_invocation_tokens", "arrow_config", "kasa_config", "monteclora_config"),
 )
 # Other starts, such as PiSSA, also change the base.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
@@ -35,31 +37,51 @@ def read_overrides(name_or_folder: Any) -> dict[str, Any]:
     return read_json(file) if file.exists() else {}
 
 
-def read_adapter(name_or_folder: Any, base: Architecture) -> tuple[Architecture, Lora, dict[str, np.ndarray]]:
+def locate_adapter(name_or_folder: Any) -> Path:
+    return locate(name_or_folder, (CONFIG, WEIGHTS, TEMPLATE, *TOKENIZER_FILES))
+
+
+def vocab_size(folder: Path, base: Architecture) -> int:
+    """More than the base's, if the adapter was trained with more tokens."""
+    config, file = read_json(folder / CONFIG), TensorFile(folder / WEIGHTS)
+    with file.open() as content:
+        shapes = {name: tuple(content.get_slice(name).get_shape()) for name in content.keys()}  # noqa: SIM118
+    return peft_tables.rows_needed(config, shapes, base)
+
+
+def read_adapter(
+    folder: Path, base: Architecture, source: WeightSource | None
+) -> tuple[Architecture, Lora, dict[str, np.ndarray]]:
     """The base with the adapter, its settings, and its weights. What it adapts is told by its tensors."""
-    folder = locate(name_or_folder, (CONFIG, WEIGHTS))
     rank, alpha, doubled = _settings(folder / CONFIG)
-    with open_tensors(folder / WEIGHTS) as file:
-        stored = {name: file.get_tensor(name).astype(np.float32) for name in file.keys()}  # noqa: SIM118
-    modules = {name.removeprefix(_PREFIX).rpartition(".lora_")[0] for name in stored}
-    adaptable = {name: spec for name, spec in base.tensors.items() if "adapter" in spec.accepts}
+    config, file = read_json(folder / CONFIG), TensorFile(folder / WEIGHTS)
+    with file.open() as content:
+        stored = {name: content.get_tensor(name) for name in content.keys()}  # noqa: SIM118
+    for name, x in stored.items():
+        require_finite(folder, name, x)
+    rows, weights = peft_tables.read_rows(folder, config, stored, base, source)
+    stored = {name: stored[name].astype(np.float32) for name in stored.keys() - peft_tables.table_keys(base)}
+    modules = {name.removeprefix(PREFIX).rpartition(".lora_")[0] for name in stored}
+    adaptable = [*(name for name, spec in base.tensors.items() if "adapter" in spec.accepts), *tables_of(base)]
     held = [name for name, module in _modules(base, adaptable).items() if module in modules]
-    if not held:
+    if not held and not rows:
         raise ConfigError(f"{folder}: the adapter fits no layer of this model; it {listing('has', set(stored))}")
-    targets = [name.removesuffix(".weight") for name in held if not adaptable[name].by_expert]
-    lora = Lora(rank, alpha, targets, experts=len(targets) < len(held))
-    architecture = with_adapters(base, lora, {name: 2 * rank for name in held if doubled and _is_fused(name)})
+    targets = [name.removesuffix(".weight") for name in held if not _of_experts(base, name)]
+    tokens = sorted({token for own in rows.values() for token in own.ids})
+    lora = Lora(rank, alpha, targets, experts=len(targets) < len(held), tokens=tokens)
+    architecture = with_adapters(base, lora, {name: 2 * rank for name in held if doubled and _is_fused(name)}, rows)
     names = _stored_names(architecture)
     missing, unused = set(names.values()) - set(stored), set(stored) - set(names.values())
     if missing or unused:
         problems = filter(None, (listing("lacks", missing), listing("has the unused", unused)))
         raise ConfigError(f"{folder}: the adapter {' and '.join(problems)}")
-    weights = {}
     for name, key in names.items():
         shape = architecture.tensors[name].shape
-        if stored[key].shape != (expected := _folded(name, np.broadcast_to(np.int8(0), shape)).shape):
+        if stored[key].shape != (expected := _folded(key, np.broadcast_to(np.int8(0), shape)).shape):
             raise ConfigError(f"{folder}: tensor {key!r}: expected the shape {expected}, got {stored[key].shape}")
-        weights[name] = _unfolded(name, stored[key], shape)
+        weights[name] = _unfolded(key, stored[key], shape)
+    if config.get("ensure_weight_tying") and base.checkpoint.aliases.keys() & held:
+        logger.warning("the adapter ties the updates of the embedding and the head, which train apart here")
     return architecture, lora, weights
 
 
@@ -69,20 +91,22 @@ def own_template(adapter: str) -> Path | None:
     return template if template.exists() else None
 
 
-def adapter_tensors(architecture: Architecture, weights: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+def adapter_tensors(architecture: Architecture, read: Callable[[str], np.ndarray]) -> dict[str, np.ndarray]:
     names = _stored_names(architecture)
-    return {key: np.ascontiguousarray(_folded(name, weights[name])) for name, key in names.items()}
+    pairs = {names[name]: np.ascontiguousarray(_folded(names[name], read(name))) for name in names}
+    return pairs | peft_tables.rows_tensors(architecture, read)
 
 
 def adapter_config(model: Model) -> dict[str, Any]:
     architecture, lora = model.architecture, model.lora
     assert lora is not None
-    experts = [name for name in architecture.tuning.adapters if architecture.tensors[name].by_expert]
+    experts = [name for name in architecture.tuning.adapters if _of_experts(architecture, name)]
     ranks = {architecture.tensors[a].shape[-2] for a, _ in architecture.tuning.adapters.values()}
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": model.origin,
+        **({} if model.commit is None else {"revision": model.commit}),
         "r": int(lora.rank),
         "lora_alpha": int(lora.alpha) if lora.alpha == int(lora.alpha) else float(lora.alpha),
         "lora_dropout": 0.0,
@@ -92,13 +116,18 @@ def adapter_config(model: Model) -> dict[str, Any]:
             name.removesuffix(".weight") for name in architecture.tuning.adapters if name not in experts
         ],
         **({"target_parameters": [_in_transformers(architecture, name) for name in experts]} if experts else {}),
-        **({} if ranks == {lora.rank} else _doubled(lora.rank, lora.alpha)),
+        **({} if ranks <= {lora.rank} else _doubled(lora.rank, lora.alpha)),
+        **peft_tables.rows_config(architecture),
     }
 
 
 def _doubled(rank: int, alpha: float) -> dict[str, Any]:
     """Asked for the experts' gate and up by name, PEFT gives their fused tensor twice the rank at the same scale."""
     return {"rank_pattern": {r".*\.gate_up_proj": 2 * rank}, "alpha_pattern": {r".*\.gate_up_proj": 2 * alpha}}
+
+
+def _of_experts(architecture: Architecture, name: str) -> bool:
+    return name in architecture.tensors and architecture.tensors[name].by_expert
 
 
 def _is_fused(name: str) -> bool:
@@ -128,6 +157,8 @@ def _settings(path: Path) -> tuple[int, float, bool]:
 
 
 def _in_transformers(architecture: Architecture, name: str) -> str:
+    if name in architecture.checkpoint.aliases:
+        return name
     return next(iter(architecture.checkpoint.spellings(name, architecture.tensors[name].shape)[-1]))
 
 
@@ -138,21 +169,24 @@ def _modules(architecture: Architecture, adapted: Any) -> dict[str, str]:
 
 
 def _stored_names(architecture: Architecture) -> dict[str, str]:
+    """PEFT holds an embedding's update transposed, so its A is our B."""
+    looked_up = {name for name, table in tables_of(architecture).items() if table.part == "embed"}
+    ends = {False: ("lora_A.weight", "lora_B.weight"), True: ("lora_embedding_B", "lora_embedding_A")}
     return {
-        name: f"{_PREFIX}{module}.lora_{side}.weight"
+        name: f"{PREFIX}{module}.{end}"
         for adapted, module in _modules(architecture, architecture.tuning.adapters).items()
-        for side, name in zip("AB", architecture.tuning.adapters[adapted], strict=True)
+        for end, name in zip(ends[adapted in looked_up], architecture.tuning.adapters[adapted], strict=True)
     }
 
 
-def _folded(name: str, x: np.ndarray) -> np.ndarray:
+def _folded(key: str, x: np.ndarray) -> np.ndarray:
     """PEFT holds the experts' A as [experts · rank, in], and their B as [out, rank · experts]."""
     if x.ndim == 2:
-        return x
-    return x.reshape(-1, x.shape[2]) if ".lora_A." in name else x.transpose(1, 2, 0).reshape(x.shape[1], -1)
+        return x.T if ".lora_embedding_" in key else x
+    return x.reshape(-1, x.shape[2]) if ".lora_A." in key else x.transpose(1, 2, 0).reshape(x.shape[1], -1)
 
 
-def _unfolded(name: str, x: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    if len(shape) == 2 or ".lora_A." in name:
-        return x.reshape(shape)
-    return x.reshape(*shape[1:], shape[0]).transpose(2, 0, 1)
+def _unfolded(key: str, x: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    if len(shape) == 2:
+        return _folded(key, x)
+    return x.reshape(shape) if ".lora_A." in key else x.reshape(*shape[1:], shape[0]).transpose(2, 0, 1)

@@ -4,22 +4,25 @@ import dataclasses
 import functools
 import json
 import os
-import shutil
-from collections.abc import Mapping, Sequence
+import zlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from jengine.errors import CheckpointError, ConfigError
-from jengine.io import arrays
+from jengine.io import arrays, vocabulary
+from jengine.io.companions import companions_of, write_companions
 from jengine.io.folders import write_json
-from jengine.io.hub import COMPANION_FILES, PROCESSOR_TEMPLATE, read_json
+from jengine.io.hub import PROCESSOR_TEMPLATE, read_json
 from jengine.io.load import load_model
 from jengine.io.manifest import Checkpoint
 from jengine.model import Model
+from jengine.model.architecture import TrainedRows
 from jengine.model.checkpoint_map import Spelling, whole
 from jengine.transforms.lora import Lora, with_adapters
+from jengine.transforms.tables import tables_of
 
 FOLDER = "model"
 
@@ -34,18 +37,27 @@ def notes(model: Model) -> dict[str, Any]:
         "stored_as": {name: first for name, first in stored.items() if first != name},
         "adapter": model.lora and {"rank": int(model.lora.rank), "alpha": float(model.lora.alpha)},
     }
-    return {"model": about, "lora": relied_on(model)}
+    added = {"commit": model.commit, "new_rows": list(model.new_rows.items()), "trained_rows": _trained_rows(model)}
+    return {"model": about | {key: value for key, value in added.items() if value}, "lora": relied_on(model)}
 
 
 def relied_on(model: Model) -> dict[str, Any]:
-    """What an adapter means nothing without: its scale and its base."""
-    return {} if model.lora is None else {"scale": model.lora.scale, "base": model.base_checksum}
+    """What an adapter means nothing without: its scale, its base, and the tokens whose rows it trains."""
+    if model.lora is None:
+        return {}
+    rows = _trained_rows(model)
+    tokens = {"tokens": f"the checksum {zlib.crc32(json.dumps(rows, sort_keys=True).encode()):08x}"} if rows else {}
+    return {"scale": model.lora.scale, "base": model.base_checksum, **tokens}
+
+
+def _trained_rows(model: Model) -> dict[str, TrainedRows]:
+    return dict(model.architecture.tuning.trained_rows)
 
 
 def write_files(folder: Path, model: Model, chat_template: str | None) -> None:
     folder.mkdir()
     write_json(folder / "config.json", dict(model.config))
-    copy_companions(model.folder, folder)
+    write_companions(folder, companions_of(model))
     if chat_template is not None:
         (folder / "chat_template.jinja").write_text(chat_template, encoding="utf-8")
         drop_processor_template(folder)
@@ -62,33 +74,33 @@ def drop_template_key(file: Path) -> None:
         write_json(file, settings)
 
 
-def copy_companions(source: Path, folder: Path, patterns: Sequence[str] = COMPANION_FILES) -> None:
-    for file in (file for pattern in patterns for file in source.glob(pattern)):
-        target = folder / file.relative_to(source)
-        target.parent.mkdir(exist_ok=True)
-        shutil.copyfile(file, target)
-
-
 def open_saved(checkpoint: Checkpoint, base: str | os.PathLike[str] | None = None) -> Model:
     """The model, with the checkpoint as the source of its weights. `base` is where LoRA's frozen weights now lie."""
     about = checkpoint.manifest["model"]
     model = load_model(checkpoint.path(FOLDER), dtype=about["dtype"], pretrained=False)
     if about["adapter"]:
-        model = _with_adapter(model, checkpoint.contents["weights"], **about["adapter"])
+        rows = {name: TrainedRows(tensor, tuple(ids)) for name, (tensor, ids) in about.get("trained_rows", {}).items()}
+        model = _with_adapter(model, checkpoint.contents["weights"], rows, **about["adapter"])
     elif base is not None:
         raise ConfigError(f"{checkpoint.folder} holds a whole model, which needs no base")
     name = about["name"] if base is None else str(base)
-    model = dataclasses.replace(model, name=name, overrides=about["overrides"])
+    model = dataclasses.replace(model, name=name, overrides=about["overrides"], local=False)
+    commit = about.get("commit") if name == about["name"] else None
+    model = dataclasses.replace(model, commit=commit, new_rows=dict(about.get("new_rows", ())))
     return dataclasses.replace(model, source=_Weights(checkpoint, model))
 
 
-def _with_adapter(model: Model, saved: Mapping[str, str], rank: int, alpha: float) -> Model:
+def _with_adapter(
+    model: Model, saved: Mapping[str, str], rows: Mapping[str, TrainedRows], rank: int, alpha: float
+) -> Model:
     tensors = model.architecture.tensors
-    shapes = {name: saved.get(f"{name.removesuffix('.weight')}.lora_A.weight") for name in tensors}
+    names = (*tensors, *tables_of(model.architecture))
+    shapes = {name: saved.get(f"{name.removesuffix('.weight')}.lora_A.weight") for name in names}
     ranks = {name: json.loads(shape.removeprefix("float32"))[-2] for name, shape in shapes.items() if shape}
-    targets = [name.removesuffix(".weight") for name in ranks if not tensors[name].by_expert]
-    lora = Lora(rank, alpha, targets, experts=len(targets) < len(ranks))
-    return dataclasses.replace(model, architecture=with_adapters(model.architecture, lora, ranks), lora=lora)
+    targets = [name.removesuffix(".weight") for name in ranks if name not in tensors or not tensors[name].by_expert]
+    tokens = sorted({token for own in rows.values() for token in own.ids})
+    lora = Lora(rank, alpha, targets, experts=len(targets) < len(ranks), tokens=tokens)
+    return dataclasses.replace(model, architecture=with_adapters(model.architecture, lora, ranks, rows), lora=lora)
 
 
 class _Weights:
@@ -112,9 +124,13 @@ class _Weights:
     def _base(self) -> Any:
         model = self._model
         try:
-            source = load_model(model.name, **model.overrides).source
+            base = load_model(model.name, revision=model.commit, **model.overrides)
         except ConfigError as error:
             raise CheckpointError(f"the adapter's base cannot be read; give its place with --base: {error}") from None
+        source = base.source
+        if source is not None and model.new_rows:
+            tables, size = vocabulary.table_tensors(base.architecture), base.architecture.sizes.vocab_size
+            source = vocabulary.WithNewRows(source, tables, model.new_rows, size)
         found, saved = relied_on(dataclasses.replace(model, source=source)), self._checkpoint.manifest["lora"]
         if found["base"] != saved["base"]:
             raise CheckpointError(

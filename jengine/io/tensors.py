@@ -3,6 +3,8 @@
 import json
 import logging
 import math
+import os
+import weakref
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -10,7 +12,7 @@ import numpy as np
 import safetensors
 
 from jengine.errors import ConfigError
-from jengine.io.hub import read_json
+from jengine.io.hub import refuse_lfs_pointer, weight_files
 from jengine.model import Architecture
 from jengine.model.checkpoint_map import Spelling, assemble, piece_shape
 
@@ -26,14 +28,14 @@ class SafetensorsSource:
 
     def __init__(self, folder: Path, architecture: Architecture) -> None:
         self._folder = folder
-        self._files: dict[str, Path] = {}
+        self._files: dict[str, TensorFile] = {}
         self._headers: dict[str, tuple[tuple[int, ...], str]] = {}
-        for file in _weight_files(folder):
-            with open_tensors(file) as content:
+        for file in map(TensorFile, weight_files(folder)):
+            with file.open() as content:
                 for name in content.keys():  # noqa: SIM118
                     if name in self._files:
                         raise ConfigError(
-                            f"{folder}: tensor {name!r} is in both {self._files[name].name} and {file.name}"
+                            f"{folder}: tensor {name!r} is in both {self._files[name].path.name} and {file.path.name}"
                         )
                     header = content.get_slice(name)
                     self._files[name], self._headers[name] = file, (tuple(header.get_shape()), header.get_dtype())
@@ -62,11 +64,11 @@ class SafetensorsSource:
     def _read_stored(self, name: str, index: tuple[slice, ...]) -> np.ndarray:
         if encoded := self._encoded.get(name):
             return encoded.decode(*map(self._read_whole, encoded.pieces))[index]
-        with open_tensors(self._files[name]) as content:
+        with self._files[name].open() as content:
             return content.get_slice(name)[index]
 
     def _read_whole(self, name: str) -> np.ndarray:
-        with open_tensors(self._files[name]) as content:
+        with self._files[name].open() as content:
             return content.get_tensor(name)
 
     def _count_held(self, spelling: Spelling) -> int:
@@ -109,33 +111,30 @@ class SafetensorsSource:
         )
 
 
-def _weight_files(folder: Path) -> list[Path]:
-    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
-    if single.exists():
-        return [single]
-    if not index.exists():
-        raise ConfigError(
-            f"{folder}: found no {single.name} or {index.name}; only safetensors are read, "
-            "and pretrained=False gives random weights"
-        )
-    names = read_json(index).get("weight_map")
-    if not isinstance(names, dict) or not all(
-        isinstance(name, str) and Path(name).name == name for name in names.values()
-    ):
-        raise ConfigError(f"{index}: expected a 'weight_map' from tensors to files in the same folder")
-    return [folder / name for name in sorted(set(names.values()))]
+class TensorFile:
+    """A safetensors file that stays readable when it is moved or deleted."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            self._handle = os.open(path, os.O_RDONLY)
+            weakref.finalize(self, os.close, self._handle)
+            refuse_lfs_pointer(path, os.pread(self._handle, 64, 0))
+        except OSError as error:
+            raise ConfigError(f"{path}: cannot be read as safetensors: {error.strerror}") from None
+
+    def open(self) -> safetensors.safe_open:
+        """Mapped for each read, so that the pages which were read do not count as the process's memory."""
+        held = f"/dev/fd/{self._handle}"
+        try:
+            return safetensors.safe_open(held if os.path.exists(held) else self.path, framework="numpy")
+        except (OSError, safetensors.SafetensorError) as error:
+            raise ConfigError(f"{self.path}: cannot be read as safetensors: {error}") from None
 
 
-def open_tensors(file: Path) -> safetensors.safe_open:
-    try:
-        return safetensors.safe_open(file, framework="numpy")
-    except (OSError, safetensors.SafetensorError) as error:
-        raise ConfigError(f"{file}: cannot be read as safetensors: {error}") from None
-
-
-def start_tensors(path: Path, tensors: Mapping[str, tuple[tuple[int, ...], np.dtype]]) -> None:
+def start_tensors(path: Path, tensors: Mapping[str, tuple[tuple[int, ...], np.dtype]], **notes: str) -> None:
     """Write the header for these shapes and types. The library's own writer needs every tensor in memory at once."""
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    header: dict[str, object] = {"__metadata__": {"format": "pt", **notes}}
     end = 0
     for name, (shape, dtype) in tensors.items():
         start, end = end, end + math.prod(shape) * dtype.itemsize
@@ -153,8 +152,8 @@ def append_tensors(path: Path, tensors: Iterable[np.ndarray]) -> None:
             file.write(np.ascontiguousarray(tensor).reshape(-1).view(np.uint8).data)
 
 
-def write_tensors(path: Path, tensors: Mapping[str, np.ndarray]) -> None:
-    start_tensors(path, {name: (x.shape, x.dtype) for name, x in tensors.items()})
+def write_tensors(path: Path, tensors: Mapping[str, np.ndarray], **notes: str) -> None:
+    start_tensors(path, {name: (x.shape, x.dtype) for name, x in tensors.items()}, **notes)
     append_tensors(path, tensors.values())
 
 

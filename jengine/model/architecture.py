@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -82,11 +82,19 @@ class Reporting:
     logs: Sequence[Callable[[Any, jnp.dtype, Attention], None]] = ()
 
 
+class TrainedRows(NamedTuple):
+    """The rows of a table that train under LoRA."""
+
+    tensor: str  # What is added to them, as [ids, width].
+    ids: tuple[int, ...]
+
+
 @dataclasses.dataclass(frozen=True)
 class Tuning:
     """What `load_model` adds to a family's architecture."""
 
     adapters: Mapping[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)  # The names of A and B.
+    trained_rows: Mapping[str, TrainedRows] = dataclasses.field(default_factory=dict)  # By the table's name.
     heads: Mapping[str, Part] = dataclasses.field(default_factory=dict)  # The user's own.
     unrounded: "Architecture | None" = None  # Under FP8, the same model without it.
 
@@ -174,7 +182,8 @@ class Architecture:
 
     @functools.cached_property
     def adapter_tensors(self) -> frozenset[str]:
-        return frozenset(name for pair in self.tuning.adapters.values() for name in pair)
+        rows = (own.tensor for own in self.tuning.trained_rows.values())
+        return frozenset(name for pair in self.tuning.adapters.values() for name in pair).union(rows)
 
     @functools.cached_property
     def head_tensors(self) -> frozenset[str]:

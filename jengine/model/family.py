@@ -6,6 +6,8 @@ from typing import Any
 
 from jengine.model.architecture import Architecture
 
+MAX_LAYERS = 1024
+
 
 @dataclasses.dataclass(frozen=True)
 class Family:

@@ -1,15 +1,19 @@
 """The one way in which LoRA, FP8 or a quantised base changes how a module multiplies by a weight."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from jengine.kernels.matmul import Multiply, linear, product
 
 # The kinds of LinearOp, innermost first: an adapter adds its update to the product that FP8 makes.
-KINDS = ("scaling", "adapter")
+KINDS = ("scaling", "adapter", "rows")
+# A matrix's row for each token, given their indices.
+Take = Callable[[jax.Array, jax.Array], jax.Array]
 
 
 class LinearOp(Protocol):
@@ -24,6 +28,23 @@ def apply_linear(module: nnx.Module, tensor: str, x: jax.Array, shared: dict[str
         if (op := op_of(module, tensor, kind)) is not None:
             multiply = functools.partial(op.multiply, multiply, {} if shared is None else shared)
     return linear(x, getattr(module, tensor)[...], multiply)
+
+
+def look_up(module: nnx.Module, tensor: str, ids: jax.Array, pad_id: int | None = None) -> jax.Array:
+    """The float32 rows of the module's [vocabulary, width] `tensor`, with what each attached op adds to them."""
+
+    def take(matrix: jax.Array, index: jax.Array) -> jax.Array:
+        rows = matrix[index]
+        if pad_id is None:
+            return rows
+        # As in transformers, looking up the pad token gives its row no gradient.
+        return jnp.where((ids == pad_id)[:, None], jax.lax.stop_gradient(rows), rows)
+
+    rows = take(getattr(module, tensor)[...], ids)
+    for kind in KINDS:
+        if (op := op_of(module, tensor, kind)) is not None:
+            rows = rows + op.look_up(take, ids)
+    return rows
 
 
 def is_plain(module: nnx.Module, tensor: str) -> bool:

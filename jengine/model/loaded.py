@@ -3,9 +3,9 @@
 import dataclasses
 import functools
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -38,6 +38,14 @@ class WeightSource(Protocol):
         """A slice of one of the model's tensors, in float32."""
 
 
+class Companions(NamedTuple):
+    """The tokenizer's, the processor's and the generation settings' files, as they were when the model was opened."""
+
+    folder: Path
+    files: Mapping[str, bytes]
+    edited: bool = False  # Whether the tokenizer is no longer the folder's.
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Model:
     """An architecture and where its weights lie; random weights when `source` is None."""
@@ -53,11 +61,16 @@ class Model:
     preset: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict, repr=False)
     overrides: Mapping[str, Any] = dataclasses.field(default_factory=dict, repr=False)  # Already part of `config`.
     kernels: str = "auto"
+    commit: str | None = None  # Of a model from the Hub.
+    local: bool = False  # Whether `name` was a folder when the model was opened.
+    companions: Companions | None = dataclasses.field(default=None, repr=False)
+    # For each new token's id, the ids whose mean row it starts from.
+    new_rows: Mapping[int, Sequence[int]] = dataclasses.field(default_factory=dict, repr=False)
 
     @property
     def origin(self) -> str:
         """What loads this model again from any working directory: its Hub name, or its folder."""
-        return str(self.folder) if Path(self.name).expanduser().is_dir() else self.name
+        return str(self.folder) if self.local or Path(self.name).expanduser().is_dir() else self.name
 
     def checksum(self, names: Iterable[str]) -> str:
         """Of the values that these tensors start from, unless random. To be quick, it reads one row of a file's."""
@@ -79,6 +92,8 @@ class Model:
         """How the source checkpoint stores a tensor, which is how it is shown and exported."""
         architecture = self.architecture
         if name in architecture.adapter_tensors or name in architecture.head_tensors or name in architecture.derived:
+            return whole(name)
+        if name in architecture.checkpoint.aliases:
             return whole(name)
         if self.source is not None:
             return self.source.spellings[name]

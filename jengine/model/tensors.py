@@ -82,6 +82,7 @@ def parameter(
     scalable: bool = False,
     trainable: bool = True,
     by_expert: bool = False,
+    table: bool = False,
 ) -> nnx.Param:
     """Declare a tensor of the checkpoint. A module holds only its shape until a value is bound.
 
@@ -95,10 +96,13 @@ def parameter(
         scalable: Whether it may run in FP8, on the same condition.
         trainable: False for a tensor that never changes.
         by_expert: Short for `axes=("expert",)`.
+        table: Whether it is the embedding's or the head's [vocabulary, width], which LoRA and new tokens may change.
+            The module must then read it through `look_up` or `apply_linear`.
     """
     role = Role.TRAINED if trainable else untrained_role(float32)
     axes = ("expert", *axes[1:]) if by_expert else axes
-    accepts = frozenset(kind for kind, allowed in (("adapter", adaptable), ("scaling", scalable)) if allowed)
+    kinds = {"adapter": adaptable, "scaling": scalable, "table": table}
+    accepts = frozenset(kind for kind, allowed in kinds.items() if allowed)
     spec = TensorSpec(shape, mean, std, role, axes, _FLOAT32 if float32 else None, accepts)
     return nnx.Param(jax.ShapeDtypeStruct(shape, jnp.float32), spec=spec)
 

@@ -2,19 +2,23 @@
 
 import dataclasses
 import functools
+import numbers
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
 from jengine.errors import ConfigError, require_positive, suggest
 from jengine.kernels.matmul import EXPENSIVE, Multiply, einsum, linear, product
 from jengine.model import Architecture, Blueprint, Part, parameter
-from jengine.model.linear import LinearOp, attach, op_of, op_path
+from jengine.model.architecture import TrainedRows
+from jengine.model.linear import LinearOp, Take, attach, op_of, op_path
 from jengine.model.tensors import untrained_role
+from jengine.transforms.tables import rows_of_tokens, tables_of, with_rows, with_table_op
 
 MAX_RANK = 4096
 
@@ -27,14 +31,16 @@ class Lora:
         rank: The inner size of B·A.
         alpha: Scales the update, as in PEFT.
         targets: The ends of linear layers' names, such as "q_proj" or "layers.0.mlp.up_proj". By default, all of those
-            in the language model's layers.
+            in the language model's layers. "embed_tokens" and "lm_head" name the embedding and the head.
         experts: Whether to adapt each routed expert too.
+        tokens: Tokens, as ids or text, whose rows of the embedding and the head train in full.
     """
 
     rank: int = 16
     alpha: float = 32
     targets: Sequence[str] | None = None
     experts: bool = False
+    tokens: Sequence[int | str] | None = None
 
     def __post_init__(self) -> None:
         require_positive("lora.rank", self.rank, integer=True)
@@ -43,11 +49,12 @@ class Lora:
         require_positive("lora.alpha", self.alpha)
         if not isinstance(self.experts, bool):
             raise ConfigError(f"lora.experts: expected true or false, got {self.experts!r}")
+        object.__setattr__(self, "tokens", _tokens(self.tokens))
         targets = (self.targets,) if isinstance(self.targets, str) else self.targets
         if targets is not None:
             if not isinstance(targets, Collection) or not all(isinstance(name, str) for name in targets):
                 raise ConfigError(f"lora.targets: expected a list of names such as 'q_proj', got {self.targets!r}")
-            if not targets and not self.experts:
+            if not targets and not self.experts and not self.tokens:
                 raise ConfigError("lora.targets: expected at least one name, or experts=True")
             # PEFT's word for the default.
             object.__setattr__(self, "targets", None if list(targets) == ["all-linear"] else tuple(targets))
@@ -57,13 +64,23 @@ class Lora:
         return float(self.alpha / self.rank)
 
 
+def _tokens(given: Any) -> tuple[int | str, ...] | None:
+    tokens = given.tolist() if isinstance(given, np.ndarray | jax.Array) else given
+    tokens = [tokens] if isinstance(tokens, str | numbers.Integral) else [] if tokens is None else tokens
+    if not isinstance(tokens, Collection) or not all(
+        isinstance(token, str | numbers.Integral) and not isinstance(token, bool) for token in tokens
+    ):
+        raise ConfigError(f"lora.tokens: expected a list of tokens or their ids, got {given!r:.80}")
+    return tuple(token if isinstance(token, str) else int(token) for token in tokens) or None
+
+
 class Adapter(nnx.Module):
     """A LinearOp: the update of an [out, in] matrix, or of one for each expert. It starts at zero."""
 
-    def __init__(self, shape: tuple[int, ...], rank: int, scale: float) -> None:
+    def __init__(self, shape: tuple[int, ...], rank: int, scale: float, *, looked_up: bool = False) -> None:
         *experts, outputs, inputs = shape
-        # The variance of PEFT's uniform start.
-        self.a = parameter(*experts, rank, inputs, std=(3 * inputs) ** -0.5, by_expert=bool(experts))
+        std = 1.0 if looked_up else (3 * inputs) ** -0.5  # Those of PEFT's starts.
+        self.a = parameter(*experts, rank, inputs, std=std, by_expert=bool(experts))
         self.b = parameter(*experts, outputs, rank, by_expert=bool(experts))
         self.scale = scale
 
@@ -73,6 +90,9 @@ class Adapter(nnx.Module):
         # In this order XLA lets the large product do the adding, in both passes.
         update = product(checkpoint_name(low_rank, EXPENSIVE), self.b[...])
         return inner(x, weight) + update
+
+    def look_up(self, take: Take, ids: jax.Array) -> jax.Array:
+        return self.scale * einsum("tr,ri->ti", take(self.b[...], ids), self.a[...])
 
     def linear(self, x: jax.Array, weight: jax.Array, multiply: Multiply | None = None) -> jax.Array:
         return linear(x, weight, functools.partial(self.multiply, multiply or product, {}))
@@ -86,19 +106,24 @@ def adapter_of(module: nnx.Module, tensor: str) -> Adapter | None:
     return op_of(module, tensor, "adapter")
 
 
-def with_adapters(architecture: Architecture, lora: Lora, ranks: Mapping[str, int] | None = None) -> Architecture:
-    """`ranks` gives some tensors a rank of their own, at the same scale."""
-    chosen = _choose(architecture, lora)
+def with_adapters(
+    architecture: Architecture,
+    lora: Lora,
+    ranks: Mapping[str, int] | None = None,
+    rows: Mapping[str, TrainedRows] | None = None,
+) -> Architecture:
+    """`ranks` gives some tensors a rank of their own, at the same scale. `rows` take the place of `lora.tokens`."""
+    chosen, tables = _choose(architecture, lora), tables_of(architecture)
     base = as_base(architecture)
     adapters = {
         name: tuple(f"{name.removesuffix('.weight')}.lora_{side}.weight" for side in "AB")
-        for name in base.tensors
+        for name in (*base.tensors, *tables)
         if name in chosen
     }
     grown = functools.cache(functools.partial(_with_adapters, lora.scale))
 
     def adapted(part: Part) -> Part:
-        paths = tuple(path for path, name in part.names.items() if name in chosen)
+        paths = tuple(path for path, name in part.names.items() if name in chosen and name not in tables)
         added = {
             f"{op_path(path, 'adapter')}.{side}": name
             for path in paths
@@ -107,7 +132,15 @@ def with_adapters(architecture: Architecture, lora: Lora, ranks: Mapping[str, in
         own = tuple((path, (ranks or {}).get(part.names[path], int(lora.rank))) for path in paths)
         return Part(grown(part.blueprint, own), {**part.names, **added}) if own else part
 
-    return base.map_parts(adapted).replace(adapters=adapters)
+    result = base.map_parts(adapted)
+    # Tied tables get an adapter each, as in PEFT.
+    for name, table in tables.items():
+        if name in chosen:
+            op = Adapter(base.tensors[table.tensor].shape, int(lora.rank), lora.scale, looked_up=table.part == "embed")
+            result = with_table_op(result, table, "adapter", op, dict(zip("ab", adapters[name], strict=True)))
+    if rows is None:
+        rows = rows_of_tokens(architecture, [int(token) for token in lora.tokens or ()])
+    return with_rows(result, rows).replace(adapters=adapters)
 
 
 def as_base(architecture: Architecture) -> Architecture:
@@ -129,14 +162,18 @@ def _choose(architecture: Architecture, lora: Lora) -> set[str]:
         raise ConfigError("lora.experts: this model has no experts")
     of_layers = {name for layer in architecture.layers for name in layer.names.values()}.intersection(linears)
     chosen = (of_layers if lora.targets is None else set()) | (experts if lora.experts else set())
+    named = [*linears, *tables_of(architecture)]
     for target in lora.targets or ():
-        if not (matches := [name for name in linears if f".{name}".endswith(f".{target}.weight")]):
-            ends = {name.split(".")[-2] for name in linears}
+        if target == "all-linear":
+            chosen.update(of_layers)
+        elif matches := [name for name in named if f".{name}".endswith(f".{target}.weight")]:
+            chosen.update(matches)
+        else:
+            ends = {name.split(".")[-2] for name in named}
             of_experts = experts and target in ("gate_proj", "up_proj", "down_proj", "gate_up_proj")
             hint = "routed experts are chosen by experts=True alone" if of_experts else suggest(target, ends)
-            raise ConfigError(f"lora.targets: {target!r} names no linear of the layers; {hint}")
-        chosen.update(matches)
-    if not chosen:
+            raise ConfigError(f"lora.targets: {target!r} names no linear of the layers, and no table; {hint}")
+    if not chosen and not lora.tokens:
         raise ConfigError("lora: this model's family declares no tensor that can be adapted")
     return chosen
 

@@ -4,7 +4,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from jengine.recipes.config.fields import Count, Name, Positive, Section, as_list
+from jengine.recipes.config.fields import Count, Integer, Name, Positive, Section, as_list
+
+
+def _listed(value: Any) -> Any:
+    return as_list(value) or None
 
 
 class LoraConfig(Section):
@@ -12,10 +16,12 @@ class LoraConfig(Section):
     alpha: Positive = 32
     targets: list[str] | str | None = None
     experts: bool = False
+    tokens: Annotated[list[Integer | str] | None, BeforeValidator(_listed)] = None
 
 
 class ModelConfig(Section):
     name: Name
+    revision: Name | None = None
     dtype: Literal["float32", "bfloat16"] | None = None
     fp8: Literal["delayed", "current"] | None = None
     kernels: Literal["auto", "te"] = "auto"
@@ -23,4 +29,5 @@ class ModelConfig(Section):
     lora: LoraConfig | None = None
     adapter: Name | None = None
     freeze: Annotated[list[str], BeforeValidator(as_list)] = Field(default_factory=list)
+    new_tokens: Annotated[list[str], BeforeValidator(as_list)] = Field(default_factory=list)
     overrides: dict[str, Any] = Field(default_factory=dict)

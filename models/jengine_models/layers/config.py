@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jengine.errors import ConfigError, require_positive
+from jengine.model.family import MAX_LAYERS
 
 # A value of these keys that differs from the one here would change the maths in a way that no layer implements.
 _FIXED: dict[str, Any] = {
@@ -16,6 +17,7 @@ _FIXED: dict[str, Any] = {
     "rope_interleaved": False,
     "is_causal": True,
 }
+_SYNONYMS = {"silu": ("swish",)}
 # Defaults that every decoder family has in transformers.
 DECODER_DEFAULTS: dict[str, Any] = _FIXED | {
     "hidden_size": 4096,
@@ -32,6 +34,14 @@ DECODER_DEFAULTS: dict[str, Any] = _FIXED | {
 }
 _COUNTS = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 _OPTIONAL_COUNTS = ("num_key_value_heads", "head_dim")
+# Far above any real model's sizes. A larger one would fill the host's memory, or overflow an index, unexplained.
+_MAX_COUNT = 2**24
+_LIMITS = {
+    **dict.fromkeys(("num_hidden_layers", "depth"), MAX_LAYERS),
+    **dict.fromkeys(("head_dim", "qk_rope_head_dim", "num_attention_heads", "num_heads"), 2**14),
+    **dict.fromkeys(("max_position_embeddings", "sliding_window"), 2**31 - 1),
+    "intermediate_size": 2**48,  # Only a device holds anything of this size, and it reports when it is full.
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,6 +70,7 @@ class DecoderConfig:
         for key in (*_COUNTS, "max_position_embeddings", *_OPTIONAL_COUNTS):
             if config[key] is not None or key not in _OPTIONAL_COUNTS:
                 require_positive(key, config[key], integer=True)
+                count(config, key)
         for key in ("rms_norm_eps", "initializer_range"):
             require_positive(key, config[key])
         vocab_size, width, mlp_width, depth, heads = (config[key] for key in _COUNTS)
@@ -83,6 +94,8 @@ def count(config: Mapping[str, Any], key: str, *, least: int = 1) -> int:
     value = config[key]
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise ConfigError(f"{key}: expected an integer of at least {least}, got {value!r}")
+    if int(value) > (most := _LIMITS.get(key, _MAX_COUNT)):
+        raise ConfigError(f"{key}: expected at most {most:,}, got {value}")
     return int(value)
 
 
@@ -93,7 +106,7 @@ def factor(config: Mapping[str, Any], key: str) -> float:
 
 def require_fixed(config: Mapping[str, Any], fixed: Mapping[str, Any]) -> None:
     for key, only in fixed.items():
-        if config[key] not in (only, None):
+        if config[key] not in (only, None, *_SYNONYMS.get(only, ())):
             raise ConfigError(f"{key}: only {only!r} is supported, got {config[key]!r}")
 
 

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
-from jengine.kernels.matmul import EXPENSIVE, linear
-from jengine.model import Architecture, AttentionSpec, Blueprint, Context, LayerOutput, Part, parameter
+from jengine.kernels.matmul import EXPENSIVE
+from jengine.model import Architecture, AttentionSpec, Blueprint, Context, LayerOutput, Part, apply_linear, parameter
 from jengine.model.architecture import Sizes
+from jengine.model.linear import look_up
 from jengine_models.layers.basic import RMSNorm
 from jengine_models.layers.config import DecoderConfig
 from jengine_models.layers.rope import Rope
@@ -21,14 +22,11 @@ _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 class Embedding(nnx.Module):
     def __init__(self, config: DecoderConfig) -> None:
-        self.weight = parameter(config.vocab_size, config.width, std=config.std, axes=("vocab", "embed"))
+        self.weight = parameter(config.vocab_size, config.width, std=config.std, axes=("vocab", "embed"), table=True)
         self.pad_id, self.scale = config.pad_id, config.embedding_scale
 
     def __call__(self, context: Context) -> jax.Array:
-        ids = context.tokens.input_ids
-        rows = self.weight[...][ids]
-        if self.pad_id is not None:  # As in transformers, looking up the pad token gives its row no gradient.
-            rows = jnp.where((ids == self.pad_id)[:, None], jax.lax.stop_gradient(rows), rows)
+        rows = look_up(self, "weight", context.tokens.input_ids, self.pad_id)
         # Cast after the lookup, so that the gradients of a repeated token add up in float32.
         return _scaled(rows, self.scale).astype(context.dtype)
 
@@ -57,14 +55,14 @@ class DecoderLayer(nnx.Module):
 class Head(nnx.Module):
     def __init__(self, config: DecoderConfig) -> None:
         self.norm = RMSNorm(config.width, config.eps)
-        self.weight = parameter(config.vocab_size, config.width, std=config.std, axes=("vocab", "embed"))
+        self.weight = parameter(config.vocab_size, config.width, std=config.std, axes=("vocab", "embed"), table=True)
         self.scale = config.logit_scale
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return self.norm(x)
 
     def logits(self, hidden: jax.Array) -> jax.Array:
-        return _scaled(linear(hidden, self.weight[...]).astype(jnp.float32), self.scale)
+        return _scaled(apply_linear(self, "weight", hidden).astype(jnp.float32), self.scale)
 
 
 def decoder(config: DecoderConfig, layers: Sequence[nnx.Module], rope: Rope, *, top_k: int = 0) -> Architecture:

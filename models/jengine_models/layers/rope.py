@@ -23,6 +23,8 @@ _KEYS = {
         (_ORIGINAL, "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
     ),
 }
+# Keys that nothing here reads, with the value at which they change nothing.
+_NEUTRAL = {"partial_rotary_factor": 1, "extrapolation_factor": 1, "attn_factor": 1}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -35,8 +37,13 @@ class Rope:
     def from_config(cls, config: Mapping[str, Any], head_width: int) -> "Rope":
         theta = config["rope_theta"]
         require_positive("rope_theta", theta)
-        kind, scaling = _check_scaling(config["rope_scaling"] or {"rope_type": "default"})
-        original = scaling.get(_ORIGINAL, config["max_position_embeddings"])
+        given, length = dict(config["rope_scaling"] or {"rope_type": "default"}), config["max_position_embeddings"]
+        # As in transformers, a value outside the scaling's own keys comes first.
+        original = config.get(_ORIGINAL) or given.get(_ORIGINAL) or length
+        require_positive(_ORIGINAL, original)
+        if given.get("rope_type") == "yarn" and "factor" in given and given["factor"] is None:
+            given["factor"] = length / original
+        kind, scaling = _check_scaling(given)
         base = float(theta) ** -(np.arange(0, head_width, 2) / head_width)
         if kind == "default":
             return cls(base)
@@ -64,8 +71,14 @@ def _check_scaling(given: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
     kind = scaling.pop("rope_type")
     require_choice("rope_type", kind, _KEYS)
     required, optional = _KEYS[kind]
-    if scaling.pop("partial_rotary_factor", 1) != 1:
-        raise ConfigError(f"partial_rotary_factor: only 1 is supported, got {given['partial_rotary_factor']!r}")
+    scaling.pop("finetuned", None)  # A note on the checkpoint, which only dynamic YaRN reads.
+    if "attention_factor" in scaling:  # It holds the product with this factor.
+        scaling.pop("attn_factor", None)
+    if kind in ("default", "linear"):  # Their frequencies do not depend on it.
+        scaling.pop(_ORIGINAL, None)
+    for key, only in _NEUTRAL.items():
+        if scaling.pop(key, only) != only:
+            raise ConfigError(f"{key}: only {only} is supported with these RoPE settings, got {given[key]!r}")
     if unknown := sorted(scaling.keys() - {*required, *optional}):
         key = unknown[0]
         raise ConfigError(f"{kind} RoPE takes no {key!r}; {suggest(key, ['rope_type', *required, *optional])}")

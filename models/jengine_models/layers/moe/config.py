@@ -15,6 +15,7 @@ MOE_DEFAULTS: dict[str, Any] = {
     "router_z_loss_coef": 0.0,
     "router_loss_scope": "datum",
 }
+_MAX_EXPERTS = 2**17  # In all layers together. A checkpoint has names for each.
 
 
 class SigmoidRouting(NamedTuple):
@@ -50,6 +51,10 @@ class MoEConfig:
     def read(cls, config: Mapping[str, Any], experts_key: str, width_key: str, *, layers: int) -> "MoEConfig":
         """`layers` of the model's layers have experts."""
         experts, top_k = count(config, experts_key), count(config, "num_experts_per_tok")
+        if experts * layers > _MAX_EXPERTS:
+            raise ConfigError(
+                f"{experts_key}: expected at most {_MAX_EXPERTS:,} in all, got {experts} in {layers} layers"
+            )
         if top_k > experts:
             raise ConfigError(f"num_experts_per_tok: expected at most {experts_key}={experts}, got {top_k}")
         require_choice("router_loss_scope", config["router_loss_scope"], get_args(Scope))
