@@ -157,6 +157,12 @@ def test_the_version_is_the_packages(capsys):
     assert capsys.readouterr().out == f"jengine {version}\n"
 
 
+def test_a_flag_refuses_a_number_that_no_float_holds(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["chat", "unread", "--max-tokens", "9" * 400])
+    assert "--max-tokens: invalid integer value" in capsys.readouterr().err
+
+
 def test_inspect_tells_overrides_from_paths(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("split=a").mkdir()

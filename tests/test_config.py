@@ -52,6 +52,7 @@ def test_overrides_replace_single_values_of_the_file(tmp_path):
         ("train.batch_size=" + "9" * 400, "train.batch_size: expected a number of at most"),
         ("train.microbatch_tokens=1000000000", "train.microbatch_tokens: expected at most"),
         ("optimizer.learning_rate=1e39", "optimizer.learning_rate: expected a number of at most"),
+        ("optimizer.max_grad_norm=1e308", "optimizer.max_grad_norm: expected a number of at most"),
         ("train.dpo_beta=1e308", "train.dpo_beta: expected a number of at most"),
         ("optimizer.beta2=0.99999999", "optimizer.beta2: .*below 1 in float32"),
         ("log.samples=100000", "log.samples: .*64"),
@@ -71,7 +72,7 @@ def test_a_bad_setting_is_named(assignment, message):
     [
         ("train.steps=1000000000000 optimizer.warmup_steps=100 checkpoint.every=100000000000000000000", 10**12),
         ("train.steps=7 train.epochs=1e308 optimizer.warmup_steps=2147483647", 7),
-        ("train.epochs=1e-300 optimizer.max_grad_norm=1e308 train.microbatch_tokens=1073741824", 1),
+        ("train.epochs=1e-300 optimizer.skip_grad_norm=1e308 train.microbatch_tokens=1073741824", 1),
         ("train.epochs=2.5 train.batch_size=1000000000000", 8),
     ],
 )

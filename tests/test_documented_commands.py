@@ -63,7 +63,7 @@ def test_the_reference_lists_each_command_with_its_flags(capsys):
             parse([*words, "--help"])
         return capsys.readouterr().out
 
-    rows = dict(re.findall(r"^\| `(\w+)(.*)", COMMANDS, re.M))
+    rows = dict(re.findall(r"^\| `(\w+)(.*)", COMMANDS.partition("\n## ")[0], re.M))
     assert set(rows) == set(re.findall(r"^    (\w+)", help_of(), re.M))
     for command in ("eval", "verify"):
         rows[command] += rows["train"]

@@ -220,6 +220,18 @@ def test_the_step_before_a_broken_row_or_a_failing_hook_is_saved(run, tmp_path, 
     assert kept(tmp_path) == ["step-3", "step-9"]
 
 
+def test_batches_without_weight_stop_the_run_and_cost_no_update(run, tmp_path, monkeypatch):
+    def empty(loader, first, last):
+        yield from batches(loader, first, 2)
+        yield from [[(jengine.Datum.from_tokens([1, 2], [0]),)]] * 7
+
+    batches = DataLoader.batches
+    monkeypatch.setattr(DataLoader, "batches", empty)
+    with pytest.raises(jengine.JengineError, match="at step 4, after 2 skipped.*ZERO_WEIGHT"):
+        run(train__max_skipped_steps=2)
+    assert kept(tmp_path) == ["step-4"]
+
+
 def failing(number, error, real, *, after=False):
     """`real`, whose call of this number raises."""
     calls = []

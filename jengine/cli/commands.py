@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import re
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -36,10 +37,17 @@ def _is_assignment(word: str) -> bool:
     return bool(re.match(r"[A-Za-z_][\w.]*=", word)) and not os.path.exists(word) and not glob.glob(word)
 
 
+def integer(text: str) -> int:
+    """One that a float can hold too. argparse puts this function's name in its message."""
+    if abs(number := int(text)) > sys.float_info.max:
+        raise ValueError(text)
+    return number
+
+
 class _Version(argparse.Action):
     """Looks the version up only when asked, since that is slow."""
 
-    def __call__(self, parser: argparse.ArgumentParser, *_: Any) -> None:  # type: ignore[override]
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any) -> None:
         import importlib.metadata
 
         print(f"jengine {importlib.metadata.version('jengine')}")
@@ -63,12 +71,12 @@ def _parser() -> argparse.ArgumentParser:
     _add_launch_options(evaluate)
 
     verify = _add_run_command(commands, "verify", "check that the configured mesh matches the plainest one", _verify)
-    verify.add_argument("--samples", type=int, help="default: one for each device, and at least 8")
+    verify.add_argument("--samples", type=integer, help="default: one for each device, and at least 8")
     verify.add_argument("--tolerance", type=float, help="the largest relative difference that passes")
     _add_launch_options(verify)
 
     plan = _add_run_command(commands, "plan", "estimate memory and traffic, without weights or GPUs", _plan)
-    plan.add_argument("--devices", type=int, required=True, metavar="N", help="the number of 80 GB GPUs")
+    plan.add_argument("--devices", type=integer, required=True, metavar="N", help="the number of 80 GB GPUs")
     plan.add_argument("--json", action="store_true", help="print the figures as JSON, in bytes")
 
     _add_inspect(commands)
@@ -85,20 +93,22 @@ def _parser() -> argparse.ArgumentParser:
     chat = commands.add_parser("chat", help="talk to a model: each line of standard input gets a reply")
     chat.add_argument("folder", help="a model or a LoRA adapter, as a folder or a Hub name")
     chat.add_argument("--system", help="a system message")
-    chat.add_argument("--max-tokens", type=int, default=256, help="of a reply (default: 256)")
+    chat.add_argument("--max-tokens", type=integer, default=256, help="of a reply (default: 256)")
     chat.add_argument("--temperature", type=float, default=0.0, help="default: 0, which is greedy")
     chat.add_argument("--top-p", type=float, default=1.0)
-    chat.add_argument("--seed", type=int, help="default: a new one")
+    chat.add_argument("--seed", type=integer, help="default: a new one")
     chat.set_defaults(run=_chat)
 
     bench = commands.add_parser("bench", help="time a workload on random weights, and print JSON")
     bench.add_argument("workload", help="dense, dense-fp8, chat, moe, lora, vlm, short or long")
     bench.add_argument("settings", nargs="*", help="overrides of the model's config, such as num_hidden_layers=2")
-    bench.add_argument("--steps", type=int, default=6, help="optimizer steps, of which the first two are not counted")
-    bench.add_argument("--microbatch-tokens", type=int)
+    bench.add_argument(
+        "--steps", type=integer, default=6, help="optimizer steps, of which the first two are not counted"
+    )
+    bench.add_argument("--microbatch-tokens", type=integer)
     bench.add_argument("--recompute", help="none, selective or full")
     bench.add_argument("--own-jit", action="store_true", help="run the whole step in one jax.jit, as a user may")
-    bench.add_argument("--max-length", type=int, help="shorten the samples, for a trial run")
+    bench.add_argument("--max-length", type=integer, help="shorten the samples, for a trial run")
     bench.set_defaults(run=_bench)
 
     doctor = commands.add_parser("doctor", help="check this machine's kernels, features and links between devices")
@@ -126,25 +136,25 @@ def _add_inspect(commands: Any) -> None:
     )
     inspect.add_argument("--model", help="as model.name; its weights are not loaded")
     inspect.add_argument("--json", action="store_true", help="print a JSON line for each Datum")
-    inspect.add_argument("--limit", type=int, help="samples to show (default: 5, or all with --json)")
+    inspect.add_argument("--limit", type=integer, help="samples to show (default: 5, or all with --json)")
     inspect.add_argument("--columns", action="append", default=[], metavar="NAME=COLUMN,...", help="as data.columns")
-    inspect.add_argument("--max-length", type=int, help="as data.max_length")
-    inspect.add_argument("--max-pixels", type=int, help="as data.max_pixels")
+    inspect.add_argument("--max-length", type=integer, help="as data.max_length")
+    inspect.add_argument("--max-pixels", type=integer, help="as data.max_pixels")
     inspect.add_argument(
         "--overlong", choices=("cut", "skip", "error", "split"), default="cut", help="as data.overlong"
     )
     inspect.add_argument("--skip-broken", action="store_true", help="as data.skip_broken")
     inspect.add_argument("--chat-template", type=Path, help="as data.chat_template")
-    inspect.add_argument("--batch-size", type=int, default=8, help="as train.batch_size, for the packing figure")
-    inspect.add_argument("--microbatch-tokens", type=int, help="as train.microbatch_tokens, for the packing figure")
+    inspect.add_argument("--batch-size", type=integer, default=8, help="as train.batch_size, for the packing figure")
+    inspect.add_argument("--microbatch-tokens", type=integer, help="as train.microbatch_tokens, for the packing figure")
     inspect.set_defaults(run=_inspect)
 
 
 def _add_launch_options(command: argparse.ArgumentParser) -> None:
     options = command.add_argument_group("several processes", "under SLURM and Open MPI 4 these are found for you")
     options.add_argument("--coordinator-address", metavar="HOST:PORT", help="process 0's host, and a free port")
-    options.add_argument("--num-processes", type=int, metavar="N")
-    options.add_argument("--process-id", type=int, metavar="ID", help="counted from 0")
+    options.add_argument("--num-processes", type=integer, metavar="N")
+    options.add_argument("--process-id", type=integer, metavar="ID", help="counted from 0")
 
 
 def run_config(args: argparse.Namespace, *first: str) -> Any:

@@ -14,6 +14,7 @@ from jengine.io import peft
 from jengine.io.checkpoint import load_checkpoint
 from jengine.io.hub import locate, read_json
 from jengine.io.manifest import Checkpoint
+from jengine.io.saved_model import FOLDER
 from jengine.model import Model
 from jengine.parallel.group import Group
 from jengine.parallel.layout import check_layout
@@ -37,7 +38,7 @@ def eval_config(settings: dict[str, Any]) -> Config:
     if isinstance(folder := settings["checkpoint"].get("weights_from"), str) and folder:
         settings = _completed_by(Checkpoint.find(folder), settings)
     model, data = dict(settings["model"]), dict(settings["data"])
-    if not model.get("adapter") and _holds_adapter(model.get("name")):
+    if not (model.get("adapter") or model.get("revision")) and _holds_adapter(model.get("name")):
         model["adapter"] = model.pop("name")
     if isinstance(model.get("adapter"), str):
         model["lora"] = None  # The config of the run that made the adapter asks for a new one.
@@ -56,14 +57,19 @@ def _completed_by(checkpoint: Checkpoint, settings: dict[str, Any]) -> dict[str,
     """The model of the checkpoint's run, and how that run read its rows."""
     run = (checkpoint.manifest["run"] or {}).get("config")
     about = checkpoint.manifest["model"]
+    # A commit belongs to the name that the checkpoint has, and not to another that the user gives.
+    origin = {"name": about["name"], "revision": None if "name" in settings["model"] else about.get("commit")}
     if run is None:  # From `save_checkpoint`.
-        model = {"name": about["name"], "overrides": about["overrides"], "lora": about["adapter"]}
+        model = origin | {"overrides": about["overrides"], "lora": about["adapter"]}
         return settings | {"model": model | settings["model"]}
     # The compute type and the kernels belong to the machine.
     model = {key: x for key, x in run["model"].items() if key not in ("dtype", "fp8", "kernels")}
     places = checkpoint.manifest["run"].get("places", {})
-    model |= {"name": about["name"], "adapter": places.get("model.adapter", model["adapter"])}
+    model |= origin | {"adapter": places.get("model.adapter", model["adapter"])}
     data = {key: x for key, x in run["data"].items() if key in RowConfig.model_fields and key != "columns"}
+    # The checkpoint holds a copy of the template, and the file that its run named may be gone.
+    if data.get("chat_template") and (copy := checkpoint.path(FOLDER) / "chat_template.jinja").exists():
+        data["chat_template"] = copy
     earlier = {"model": model, "data": data, "train": {key: run["train"][key] for key in ("dpo_beta", "seed")}}
     return settings | {name: section | settings[name] for name, section in earlier.items()}
 

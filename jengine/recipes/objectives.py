@@ -84,7 +84,8 @@ class Preference:
         reference = self._engine.forward(state, batch, held_out_loss, **self._as_reference).outputs
         policy = self._engine.forward(state, batch, held_out_loss).outputs
         shares = self._group.gather(lambda: self._own_sums(prepared, policy, reference))
-        return {name: tuple(sum(share[name] for share in shares).tolist()) for name in self._own_sums([], [], [])}
+        names = self._own_sums([], [], [])  # In their order, which a message does not keep.
+        return {name: tuple(np.sum([share[name] for share in shares], axis=0).tolist()) for name in names}
 
     def _own_sums(self, datums: list[Datum], policy: list[Any], reference: list[Any]) -> dict[str, np.ndarray]:
         """A reward is β · Σ weight · (log-probability - the reference's). Token accuracy is the chosen replies'."""

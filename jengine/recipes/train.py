@@ -22,7 +22,7 @@ from jengine.recipes.monitoring.generations import Generations
 from jengine.recipes.monitoring.loss_plot import plot_loss
 from jengine.recipes.monitoring.trackers import check_extras, tracking
 from jengine.recipes.objectives import Objective, Preference, Supervised
-from jengine.recipes.open_model import chat_template
+from jengine.recipes.open_model import changes_tokenizer
 from jengine.recipes.optimizer import make_optimizer
 from jengine.recipes.output.checkpoints import RunCheckpoints
 from jengine.recipes.output.folder import RunFolder
@@ -63,7 +63,7 @@ def train(config: ConfigLike, hooks: Iterable[Hook] = ()) -> None:
     record = describe_run(config, model, loader, group)
     count = config.log.samples
     generations = Generations(count, model, renderer, loader.held_out, group) if count else None
-    tokenizer = renderer.tokenizer if chat_template(config) else None
+    tokenizer = renderer.tokenizer if changes_tokenizer(config) else None
     folder = RunFolder(config.output_dir, group)
     checkpoints = RunCheckpoints(config.checkpoint, folder, record, tokenizer and tokenizer.chat_template, group)
     group.together(lambda: check_export_folder(folder.model, model))

@@ -45,7 +45,7 @@ Number = Annotated[float, BeforeValidator(_not_a_bool), Field(ge=0, allow_inf_na
 Count = Annotated[Integer, Field(gt=0)]
 Positive = Annotated[Number, Field(gt=0)]
 Beta = Annotated[Number, Field(lt=1), AfterValidator(_below_one_in_float32)]
-# For a number that is multiplied with on the device. A limit may be larger, and is then never reached.
+# For a number that the device computes with. One that is only compared with may be larger.
 IN_FLOAT32 = AfterValidator(_not_too_large)
 Name = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)]
 Location = Annotated[Path, BeforeValidator(_a_path), AfterValidator(lambda path: Path(os.path.expanduser(path)))]

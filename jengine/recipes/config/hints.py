@@ -15,6 +15,8 @@ OTHER_NAMES = {
     "model.lora.alpha": "lora_alpha",
     "model.lora.targets": "target_modules lora_target_modules lora_target_linear lora_target",
     "model.lora.experts": "target_parameters lora_target_parameters",
+    "model.lora.tokens": "trainable_token_indices modules_to_save lora_modules_to_save",
+    "model.new_tokens": "special_tokens additional_special_tokens add_special_tokens new_special_tokens",
     "model.adapter": "lora_model_dir adapter_name_or_path",
     "model.freeze": "unfrozen_parameters frozen_parameters",
     "model.overrides": "model_init_kwargs overrides_of_model_config",

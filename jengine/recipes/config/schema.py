@@ -50,7 +50,7 @@ class OptimizerConfig(Section):
     beta1: Beta = 0.9
     beta2: Beta = 0.95
     eps: Annotated[Positive, IN_FLOAT32] = 1e-8
-    max_grad_norm: Positive | None = 1.0
+    max_grad_norm: Annotated[Positive, IN_FLOAT32] | None = 1.0
     skip_grad_norm: Positive | None = None
 
 

@@ -24,9 +24,10 @@ def describe_run(config: Config, model: Model, loader: DataLoader, group: Group)
     def describe() -> Record:
         identity = _identity(config, model, loader)
         # Where the paths lead, since a resumed run may spell them otherwise or have another working directory.
-        places = {key: _place(identity[key]) for key in _FOLDER_KEYS}
+        places: Record = {key: _place(identity[key]) for key in _FOLDER_KEYS}
         places["data.eval"] = [_place(str(source.path)) for source in listed(config.data.eval)]
-        record = {"identity": identity, "config": config.model_dump(mode="json"), "places": places}
+        record: Record = {"identity": identity, "config": config.model_dump(mode="json"), "places": places}
+        record["commit"] = model.commit  # Of a model from the Hub.
         return json.loads(json.dumps(record))
 
     record = group.together(describe)
@@ -100,6 +101,7 @@ def _identity(config: Config, model: Model, loader: DataLoader) -> Record:
         "model.lora": config.model.lora and config.model.lora.model_dump(),
         "model.adapter": config.model.adapter,
         "model.freeze": sorted(config.model.freeze),
+        "model.new_tokens": config.model.new_tokens,
         "the model's config": dict(model.config),
         "the checksum of the model's weights": model.checksum(model.architecture.tensors),
         "optimizer.name": config.optimizer.name,
