@@ -15,7 +15,7 @@ import numpy as np
 import jengine
 from jengine.cli.workloads import WORKLOADS
 from jengine.data.chat import Renderer
-from jengine.data.formats import examples_of
+from jengine.data.formats import parse_row
 from jengine.io.hub import locate
 from jengine.io.tokenizer import load_tokenizer
 
@@ -48,8 +48,8 @@ def rendering() -> None:
     render = Renderer(load_tokenizer(locate("HuggingFaceTB/SmolLM2-135M-Instruct")))
     text = "Maria buys 12 apples each week, and then sells half of them to her neighbours. " * 12
     row = {"messages": [{"role": role, "content": text} for role in ("user", "assistant") * 2]}
-    tokens = len(render(*examples_of(row, {})).tokens)
-    seconds = median_seconds(lambda: [render(*examples_of(row, {})) for _ in range(50)])
+    tokens = len(render(*parse_row(row, {}).examples).tokens)
+    seconds = median_seconds(lambda: [render(*parse_row(row, {}).examples) for _ in range(50)])
     print(json.dumps({"tokens_a_chat": tokens, "rendered_tokens_per_second": round(50 * tokens / seconds)}))
 
 

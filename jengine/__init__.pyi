@@ -30,6 +30,7 @@ from .model.info import DataBatchInfo as DataBatchInfo
 from .optim.skip import SkipReason as SkipReason
 from .parallel.launch import initialize_distributed as initialize_distributed
 from .parallel.mesh import make_mesh as make_mesh
+from .recipes.chat_datums import chat_datums as chat_datums
 from .recipes.step_info import TrainStepInfo as TrainStepInfo
 from .recipes.train import train as train
 from .sampling.sample import Completion as Completion

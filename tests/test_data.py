@@ -9,7 +9,7 @@ import pytest
 import jengine
 from data_support import load, renderer_of
 from jengine.data.chat import Renderer
-from jengine.data.formats import examples_of
+from jengine.data.formats import parse_row
 from jengine.io.hub import locate
 from jengine.io.tokenizer import load_tokenizer
 from support import CHATML, chat, write_rows, write_tokenizer
@@ -26,7 +26,6 @@ REASONING = (
 )
 TEMPLATES = {
     "chatml": CHATML,
-    "prompt-adds-text": CHATML.replace("assistant\n{% endif", "assistant\n<think>{% endif"),
     "no-prompt": CHATML.partition("{% if add")[0],
     "system-moves-to-the-last-user-turn": (
         "{% for m in messages %}{% if m.role == 'user' %}[INST]"
@@ -42,7 +41,7 @@ def renderer(folder, template=CHATML):
 
 
 def rendered(render, row):
-    return render(*examples_of(row, {}))
+    return render(*parse_row(row, {}).examples)
 
 
 def trained_text(render, row):
@@ -63,9 +62,9 @@ def test_only_assistant_turns_and_their_end_token_are_trained(tmp_path, name):
     assert render(row).tokens.tolist() == render.tokenizer.apply_chat_template(row["messages"], return_dict=False)
 
 
-def test_a_template_without_a_special_end_token_trains_its_plain_ending(tmp_path):
+def test_a_template_without_a_special_end_token_trains_its_plain_ending_and_then_eos(tmp_path):
     render = renderer(tmp_path, "{% for m in messages %}{{ m.role }}: {{ m.content }}\n\n{% endfor %}")
-    assert trained_text(render, chat("a", "b", "c", "d")) == ["b\n\n", "d\n\n"]
+    assert trained_text(render, chat("a", "b", "c", "d")) == ["b\n\n", "d\n\n<|end|>"]
 
 
 @pytest.mark.parametrize(
@@ -74,7 +73,7 @@ def test_a_template_without_a_special_end_token_trains_its_plain_ending(tmp_path
         ("{{ '<|eos|>' if loop.last else '<|end|>' }}", ["b<|end|>", "d<|end|>", "f<|eos|>"]),
         ("{{ '<|eos|>' if loop.last }}", ["b", "d", "f<|eos|>"]),
         ("<|call|><|end|>", ["b<|call|><|end|>", "d<|call|><|end|>", "f<|call|><|end|>"]),
-        ("{{ '.' if loop.last }}\n", ["b", "d", "f.\n"]),
+        ("{{ '.' if loop.last }}\n", ["b", "d", "f.\n<|end|>"]),
     ],
     ids=["the last turn ends otherwise", "only the last turn is closed", "two tokens close a turn", "no end token"],
 )
@@ -129,7 +128,8 @@ def test_a_tool_chat_has_the_ids_of_its_whole_rendering_in_each_spelling(tmp_pat
         {"from": "gpt", "value": "14", "thinking": "so"},
     ]
     expected = (
-        '<|start|>tools\n[{"name": "f"}]<|end|>\n<|start|>user\nq<|end|>\n<|start|>assistant\n<think>hm</think>'
+        '<|start|>tools\n[{"type": "function", "function": {"name": "f"}}]<|end|>\n'
+        "<|start|>user\nq<|end|>\n<|start|>assistant\n<think>hm</think>"
         '[f {"x": 1}][g {"x": 1}]<|call|>\n<|start|>tool\n7<|end|>\n<|start|>tool\n7<|end|>\n'
         "<|start|>assistant\n<think>so</think>14<|end|>\n"
     )
@@ -147,7 +147,7 @@ def test_reasoning_that_the_template_drops_is_reported(tmp_path, caplog):
 
 def test_whatever_else_the_template_drops_is_reported(tmp_path):
     template = CHATML.replace("m.content", "m.content.split('</think>')[-1] if m.role != 'developer'")
-    row = chat("a", "<think>why</think>b") | {"tools": [{"name": "f"}]}
+    row = chat("a", "<think>why</think>b", "c", "d") | {"tools": [{"name": "f"}]}
     row["messages"].insert(0, {"role": "developer", "content": "Be brief."})
     assert renderer(tmp_path, template)(row).dropped == {"tools", "developer content", "assistant content"}
     assert not rendered(renderer(tmp_path, REASONING), tool_chat({})).dropped
@@ -217,7 +217,7 @@ def test_a_file_as_people_save_it_gives_the_same_datums(tmp_path, render, encodi
         (b'{"messages": [{"role": "asistant", "content": "a"}]}', "did you mean 'assistant'"),
         (b'{"messages": [{"role": "user"}]}', r"messages\[0\].content"),
         (b'{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "text parts"),
-        (b'{"messages": [{"role": "assistant", "content": "a", "weight": 2}]}', "weight: expected 0 or 1"),
+        (b'{"messages": [{"role": "assistant", "content": "a", "weight": -2}]}', "weight: expected true, false or a"),
         (json.dumps(tool_chat("{")).encode(), "expected JSON arguments"),
         (json.dumps(tool_chat({})).replace('"hm"', '"hm", "content": "f g"').encode(), "does not render tool calls"),
         (b" " * 2**24 + b"1", "longer than the limit"),

@@ -5,7 +5,7 @@ import pytest
 
 import jengine
 from data_support import exchange, load, renderer_of, texts
-from jengine.data.formats import examples_of
+from jengine.data.formats import parse_row
 from support import chat, write_rows, write_tokenizer
 
 SYSTEM = "<|start|>system\ns<|end|>\n"
@@ -47,7 +47,7 @@ def test_each_form_trains_its_replies(tmp_path, render, row, expected):
     "prompt", [{"instruction": "a", "history": [["c", "d"]]}, {"conversation": chat("c", "d", "a")["messages"]}]
 )
 def test_a_pair_keeps_the_turns_before_its_prompt(prompt):
-    sides = examples_of(prompt | {"chosen": "y", "rejected": "n"}, {})
+    sides = parse_row(prompt | {"chosen": "y", "rejected": "n"}, {}).examples
     assert ["".join(message["content"] for message in side["messages"]) for side in sides] == ["cday", "cdan"]
 
 

@@ -3,23 +3,19 @@
 python examples/pictures/swap.py HuggingFaceTB/SmolVLM-256M-Instruct runs/vision-quickstart/model
 """
 
+import contextlib
+import json
 import sys
 from pathlib import Path
 
 import jengine
-from jengine.data.chat import Renderer
-from jengine.data.dataset import Dataset, Source
-from jengine.data.samples import SampleSettings
-from jengine.io.tokenizer import load_processor, load_tokenizer
 
 MAX_PIXELS, DATUMS_A_CALL = 512 * 512, 4  # As in configs/vision-quickstart.yaml.
 
 
 def held_out(model) -> list[jengine.Datum]:
-    tokenizer = load_tokenizer(model.folder)
-    processor = load_processor(model.architecture.processor, model.folder, tokenizer, MAX_PIXELS)
-    rows = Dataset([Source(Path(__file__).parent / "eval.jsonl")], Renderer(tokenizer, processor), SampleSettings())
-    return [rows[number].sample[0] for number in range(len(rows))]
+    with contextlib.chdir(Path(__file__).parent), open("eval.jsonl") as file:  # The pictures' paths start here.
+        return jengine.chat_datums(model, map(json.loads, file), max_pixels=MAX_PIXELS)
 
 
 def swapped(datums: list[jengine.Datum]) -> list[jengine.Datum]:

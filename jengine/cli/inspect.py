@@ -8,14 +8,12 @@ import json
 import math
 import sys
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
 from jengine.cli.terminal import plain
-from jengine.data.chat import Renderer
 from jengine.data.dataset import Dataset, RowResult, Source
 from jengine.data.formats import COLUMNS
 from jengine.data.length_stats import histogram, packing_efficiency
@@ -23,18 +21,19 @@ from jengine.data.pairs import SIDES
 from jengine.data.placeholders import ImageSpan
 from jengine.data.prefetch import prefetch
 from jengine.data.preflight import preflight
-from jengine.data.samples import DEFAULT_MAX_LENGTH, Sample, SampleSettings
+from jengine.data.samples import Sample
 from jengine.data.skip_counts import SkipCounts
 from jengine.data.sources import find_files
 from jengine.datum import Datum
 from jengine.errors import ConfigError, suggest
-from jengine.io.hub import locate, read_json
-from jengine.io.tokenizer import has_processor, load_processor, load_tokenizer
+from jengine.recipes.config.data import RowConfig
+from jengine.recipes.renderer import folder_renderer
 
 OPEN, CLOSE = "⟦", "⟧"
 _SAMPLES_SHOWN = 5
 _ROWS_PER_TASK = 64
 _BAR_WIDTH = 40
+_DEFAULT_BATCH_SIZE = 8
 _LEAST = {"limit": 0, "max_length": 2, "max_pixels": 1, "batch_size": 1, "microbatch_tokens": 1}
 Images = Sequence[ImageSpan]
 
@@ -43,20 +42,53 @@ def inspect(args: argparse.Namespace) -> None:
     for name, least in _LEAST.items():
         if (value := getattr(args, name)) is not None and value < least:
             raise ConfigError(f"--{name.replace('_', '-')}: expected at least {least}, got {value}")
-    sources = [Source(path, _columns(args.columns)) for path in args.files]
+    has_config = bool(args.files) and args.files[0].suffix.lower() in (".yaml", ".yml")
+    dataset, batch_size = _from_config(args, has_config) if has_config or args.assignments else _from_flags(args)
+    _show(dataset, as_json=args.json, limit=args.limit, batch_size=batch_size)
+
+
+def _from_flags(args: argparse.Namespace) -> tuple[Dataset, int]:
+    """This needs no JAX, nor a model that jengine can train."""
+    if args.model is None:
+        raise ConfigError("inspect: expected --model, or a run's config")
+    config = RowConfig(**_data_flags(args))
     for path in args.files:  # Before a download.
         find_files(path)
-    folder = locate(args.model)
-    rules = SampleSettings(
-        args.max_length or DEFAULT_MAX_LENGTH,
-        args.overlong,
-        args.skip_broken,
-        vocab_size=_vocab_size(folder),
-        microbatch_tokens=args.microbatch_tokens,
-    )
-    tokenizer = load_tokenizer(folder, args.chat_template)
-    dataset = Dataset(sources, Renderer(tokenizer, _processor(folder, tokenizer, args.max_pixels)), rules)
-    _show(dataset, tokenizer, as_json=args.json, limit=args.limit, batch_size=args.batch_size)
+    renderer, vocab_size = folder_renderer(args.model, config)
+    sources = [Source(path, config.columns) for path in args.files]
+    return Dataset(sources, renderer, config.sample_settings(vocab_size, args.microbatch_tokens)), args.batch_size
+
+
+def _from_config(args: argparse.Namespace, has_config: bool) -> tuple[Dataset, int]:
+    """The run's training data, or the files that are named beside its config. A flag wins over the config."""
+    from jengine.recipes.config.load import check_settings, read_settings
+    from jengine.recipes.config.parse import merge
+    from jengine.recipes.loader import check_files, open_dataset
+    from jengine.recipes.open_model import open_model
+    from jengine.recipes.setup import load_renderer
+
+    flags = {f"data.{name}": value for name, value in _data_flags(args).items()} | {
+        "data.train": args.files[has_config:] or None,
+        "model.name": args.model,
+        "train.batch_size": None if args.batch_size == _DEFAULT_BATCH_SIZE else args.batch_size,
+        "train.microbatch_tokens": args.microbatch_tokens,
+    }
+    settings = read_settings(args.files[0] if has_config else {}, args.assignments)
+    config = check_settings(merge(settings, {key: value for key, value in flags.items() if value is not None}))
+    check_files(config)
+    # The data does not depend on these, which may need a GPU.
+    model = open_model(config.model.model_copy(update={"fp8": None, "kernels": "auto"}), pretrained=False)
+    renderer = load_renderer(config, model)
+    return open_dataset(
+        config, config.data.train, renderer, model.architecture.sizes.vocab_size
+    ), config.train.batch_size
+
+
+def _data_flags(args: argparse.Namespace) -> dict[str, Any]:
+    """Those that differ from their defaults."""
+    flags = {name: getattr(args, name) for name in ("max_length", "max_pixels", "skip_broken", "chat_template")}
+    flags |= {"columns": _columns(args.columns), "overlong": args.overlong != "cut" and args.overlong}
+    return {name: value for name, value in flags.items() if value}
 
 
 def _columns(words: list[str]) -> dict[str, str]:
@@ -69,25 +101,7 @@ def _columns(words: list[str]) -> dict[str, str]:
     return columns
 
 
-def _processor(folder: Path, tokenizer: Any, max_pixels: int | None) -> Any:
-    """Only a model with images has its family looked up, which takes the time to import JAX."""
-    if not has_processor(folder):
-        return None
-    from jengine.io.load import load_model
-
-    architecture = load_model(folder, dtype="float32", pretrained=False).architecture
-    return load_processor(architecture.vision.processor, folder, tokenizer, max_pixels)
-
-
-def _vocab_size(folder: Path) -> int | None:
-    config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
-    if isinstance(config.get("text_config"), dict):
-        config = config["text_config"]
-    size = config.get("vocab_size")
-    return size if isinstance(size, int) else None
-
-
-def _show(dataset: Dataset, tokenizer: Any, *, as_json: bool, limit: int | None, batch_size: int) -> None:
+def _show(dataset: Dataset, *, as_json: bool, limit: int | None, batch_size: int) -> None:
     found = preflight(dataset)
     counts = found.counts if found.all_rendered else SkipCounts()
     checked = ((x.row, x.sample, x.images) for x in found.checked)
@@ -109,7 +123,9 @@ def _show(dataset: Dataset, tokenizer: Any, *, as_json: bool, limit: int | None,
                 place = dataset.location(number)
                 name = plain(str(place)) if len(dataset.file_spans) > 1 else f"{place.unit} {place.number}"
                 heading = f"--- {name}{side}: {lengths[-1]} tokens, {targets[-1]} trained"
-                tqdm.write("\n".join([heading, *map(_described, own), _marked(datum, own, tokenizer)]), file=sys.stdout)
+                tqdm.write(
+                    "\n".join([heading, *map(_described, own), _marked(datum, own, dataset.tokenizer)]), file=sys.stdout
+                )
     counts.log()
     print(f"--- {count} samples, {sum(lengths)} tokens, {sum(targets)} trained; trained tokens are in {OPEN} {CLOSE}")
     if image_tokens:
@@ -144,6 +160,7 @@ def _read_all(dataset: Dataset, counts: SkipCounts) -> Iterator[tuple[int, Sampl
             counts.add(dataset.location(number), outcome.notes)
             if outcome.sample is not None:
                 yield number, outcome.sample, outcome.images
+    dataset.log_columns()
 
 
 def _print_spread(name: str, counts: np.ndarray) -> None:

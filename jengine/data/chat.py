@@ -1,38 +1,64 @@
 """Turn an example into tokens, and find those that the assistant wrote."""
 
 import datetime
-from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+import itertools
+import logging
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
+from jengine.data.content import IMAGE
+from jengine.data.dropped import dropped
+from jengine.data.encoding import encode
+from jengine.data.framing import Framing
 from jengine.data.images import ImageFile, Processor
-from jengine.data.messages import IMAGE, Message
-from jengine.data.placeholders import ExpandedText, ImageSpan, reserved_token_error
-from jengine.data.template import Chat, Template
-from jengine.errors import ConfigError, DatumError
+from jengine.data.messages import OWN_KEYS, UNREAD, Message
+from jengine.data.placeholders import ExpandedText, reserved_token_error
+from jengine.data.plain_text import PlainText
+from jengine.data.rendered import EMPTY_REPLY, Rendered
+from jengine.data.served import Served, as_served
+from jengine.data.template import Template
+from jengine.data.turns import Chat
+from jengine.errors import ConfigError
 
-
-class Rendered(NamedTuple):
-    tokens: np.ndarray
-    trained: np.ndarray  # A flag or a weight for each token.
-    dropped: Collection[str] = ()  # What the chat template left out.
-    images: Sequence[ImageSpan] = ()
+logger = logging.getLogger(__name__)
+_LONG_TEXT = 2**17  # In characters. A longer text is read only as far as it is wanted.
+_NO_END_TOKEN = (
+    "the chat template closes earlier replies with no special token, so they do not teach the model to stop; "
+    "set data.turns=each, or a data.chat_template that closes them"
+)
 
 
 class Renderer:
-    def __init__(self, tokenizer: Any, processor: Processor | None = None, date: datetime.date | None = None) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        processor: Processor | None = None,
+        date: datetime.date | None = None,
+        arguments: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`arguments` are the run's for the chat template."""
         self.tokenizer = tokenizer
         self.processor = processor
-        self.template = Template(tokenizer, date or datetime.date.today(), vision=processor is not None)
+        self.template = Template(tokenizer, date or datetime.date.today(), arguments or {})
         self.end_of_turn = self.template.end_of_turn
+        for name in sorted((arguments or {}).keys() - self.template.argument_names):
+            logger.warning("data.template_args: the chat template has no argument %r", name)
         tokens = (processor.token, processor.video_token) if processor else ()
         vocabulary = tokenizer.get_added_vocab()
         self._placeholders = {token: vocabulary[token] for token in filter(None, tokens) if token in vocabulary}
+        self._shown_keys: dict[tuple[str, str], bool] = {}
+        self._framing = Framing(self.template, tokenizer)
+        self._plain = PlainText(tokenizer, self._framing.end_tokens)
 
-    def __call__(self, example: dict[str, Any]) -> Rendered:
-        """`example` comes from `formats.examples_of`, with an `ImageFile` for each of its `images`."""
-        rendered = self._render(example)
+    def __call__(self, example: dict[str, Any], wanted: int | None = None) -> Rendered:
+        """`example` comes from `formats.parse_row`, with an `ImageFile` for each of its `images`.
+
+        Of a very long example, it may give only the first tokens, but then more than `wanted`.
+        """
+        rendered = self._render(example, wanted)
         is_text = np.ones(len(rendered.tokens), bool)
         for image in rendered.images:
             is_text[image.span] = False
@@ -41,49 +67,95 @@ class Renderer:
                 raise reserved_token_error(token)
         return rendered._replace(trained=rendered.trained * is_text)
 
-    def _render(self, example: dict[str, Any]) -> Rendered:
-        if "tokens" in example:
-            return Rendered(example["tokens"], example["weights"])
-        if "text" in example:
-            return self._text(example["text"])
-        if "plain" in example and not self.tokenizer.chat_template:
-            return self._continuation(*example["plain"])
-        return self._chat(example["messages"], example.get("tools"), example.get("images", ()))
-
     def prompt(self, messages: list[Message]) -> list[int]:
         """The ids that a server would give the model to write the next turn."""
-        text = self.template.render(messages, None, prompt=True)
-        return self._encode(text, add_special_tokens=False)["input_ids"]
+        return encode(self.tokenizer, self.template.render(messages, None, prompt=True)).ids.tolist()
 
-    def _text(self, text: str) -> Rendered:
-        ids = self._with_eos(self._encode(text, add_special_tokens=True)["input_ids"])
-        return Rendered(ids, np.full(len(ids), bool(text.strip())))
+    def unread(self, example: dict[str, Any]) -> Iterator[str]:
+        """The keys of the example's messages, and its template arguments, that the template does not use."""
+        yield from example.get("template_args", {}).keys() - self.template.argument_names
+        for index, message in enumerate(example.get("messages", ())):
+            for key in message.keys() - OWN_KEYS:
+                if key not in self.template.words or not self._shows(example, index, key):
+                    yield f"a message's {key}"
+            yield from (f"a part's {key}" for key in message.get(UNREAD, ()))
 
-    def _continuation(self, prompt: str, completion: str) -> Rendered:
-        encoded = self._encode(prompt + completion, add_special_tokens=True, return_offsets_mapping=True)
-        ids, offsets = self._with_eos(encoded["input_ids"]), encoded["offset_mapping"]
-        first_trained = next((index for index, (_, end) in enumerate(offsets) if end > len(prompt)), len(offsets))
-        return Rendered(ids, np.arange(len(ids)) >= first_trained)
+    def _shows(self, example: dict[str, Any], index: int, key: str) -> bool:
+        """Whether the text changes without this key of a message. The first such message decides for all."""
+        message = example["messages"][index]
+        if (message["role"], key) not in self._shown_keys:
+            chat = Chat(self.template, example["messages"], example.get("tools"), example.get("template_args", {}))
+            without = {name: value for name, value in chat.messages[index].items() if name != key}
+            self._shown_keys[message["role"], key] = chat.with_message(index, without) != chat.text
+        return self._shown_keys[message["role"], key]
 
-    def _with_eos(self, ids: list[int]) -> np.ndarray:
+    def _render(self, example: dict[str, Any], wanted: int | None) -> Rendered:
+        if "tokens" in example:
+            return Rendered(example["tokens"], example["weights"], lead=())
+        if "text" in example:
+            return self._plain.document(example["text"], wanted)
         eos = self.tokenizer.eos_token_id
-        return np.array(ids if eos is None or ids[-1:] == [eos] else [*ids, eos], np.int32)
-
-    def _chat(self, messages: list[Message], tools: Any, images: Sequence[ImageFile]) -> Rendered:
+        if "messages" not in example or ("plain" in example and not self.tokenizer.chat_template):
+            prompt, completion = example["plain"]
+            return self._plain.continuation(prompt, completion, eos, wanted)
         if not self.tokenizer.chat_template:
             raise ConfigError("the model has no chat template; give one as data.chat_template, or use 'text' rows")
-        chat = Chat(self.template, messages, tools)
-        spans = chat.trained_spans()
-        expanded = self._expand_images(chat.text, messages, images)
-        if expanded:
-            spans = [(expanded.shift(start), expanded.shift(end)) for start, end in spans]
-        encoded = self._encode((expanded or chat).text, add_special_tokens=False, return_offsets_mapping=True)
-        starts, ends = np.array(encoded["offset_mapping"]).reshape(-1, 2).T
-        trained = np.zeros(len(starts), bool)
-        for start, end in spans:
-            trained |= (ends > start) & (starts < end)
+        if "images" not in example and self._framing.is_rendered_exchange(example["messages"]):
+            question, reply = example["messages"]
+            end_token = eos if self.end_of_turn is None else self.end_of_turn
+            rendered = self._plain.continuation(question["content"], reply["content"], end_token, wanted)
+            return rendered._replace(trained=rendered.trained * np.float32(reply.get("weight", 1)))
+        return self._chat(example, wanted)
+
+    def _chat(self, example: dict[str, Any], wanted: int | None) -> Rendered:
+        messages = list(map(self._framing.unframed, example["messages"]))
+        chat = Chat(self.template, messages, example.get("tools"), example.get("template_args", {}))
+        images = example.get("images", ())
+        read = len(chat.text)
+        if read > _LONG_TEXT and wanted is not None and not images:
+            read = encode(self.tokenizer, chat.text, wanted).read
+        turns = list(itertools.takewhile(lambda turn: turn.start <= read, chat.trained_turns()))
+        served = self._with_end_token(as_served(chat, turns), len(messages))
+        whole = read == len(chat.text)
+        count = len(messages) if whole else max((turn.message + 1 for turn in turns), default=0)
+        notes = [*served.notes, *self._notes(messages[:count])]
+
+        expanded = self._expand_images(served.text, messages, images)
+        text, shift = (expanded.text, expanded.shift) if expanded else (served.text, int)
+        ids, starts, ends, covered = encode(self.tokenizer, text, None if whole else wanted)
+        trained = np.zeros(len(ids), np.float32)
+        for turn in served.turns:
+            first, stop = np.searchsorted(ends, shift(turn.start), "right"), np.searchsorted(starts, shift(turn.end))
+            trained[first:stop] = messages[turn.message].get("weight", 1)
         image_spans = expanded.image_spans(starts, ends) if expanded else ()
-        return Rendered(np.array(encoded["input_ids"], np.int32), trained, chat.dropped(), image_spans)
+        return Rendered(ids, trained, dropped(chat, served.text, count), image_spans, notes, covered == len(text))
+
+    def _with_end_token(self, served: Served, message_count: int) -> Served:
+        """Where the template closes a reply with no special token, nothing would teach the model to stop."""
+        text, turns, notes = served
+        special = self.template.added_tokens
+        unended = [turn for turn in turns if not text[turn.start : turn.end].rstrip().endswith(special)]
+        if not unended:
+            return served
+        if tag := re.fullmatch(r"<\|?\w+\|?>", self.template.ending.strip()):
+            notes = [*notes, f"the chat template ends a reply with {tag[0]}, which is no token; see model.new_tokens"]
+        if (eos := self.tokenizer.eos_token) and (last := unended[-1]).message + 1 == message_count:
+            text, turns = text[: last.end] + eos, [*turns[:-1], last._replace(end=last.end + len(eos))]
+            unended.pop()
+        return Served(text, turns, [*notes, _NO_END_TOKEN] if unended else notes)
+
+    def _notes(self, messages: list[Message]) -> Iterator[str]:
+        for message in messages:
+            role, content, weight = message["role"], message["content"], message.get("weight")
+            is_empty = not content.strip() and not message.keys() & {"tool_calls", "reasoning_content"}
+            if is_empty and role == "assistant" and weight != 0:
+                yield EMPTY_REPLY
+            elif is_empty and role == "user":
+                yield "a prompt is empty"
+            if weight and role != "assistant":
+                yield f"a {role} turn is marked to be trained, but only the assistant's are"
+            if role != "assistant" and self._framing.is_rendered(content):
+                yield "a message already has the chat template's headers, and gets them again"
 
     def _expand_images(self, text: str, messages: list[Message], images: Sequence[ImageFile]) -> ExpandedText | None:
         if self.processor is None or not images:
@@ -92,10 +164,3 @@ class Renderer:
         if any(self.processor.token in piece for x in messages for piece in x["content"].split(IMAGE)):
             raise reserved_token_error(self.processor.token)
         return ExpandedText(text, images, self.processor)
-
-    def _encode(self, text: str, **settings: bool) -> Any:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise DatumError(f"the text holds half of a surrogate pair, {text[error.start]!r}") from None
-        return self.tokenizer(text, verbose=False, **settings)

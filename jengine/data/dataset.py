@@ -16,10 +16,13 @@ from typing import NamedTuple
 import numpy as np
 
 from jengine.data.chat import Renderer
-from jengine.data.formats import column_name, examples_of
+from jengine.data.column_report import ColumnReport
+from jengine.data.fields import plain_name
+from jengine.data.formats import parse_row
 from jengine.data.images import find_image
 from jengine.data.placeholders import ImageSpan
 from jengine.data.readers.rows import ChosenRows, Row, RowLocation, Rows, Spool
+from jengine.data.rendered import Rendered
 from jengine.data.samples import Note, Sample, SampleSettings
 from jengine.data.sources import find_files, is_hub, open_rows
 from jengine.datum import Datum
@@ -53,11 +56,13 @@ class Dataset:
         self.sources = sources
         self.settings = settings
         self.vision = renderer.processor is not None
+        self.tokenizer = renderer.tokenizer
         self._renderer = renderer
         if files is None:
             spool = Spool()
             files = [[open_rows(path, spool) for path in find_files(source.path)] for source in sources]
         self._by_source = files
+        self._reports = {source.path: ColumnReport(str(source.path)) for source in sources}
         self._files = [(rows, source) for source, own in zip(sources, files, strict=True) for rows in own]
         self.file_names = [rows.name for rows, _ in self._files]
         self.file_spans = _spans(len(rows) for rows, _ in self._files)
@@ -88,23 +93,50 @@ class Dataset:
 
     def without_pixels(self, number: int) -> list[RowResult]:
         """One result, or several if the row is split. Images are checked and measured, but their pixels left out."""
+        settings = self.settings
         try:
-            parts = [self._renderer(example) for example in self._examples(number)]
-            self.settings.check_ids(parts)
+            examples = self._examples(number)
+            if reason := _reason_not_to_train(examples[0]):
+                return [RowResult(None, [Note(f"skipped, as {reason}")])]
+            rendered, unread = self._render(examples)
         except DatumError as error:
             return [self._skip_or_raise(number, error)]
+        weight = examples[0].get("weight", 1.0)
         try:
-            sample, notes = self.settings.apply(parts)
+            results = [self._result(piece, weight) for parts in rendered for piece in settings.by_length(parts)]
         except DatumError as error:
             raise DatumError(f"{self.location(number)}: {error}") from None
+        if unread:
+            note = Note(f"its last turns are skipped, as they lie past max_length={settings.max_length}")
+            results.append(RowResult(None, [note]))
+        return results
+
+    def _render(self, examples: list[Row]) -> tuple[list[list[Rendered]], bool]:
+        """The parts of each sample, and whether later ones were left out."""
+        settings, rendered = self.settings, list[list[Rendered]]()
+        for group in settings.by_turns(examples):
+            # A turn's prompt holds all earlier turns. If one starts far past the limit, so do the rest.
+            if rendered and _first_target(rendered[-1][0]) > 2 * settings.max_length:
+                return rendered, True
+            rendered.append([self._renderer(example, settings.wanted_tokens(example)) for example in group])
+            settings.check_ids(rendered[-1])
+        return rendered, False
+
+    def _result(self, parts: list[Rendered], weight: float) -> RowResult:
+        sample, notes = self.settings.apply(parts, weight)
         if sample is None:
-            return [RowResult(None, notes)]
+            return RowResult(None, notes)
         # A cut may have dropped some images.
         images = [
             [image for image in part.images if image.span.stop <= len(datum.model_inputs["input_ids"])]
             for part, datum in zip(parts, sample, strict=True)
         ]
-        return [RowResult(sample, notes, images)]
+        return RowResult(sample, notes, images)
+
+    def log_columns(self) -> None:
+        """Name what the rows that were read so far hold and nothing reads, unless it has been named."""
+        for report in self._reports.values():
+            report.log()
 
     def hold_out(self, share: float) -> tuple["Dataset", "Dataset"]:
         """The rows that remain, and this share of each source's rows, drawn with a fixed seed."""
@@ -120,7 +152,9 @@ class Dataset:
     def _only(self, wanted: np.ndarray) -> "Dataset":
         by_file = (np.flatnonzero(wanted[span.start : span.stop]) for span in self.file_spans)
         files = [[ChosenRows(rows, next(by_file)) for rows in own] for own in self._by_source]
-        return Dataset(self.sources, self._renderer, self.settings, files)
+        dataset = Dataset(self.sources, self._renderer, self.settings, files)
+        dataset._reports = self._reports
+        return dataset
 
     def check_format(self, number: int) -> None:
         """Finds most of what can be wrong with a row, much faster than rendering it."""
@@ -134,7 +168,7 @@ class Dataset:
     def columns(self, number: int) -> set[str]:
         rows, _, index = self._locate(number)
         with contextlib.suppress(DatumError):
-            return set(map(column_name, rows[index]))
+            return set(map(plain_name, rows[index]))
         return set()
 
     def location(self, number: int) -> RowLocation:
@@ -156,11 +190,12 @@ class Dataset:
     def _examples(self, number: int) -> list[Row]:
         rows, source, index = self._locate(number)
         try:
-            examples = examples_of(rows[index], source.columns, vision=self.vision)
+            examples, read, passed_over = parse_row(rows[index], source.columns, vision=self.vision)
         except RecursionError:
             raise DatumError("nested too deeply") from None
         self._check_like_first(number, is_pair=len(examples) == 2)
         for example in examples:
+            self._reports[source.path].add(read, [*passed_over, *self._renderer.unread(example)])
             if "images" in example:
                 folder = Path() if is_hub(rows.name) else Path(rows.name).parent
                 example["images"] = [find_image(image, n, folder) for n, image in enumerate(example["images"], 1)]
@@ -177,6 +212,16 @@ class Dataset:
     def _locate(self, number: int) -> tuple[Rows, Source, int]:
         file = bisect.bisect_right(self.file_spans, number, key=lambda span: span.stop)
         return *self._files[file], number - self.file_spans[file].start
+
+
+def _reason_not_to_train(example: Row) -> str | None:
+    if column := example.get("labelled false"):
+        return f"its column {column!r} is false; jengine has no KTO, so rename the column if it means something else"
+    return "its weight is 0" if example.get("weight") == 0 else None
+
+
+def _first_target(part: Rendered) -> int:
+    return int(np.argmax(part.trained > 0)) if part.complete or part.trained.any() else len(part.tokens)
 
 
 def _spans(sizes: Iterable[int]) -> list[range]:

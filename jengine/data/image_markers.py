@@ -2,45 +2,70 @@
 
 import ast
 import contextlib
+import re
 from typing import Any
 
-from jengine.data.messages import CHAT_COLUMNS, IMAGE, IMAGE_PARTS, Message, parse_json_text
+from jengine.data import spellings
+from jengine.data.content import IMAGE
+from jengine.data.fields import Fields, parse_json_text
+from jengine.data.messages import IMAGE_PARTS, Message
 from jengine.data.readers.rows import Row
 from jengine.errors import DatumError
 
-IMAGE_COLUMNS = ("images", "image")
+MARKER = "<image>"
 _OTHER_MEDIA = ("video", "videos", "audio", "audios")
 
 
-def with_images(example: Row, row: Row, *, vision: bool) -> Row:
-    """Add `images` to the example: one for each marker in its messages, in order."""
+def with_images(example: Row, row: Fields, *, vision: bool) -> Row:
+    """Add `images` to the example: one for each image part and marker in its messages, in order."""
     messages = example.get("messages", [])
     for key in _OTHER_MEDIA:
-        if row.get(key) and (vision or any(f"<{key.removesuffix('s')}>" in x["content"] for x in messages)):
+        if row.peek(key) and (vision or any(f"<{key.removesuffix('s')}>" in x["content"] for x in messages)):
             raise DatumError(f"{key}: video and audio are not supported")
     if not vision:
-        if messages and (any(IMAGE_PARTS in message for message in messages) or _listed(row)):
+        if messages and (any(IMAGE_PARTS in message for message in messages) or _take_listed(row)):
             raise DatumError("this model takes no images, only strings and text parts")
         return example
-    listed = _listed(row)
+    listed = _take_listed(row)
     if not messages:
         if listed:
             raise DatumError("images need a chat, or a prompt and its completion, and not 'text' or 'input_ids'")
         return example
-    parts = [part for x in messages for part in x.get(IMAGE_PARTS, [None] * x["content"].count(IMAGE))]
-    if listed and not parts and not any(row.get(key) for key in CHAT_COLUMNS):
-        messages = _with_leading_markers(messages, len(listed))
-        parts = [None] * len(listed)
-    if not listed and not parts:
+    messages = _with_markers_read(messages, len(listed))
+    if listed and not _parts(messages) and not any(map(row.peek, spellings.CHATS)):
+        messages = _with_leading_images(messages, len(listed))
+    if not listed and not _parts(messages):
         return example
-    return {"messages": messages, "tools": example["tools"], "images": _resolve(parts, listed)}
+    return {"messages": messages, "tools": example["tools"], "images": _resolve(_parts(messages), listed)}
 
 
-def _listed(row: Row) -> list[Any]:
-    given = [(key, row[key]) for key in IMAGE_COLUMNS if row.get(key)]
+def _parts(messages: list[Message]) -> list[Any]:
+    return [part for message in messages for part in message.get(IMAGE_PARTS, ())]
+
+
+def _with_markers_read(messages: list[Message], listed: int) -> list[Message]:
+    """Make image parts of the markers that stand for listed images. The others are text, as in a chat about SVG."""
+    unplaced = listed - sum(isinstance(part, int | None) for part in _parts(messages))
+    questions = [x["content"].strip() for x in messages if x["role"] != "assistant"]
+    # A marker that opens or closes a question shows that the row has lost its image, and so leads to an error.
+    lacks_image = not _parts(messages) and any(x.startswith(MARKER) or x.endswith(MARKER) for x in questions)
+    if not unplaced and not lacks_image:
+        return messages
+    also_in_replies = unplaced > sum(text.count(MARKER) for text in questions)
+    return [_marked(x) if also_in_replies or x["role"] != "assistant" else x for x in messages]
+
+
+def _marked(message: Message) -> Message:
+    own = iter(message.get(IMAGE_PARTS, ()))
+    parts = [next(own, None) if x == IMAGE else None for x in re.findall(f"{IMAGE}|{MARKER}", message["content"])]
+    return message | {"content": message["content"].replace(MARKER, IMAGE), IMAGE_PARTS: parts}
+
+
+def _take_listed(row: Fields) -> list[Any]:
+    given = [key for key in spellings.IMAGES if row.peek(key)]
     if len(given) > 1:
         raise DatumError("either 'images' or 'image' could hold the images; say which as data.columns.images")
-    key, value = given[0] if given else ("images", [])
+    key, value = (given[0], row.take(given[0])) if given else ("images", [])
     if isinstance(value, str) and value.startswith("['"):  # A list, as pandas writes it into CSV.
         with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
             value = ast.literal_eval(value)
@@ -49,10 +74,11 @@ def _listed(row: Row) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _with_leading_markers(messages: list[Message], count: int) -> list[Message]:
-    """Put markers at the start of the first user turn. A question beside an image column seldom has its own."""
+def _with_leading_images(messages: list[Message], count: int) -> list[Message]:
+    """Put the images at the start of the first user turn. A question beside an image column seldom has markers."""
     first = next((message for message in messages if message["role"] == "user"), messages[0])
-    return [x | {"content": IMAGE * count + x["content"]} if x is first else x for x in messages]
+    with_parts = first | {"content": IMAGE * count + first["content"], IMAGE_PARTS: [None] * count}
+    return [with_parts if message is first else message for message in messages]
 
 
 def _resolve(parts: list[Any], listed: list[Any]) -> list[Any]:
@@ -62,7 +88,7 @@ def _resolve(parts: list[Any], listed: list[Any]) -> list[Any]:
         names = [x.get("path") if isinstance(x, dict) else x for x in listed]
         shown = f" ({names!r:.200})" if names and all(isinstance(name, str) for name in names) else ""
         raise DatumError(
-            f"{len(empty)} {IMAGE} marker(s) or empty image part(s) in the text, but {len(listed)} image(s) under "
+            f"{len(empty)} {MARKER} marker(s) or empty image part(s) in the text, but {len(listed)} image(s) under "
             f"'images'{shown}; give one for each"
         )
     order = [index if part is None else part for index, part in enumerate(empty)]

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from jengine.data.dataset import Dataset
-from jengine.data.formats import column_name
+from jengine.data.fields import plain_name
 from jengine.data.placeholders import ImageSpan
 from jengine.data.samples import Sample
-from jengine.data.skip_counts import SkipCounts
+from jengine.data.skip_counts import SkipCounts, merged
 from jengine.errors import ConfigError, DatumError
 
 # Limits in rows and bytes. They are not times, so that every process and every launch checks the same rows.
@@ -31,9 +31,10 @@ class Preflight(NamedTuple):
     counts: SkipCounts
 
 
-def preflight(dataset: Dataset) -> Preflight:
+def preflight(dataset: Dataset, *, render_all: bool = False) -> Preflight:
     """Raises for a broken row among those checked, and for a source with no usable row."""
-    all_rendered = _within(dataset, *RENDER_ALL)
+    # Only rendering a row tells into how many samples it splits.
+    all_rendered = render_all or dataset.settings.splits_rows or _within(dataset, *RENDER_ALL)
     if not all_rendered and not dataset.settings.skip_broken:
         # A truncated download, or a stray file in a glob, shows in a file's first or last row.
         ends = [number for span in dataset.file_spans if span for number in (span[0], span[-1])]
@@ -47,7 +48,7 @@ def preflight(dataset: Dataset) -> Preflight:
         usable = len(result.checked)
         for number in numbers:
             pieces = dataset.without_pixels(number)
-            result.counts.add(dataset.location(number), [note for piece in pieces for note in piece.notes])
+            result.counts.add(dataset.location(number), merged(note for piece in pieces for note in piece.notes))
             if source.columns:
                 columns |= dataset.columns(number)
             for piece, (sample, _, images) in enumerate(pieces):
@@ -58,8 +59,9 @@ def preflight(dataset: Dataset) -> Preflight:
             raise DatumError("; ".join([f"{source.path}: no usable row{among}", *result.counts.lines()]))
     for source in dataset.sources:
         for name, column in source.columns.items():
-            if column_name(column) not in columns:
+            if plain_name(column) not in columns:
                 raise ConfigError(f"data.columns.{name}: found no column {column!r} in {sorted(columns)!r:.400}")
+    dataset.log_columns()
     return result
 
 

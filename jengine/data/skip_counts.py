@@ -39,6 +39,17 @@ class SkipCounts:
             logger.warning("%s%s", prefix, line)
 
 
+def merged(notes: Iterable[Note]) -> list[Note]:
+    """The notes of one row's samples, with one of each kind."""
+    by_kind: dict[str, Note] = {}
+    for note in notes:
+        first = by_kind.get(note.what)
+        by_kind[note.what] = (
+            note if first is None else first._replace(lost_targets=first.lost_targets + note.lost_targets)
+        )
+    return list(by_kind.values())
+
+
 def _describe(file: str, unit: str, what: str, count: _Count) -> str:
     numbers = ", ".join(map(str, count.numbers))
     if count.rows > _ROWS_NAMED:

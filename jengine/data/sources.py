@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from jengine.data.readers.csv_rows import read_csv
+from jengine.data.readers.document import read_document
 from jengine.data.readers.json_rows import read_json
 from jengine.data.readers.rows import Rows, Spool
 from jengine.errors import ConfigError
@@ -58,14 +59,16 @@ def open_rows(path: Path, spool: Spool) -> Rows:
 
 
 def _reader_for(path: Path) -> Callable[[Path, Spool], Rows]:
-    """CSV is recognised by its suffix, and every other format by its first bytes."""
+    """CSV and text are recognised by their suffixes, and every other format by its first bytes."""
     with path.open("rb") as file:
         start = file.read(32)
     for magic, kind in _UNSUPPORTED.items():
         if start.startswith(magic):
-            raise ConfigError(f"{path}: {kind}; expected JSONL, JSON or CSV, plain or gzipped, or Parquet")
+            raise ConfigError(f"{path}: {kind}; expected JSONL, JSON, CSV or text, plain or gzipped, or Parquet")
     if start.startswith(b"PAR1"):
         from jengine.data.readers.arrow_rows import ParquetRows
 
         return ParquetRows
+    if re.search(r"\.(txt|md)(\.gz)?$", path.name.lower()):
+        return read_document
     return read_csv if re.search(r"\.[ct]sv(\.gz)?$", path.name.lower()) else read_json

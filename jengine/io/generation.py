@@ -17,7 +17,10 @@ def generation_settings(model: Model, tokenizer: Any = None) -> dict[str, Any]:
     file = model.folder / GENERATION_FILE
     settings = read_json(file) if file.exists() else from_config
     stops = listed(settings.setdefault("eos_token_id", from_config["eos_token_id"]))
-    if tokenizer is not None and (stop := end_of_turn(tokenizer)) not in (None, *stops):
+    stop = None if tokenizer is None else end_of_turn(tokenizer)
+    if stop is None and tokenizer is not None:  # Training then ends a reply with the tokenizer's own end token.
+        stop = tokenizer.eos_token_id
+    if stop not in (None, *stops):
         settings["eos_token_id"] = [*stops, stop]
         settings.pop("_from_model_config", None)  # It would let config.json override the list.
     return {key: value for key, value in settings.items() if value is not None}

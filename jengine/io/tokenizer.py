@@ -5,8 +5,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import jinja2
+
 from jengine.errors import ConfigError
 from jengine.io.hub import PROCESSOR_FILES, PROCESSOR_TEMPLATE, read_json
+from jengine.io.template_check import check_template, syntax_error
 
 _PROBE = "jengine probe"
 _PARTS = [{"type": "text", "text": _PROBE}]
@@ -36,7 +39,29 @@ def load_tokenizer(folder: Path, chat_template: Path | None = None) -> Any:
             tokenizer.chat_template = chat_template.read_text(encoding="utf-8-sig")
         except (OSError, UnicodeError) as error:
             raise ConfigError(f"the chat template {chat_template} cannot be read: {error}") from None
+    name = f"the chat template {chat_template or f'of {folder}'}"
+    check_template(tokenizer, name)
+    if chat_template is not None:
+        _check_syntax(tokenizer, name)
+    _check_spaces(tokenizer, folder)
     return tokenizer
+
+
+def _check_syntax(tokenizer: Any, name: str) -> None:
+    try:
+        tokenizer.apply_chat_template([{"role": "user", "content": "?"}], tokenize=False)
+    except Exception as error:  # A template may refuse this chat, and still take the user's.
+        if isinstance(error, jinja2.TemplateSyntaxError):
+            raise syntax_error(name, error) from None
+
+
+def _check_spaces(tokenizer: Any, folder: Path) -> None:
+    """Before 5.22, transformers rebuilds a byte-level tokenizer that calls itself Llama's as one that drops spaces."""
+    from transformers import __version__
+
+    is_old = tuple(map(int, __version__.split(".")[:2])) < (5, 22)
+    if is_old and tokenizer.encode("a b") == tokenizer.encode("ab"):
+        raise ConfigError(f"{folder}: transformers {__version__} drops this tokenizer's spaces; install 5.22 or later")
 
 
 def has_processor(folder: Path) -> bool:

@@ -86,6 +86,8 @@ class DataLoader:
             self.identity["the checksum of the images"] = self._train.image_checksum
         if not self._train.all_rendered:  # Another max_length may change only rows that were not checked.
             self.identity["data.max_length"] = data.max_length
+            self.identity["data.turns"] = data.turns
+            self.identity["data.template_args"] = data.model_dump(mode="json")["template_args"]
 
     def complete(self, index: int) -> Sample:
         """`checked[index]`, with its pixels."""

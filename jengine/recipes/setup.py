@@ -9,16 +9,17 @@ from jax.sharding import Mesh
 from jengine.data.chat import Renderer
 from jengine.engine.engine import Engine
 from jengine.errors import ConfigError
-from jengine.io.tokenizer import load_processor
 from jengine.model import Model
 from jengine.parallel.group import Group
 from jengine.parallel.launch import initialize_distributed
 from jengine.parallel.layout import check_layout
 from jengine.parallel.mesh import check_mesh, make_mesh
 from jengine.recipes.config.schema import Config, TrainConfig
+from jengine.recipes.end_tokens import check_end_tokens
 from jengine.recipes.gpu_setup import set_up_gpus
 from jengine.recipes.loader import DataLoader, check_files, first_day
 from jengine.recipes.open_model import open_model, open_tokenizer
+from jengine.recipes.renderer import model_renderer
 
 logger = logging.getLogger(__name__)
 
@@ -48,13 +49,12 @@ def load_inputs(config: Config, mesh: Mesh) -> Inputs:
     renderer = load_renderer(config, model)
     loader = DataLoader(config, renderer, model.architecture.sizes.vocab_size, Group.of(mesh))
     _warn_of_unused_keys(config, model, loader)
+    check_end_tokens(model, renderer.tokenizer, loader.checked)
     return Inputs(model, renderer, loader)
 
 
 def load_renderer(config: Config, model: Model) -> Renderer:
-    tokenizer = open_tokenizer(config, model)
-    processor = load_processor(model.architecture.vision.processor, model.folder, tokenizer, config.data.max_pixels)
-    return Renderer(tokenizer, processor, first_day(config.output_dir))
+    return model_renderer(model, config.data, open_tokenizer(config, model), first_day(config.output_dir))
 
 
 def _check_keep_best(config: Config) -> None:

@@ -98,6 +98,7 @@ class Split:
     def _collect(self, future: Future[list[tuple[int, RowResult]]]) -> list[Sample]:
         """Wait for this process's share of a batch, and exchange errors and notes with the other processes."""
         summaries = self._group.gather(functools.partial(_summary, future))
+        self._dataset.log_columns()
         for number, *fields in sorted(note for summary in summaries for note in summary["notes"]):
             location, note = self._dataset.location(number), Note(*fields)
             self.counts.add(location, [note])

@@ -1,17 +1,15 @@
 """CSV, with any usual delimiter."""
 
-import ast
 import collections
-import contextlib
 import csv
 import functools
 import itertools
-import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
+from jengine.data.messages import decode_messages
 from jengine.data.readers.rows import MAX_ROW_BYTES, TOO_LONG, Row, Spool
 from jengine.data.readers.text_rows import BLANK, BOM, TextRows, numbered_lines, open_text, to_bytes
 from jengine.errors import DatumError
@@ -19,7 +17,6 @@ from jengine.errors import DatumError
 _DELIMITERS = ",;\t|"
 _SEPARATOR = "\r"  # Between cells in the spool. No cell has one, because every line ending is read as \n.
 _QUOTING = 'put quotes around a cell that holds the delimiter, a line break or a quote, and write a quote in it as ""'
-_MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content|from|value)["']""")
 
 
 def read_csv(path: Path, spool: Spool) -> TextRows:
@@ -53,9 +50,11 @@ def _records(path: Path, file: TextIO) -> Iterator[tuple[int, str, list[str]]]:
         first = "\n"
     else:
         delimiter = max(_DELIMITERS, key=re.sub('"[^"]*"', "", first).count)
+    quoting: Any = csv.QUOTE_NONE if delimiter == "\t" and _is_plain_tsv(path) else csv.QUOTE_MINIMAL
     lines, raw_lines = itertools.tee(itertools.chain([first], (line for _, line in numbered)))
     # A space that begins a cell belongs to it, unless the header also has spaces after its delimiters.
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=f"{delimiter} " in first, strict=True)
+    spaced = f"{delimiter} " in first
+    reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=spaced, strict=True)
     lines_read = 0
     try:
         for cells in reader:
@@ -68,6 +67,23 @@ def _records(path: Path, file: TextIO) -> Iterator[tuple[int, str, list[str]]]:
         raise DatumError(f"{path}, line {first_line + lines_read}: {cause}") from None
 
 
+def _is_plain_tsv(path: Path) -> bool:
+    """Whether a quote is only a character: all lines have the same number of tabs, and some line is not valid CSV."""
+    tabs, misquoted = set(), False
+    with open_text(path) as file:
+        for _, line in numbered_lines(path, file):
+            if line.strip(BLANK):
+                tabs.add(line.count("\t"))
+            if len(tabs) > 1:
+                return False
+            if '"' in line and not misquoted:
+                try:
+                    misquoted = len(next(csv.reader([line], delimiter="\t", strict=True))) != line.count("\t") + 1
+                except csv.Error:
+                    misquoted = True
+    return misquoted
+
+
 def _parse(header: list[str], header_line: int, stored: str) -> Row:
     cells = stored.split(_SEPARATOR)
     # Spreadsheets add empty columns after the last named one.
@@ -77,15 +93,4 @@ def _parse(header: list[str], header_line: int, stored: str) -> Row:
             f"expected {width} cell(s), as in the header {header!r:.200} on line {header_line}, "
             f"got {len(cells)}; begin the file with the columns' names, {_QUOTING}"
         )
-    return {name: _cell_value(cell) for name, cell in zip(header, cells, strict=False) if name}
-
-
-def _cell_value(cell: str) -> Any:
-    """A cell is text, unless it is a list of messages in JSON, or in Python's syntax as pandas writes it."""
-    if _MESSAGES.match(cell):
-        for parse in (json.loads, ast.literal_eval):
-            with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-                messages = parse(cell)
-                if all(isinstance(message, dict) and message.keys() & {"role", "from"} for message in messages):
-                    return messages
-    return cell or None
+    return {name: decode_messages(cell) or None for name, cell in zip(header, cells, strict=False) if name}

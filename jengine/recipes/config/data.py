@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, Field, PlainValidator, SerializeAsAny, TypeAdapter
 
 from jengine.data.formats import COLUMNS
-from jengine.data.samples import Overlong, SampleSettings
+from jengine.data.samples import Overlong, SampleSettings, Turns
 from jengine.datum import Weighting
 from jengine.errors import suggest
 from jengine.recipes.config.fields import Count, Integer, Location, Positive, Section
@@ -60,9 +60,11 @@ class RowConfig(Section):
     skip_broken: bool = SampleSettings.skip_broken
     weighting: Weighting = SampleSettings.weighting
     chat_template: Location | None = None
+    template_args: dict[str, Any] = Field(default_factory=dict)
+    turns: Turns = SampleSettings.turns
 
     def sample_settings(self, vocab_size: int | None, microbatch_tokens: int | None = None) -> SampleSettings:
-        own = self.model_dump(include={"max_length", "overlong", "skip_broken", "weighting"})
+        own = self.model_dump(include={"max_length", "overlong", "skip_broken", "weighting", "turns"})
         return SampleSettings(**own, vocab_size=vocab_size, microbatch_tokens=microbatch_tokens)
 
 

@@ -1,0 +1,71 @@
+"""Warn before training if the model could not learn to end a reply, or if its export would not stop there."""
+
+import json
+import logging
+import shlex
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jengine.data.samples import Sample
+from jengine.io.generation import generation_settings, listed
+from jengine.model import Model
+from jengine.transforms.tables import tables_of
+
+logger = logging.getLogger(__name__)
+# The rows that no text trained are near copies of each other: their cosine is 0.9999 in SmolLM2-135M.
+_COPY_COSINE = 0.999
+_MOST_ROWS = 1024
+
+
+def check_end_tokens(model: Model, tokenizer: Any, samples: Sequence[Sample]) -> None:
+    """It looks at the special tokens that the samples train, since a tool call may end in one of its own."""
+    special = np.array(sorted(tokenizer.added_tokens_decoder), int)
+    trained, ends = set[int](), set[int]()
+    for datum in (datum for sample in samples for datum in sample):
+        targets, on = datum.loss_fn_inputs["target_tokens"], datum.loss_fn_inputs["weights"] > 0
+        on_special = on & np.isin(targets, special)
+        trained.update(targets[on_special].tolist())
+        # A sample's last target may be only where it was cut.
+        ends.update(targets[:-1][on_special[:-1] & ~on[1:]].tolist())
+    names = tokenizer.convert_ids_to_tokens
+    if untrained := _untrained_and_fixed(model, sorted(trained), special, len(tokenizer)):
+        setting = "model.lora.tokens=" + json.dumps(names(untrained), ensure_ascii=False, separators=(",", ":"))
+        logger.warning(
+            "the embedding of %s is untrained and this run leaves it so; the model may not learn to stop. %s",
+            ", ".join(map(repr, names(untrained))),
+            f"Train it with {shlex.quote(setting)}" if model.lora else "Take the head out of model.freeze",
+        )
+    stops = listed(generation_settings(model, tokenizer).get("eos_token_id"))
+    if tokenizer.chat_template and (others := sorted(ends.difference(stops))):
+        logger.warning(
+            "some replies end in %s, at which the export will not stop; add id(s) %s to its generation_config.json",
+            ", ".join(map(repr, names(others))),
+            ", ".join(map(str, others)),
+        )
+
+
+def _untrained_and_fixed(model: Model, ids: list[int], special: np.ndarray, known: int) -> list[int]:
+    """Those of `ids` whose rows of the head are 0 or copies of another, and which the run does not change."""
+    architecture, source = model.architecture, model.source
+    heads = [(name, table.tensor) for name, table in tables_of(architecture).items() if table.part == "head"]
+    if source is None or not heads:
+        return []
+    name, tensor = heads[0]
+    if architecture.tensors[tensor].trainable or name in architecture.tuning.adapters:
+        return []
+    rows = architecture.tuning.trained_rows.get(name)
+    if not (ids := [token for token in ids if rows is None or token not in rows.ids]):
+        return []
+    size = architecture.sizes.vocab_size
+    # The other special tokens, and the rows past the tokenizer's, are where copies lie.
+    others = [token for token in (*special[:_MOST_ROWS].tolist(), *range(known, size)[:_MOST_ROWS]) if token < size]
+    compared = sorted({*ids, *others})
+    values = np.concatenate([source.read(tensor, (slice(token, token + 1),)) for token in compared])
+    lengths = np.linalg.norm(values, axis=-1)
+    usual = np.median(np.linalg.norm(source.read(tensor, (slice(0, min(_MOST_ROWS, size)),)), axis=-1))
+    directions = values / np.maximum(lengths, 1e-30)[:, None]
+    at = np.searchsorted(compared, ids)
+    copies = (directions[at] @ directions.T > _COPY_COSINE).sum(axis=1) > 1
+    return [token for token, flag in zip(ids, copies | (lengths[at] < 0.01 * usual), strict=True) if flag]

@@ -1,0 +1,39 @@
+"""The renderer of a model, or of a folder whose weights are not read."""
+
+import datetime
+import os
+from pathlib import Path
+from typing import Any
+
+from jengine.data.chat import Renderer
+from jengine.io.hub import locate, read_json
+from jengine.io.tokenizer import has_processor, load_processor, load_tokenizer
+from jengine.recipes.config.data import RowConfig
+
+
+def model_renderer(model: Any, config: RowConfig, tokenizer: Any = None, date: datetime.date | None = None) -> Renderer:
+    if tokenizer is None:
+        from jengine.io.companions import model_tokenizer
+
+        tokenizer = model_tokenizer(model, config.chat_template)
+    processor = load_processor(model.architecture.vision.processor, model.folder, tokenizer, config.max_pixels)
+    return Renderer(tokenizer, processor, date, config.template_args)
+
+
+def folder_renderer(name: str | os.PathLike[str], config: RowConfig) -> tuple[Renderer, int | None]:
+    """With the size of the vocabulary, if the folder tells. Only a model with images takes the time to import JAX."""
+    folder = locate(name)
+    tokenizer = load_tokenizer(folder, config.chat_template)
+    if not has_processor(folder):
+        return Renderer(tokenizer, arguments=config.template_args), _vocab_size(folder)
+    from jengine.io.load import load_model
+
+    return model_renderer(load_model(folder, dtype="float32", pretrained=False), config, tokenizer), _vocab_size(folder)
+
+
+def _vocab_size(folder: Path) -> int | None:
+    config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
+    if isinstance(config.get("text_config"), dict):
+        config = config["text_config"]
+    size = config.get("vocab_size")
+    return size if isinstance(size, int) else None
