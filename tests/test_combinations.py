@@ -74,7 +74,10 @@ def model_in(folder, draw):
     """Each layer takes time to compile, and only an interleaved pipeline needs four."""
     write_model(folder, config_of(draw["family"], 4 if draw["pipeline"] == 2 else 2))
     targets = ["o_proj", "down_proj"] + ["attn.qkv"] * (draw["family"] == "vision")
-    lora = jengine.Lora(2, 4, targets, experts=draw["family"] == "moe") if draw["lora"] else None
+    # FP8 leaves the tables alone, and only a draw without it has a tolerance that would show a fault in theirs.
+    tables, tokens = ([], None) if draw["fp8"] else (["embed_tokens", "lm_head"], range(0, 120, 5))
+    targets += tables
+    lora = jengine.Lora(2, 4, targets, experts=draw["family"] == "moe", tokens=tokens) if draw["lora"] else None
     model, rng = jengine.load_model(folder, lora=lora, fp8=draw["fp8"]), np.random.default_rng(0)
     # A new adapter's B is 0, which would hide every fault in the gradient of A.
     specs = {name: model.architecture.tensors[name] for name in sorted(model.architecture.adapter_tensors)}
@@ -143,8 +146,9 @@ def norm_of(gradients):
 
 
 def clipped_sgd(weights, gradients):
+    """In so narrow a model, trained rows move at 16 times the rate."""
     factor = 0.01 / norm_of(gradients)
-    return {name: weights[name] - factor * x for name, x in gradients.items()}
+    return {name: weights[name] - factor * (16 if "lora_rows" in name else 1) * x for name, x in gradients.items()}
 
 
 def two_steps_by_apply(model, weights, loss, datums):

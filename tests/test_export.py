@@ -39,6 +39,45 @@ def test_an_export_has_the_type_asked_for_one_tied_tensor_and_no_stale_files(eng
     assert transformers.AutoTokenizer.from_pretrained(tmp_path).chat_template == CHATML
 
 
+def test_an_export_deletes_only_what_an_export_wrote(engine, state, tmp_path, caplog):
+    jengine.export_model(tmp_path, engine, state)
+    shutil.copy(tmp_path / "model.safetensors", tmp_path / "model-my-best.safetensors")
+    own = {"notes.txt": b"a", "model-00001-of-00002.safetensors": b"b", "vocab.json": b"c", "vocab.json.old": b"d"}
+    for name, content in own.items():
+        (tmp_path / name).write_bytes(content)
+    (tmp_path / ".partial-k1lled_0").mkdir()
+    (tmp_path / ".partial-k1lled_0/model.safetensors").write_bytes(b"half")
+    before = files(tmp_path)
+    jengine.export_model(tmp_path, engine, state)
+    del before[".partial-k1lled_0/model.safetensors"]
+    before["vocab.json.old.old"] = before.pop("vocab.json")
+    before["model-00001-of-00002.safetensors.old"] = before.pop("model-00001-of-00002.safetensors")
+    assert files(tmp_path) == before and not list(tmp_path.glob(".partial-*"))
+    assert "vocab.json would be read as a part of the export, so it is now vocab.json.old.old" in caplog.text
+
+
+def test_the_shards_of_an_export_that_lists_no_files_are_replaced(engine, state, tmp_path):
+    write_config(tmp_path, TINY | {"dtype": "float32", "torch_dtype": "float32"})
+    save_file(engine.weights(state), tmp_path / "model-00001-of-00001.safetensors")
+    jengine.export_model(tmp_path, engine, state)
+    assert [file.name for file in tmp_path.glob("model*")] == ["model.safetensors"]
+
+
+def test_an_adapter_and_its_checkpoint_are_whole_after_the_base_has_moved(tmp_path, monkeypatch):
+    base = write_tokenizer(write_model(tmp_path / "base", TINY | {"num_hidden_layers": 1}))
+    monkeypatch.chdir(tmp_path)
+    engine = make_engine(jengine.load_model("base", lora=jengine.Lora(1, targets="q_proj")))
+    tokenizer, state = transformers.AutoTokenizer.from_pretrained(base), engine.init()
+    moved, tokenizer.chat_template = base.rename(tmp_path / "moved"), "Own. " + CHATML
+    jengine.export_adapter("adapter", engine, state, tokenizer=tokenizer)
+    jengine.save_checkpoint("saved", engine, state)
+    assert main(["export", "saved", "merged", "--base", str(moved)]) == 0
+    assert json.loads(files(tmp_path / "adapter")["adapter_config.json"])["base_model_name_or_path"] == str(base)
+    for folder, template in ("adapter", "Own. " + CHATML), ("merged", CHATML):
+        found = transformers.AutoTokenizer.from_pretrained(tmp_path / folder)
+        assert found.chat_template == template and found.encode("<|end|>") == [257]
+
+
 def test_an_export_holds_only_the_chat_template_that_is_in_force(engine, state, tmp_path):
     source = write_tokenizer(write_config(tmp_path / "source", TINY), template="the base's")
     (source / "chat_template.jinja").write_text(CHATML)

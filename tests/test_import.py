@@ -2,6 +2,7 @@
 
 import http.server
 import json
+import logging
 import os
 import subprocess
 import sys
@@ -10,10 +11,12 @@ import threading
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import transformers
 from safetensors.numpy import save_file
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 import jengine
-from support import TINY, make_engine, write_config
+from support import DEEPSEEK, TINY, make_engine, write_config
 from vision_support import TINY_QWEN3_VL
 
 EMBEDDING = "model.embed_tokens.weight"
@@ -90,12 +93,15 @@ def test_missing_or_truncated_weight_files_are_named(tmp_path, tensors):
         ({"model_type": "mistral", "sliding_window": None, "layer_types": ["sliding_attention"] * 2}, "layer_types"),
         ({"layer_types": 3}, "layer_types.*got 3"),
         ({"max_position_embeddings": None}, "max_position_embeddings"),
+        ({"pad_token_id": 10**11}, "pad_token_id: expected a token's id"),
         ({"hidden_size": "32"}, "hidden_size.*integer"),
         ({"tie_word_embeddings": "false"}, "tie_word_embeddings"),
         ({"rope_scaling": {"type": "longrope"}}, "rope_type.*'longrope'"),
         ({"rope_scaling": {"type": "linear"}}, "linear RoPE: factor"),
         ({"rope_scaling": {"factor": 2.0}}, "default RoPE takes no 'factor'"),
         ({"rope_scaling": YARN | {"beta_fst": 2}}, "did you mean 'beta_fast'"),
+        ({"rope_scaling": YARN | {"extrapolation_factor": 2}}, "extrapolation_factor: only 1 is supported"),
+        ({"rope_scaling": YARN | {"attn_factor": "big"}}, "attn_factor: only 1 is supported"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ({"rope_scaling": YARN | {"type": "linear"}}, "conflicting.*yarn.*linear"),
         ({"rope_theta": 1e4, "rope_parameters": {"rope_theta": 1e6}}, "conflicting.*rope_theta"),
@@ -152,6 +158,97 @@ def test_a_new_scaling_keeps_the_mrope_section_unless_it_has_its_own(tmp_path, s
     found = jengine.load_model(folder, pretrained=False, text_config={"rope_scaling": scaling}).architecture.positional
     np.testing.assert_allclose(found.frequencies, 100 ** -(np.arange(8) / 8) / slowed)
     assert found.axes.tolist() == axes
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"rope_scaling": YARN | {"original_max_position_embeddings": 64, "finetuned": True}},
+        {"rope_scaling": YARN | {"original_max_position_embeddings": 64, "factor": None}},
+        {"rope_scaling": YARN, "original_max_position_embeddings": 64},
+        {"rope_scaling": {"rope_type": "linear", "factor": 2.0, "original_max_position_embeddings": 64}},
+    ],
+    ids=["finetuned", "no-factor", "outer-length", "unread-length"],
+)
+def test_rare_rope_keys_are_read_as_in_transformers(tmp_path, settings):
+    found = rope(tmp_path, settings | {"max_position_embeddings": 4096})
+    config = transformers.AutoConfig.from_pretrained(tmp_path)
+    frequencies, amplitude = ROPE_INIT_FUNCTIONS[config.rope_parameters["rope_type"]](config)
+    np.testing.assert_allclose(found.frequencies, frequencies.numpy(), rtol=1e-6)
+    assert found.amplitude == pytest.approx(amplitude)
+
+
+def test_yarns_attn_factor_scales_the_amplitude_here_and_in_an_export(tmp_path, tensors):
+    engine = make_engine(load(tmp_path / "base", tensors, rope_scaling=YARN | {"attn_factor": 0.5}))
+    expected = 0.5 * (1 + 0.1 * np.log(4))
+    assert engine.model.architecture.positional.amplitude == pytest.approx(expected)
+    jengine.export_model(tmp_path / "tuned", engine, engine.init())
+    config = transformers.AutoConfig.from_pretrained(tmp_path / "tuned")
+    assert ROPE_INIT_FUNCTIONS["yarn"](config)[1] == pytest.approx(expected)
+    assert jengine.load_model(tmp_path / "tuned").architecture.positional.amplitude == pytest.approx(expected)
+
+
+def test_a_yarn_override_is_logged_and_its_export_has_the_longer_context(tmp_path, tensors, caplog):
+    with caplog.at_level(logging.INFO, "jengine"):
+        engine = make_engine(load(tmp_path / "base", tensors, rope_scaling=YARN))
+    assert "YaRN stretches the context from 32768 to 131072 tokens" in caplog.text
+    jengine.export_model(tmp_path / "tuned", engine, engine.init())
+    config = transformers.AutoConfig.from_pretrained(tmp_path / "tuned")
+    assert config.max_position_embeddings == 131072
+    frequencies = ROPE_INIT_FUNCTIONS["yarn"](config)[0].numpy()
+    np.testing.assert_allclose(engine.model.architecture.positional.frequencies, frequencies, rtol=1e-6)
+
+
+def sizes_of(config):
+    unread = ["rope_theta", *["num_key_value_heads", "head_dim"] * (config.get("model_type") == "deepseek_v3")]
+    return [key for key, value in config.items() if type(value) is int and key not in unread]
+
+
+@pytest.mark.parametrize(
+    "config",
+    [TINY | {"layer_types": ["full_attention"] * 2}, TINY | DEEPSEEK | {"model_type": "deepseek_v3"}, TINY_QWEN3_VL],
+    ids=["dense", "experts", "vision"],
+)
+def test_every_absurd_size_is_refused(tmp_path, config):
+    folder, sections = write_config(tmp_path, config), [key for key in config if key.endswith("_config")]
+    for size in 10**8, 10**17, 10**400:
+        changes = [{key: size} for key in sizes_of(config) if not key.endswith("_id")]
+        changes += [{name: {key: size}} for name in sections for key in sizes_of(config[name])]
+        # These fit in an index and take no memory on the host.
+        free = ("'intermediate_size", "max_position_embeddings") if size == 10**8 else ()
+        for change in (change for change in changes if not any(key in str(change) for key in free)):
+            with pytest.raises(jengine.ConfigError, match="expected"):
+                jengine.load_model(folder, pretrained=False, **change)
+
+
+def test_sizes_that_are_absurd_only_together_are_refused(tmp_path):
+    folder = write_config(tmp_path, TINY | DEEPSEEK | {"model_type": "deepseek_v3"})
+    with pytest.raises(jengine.ConfigError, match="which no machine can hold"):
+        jengine.load_model(folder, pretrained=False, hidden_size=2**24, intermediate_size=2**44)
+    with pytest.raises(jengine.ConfigError, match="n_routed_experts: expected at most 131,072 in all"):
+        jengine.load_model(folder, pretrained=False, n_routed_experts=2**16, num_hidden_layers=1000)
+
+
+@pytest.mark.parametrize(("value", "name", "lora"), [(np.nan, "NaN", None), (-np.inf, "infinity", jengine.Lora(1))])
+def test_a_weight_that_is_not_finite_is_named(tmp_path, tensors, value, name, lora):
+    damaged = tensors[EMBEDDING].copy()
+    damaged[200, 3] = value
+    with pytest.raises(jengine.ConfigError, match=f"tensor '{EMBEDDING}' holds {name}"):
+        make_engine(load(tmp_path, tensors | {EMBEDDING: damaged}, lora=lora)).init()
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["model.safetensors", "shard.safetensors", "config.json", "adapter_config.json", "adapter_model.safetensors"],
+)
+def test_a_git_lfs_pointer_is_named(tmp_path, tensors, name):
+    save_file(tensors, write_config(tmp_path, TINY) / "shard.safetensors")
+    index = {"weight_map": dict.fromkeys(tensors, "shard.safetensors")}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    (tmp_path / "adapter_config.json").write_text("{}")
+    (tmp_path / name).write_text(f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 9\n")
+    with pytest.raises(jengine.ConfigError, match=f"{name} is a Git LFS pointer.*git lfs pull"):
+        jengine.load_model(tmp_path, lora=tmp_path if "adapter" in name else None)
 
 
 def test_a_missing_folder_or_broken_config_is_named(tmp_path):

@@ -188,7 +188,7 @@ def test_new_tokens_reach_checkpoints_and_exports_after_the_base_is_gone(bases, 
     if lora is None:
         return
 
-    assert engine.model.lora.tokens == (*([257] if lora.tokens else []), 260, 261, 262, 263, 264)
+    assert sorted(engine.model.lora.tokens) == [*([257] if lora.tokens else []), 260, 261, 262, 263, 264]
     theirs = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter")
     ids = torch.tensor(datums[0].model_inputs["input_ids"]).long()
     picked = theirs(ids[None]).logits[0].log_softmax(-1)[range(5), datums[0].loss_fn_inputs["target_tokens"]]
@@ -199,8 +199,26 @@ def test_new_tokens_reach_checkpoints_and_exports_after_the_base_is_gone(bases, 
     assert changes_tokenizer(config) and open_tokenizer(config, again).encode("xy") == [264]
 
 
+def test_a_token_that_only_the_tokenizer_has_gets_a_row_and_so_do_those_before_it(bases):
+    model = jengine.load_model(bases[True], pretrained=False, vocab_size=257, new_tokens="<|call|>", lora=Lora())
+    assert (model.config["vocab_size"], model.lora.tokens) == (260, (257, 258, 259))
+
+
+def test_an_export_refuses_a_tokenizer_without_the_new_tokens(bases, tmp_path):
+    engine = make_engine(jengine.load_model(bases[True], new_tokens="<a>", lora=Lora(targets="q_proj")))
+    state, tokenizer = engine.init(), transformers.AutoTokenizer.from_pretrained(bases[True])
+    for export in jengine.export_model, jengine.export_adapter:
+        with pytest.raises(jengine.ConfigError, match="tokenizer: it lacks the model's new tokens"):
+            export(tmp_path, engine, state, tokenizer=tokenizer)
+    tokenizer.add_tokens(["<a>"], special_tokens=True)
+    jengine.export_model(tmp_path, engine, state, tokenizer=tokenizer)
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path).encode("<a>") == [260]
+
+
 def test_a_checkpoint_of_other_tokens_rows_is_refused(bases, tmp_path):
-    first, second = (make_engine(jengine.load_model(bases[True], lora=Lora(targets=[], tokens=x))) for x in (3, 4))
+    first, second = (
+        make_engine(jengine.load_model(bases[True], lora=Lora(targets="q_proj", tokens=x))) for x in (3, 4)
+    )
     jengine.save_checkpoint(tmp_path, first, first.init())
     with pytest.raises(jengine.CheckpointError, match="lora 'tokens': expected"):
         jengine.load_checkpoint(tmp_path, second)

@@ -104,6 +104,7 @@ def _write_model(
     folder: Path, group: Group, model: Model, read: Read, heads: Collection[str], dtype: Any, tokenizer: Any
 ) -> None:
     dtype = model.dtype if dtype is None else float_type(dtype, ("float32", "bfloat16", "float16"))
+    group.together(lambda: _check_tokenizer(tokenizer, model))
     group.together(lambda: check_export_folder(folder, model))
     write_once(folder, group, lambda: remove_partial(folder))
     with staging(folder, group) as scratch:
@@ -144,6 +145,7 @@ def _write_model(
 def _write_adapter(
     folder: Path, group: Group, model: Model, read: Read, heads: Collection[str], tokenizer: Any
 ) -> None:
+    group.together(lambda: _check_tokenizer(tokenizer, model))
     group.together(lambda: _refuse_other_kind(folder, "config.json", "a whole model"))
     write_once(folder, group, lambda: remove_partial(folder))
     with staging(folder, group) as scratch:
@@ -191,6 +193,12 @@ def check_export_folder(folder: Path, model: Model) -> None:
     if model.source is not None:
         _refuse_source(folder, model.folder)
     _refuse_other_kind(folder, peft.CONFIG, "an adapter")
+
+
+def _check_tokenizer(tokenizer: Any, model: Model) -> None:
+    added = [token for token, pieces in model.new_rows.items() if pieces]
+    if tokenizer is not None and added and max(added) >= len(tokenizer):
+        raise ConfigError("tokenizer: it lacks the model's new tokens; add them with add_tokens, or pass no tokenizer")
 
 
 def _refuse_source(folder: Path, source: Path) -> None:

@@ -93,7 +93,10 @@ def load_model(
             new_rows = vocabulary.add_tokens(tokenizer, new_tokens, stored_size)
             companions = with_tokenizer(tokenizer, companions)
         if isinstance(lora, Lora):
-            lora = dataclasses.replace(lora, tokens=vocabulary.token_ids(tokenizer, [*chosen, *new_tokens]))
+            # The base has no rows from here on, so the adapter must hold them all.
+            grown = range(stored_size, max(new_rows, default=0))
+            ids = vocabulary.token_ids(tokenizer, [*chosen, *grown, *new_tokens])
+            lora = dataclasses.replace(lora, tokens=list(dict.fromkeys(ids)))
     elif not isinstance(lora, Lora | None):
         lora = peft.locate_adapter(lora)
         companions = with_tokenizer_of(lora, companions)

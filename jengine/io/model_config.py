@@ -50,7 +50,7 @@ def stretched(config: Mapping[str, Any], overrides: Mapping[str, Any], family: F
 def exported_config(model: Model, *, untied: bool) -> dict[str, Any]:
     config = {**model.config, **model.architecture.checkpoint.export_config}
     tying = {"tie_word_embeddings": False} if untied else {}
-    language = tying | stretched(model.config, model.overrides, _family(config["model_type"]))
+    language = tying | (stretched(config, model.overrides, _family(config["model_type"])) if model.overrides else {})
     if isinstance(config.get("text_config"), Mapping):
         return config | tying | {"text_config": {**config["text_config"], **language}}
     return config | language

@@ -64,7 +64,7 @@ def read_adapter(
     modules = {name.removeprefix(PREFIX).rpartition(".lora_")[0] for name in stored}
     adaptable = [*(name for name, spec in base.tensors.items() if "adapter" in spec.accepts), *tables_of(base)]
     held = [name for name, module in _modules(base, adaptable).items() if module in modules]
-    if not held and not rows:
+    if not held:
         raise ConfigError(f"{folder}: the adapter fits no layer of this model; it {listing('has', set(stored))}")
     targets = [name.removesuffix(".weight") for name in held if not _of_experts(base, name)]
     tokens = sorted({token for own in rows.values() for token in own.ids})
@@ -116,7 +116,7 @@ def adapter_config(model: Model) -> dict[str, Any]:
             name.removesuffix(".weight") for name in architecture.tuning.adapters if name not in experts
         ],
         **({"target_parameters": [_in_transformers(architecture, name) for name in experts]} if experts else {}),
-        **({} if ranks <= {lora.rank} else _doubled(lora.rank, lora.alpha)),
+        **({} if ranks == {lora.rank} else _doubled(lora.rank, lora.alpha)),
         **peft_tables.rows_config(architecture),
     }
 

@@ -13,20 +13,20 @@ _SECONDS, _GIB = 3, 1
 _OUT_OF_MEMORY = 86
 # It runs in a process of its own, since nothing else limits both time and memory. Any other error is transformers' to
 # report. The process imports only Jinja, and so lacks a few of transformers' functions.
-_TRIAL = f"""
+_TRIAL = r"""
 import json, re, resource, sys
 from jinja2.sandbox import ImmutableSandboxedEnvironment
-resource.setrlimit(resource.RLIMIT_CPU, ({_SECONDS}, {_SECONDS}))
-resource.setrlimit(resource.RLIMIT_AS, ({_GIB} * 2**30, {_GIB} * 2**30))
-source, inputs = json.load(sys.stdin)
-source = re.sub(r"{{%[-+]?\\s*(end)?generation\\s*[-+]?%}}", "", source)
+source, inputs, seconds, memory, out_of_memory = json.load(sys.stdin)
+resource.setrlimit(resource.RLIMIT_CPU, (seconds, seconds))
+resource.setrlimit(resource.RLIMIT_AS, (memory, memory))
+source = re.sub(r"{%[-+]?\s*(end)?generation\s*[-+]?%}", "", source)
 environment = ImmutableSandboxedEnvironment(extensions=["jinja2.ext.loopcontrols"])
 environment.filters["tojson"] = lambda value, *_, **__: json.dumps(value)
 for given in inputs:
     try:
         environment.from_string(source).render(given, strftime_now=str)
     except MemoryError:
-        sys.exit({_OUT_OF_MEMORY})
+        sys.exit(out_of_memory)
     except Exception:
         pass
 """
@@ -56,7 +56,8 @@ def syntax_error(name: str, error: Any) -> ConfigError:
 
 @functools.lru_cache(maxsize=64)
 def _finishes(source: str, bos: str, eos: str) -> bool:
-    given = json.dumps([source, [inputs | {"bos_token": bos, "eos_token": eos} for inputs in _INPUTS]])
+    inputs = [one | {"bos_token": bos, "eos_token": eos} for one in _INPUTS]
+    given = json.dumps([source, inputs, _SECONDS, _GIB * 2**30, _OUT_OF_MEMORY])
     # The path is this process's own, and a preloaded allocator would reserve more than the limit.
     variables = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "LD_PRELOAD": ""}
     command = [sys.executable, "-S", "-P", "-c", _TRIAL]

@@ -23,12 +23,13 @@ def check_new_tokens(tokens: Any) -> list[str]:
 
 
 def add_tokens(tokenizer: Any, tokens: Sequence[str], vocab_size: int) -> NewRows:
-    """Add them as special tokens. One that the tokenizer already has keeps its id and its rows."""
+    """Add them as special tokens. One that the model already has keeps its id and its rows."""
     known = tokenizer.get_vocab()
-    pieces = {token: tokenizer.encode(token, add_special_tokens=False) for token in tokens if token not in known}
+    rowless = [token for token in tokens if known.get(token, vocab_size) >= vocab_size]
+    pieces = {token: tokenizer.encode(token, add_special_tokens=False) for token in rowless}
     tokenizer.add_tokens(list(tokens), special_tokens=True)
     rows = {tokenizer.convert_tokens_to_ids(token): [x for x in ids if x < vocab_size] for token, ids in pieces.items()}
-    if taken := rows.keys() & known.values():
+    if taken := rows.keys() & {token for text, token in known.items() if text not in pieces}:
         raise ConfigError(f"new_tokens: the tokenizer's ids have gaps, so it would give out {min(taken)} twice")
     return rows
 

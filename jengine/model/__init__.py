@@ -5,7 +5,7 @@ from jengine.model.architecture import Architecture
 from jengine.model.checkpoint_map import Encoded
 from jengine.model.context import AttentionSpec, Context, LayerOutput, Patches, Recurrence, Scope
 from jengine.model.family import Family
-from jengine.model.linear import apply_linear
+from jengine.model.linear import apply_linear, look_up
 from jengine.model.loaded import Model
 from jengine.model.parts import Blueprint, Part
 from jengine.model.tensors import Role, Tensors, TensorSpec, buffer, derived, parameter
@@ -30,5 +30,6 @@ __all__ = [
     "apply_linear",
     "buffer",
     "derived",
+    "look_up",
     "parameter",
 ]

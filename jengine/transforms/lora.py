@@ -54,7 +54,7 @@ class Lora:
         if targets is not None:
             if not isinstance(targets, Collection) or not all(isinstance(name, str) for name in targets):
                 raise ConfigError(f"lora.targets: expected a list of names such as 'q_proj', got {self.targets!r}")
-            if not targets and not self.experts and not self.tokens:
+            if not targets and not self.experts:
                 raise ConfigError("lora.targets: expected at least one name, or experts=True")
             # PEFT's word for the default.
             object.__setattr__(self, "targets", None if list(targets) == ["all-linear"] else tuple(targets))
@@ -173,7 +173,7 @@ def _choose(architecture: Architecture, lora: Lora) -> set[str]:
             of_experts = experts and target in ("gate_proj", "up_proj", "down_proj", "gate_up_proj")
             hint = "routed experts are chosen by experts=True alone" if of_experts else suggest(target, ends)
             raise ConfigError(f"lora.targets: {target!r} names no linear of the layers, and no table; {hint}")
-    if not chosen and not lora.tokens:
+    if not chosen:
         raise ConfigError("lora: this model's family declares no tensor that can be adapted")
     return chosen
 

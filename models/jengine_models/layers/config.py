@@ -112,8 +112,8 @@ def require_fixed(config: Mapping[str, Any], fixed: Mapping[str, Any]) -> None:
 
 def _pad_id(config: Mapping[str, Any]) -> int | None:
     pad_id = config["pad_token_id"]
-    if not isinstance(pad_id, int | None):
-        raise ConfigError(f"pad_token_id: expected an integer, got {pad_id!r}")
+    if not isinstance(pad_id, int | None) or abs(pad_id or 0) > _MAX_COUNT:
+        raise ConfigError(f"pad_token_id: expected a token's id, got {pad_id!r}")
     return pad_id + config["vocab_size"] if pad_id is not None and pad_id < 0 else pad_id
 
 

@@ -10,9 +10,18 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
 from jengine.kernels.matmul import EXPENSIVE
-from jengine.model import Architecture, AttentionSpec, Blueprint, Context, LayerOutput, Part, apply_linear, parameter
+from jengine.model import (
+    Architecture,
+    AttentionSpec,
+    Blueprint,
+    Context,
+    LayerOutput,
+    Part,
+    apply_linear,
+    look_up,
+    parameter,
+)
 from jengine.model.architecture import Sizes
-from jengine.model.linear import look_up
 from jengine_models.layers.basic import RMSNorm
 from jengine_models.layers.config import DecoderConfig
 from jengine_models.layers.rope import Rope
