@@ -2,10 +2,12 @@
 
 import functools
 import itertools
+from pathlib import Path
 
 from jengine.data.chat import Renderer
 from jengine.data.dataset import Dataset, Source
 from jengine.data.preflight import preflight
+from jengine.data.readers.rows import GivenRows
 from jengine.data.samples import SampleSettings
 from jengine.io.tokenizer import load_tokenizer
 
@@ -38,3 +40,23 @@ def texts(path, render, **settings):
 def exchange(prompt, reply):
     """As `marked` gives it, under `support.CHATML`."""
     return f"<|start|>user\n{prompt}<|end|>\n<|start|>assistant\n«{reply}<|end|>»\n"
+
+
+def user(content, **more):
+    return {"role": "user", "content": content, **more}
+
+
+def reply(content, **more):
+    return {"role": "assistant", "content": content, **more}
+
+
+def shown(render, *rows, **settings):
+    """The text of each Datum that these rows give, as `marked` has it."""
+    return [marked(datum, render) for datum in datums_of(render, *rows, **settings)]
+
+
+def datums_of(render, *rows, columns=None, **settings):
+    dataset = Dataset([Source(Path("rows"), columns or {})], render, SampleSettings(**settings), [[GivenRows(rows)]])
+    found = preflight(dataset)
+    found.counts.log()
+    return [datum for checked in found.checked for datum in checked.sample]

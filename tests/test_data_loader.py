@@ -239,3 +239,42 @@ def test_inspect_gives_lengths_targets_and_packing(tmp_path, tiny_folder, capsys
         *("9 to 16 1", "17 to 32 2", "33 to 64 0", "65 to 128 0", "129 to 256 1"),
         "packing efficiency: 100.0% on one GPU with batches of 8; 25.0% without packing",
     ]
+
+
+@pytest.mark.parametrize("size", ["small", "large"])
+def test_a_held_out_share_is_the_same_rows_at_every_launch_and_none_of_them_is_trained(tmp_path, make, request, size):
+    if size == "large":
+        request.getfixturevalue("large")
+    write_rows(tmp_path / "a.jsonl", rows_of(range(12)))
+    write_rows(tmp_path / "b.jsonl", rows_of(range(12, 20)))
+    loader, again = (make(tmp_path / "*.jsonl", "data.eval_share=0.2", f"train.seed={seed}") for seed in (0, 1))
+    [held_out], trained = ids_of(loader.held_out.batches(0)), np.concatenate(ids_of(loader.batches(1, 4))).tolist()
+    assert len(held_out) == 4 and sorted(held_out + trained) == list(range(20))
+    assert ids_of(again.held_out.batches(0)) == [held_out] and loader.held_out.names == ["data.eval_share"]
+    assert loader.identity != make(tmp_path / "*.jsonl", "data.eval_share=0.25").identity
+    with pytest.raises(jengine.ConfigError, match="leaves none of the 20 row"):
+        make(tmp_path / "*.jsonl", "data.eval_share=0.99")
+
+
+def test_each_held_out_file_has_its_own_batches(tmp_path, make):
+    first = write_rows(tmp_path / "a.jsonl", [{"text": " "}, *rows_of([1, 2])])
+    second = write_rows(tmp_path / "b.jsonl", rows_of([3]))
+    held_out = make(first, f"data.eval={tmp_path / '*.jsonl'}").held_out
+    assert held_out.names == [str(first), str(second)]
+    assert [ids_of(held_out.batches(index)) for index in range(2)] == [[[1, 2]], [[3]]]
+
+
+def test_the_pieces_of_a_split_row_are_samples_of_their_own_in_large_data_too(tmp_path, make, large):
+    path = write_rows(tmp_path / "rows.jsonl", [{"input_ids": list(range(start, start + 7))} for start in (0, 10, 20)])
+    loader = make(path, "data.overlong=split", "data.max_length=3")
+    steps = ids_of(loader.batches(1, loader.steps_per_epoch))
+    assert list(map(len, steps)) == [4, 4, 1] and sorted(np.concatenate(steps)) == [0, 2, 4, 10, 12, 14, 20, 22, 24]
+
+
+def test_a_column_that_only_a_late_row_has_is_named_when_that_row_is_read(tmp_path, make, large, caplog):
+    rows = rows_of(range(3))
+    rows[1]["late"] = 1
+    loader = make(write_rows(tmp_path / "rows.jsonl", rows))
+    assert "late" not in "".join(caplog.messages).replace(str(tmp_path), "")
+    list(loader.batches(1, 2))
+    assert caplog.text.count("passed over: late") == 1

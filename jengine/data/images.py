@@ -93,8 +93,11 @@ class ImageFile(NamedTuple):
 
 
 def find_image(given: Any, number: int, folder: Path) -> ImageFile:
-    """`given` is a path relative to `folder`, a data: URI, bytes, or an object that holds one of these."""
+    """`given` is a path relative to `folder`, a data: URI, bytes, an object with one of these, or a Pillow image."""
     name = f"image {number}"
+    if isinstance(given, Image.Image):
+        _upright_rgb(given.copy()).save(encoded := io.BytesIO(), "BMP")
+        return ImageFile(name, encoded.getvalue())
     if isinstance(given, dict):
         if given.get("bytes") and given.get("path"):
             name += f" ({given['path']!s:.200})"

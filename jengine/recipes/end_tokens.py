@@ -10,7 +10,9 @@ import numpy as np
 
 from jengine.data.samples import Sample
 from jengine.io.generation import generation_settings, listed
+from jengine.io.tokenizer import end_of_turn
 from jengine.model import Model
+from jengine.model.loaded import WeightSource
 from jengine.transforms.tables import tables_of
 
 logger = logging.getLogger(__name__)
@@ -37,6 +39,8 @@ def check_end_tokens(model: Model, tokenizer: Any, samples: Sequence[Sample]) ->
             ", ".join(map(repr, names(untrained))),
             f"Train it with {shlex.quote(setting)}" if model.lora else "Take the head out of model.freeze",
         )
+    if (token := end_of_turn(tokenizer)) in trained.difference(untrained) and _is_blank(model, token):
+        logger.warning("the end-of-turn token %r is untrained, so the model may be slow to learn to stop", names(token))
     stops = listed(generation_settings(model, tokenizer).get("eos_token_id"))
     if tokenizer.chat_template and (others := sorted(ends.difference(stops))):
         logger.warning(
@@ -64,8 +68,26 @@ def _untrained_and_fixed(model: Model, ids: list[int], special: np.ndarray, know
     compared = sorted({*ids, *others})
     values = np.concatenate([source.read(tensor, (slice(token, token + 1),)) for token in compared])
     lengths = np.linalg.norm(values, axis=-1)
-    usual = np.median(np.linalg.norm(source.read(tensor, (slice(0, min(_MOST_ROWS, size)),)), axis=-1))
     directions = values / np.maximum(lengths, 1e-30)[:, None]
     at = np.searchsorted(compared, ids)
     copies = (directions[at] @ directions.T > _COPY_COSINE).sum(axis=1) > 1
-    return [token for token, flag in zip(ids, copies | (lengths[at] < 0.01 * usual), strict=True) if flag]
+    return [
+        token
+        for token, flag in zip(ids, copies | (lengths[at] < _least_length(source, tensor, size)), strict=True)
+        if flag
+    ]
+
+
+def _is_blank(model: Model, token: Any) -> bool:
+    """Some base models ship an embedding of zeros for their chat tokens."""
+    source, table = model.source, model.architecture.embed.names.get("weight")
+    if source is None or table is None:
+        return False
+    length = np.linalg.norm(source.read(table, (slice(token, token + 1),)))
+    return bool(length < _least_length(source, table, model.architecture.sizes.vocab_size))
+
+
+def _least_length(source: WeightSource, table: str, size: int) -> float:
+    """A row that is shorter than this counts as 0."""
+    rows = source.read(table, (slice(0, min(_MOST_ROWS, size)),))
+    return 0.01 * float(np.median(np.linalg.norm(rows, axis=-1)))

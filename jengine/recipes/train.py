@@ -15,7 +15,6 @@ from jengine.recipes.compilation_cache import cached_compilation
 from jengine.recipes.config.load import ConfigLike, load_config
 from jengine.recipes.config.schema import Config
 from jengine.recipes.config.steps import count_steps
-from jengine.recipes.end_token import check_end_token
 from jengine.recipes.hooks import Hook, Hooks
 from jengine.recipes.loop import Loop
 from jengine.recipes.monitoring.generations import Generations
@@ -73,7 +72,6 @@ def train(config: ConfigLike, hooks: Iterable[Hook] = ()) -> None:
         kind = "pairs with DPO" if loader.pairs else "samples"
         resuming = "" if saved is None else f", resuming after step {checkpoints.newest}"
         logger.info("training on %d %s for %d steps%s", loader.samples_per_epoch, kind, steps, resuming)
-        check_end_token(model, renderer)
         if saved is not None:
             group.together(lambda: step_hooks.load(decode(saved.manifest["user_state"])))
         with tracking(config, checkpoints.newest, group) as track, Precompiler(engine) as precompiler:
