@@ -12,7 +12,7 @@ from collections.abc import Iterable
 import jax
 import numpy as np
 
-from jengine import Batch, Engine, cross_entropy
+from jengine import Batch, Engine
 from jengine.cli import bench
 from jengine.cli.commands import parse, run_config
 from jengine.recipes.config.parse import merge, parse_assignments
@@ -27,7 +27,7 @@ def for_bench(args: argparse.Namespace) -> None:
 
 def for_train(args: argparse.Namespace) -> None:
     # These need pydantic, which `bench` does not.
-    from jengine.recipes.objectives import Supervised
+    from jengine.recipes.objectives import Supervised, held_out_loss
     from jengine.recipes.optimizer import make_optimizer
     from jengine.recipes.setup import build_engine, join_mesh, load_inputs
 
@@ -40,7 +40,7 @@ def for_train(args: argparse.Namespace) -> None:
         compile_steps(engine, map(collate, samples))
     for batch in distinct(map(collate, loader.held_out.batches(0))):
         programs.forward.compile(
-            programs.abstract_state.compute, batch, as_pytree(cross_entropy), np.True_, outputs=False
+            programs.abstract_state.compute, batch, as_pytree(held_out_loss), np.True_, outputs=False
         )
 
 

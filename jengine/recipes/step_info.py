@@ -35,9 +35,8 @@ class TrainStepInfo:
     host_memory_gib: float
     eval_loss: float | None = None  # After this step.
     initial_eval_loss: float | None = None  # Before step 1, and given with it.
-    evaluation: dict[str, float] = dataclasses.field(
-        default_factory=dict
-    )  # Every held-out figure, by its metric's name.
+    # Every held-out figure, by its metric's name.
+    evaluation: dict[str, float] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(
