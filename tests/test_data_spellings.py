@@ -71,6 +71,7 @@ def test_a_row_that_is_labelled_bad_is_skipped_by_name(render, caplog, bad):
         ({"messages": [user("a"), reply("", tool_calls=[{"name": "f", "kwargs": CITY}])]}, "under 'kwargs'"),
         ({"input_ids": [1, 2, 3, 4], "position_ids": [0, 1, 0, 1]}, "position_ids: the row packs several"),
         ({"input_ids": [1, 2, 3, 4], "seq_lengths": [2, 2]}, "seq_lengths: the row packs several"),
+        (chat("a", "b") | {"sample_weight": "n/a"}, "sample_weight: expected a number"),
         (chat("a", "b") | {"chat_template_kwargs": "none"}, "chat_template_kwargs: expected an object"),
     ],
 )

@@ -25,7 +25,7 @@ def read_content(given: Any, where: str) -> Content:
         return Content(given)
     if not isinstance(given, list):
         raise _not_content(given, where)
-    content, texts, thoughts = Content(), [], []
+    content, texts, thoughts = Content(), list[str](), list[str]()
     for item in given:
         part = Fields(item if isinstance(item, dict) else {"text": item})
         kind = _kind(part)

@@ -107,6 +107,8 @@ def _take_weight(row: Fields, examples: list[Row]) -> Row:
     if (key := row.find(*spellings.ROW_WEIGHTS)) and (weight := as_weight(row.peek(key))) is not None:
         row.take(key)
         settings["weight"] = weight
+    elif key and key != "weight":  # That name may mean something else, and is then passed over.
+        raise DatumError(f"{key}: expected a number of 0 or more, got {row.peek(key)!r:.80}")
     for key in spellings.ROW_LABELS if "messages" in examples[0] else ():
         if isinstance(label := as_flag(row.peek(key)), bool):
             row.take(key)

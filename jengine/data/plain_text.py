@@ -45,7 +45,9 @@ class PlainText:
         """The text, and the ids to put after it."""
         if text.rstrip().endswith(self._end_tokens):
             return text.rstrip(), []
-        return text, self._after if end_token in (None, *self._after[-1:]) else [*self._after, end_token]
+        if end_token is None or self._after[-1:] == [end_token]:
+            return text, self._after
+        return text, [*self._after, end_token]
 
     def _missing_start(self, ids: np.ndarray) -> list[int]:
         return [] if ids[: len(self._before)].tolist() == self._before else self._before

@@ -29,7 +29,7 @@ class Served(NamedTuple):
 
 
 def as_served(chat: Chat, turns: list[Turn]) -> Served:
-    text, notes = chat.text, []
+    text, notes = chat.text, list[str]()
     if turns and (last := turns[-1]).message + 1 == len(chat.messages):
         prompt, reply, note = _prompt_and_reply(chat, last)
         notes += filter(None, [note])

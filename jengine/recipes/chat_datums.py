@@ -39,6 +39,7 @@ def chat_datums(
     config = _checked(data_settings)
     if isinstance(rows, str | bytes | Mapping) or not isinstance(rows, Iterable):
         raise DatumError(f"rows: expected a list of dicts, got {rows!r:.80}")
+    vocab_size: int | None
     if isinstance(model, Model):
         renderer, vocab_size = model_renderer(model, config), model.architecture.sizes.vocab_size
     else:

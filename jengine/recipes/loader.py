@@ -52,14 +52,14 @@ class DataLoader:
         """This does not communicate. Call it under `group.together`, so that an error reaches every process."""
         data, train = config.data, config.train
         dataset = open_dataset(config, data.train, renderer, vocab_size)
-        share = None
+        held_out_rows = None
         if data.eval_share is not None:
-            dataset, share = dataset.hold_out(data.eval_share)
+            dataset, held_out_rows = dataset.hold_out(data.eval_share)
         sources = listed(data.train)
         self._train = Split("data.train", dataset, group)
         self.held_out = None
-        if data.eval is not None or share is not None:
-            self.held_out = HeldOut(config, renderer, vocab_size, group, share)
+        if data.eval is not None or held_out_rows is not None:
+            self.held_out = HeldOut(config, renderer, vocab_size, group, held_out_rows)
             if self.held_out.pairs != self._train.pairs:
                 raise ConfigError(_MIXED)
         weights = [source.weight for source in sources if source.weight] or None
