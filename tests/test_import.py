@@ -199,6 +199,11 @@ def test_a_yarn_override_is_logged_and_its_export_has_the_longer_context(tmp_pat
     np.testing.assert_allclose(engine.model.architecture.positional.frequencies, frequencies, rtol=1e-6)
 
 
+def test_swish_is_another_name_of_silu(tmp_path, tensors):
+    found, expected = (load(tmp_path, tensors, hidden_act=name) for name in ("swish", "silu"))
+    assert found.architecture.layers[0].blueprint == expected.architecture.layers[0].blueprint
+
+
 def sizes_of(config):
     unread = ["rope_theta", *["num_key_value_heads", "head_dim"] * (config.get("model_type") == "deepseek_v3")]
     return [key for key, value in config.items() if type(value) is int and key not in unread]

@@ -138,7 +138,7 @@ def _own(
 
 def _changed(whole: np.ndarray, source: WeightSource, tensor: str) -> dict[int, np.ndarray]:
     """A copy that was only rounded to the adapter's type is no change."""
-    changed = {}
+    changed: dict[int, np.ndarray] = {}
     for start in range(0, len(whole), _ROWS_COMPARED_AT_ONCE):
         rows = slice(start, start + _ROWS_COMPARED_AT_ONCE)
         differs = (source.read(tensor, (rows,)).astype(whole.dtype) != whole[rows]).any(axis=1)
