@@ -130,7 +130,7 @@ def test_a_write_that_the_system_refuses_leaves_the_last_checkpoint(engine, stat
 def test_a_background_save_returns_first_and_commits_last(engine, state, tmp_path, monkeypatch):
     go, wait = threading.Event(), arrays.Writer.wait
     monkeypatch.setattr(arrays.Writer, "wait", lambda writer: go.wait(60) and wait(writer))
-    (tmp_path / ".partial-of-a-killed-save").mkdir()
+    (tmp_path / ".partial-k1lled_0").mkdir()
     saving = jengine.save_checkpoint(tmp_path, engine, state, user_state=1, wait=False)
     assert not saving.done() and not (tmp_path / "jengine.json").exists()
     go.set()

@@ -100,8 +100,8 @@ def test_template_arguments_of_a_row_win_over_the_runs(tmp_path, caplog):
     off, on = "u:q<|end|>a:<think></think>«b<|end|>»", "u:q<|end|>a:«<think></think>b<|end|>»"
     rows = [chat("q", "b") | x for x in ({}, {"enable_thinking": "True"}, {"chat_template_kwargs": '{"x": null}'})]
     assert shown(renderer(tmp_path, KEEPS_LAST, arguments={"enable_thinking": False}), *rows) == [off, on, off]
-    row = chat("q", "b") | {"chat_template_kwargs": {"enable_thinking": False}}
-    assert shown(renderer(tmp_path, KEEPS_LAST), row, rows[0]) == [off, on] and not caplog.text
+    switched = [chat("q", "b") | {"chat_template_kwargs": {"enable_thinking": x}} for x in (False, 0, "false")]
+    assert shown(renderer(tmp_path, KEEPS_LAST), *switched, rows[0]) == [off, off, off, on] and not caplog.text
 
 
 def test_reasoning_after_a_prompt_that_closes_it_is_named(tmp_path, caplog):
@@ -152,6 +152,7 @@ RENDERED_PROMPT = "<|call|><|start|>user\nq<|end|>\n<|start|>assistant\n"
         ({"text": "<|start|>b<|end|>\n"}, "<|call|>«<|start|>b<|end|>»"),
         ({"prompt": RENDERED_PROMPT, "completion": "b"}, RENDERED_PROMPT + "«b<|end|>»"),
         ({"prompt": RENDERED_PROMPT[8:], "completion": "b<|end|>\n"}, RENDERED_PROMPT + "«b<|end|>»"),
+        ({"prompt": RENDERED_PROMPT[:-19], "completion": RENDERED_PROMPT[-19:] + "b"}, RENDERED_PROMPT + "«b<|end|>»"),
         (chat("<|call|>q", "<|start|>assistant\nb<|end|>"), RENDERED_PROMPT + "«b<|end|>»\n"),
     ],
 )
@@ -192,6 +193,7 @@ def test_an_end_token_whose_row_is_a_copy_is_named_until_the_run_trains_it(model
 
     [warning] = warnings("model.lora.rank=2")
     assert not warnings("model.lora.rank=2", *shlex.split(warning.partition("Train it with ")[2])) and not warnings()
+    assert warnings("model.lora.tokens=257")[0].endswith("Train it with optimizer.learning_rate=2e-4")
     assert "model.freeze" in warnings("model.freeze=embed_tokens")[0]
 
 

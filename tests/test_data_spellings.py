@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 
 import jengine
@@ -38,6 +39,7 @@ def weights_of(render, row, **settings):
         *({key: False} for key in ("train", "training", "trainable", "loss")),
         *({key: 0} for key in ("weight", "loss_scale", "loss_weight", "loss_mask", "step_loss_mask")),
         {"masked": True},
+        {"label": False},
         {"Mask": "true"},
         {"train": True, "loss_weight": 0.0},
     ],
@@ -54,7 +56,9 @@ def test_the_weights_of_a_turn_and_of_a_row_multiply(render):
     assert weights_of(render, row | {"sample_weight": "2"}, weighting="sample") == [0.25, 0.25, 1.5, 1.5]
 
 
-@pytest.mark.parametrize("bad", [{"label": False}, {"kto_tag": "False"}, {"train": False}, {"weight": 0}], ids=str)
+@pytest.mark.parametrize(
+    "bad", [{"label": False}, {"kto_tag": "False"}, {"kto_tag": 0}, {"train": False}, {"weight": 0}], ids=str
+)
 def test_a_row_that_is_labelled_bad_is_skipped_by_name(render, caplog, bad):
     rows = [{"prompt": "a", "completion": "no"} | bad, chat("a", "no") | bad, chat("a", "yes") | {"label": True}]
     assert shown(render, *rows) == [exchange("a", "yes")]
@@ -68,9 +72,10 @@ def test_a_row_that_is_labelled_bad_is_skipped_by_name(render, caplog, bad):
         ({"messages": [user("a"), reply("b", train_detail=[{"train": False}])]}, "train_detail: .*not supported"),
         ({"messages": [user("a"), reply([{"text": "b", "loss_weight": 0}])]}, "a part's own 'loss_weight'"),
         ({"messages": [user([{"type": "file", "text": "a"}]), reply("b")]}, "a part of type 'file'"),
-        ({"messages": [user("a"), reply("", tool_calls=[{"name": "f", "kwargs": CITY}])]}, "under 'kwargs'"),
+        ({"messages": [user("a"), reply("", tool_calls=[{"name": "f", "payload": "{}"}])]}, "under 'payload'"),
         ({"input_ids": [1, 2, 3, 4], "position_ids": [0, 1, 0, 1]}, "position_ids: the row packs several"),
         ({"input_ids": [1, 2, 3, 4], "seq_lengths": [2, 2]}, "seq_lengths: the row packs several"),
+        (chat("a", "b") | {"weight": -1}, "weight: expected a number"),
         (chat("a", "b") | {"sample_weight": "n/a"}, "sample_weight: expected a number"),
         (chat("a", "b") | {"chat_template_kwargs": "none"}, "chat_template_kwargs: expected an object"),
     ],
@@ -91,6 +96,13 @@ def test_what_says_how_to_train_and_cannot_be_honoured_is_refused_by_name(render
         ({"messages": [user("a", name="n"), reply("b")]}, "messages; passed over: a message's name"),
         ({"messages": [user([{"text": "a", "lang": "en"}]), reply("b")]}, "messages; passed over: a part's lang"),
         (chat("a", "b") | {"enable_thinking": False}, "enable_thinking, messages; passed over: enable_thinking"),
+        (
+            {"messages": [user("a"), reply("b", reasoning="r", thinking="t")]},
+            "messages; passed over: a message's thinking",
+        ),
+        ({"problem": "a", "answer": "b", "text": "ab"}, "text; passed over: answer, problem"),
+        ({"problem": 3, "input": "a", "output": "b"}, "input, output; passed over: problem"),
+        (chat("a", "b") | {"documents": "[1] A book"}, "documents, messages; passed over: documents"),
         (chat("a", "b") | {"a\nb": 1}, r"messages; passed over: 'a\nb'"),
     ],
 )
@@ -108,6 +120,7 @@ def test_a_mapped_column_is_reported_under_the_files_own_name(render, caplog):
 @pytest.mark.parametrize(
     ("row", "note"),
     [
+        ({"text": "a kettle", "weight": "250"}, "its targets are scaled by its column 'weight'"),
         ({"prompt": "a", "completion": ""}, "a reply is empty"),
         ({"instruction": None, "input": "", "output": "b"}, "a prompt is empty"),
         ({"messages": [user("a", train=True), reply("b")]}, "a user turn is marked to be trained"),
@@ -162,7 +175,8 @@ CALL = json.dumps({"name": "rain", "arguments": CITY})
         ({"messages": [user("a"), reply("b"), *[{"role": "tool_call", "content": CALL}] * 2]}, f"b{CALLED}{CALLED}"),
         ({"conversation": [{"human": "a", "assistant": "b"}]}, "b"),
         ({"conversation": [{"input": "a", "output": "b"}]}, "b"),
-        ({"query": "a", "response": "b"}, "b"),
+        ({"query": "a", "response": "b", "rejected_response": ""}, "b"),
+        ({"messages": [user("a"), reply("b", weight=float("nan"))]}, "b"),
         ({"prompt": json.dumps([user("a")]), "completion": json.dumps([reply("b")])}, "b"),
         ({"prompt": "a", "completion": '[{"content": "b"}]'}, '[{"content": "b"}]'),
     ],
@@ -215,9 +229,30 @@ def test_a_pairs_prompt_that_its_sides_replace_is_named(render, caplog):
     assert "passed over: prompt" in caplog.text
 
 
+@pytest.mark.parametrize("text", [json.dumps(chat("q", "r")["messages"]), '[{"role": "admin"}]', '[{"from": "A"}]'])
+def test_json_text_that_cannot_be_the_prompts_or_the_replys_own_turns_stays_text(render, text):
+    rows = {"instruction": "a", "output": text}, {"prompt": text, "completion": "b"}, {"input": text, "output": "b"}
+    assert shown(render, *rows) == [exchange("a", text), exchange(text, "b"), exchange(text, "b")]
+
+
+def test_a_result_among_a_users_parts_is_a_tools_turn(render):
+    parts = [{"type": "tool_result", "tool_use_id": "1", "content": "7"}, {"type": "text", "text": "a"}]
+    assert shown(render, {"messages": [user(parts), reply("b")]}) == ["<|start|>tool\n7<|end|>\n" + exchange("a", "b")]
+
+
+def test_rows_from_pandas_read_as_lists_and_numbers_do(render):
+    rows = [
+        {"messages": np.array(chat("a", "b")["messages"]), "tools": np.array([]), "label": np.True_},
+        {"question": "a", "answer": np.int64(7), "history": np.array([["c", "d"]])},
+        {"text": "never", "train": np.False_},
+    ]
+    assert shown(render, *rows) == [exchange("a", "b"), exchange("c", "d") + exchange("a", "7")]
+
+
 def test_two_texts_that_begin_with_their_prompt_differ_from_a_whole_word_on(render):
     row = {"chosen": "It is raining.", "rejected": "It is rather dry."}
     assert shown(render, row) == ["It is« raining.<|end|>»", "It is« rather dry.<|end|>»"]
+    assert shown(render, {"chosen": "天是蓝的", "rejected": "天是绿的"}) == ["天是«蓝的<|end|>»", "天是«绿的<|end|>»"]
 
 
 @pytest.mark.parametrize(
@@ -233,6 +268,16 @@ def test_two_texts_that_begin_with_their_prompt_differ_from_a_whole_word_on(rend
 def test_a_tsv_reads_whole_whether_it_quotes_its_cells_or_not(tmp_path, render, body, pairs):
     (tmp_path / "rows.tsv").write_text("prompt\tcompletion\n" + body)
     assert texts(tmp_path / "rows.tsv", render) == [exchange(*pair) for pair in pairs]
+
+
+@pytest.mark.parametrize(
+    ("body", "pairs"),
+    [('a\t"Hi\nc\t6"\n', [("a", '"Hi'), ("c", '6"')]), ('a\t"def f():\n\tpass"\n', [("a", "def f():\n\tpass")])],
+)
+def test_a_tsv_that_reads_in_two_ways_says_which_was_taken(tmp_path, render, caplog, body, pairs):
+    (tmp_path / "rows.tsv").write_text("prompt\tcompletion\n" + body)
+    assert texts(tmp_path / "rows.tsv", render) == [exchange(*pair) for pair in pairs]
+    assert "can be read in two ways" in caplog.text
 
 
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r")])

@@ -13,7 +13,7 @@ import jengine
 from jengine.cli.main import main
 from jengine.recipes import setup
 from resharding import write_model
-from support import TINY, chat, make_mesh, write_rows, write_tokenizer
+from support import TINY, chat, make_engine, make_mesh, write_rows, write_tokenizer
 
 TRAINED = [("n" * n, "yes " * (1 + n % 3)) for n in range(1, 9)]
 HELD_OUT = {"near": [("nn", "yes yes "), ("nnnn", "yes ")], "far": [("who", "nobody at all\nsays yes")]}
@@ -111,6 +111,27 @@ def test_eval_scores_a_model_an_adapter_or_a_checkpoint_and_writes_nothing(files
     assert found.pop("files") == {f"{name}.jsonl": expected(plain, folder, rows) for name, rows in HELD_OUT.items()}
     assert found == expected(plain, folder, HELD_OUT["near"] + HELD_OUT["far"])
     assert listing() == before
+
+
+def test_eval_reads_rows_as_the_checkpoints_run_did(files, plain, capsys):
+    rows = write_rows(files / "swapped.jsonl", [{"completion": "nn", "prompt": "yes"}])
+    settings = {"model.name": "base", "model.lora.rank": 8, "data.train": rows, "output_dir": "swapped"}
+    jengine.train(settings | {"data.columns": {"prompt": "completion", "completion": "prompt"}})
+    found = scored(capsys, "checkpoint.weights_from=swapped", "data.eval=swapped.jsonl")
+    assert found["files"]["swapped.jsonl"] == expected(plain, "swapped/model", [("nn", "yes")])
+
+
+def test_eval_takes_the_trained_rows_of_a_checkpoint_from_python(files, plain, capsys):
+    engine = make_engine(jengine.load_model("base", lora=jengine.Lora(2, tokens=["<|end|>"])))
+    jengine.save_checkpoint("saved", engine, engine.init())
+    found = scored(capsys, "checkpoint.weights_from=saved", "data.eval=far.jsonl")
+    assert found["files"]["far.jsonl"] == expected(plain, "base", HELD_OUT["far"])
+
+
+def test_a_model_that_trains_nothing_is_planned_for_a_cards_memory(files, plain, capsys, monkeypatch):
+    monkeypatch.setattr("jengine.step.platform.memory_limit", lambda mesh: 2**34)
+    found = scored(capsys, "model.name=base", "data.eval=far.jsonl")
+    assert found["files"]["far.jsonl"] == expected(plain, "base", HELD_OUT["far"])
 
 
 def test_eval_prints_a_line_for_each_file(run, capsys):

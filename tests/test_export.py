@@ -47,12 +47,13 @@ def test_an_export_deletes_only_what_an_export_wrote(engine, state, tmp_path, ca
         (tmp_path / name).write_bytes(content)
     (tmp_path / ".partial-k1lled_0").mkdir()
     (tmp_path / ".partial-k1lled_0/model.safetensors").write_bytes(b"half")
+    (tmp_path / ".partial-notes").mkdir()
     before = files(tmp_path)
     jengine.export_model(tmp_path, engine, state)
     del before[".partial-k1lled_0/model.safetensors"]
     before["vocab.json.old.old"] = before.pop("vocab.json")
     before["model-00001-of-00002.safetensors.old"] = before.pop("model-00001-of-00002.safetensors")
-    assert files(tmp_path) == before and not list(tmp_path.glob(".partial-*"))
+    assert files(tmp_path) == before and [x.name for x in tmp_path.glob(".partial-*")] == [".partial-notes"]
     assert "vocab.json would be read as a part of the export, so it is now vocab.json.old.old" in caplog.text
 
 

@@ -114,7 +114,7 @@ def test_a_snapshot_scores_as_its_state_did_before_the_step(engine, state):
 
 
 def test_the_loop_hands_a_hook_the_models_losses_and_info(model, tmp_path, monkeypatch):
-    monkeypatch.setattr("jengine.recipes.setup.load_model", lambda *_, **__: counting(model))
+    monkeypatch.setattr("jengine.recipes.open_model.load_model", lambda *_, **__: counting(model))
     rows, infos = write_rows(tmp_path / "rows.jsonl", [chat("a", "b")]), []
     jengine.train({"model.name": "counting", "data.train": rows, "output_dir": tmp_path / "run"}, [infos.append])
     (info,) = infos

@@ -15,10 +15,10 @@ from jengine.data.chat import Renderer
 from jengine.engine.engine import Engine
 from jengine.errors import ConfigError
 from jengine.io import peft
+from jengine.io.companions import model_tokenizer
 from jengine.io.generation import generation_settings, listed
 from jengine.io.hub import locate, read_json
 from jengine.io.load import load_model
-from jengine.io.tokenizer import load_tokenizer
 from jengine.model import Model
 from jengine.parallel.mesh import make_mesh
 from jengine.sampling.sample import check_settings, sample
@@ -32,7 +32,7 @@ def chat(name: str, *, system: str | None, seed: int | None, **settings: Any) ->
     """`settings` are those of `sample`."""
     check_settings(**settings)
     model, template = _open(name)
-    tokenizer = load_tokenizer(model.folder, template)
+    tokenizer = model_tokenizer(model, template)
     renderer = Renderer(tokenizer)
     if not tokenizer.chat_template:
         raise ConfigError(f"{name}: the model has no chat template")

@@ -60,13 +60,19 @@ def _completed_by(checkpoint: Checkpoint, settings: dict[str, Any]) -> dict[str,
     # A commit belongs to the name that the checkpoint has, and not to another that the user gives.
     origin = {"name": about["name"], "revision": None if "name" in settings["model"] else about.get("commit")}
     if run is None:  # From `save_checkpoint`.
-        model = origin | {"overrides": about["overrides"], "lora": about["adapter"]}
+        if about.get("new_rows") and "new_tokens" not in settings["model"]:
+            raise ConfigError(f"{checkpoint.folder} has new tokens; name them in model.new_tokens, or export it first")
+        tokens = sorted({token for _, ids in about.get("trained_rows", {}).values() for token in ids})
+        model = origin | {
+            "overrides": about["overrides"],
+            "lora": about["adapter"] and about["adapter"] | {"tokens": tokens},
+        }
         return settings | {"model": model | settings["model"]}
     # The compute type and the kernels belong to the machine.
     model = {key: x for key, x in run["model"].items() if key not in ("dtype", "fp8", "kernels")}
     places = checkpoint.manifest["run"].get("places", {})
     model |= origin | {"adapter": places.get("model.adapter", model["adapter"])}
-    data = {key: x for key, x in run["data"].items() if key in RowConfig.model_fields and key != "columns"}
+    data = {key: x for key, x in run["data"].items() if key in RowConfig.model_fields}
     # The checkpoint holds a copy of the template, and the file that its run named may be gone.
     if data.get("chat_template") and (copy := checkpoint.path(FOLDER) / "chat_template.jinja").exists():
         data["chat_template"] = copy

@@ -24,7 +24,8 @@ from jengine.data.turns import Chat
 from jengine.errors import ConfigError
 
 logger = logging.getLogger(__name__)
-_LONG_TEXT = 2**17  # In characters. A longer text is read only as far as it is wanted.
+_LONG_CHAT = 2**14  # In characters. The turns of a longer chat are found only as far as they are wanted.
+_TEMPLATE_INPUTS = ("tools", "template_args")
 _NO_END_TOKEN = (
     "the chat template closes earlier replies with no special token, so they do not teach the model to stop; "
     "set data.turns=each, or a data.chat_template that closes them"
@@ -78,7 +79,7 @@ class Renderer:
             for key in message.keys() - OWN_KEYS:
                 if key not in self.template.words or not self._shows(example, index, key):
                     yield f"a message's {key}"
-            yield from (f"a part's {key}" for key in message.get(UNREAD, ()))
+            yield from message.get(UNREAD, ())
 
     def _shows(self, example: dict[str, Any], index: int, key: str) -> bool:
         """Whether the text changes without this key of a message. The first such message decides for all."""
@@ -100,20 +101,23 @@ class Renderer:
             return self._plain.continuation(prompt, completion, eos, wanted)
         if not self.tokenizer.chat_template:
             raise ConfigError("the model has no chat template; give one as data.chat_template, or use 'text' rows")
-        if "images" not in example and self._framing.is_rendered_exchange(example["messages"]):
-            question, reply = example["messages"]
+        if "images" not in example and (exchange := self._framing.rendered_exchange(example["messages"])):
             end_token = eos if self.end_of_turn is None else self.end_of_turn
-            rendered = self._plain.continuation(question["content"], reply["content"], end_token, wanted)
-            return rendered._replace(trained=rendered.trained * np.float32(reply.get("weight", 1)))
+            rendered = self._plain.continuation(*exchange, end_token, wanted)
+            weight = np.float32(example["messages"][1].get("weight", 1))
+            unused = [
+                f"its {key} are not used, as its prompt is already rendered"
+                for key in _TEMPLATE_INPUTS
+                if example.get(key)
+            ]
+            return rendered._replace(trained=rendered.trained * weight, notes=[*rendered.notes, *unused])
         return self._chat(example, wanted)
 
     def _chat(self, example: dict[str, Any], wanted: int | None) -> Rendered:
         messages = list(map(self._framing.unframed, example["messages"]))
         chat = Chat(self.template, messages, example.get("tools"), example.get("template_args", {}))
         images = example.get("images", ())
-        read = len(chat.text)
-        if read > _LONG_TEXT and wanted is not None and not images:
-            read = encode(self.tokenizer, chat.text, wanted).read
+        read = len(chat.text) if images else self._wanted_length(chat.text, wanted)
         turns = list(itertools.takewhile(lambda turn: turn.start <= read, chat.trained_turns()))
         served = self._with_end_token(as_served(chat, turns), len(messages))
         whole = read == len(chat.text)
@@ -122,13 +126,20 @@ class Renderer:
 
         expanded = self._expand_images(served.text, messages, images)
         text, shift = (expanded.text, expanded.shift) if expanded else (served.text, int)
-        ids, starts, ends, covered = encode(self.tokenizer, text, None if whole else wanted)
+        ids, starts, ends, _ = encode(self.tokenizer, text, None if whole else wanted)
         trained = np.zeros(len(ids), np.float32)
         for turn in served.turns:
             first, stop = np.searchsorted(ends, shift(turn.start), "right"), np.searchsorted(starts, shift(turn.end))
             trained[first:stop] = messages[turn.message].get("weight", 1)
         image_spans = expanded.image_spans(starts, ends) if expanded else ()
-        return Rendered(ids, trained, dropped(chat, served.text, count), image_spans, notes, covered == len(text))
+        return Rendered(ids, trained, dropped(chat, served.text, count), image_spans, notes, complete=whole)
+
+    def _wanted_length(self, text: str, wanted: int | None) -> int:
+        """How many characters the wanted tokens take."""
+        if len(text) <= _LONG_CHAT or wanted is None:
+            return len(text)
+        starts = encode(self.tokenizer, text, wanted).starts
+        return int(starts[wanted]) if len(starts) > wanted else len(text)
 
     def _with_end_token(self, served: Served, message_count: int) -> Served:
         """Where the template closes a reply with no special token, nothing would teach the model to stop."""

@@ -44,7 +44,7 @@ def read_content(given: Any, where: str) -> Content:
             (thoughts if kind in spellings.REASONING_PARTS else texts).append(text)
         else:
             raise _not_content(given, where)
-        content.unread |= part.unread().keys() - {"type"}
+        content.unread |= {f"a part's {key}" for key in part.unread().keys() - {"type"}}
     return dataclasses.replace(content, text="".join(texts), reasoning="".join(thoughts))
 
 

@@ -106,6 +106,8 @@ class Dataset:
             results = [self._result(piece, weight) for parts in rendered for piece in settings.by_length(parts)]
         except DatumError as error:
             raise DatumError(f"{self.location(number)}: {error}") from None
+        if weight != 1 and examples[0]["weight column"] == "weight":  # That name may mean something else.
+            results[0].notes.append(Note("its targets are scaled by its column 'weight'"))
         if unread:
             note = Note(f"its last turns are skipped, as they lie past max_length={settings.max_length}")
             results.append(RowResult(None, [note]))

@@ -39,6 +39,11 @@ def plain_name(key: Any) -> str:
     return str(key).strip().lower()
 
 
+def plain_cells(given: Mapping[Any, Any]) -> dict[str, Any]:
+    """Under plain names, and with a null for NaN, which pandas writes for an empty cell."""
+    return {plain_name(k): None if isinstance(v, float) and math.isnan(v) else v for k, v in given.items()}
+
+
 def parse_json_text(value: Any, where: str) -> Any:
     """Tables often hold a list or an object as JSON text."""
     if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):

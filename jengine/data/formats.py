@@ -1,12 +1,12 @@
 """Recognise a row's form, and convert it to messages, text or token ids. This needs no tokenizer."""
 
+import contextlib
 import itertools
-import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from jengine.data import spellings
-from jengine.data.fields import Fields, as_flag, as_weight, parse_json_text, plain_name
+from jengine.data.fields import Fields, as_flag, as_weight, parse_json_text, plain_cells, plain_name
 from jengine.data.image_markers import with_images
 from jengine.data.messages import check_messages, decode_messages
 from jengine.data.pairs import SIDES, as_pair, is_pair
@@ -36,8 +36,7 @@ class ParsedRow(NamedTuple):
 
 
 def parse_row(given: Row, columns: Mapping[str, str], *, vision: bool = False) -> ParsedRow:
-    # pandas writes NaN for an empty cell.
-    cells = {plain_name(k): None if isinstance(v, float) and math.isnan(v) else v for k, v in given.items()}
+    cells = plain_cells(given)
     if len(cells) < len(given):
         raise DatumError(f"some of the names {list(given)!r:.200} differ only in case or spaces")
     if isinstance(request := cells.get("input"), dict) and "messages" in request:  # OpenAI's preference rows.
@@ -87,7 +86,7 @@ def _renamed(cells: Row, mapped: Mapping[str, str]) -> Row:
 
 def _exchange(row: Fields, prompt: Any) -> Row:
     key = only(row, REPLIES) or next(name for name in REPLIES if name in row.values)
-    if isinstance(reply := decode_messages(row.take(key)), list | dict):
+    if isinstance(reply := decode_messages(row.take(key), lambda roles: roles[0] == "assistant"), list | dict):
         replies = as_messages(reply, key)
     else:
         reply = take_string(row, key)
@@ -104,29 +103,43 @@ def _take_weight(row: Fields, examples: list[Row]) -> Row:
     settings: Row = {}
     if len(examples) == 2:
         return settings
-    if (key := row.find(*spellings.ROW_WEIGHTS)) and (weight := as_weight(row.peek(key))) is not None:
-        row.take(key)
-        settings["weight"] = weight
-    elif key and key != "weight":  # That name may mean something else, and is then passed over.
-        raise DatumError(f"{key}: expected a number of 0 or more, got {row.peek(key)!r:.80}")
-    for key in spellings.ROW_LABELS if "messages" in examples[0] else ():
-        if isinstance(label := as_flag(row.peek(key)), bool):
+    if key := row.find(*spellings.ROW_WEIGHTS):
+        if (weight := as_weight(value := row.peek(key))) is not None:
             row.take(key)
-            settings |= {} if label else {"labelled false": key}
+            settings |= {"weight": weight, "weight column": key}
+        elif key != "weight" or isinstance(value, int | float):  # Words under that name mean something else.
+            raise DatumError(f"{key}: expected a number of 0 or more, got {value!r:.80}")
+    flags = {key: as_weight(row.peek(key)) for key in spellings.ROW_FLAGS}
+    # A number as `label`, or any beside a text, is more likely a class than a verdict on a reply.
+    if "messages" in examples[0] and isinstance(label := as_flag(row.peek("label")), bool):
+        flags["label"] = label
+    for key, flag in flags.items():
+        if flag in (0, 1):
+            row.take(key)
+            settings |= {} if flag else {"labelled false": key}
     return settings
 
 
 def _take_template_args(row: Fields, examples: list[Row]) -> Row:
     if "messages" not in examples[0]:
         return {}
-    arguments = {
-        key: as_flag(parse_json_text(row.take(key), key)) for key in filter(row.find, spellings.TEMPLATE_COLUMNS)
-    }
+    given = {key: row.take(key) for key in filter(row.find, spellings.TEMPLATE_COLUMNS)}
     if key := row.find(*spellings.TEMPLATE_ARGS):
-        if not isinstance(given := parse_json_text(row.take(key), key) or {}, dict):
-            raise DatumError(f"{key}: expected an object of arguments for the chat template, got {given!r:.80}")
-        arguments |= {name: value for name, value in given.items() if value is not None}
+        if not isinstance(several := parse_json_text(row.take(key), key) or {}, dict):
+            raise DatumError(f"{key}: expected an object of arguments for the chat template, got {several!r:.80}")
+        given |= several
+    arguments = {name: _template_value(name, value) for name, value in given.items() if value is not None}
     return {"template_args": arguments} if arguments else {}
+
+
+def _template_value(name: str, value: Any) -> Any:
+    """Templates test a switch with `is false`, which neither 0 nor the text of a table's cell passes."""
+    if name == "enable_thinking" and (number := as_weight(value)) is not None:
+        return bool(number)
+    if name == "documents":
+        with contextlib.suppress(DatumError):
+            return parse_json_text(value, name)
+    return as_flag(value)
 
 
 def _is_empty(value: Any) -> bool:

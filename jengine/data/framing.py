@@ -23,11 +23,15 @@ class Framing:
         opens = text.lstrip().removeprefix(self._bos).lstrip().startswith(self._opening)
         return bool(self._header and self._opening) and opens and self._header in text
 
-    def is_rendered_exchange(self, messages: list[Message]) -> bool:
-        """Whether these are a prompt that has been through the template, and a reply of text alone."""
-        if [message["role"] for message in messages] != ["user", "assistant"]:
-            return False
-        return self.is_rendered(messages[0]["content"]) and not messages[1].keys() & {"tool_calls", "reasoning"}
+    def rendered_exchange(self, messages: list[Message]) -> tuple[str, str] | None:
+        """The prompt and the reply, if these are one exchange of text that has been through the template."""
+        if [x["role"] for x in messages] != ["user", "assistant"] or messages[1].keys() & {"tool_calls", "reasoning"}:
+            return None
+        prompt, reply = (message["content"] for message in messages)
+        if self._reply_header and reply.startswith(self._reply_header):
+            text = reply.removeprefix(self._reply_header).lstrip("\n")
+            prompt, reply = prompt + reply[: len(reply) - len(text)], text
+        return (prompt, reply) if self.is_rendered(prompt) else None
 
     def unframed(self, message: Message) -> Message:
         """Without the BOS, the header and the end token that the template is about to add."""

@@ -1,25 +1,25 @@
 """Check the messages of a chat, and bring them into the form that templates expect."""
 
-import ast
 import contextlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from jengine.data import spellings
 from jengine.data.content import Content, is_content, read_content
-from jengine.data.fields import Fields, as_weight, parse_json_text, plain_name
+from jengine.data.fields import Fields, as_weight, parse_json_text, plain_cells, plain_name
 from jengine.data.tools import check_calls, check_tools, drop_filled_nulls
 from jengine.errors import DatumError, suggest
 
 # A checked message has a `role`, and a string as `content`. Keys that jengine does not know go to the template.
 Message = dict[str, Any]
-IMAGE_PARTS = "image parts"  # Lists a checked message's image parts, if it had any.
-UNREAD = "unread keys"  # Names the keys of its parts that nothing reads, if there are any.
+# These two are in capitals, as no key from a file is.
+IMAGE_PARTS = "IMAGE PARTS"  # Lists a checked message's image parts, if it had any.
+UNREAD = "UNREAD"  # Names what it held that reaches neither jengine nor the template, if anything.
 OWN_KEYS = frozenset({"role", "content", "weight", "tool_calls", *spellings.REASONING, IMAGE_PARTS, UNREAD})
 _ROLE_OF = {name: role for role, others in spellings.ROLES.items() for name in (role, *others)}
-_LIST_OF_MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content|from|value)["']""")
+LIST_OF_MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content|from|value)["']""")
 _THOUGHT = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
 
 
@@ -31,10 +31,11 @@ def check_messages(given: Any, key: str = "messages") -> list[Message]:
         where = f"{key}[{index}]"
         if not isinstance(item, dict):
             raise DatumError(f"{where}: expected an object with 'role' and 'content', got {item!r:.80}")
-        for turn in _turns(Fields({plain_name(name): value for name, value in item.items()})):
+        for turn in _turns(Fields(plain_cells(item))):
             message = _check(turn, where)
             if messages and plain_name(turn.peek(*spellings.ROLE)) == "tool_call" and _can_join(messages[-1], message):
-                messages[-1]["tool_calls"] = messages[-1].get("tool_calls", []) + message["tool_calls"]
+                calls = messages[-1].get("tool_calls", []) + message["tool_calls"]
+                messages[-1] = message | messages[-1] | {"tool_calls": calls}
             else:
                 messages.append(message)
     return messages
@@ -48,14 +49,12 @@ def as_chat(messages: list[Message], tools: Any) -> dict[str, Any]:
     return {"messages": messages, "tools": tools}
 
 
-def decode_messages(value: Any) -> Any:
-    """Text that is a list of messages, in JSON or in Python's syntax as pandas writes it, becomes that list."""
-    if isinstance(value, str) and _LIST_OF_MESSAGES.match(value):
-        for parse in (json.loads, ast.literal_eval):
-            with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-                messages = parse(value)
-                if all(isinstance(message, dict) and message.keys() & spellings.ROLE for message in messages):
-                    return messages
+def decode_messages(value: Any, fits: Callable[[list[str]], bool]) -> Any:
+    """JSON text of a list of messages becomes that list, if their roles `fit`. Otherwise the text is about a chat."""
+    if isinstance(value, str) and LIST_OF_MESSAGES.match(value):
+        with contextlib.suppress(DatumError):
+            if fits([message["role"] for message in check_messages(value)]):
+                return json.loads(value)
     return value
 
 
@@ -64,7 +63,18 @@ def is_trained(message: Message) -> bool:
 
 
 def _turns(item: Fields) -> Iterator[Fields]:
-    """The message itself, or the turns of an object that holds a whole exchange."""
+    """The message itself, or the turns of an object that holds a whole exchange or, as Anthropic's, tools' results."""
+    parts = item.peek("content")
+    if isinstance(parts, list) and (
+        results := [x for x in parts if isinstance(x, dict) and x.get("type") == "tool_result"]
+    ):
+        for result in results:
+            yield Fields(
+                {"role": "tool", "content": result.get("content", ""), "tool_call_id": result.get("tool_use_id")}
+            )
+        if rest := [part for part in parts if part not in results]:
+            yield Fields({**item.values, "content": rest})
+        return
     names = next((pair for pair in spellings.EXCHANGES if all(map(item.find, pair))), None)
     if names is None or item.find(*spellings.ROLE):
         yield item
@@ -102,8 +112,8 @@ def _check(given: Fields, where: str) -> Message:
 def _content(given: Fields, role_name: str, where: str) -> Content:
     """The message's text, reasoning, calls and images, from wherever each is written."""
     value = given.take(*spellings.CONTENT)
-    calls = next(filter(None, [given.take(key) for key in spellings.CALLS]), None)
-    reasoning = next(filter(None, [given.take(key) for key in spellings.REASONING]), None)
+    calls, other_calls = _first_of(given, spellings.CALLS)
+    reasoning, other_reasoning = _first_of(given, spellings.REASONING)
     if role_name in spellings.CALL_ROLES and value is not None:
         calls, value = value, None
         if isinstance(calls, str) and (thought := _THOUGHT.match(calls)):
@@ -115,14 +125,22 @@ def _content(given: Fields, role_name: str, where: str) -> Content:
         content.calls += check_calls(calls, f"{where}.tool_calls")
     if reasoning:
         content.reasoning = read_content(reasoning, f"{where}.reasoning_content").text
+    content.unread |= {f"a message's {key}" for key in (*other_calls, *other_reasoning)}
     return content
+
+
+def _first_of(given: Fields, names: tuple[str, ...]) -> tuple[Any, list[str]]:
+    """The first value under these names that is not empty, and the names of those that differ from it."""
+    values = {name: value for name in names if (value := given.take(name))}
+    first = next(iter(values.values()), None)
+    return first, [name for name, value in values.items() if value != first]
 
 
 def _weight(given: Fields, where: str) -> float | None:
     """The product of what the message's keys say about training it. None if they say nothing."""
     for name in filter(given.take, spellings.SPAN_WEIGHTS):
         raise DatumError(f"{where}.{name}: weights for stretches of a turn are not supported; give it a 'weight'")
-    product = None
+    product = float(given.take("label")) if isinstance(given.peek("label"), bool) else None
     for name in filter(given.find, (*spellings.WEIGHTS, *spellings.MASKS)):
         value = given.take(name)
         if (weight := as_weight(value)) is None:

@@ -21,7 +21,7 @@ def is_pair(row: Fields) -> bool:
     if not row.find(*_SUPERVISED, "text"):
         return chosen is not None or rejected is not None
     if chosen is None and not row.find("rejected"):  # In ms-swift's form, the usual columns hold the chosen side.
-        chosen = row.peek(*_SUPERVISED)
+        chosen, rejected = row.peek(*_SUPERVISED), rejected or None
     return all(isinstance(side, str | list | dict) for side in (chosen, rejected))
 
 
@@ -46,7 +46,7 @@ def as_pair(row: Fields) -> list[Row]:
 
 
 def _take_side(row: Fields, key: str) -> Side:
-    value = decode_messages(row.take(key))
+    value = decode_messages(row.take(key), lambda roles: roles[-1] == "assistant")
     if isinstance(value, str):
         return value
     if not isinstance(value, list | dict) or not value:
@@ -74,7 +74,8 @@ def _take_missing_prompt(row: Fields, sides: list[list[Message]]) -> Side | None
 def _after_common_start(chosen: str, rejected: str) -> list[Row]:
     """Two texts that begin with their prompt, as TRL takes them. They get no template."""
     common = chosen[: shared_length(chosen, rejected)]
-    prompt = re.match(r"(.*\S)\s", common, re.DOTALL)
-    if prompt is None:
+    words = re.match(r"(.*\S)\s", common, re.DOTALL)
+    prompt = words[1] if words else "" if common.isascii() else common  # Chinese has no spaces between its words.
+    if not prompt:
         raise DatumError("prompt: expected a string or a list of messages, got None")
-    return [{"plain": (prompt[1], text[len(prompt[1]) :])} for text in (chosen, rejected)]
+    return [{"plain": (prompt, text[len(prompt) :])} for text in (chosen, rejected)]

@@ -21,13 +21,21 @@ def only(row: Fields, names: tuple[str, ...]) -> str | None:
 
 def take_prompt(row: Fields) -> str | list[Message] | None:
     """Messages, or a string. Alpaca's `input` is added to a string after a blank line."""
-    key = only(row, spellings.PROMPTS) or row.find(*spellings.SPARE_PROMPTS)
-    first = key or row.find(*spellings.INPUTS)
-    if first and isinstance(value := decode_messages(row.peek(first)), list | dict):
-        row.take(first)
-        return as_messages(value, first)
+    key = only(row, spellings.PROMPTS) or _spare_prompt(row)
+    if key and isinstance(value := decode_messages(row.peek(key), lambda roles: roles[-1] != "assistant"), list | dict):
+        row.take(key)
+        return as_messages(value, key)
+    if not key and isinstance(row.peek("input"), list):
+        return as_messages(row.take("input"), "input")
     parts = [take_string(row, name) for name in (key, *spellings.INPUTS) if name and row.find(name)]
     return "\n\n".join(filter(None, parts)) if parts else None
+
+
+def _spare_prompt(row: Fields) -> str | None:
+    """Beside `text` alone, or with a number in it, such a column is a note about the row."""
+    if row.find("text") and not row.find(*spellings.INPUTS):
+        return None
+    return next((name for name in spellings.SPARE_PROMPTS if isinstance(row.peek(name), str | list)), None)
 
 
 def take_turns_before(row: Fields, prompt: str | list[Message]) -> list[Message]:

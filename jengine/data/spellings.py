@@ -13,8 +13,8 @@ TOOLS = ("tools", "functions")
 IMAGES = ("images", "image")
 TEMPLATE_ARGS = ("template_args", "chat_template_kwargs")
 TEMPLATE_COLUMNS = ("enable_thinking", "reasoning_effort", "documents")  # Each is a template's argument by itself.
-ROW_WEIGHTS = ("weight", "sample_weight", "loss_weight")
-ROW_LABELS = ("label", "kto_tag", "train", "trainable")  # False marks a reply that must not be imitated.
+ROW_WEIGHTS = ("weight", "sample_weight", "loss_weight", "loss_scale")
+ROW_FLAGS = ("train", "trainable", "kto_tag")  # False marks a row that must not be imitated, as under `label`.
 TOKEN_MASKS = ("weights", "loss_mask", "completion_mask", "assistant_masks", "assistant_tokens_mask")
 
 # Keys of a message.
@@ -55,5 +55,5 @@ PART_TEXT = ("text", "value", "content", "thinking", "reasoning")
 PART_IMAGE = ("image", "image_url", "path", "url", "value")
 
 # Keys of a call, and of a tool.
-ARGUMENTS = ("arguments", "parameters", "args", "input")
+ARGUMENTS = ("arguments", "parameters", "args", "params", "kwargs", "input")
 PARAMETERS = ("parameters", "input_schema")

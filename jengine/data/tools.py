@@ -55,7 +55,7 @@ def _call(call: Fields, where: str) -> Call:
     if arguments is None:
         arguments = call.take(*spellings.ARGUMENTS)
     others = function.unread() | call.unread()
-    if arguments is None and (unknown := [key for key, value in others.items() if isinstance(value, dict)]):
+    if arguments is None and (unknown := [key for key, value in others.items() if str(value).lstrip().startswith("{")]):
         raise DatumError(f"{where}: expected the call's arguments under 'arguments', got them under {unknown[0]!r:.80}")
     if call.peek("type") in spellings.CALL_PARTS:
         call.take("type")

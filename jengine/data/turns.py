@@ -1,5 +1,6 @@
 """Find the assistant's turns in a rendered chat, by rendering the chat again with small changes."""
 
+import functools
 import json
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -73,13 +74,16 @@ class Chat:
         is_kept = as_last is None or as_last.startswith(self.text[:compared])
         return Turn(index, start, end, follows_prompt and is_kept)
 
+    @functools.cached_property
+    def _roles(self) -> list[str]:
+        return [message["role"] for message in self.messages]
+
     def _in_excerpt(self, indices: list[int], previous: Turn | None) -> list[Turn] | None:
         """Find turns in a chat of the opening, the turns from the previous one on, and the last exchange.
 
         Returns None unless its text from the previous turn on is the whole chat's.
         """
-        messages = self.messages
-        roles = [message["role"] for message in messages]
+        messages, roles = self.messages, self._roles
         opening = messages[: roles.index("assistant")] if previous else []
         first = previous.message if previous else 0
         stop = next((at + 1 for at in range(indices[-1] + 1, len(roles)) if roles[at] == "assistant"), len(roles))

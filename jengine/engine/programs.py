@@ -105,7 +105,7 @@ class Programs:
     def moments(self) -> float:
         """The size of the optimizer's state, in float32 copies of the trained weights."""
         held = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(self.abstract_state.opt_state))
-        return held / (4 * self._trained)
+        return held / (4 * max(self._trained, 1))  # A model that is only scored trains nothing.
 
     def compile_forward_backward(self, batch: Batch, *, outputs: bool) -> jax.stages.Compiled:
         """The program that an eager call with cross-entropy runs. It needs no state, and so little memory."""

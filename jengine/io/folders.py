@@ -4,6 +4,7 @@ import contextlib
 import errno
 import json
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
@@ -14,6 +15,7 @@ from jengine.errors import CheckpointError, unboxed
 from jengine.parallel.group import Group, Result
 
 PARTIAL = ".partial-"
+_OWN_SCRATCH = re.compile(r"\.partial-(\w{8}|(step|old)-\d+)")  # `mkdtemp` adds eight characters.
 _IN_USE: set[Path] = set()  # A save in the background may share its folder with an export.
 
 
@@ -44,7 +46,7 @@ def staging(folder: Path, group: Group) -> Iterator[Path]:
 def remove_partial(folder: Path) -> None:
     """Delete the scratch folders that killed processes left."""
     for scratch in folder.glob(f"{PARTIAL}*"):
-        if scratch.resolve() not in _IN_USE:
+        if _OWN_SCRATCH.fullmatch(scratch.name) and scratch.resolve() not in _IN_USE:
             shutil.rmtree(scratch, ignore_errors=True)
 
 

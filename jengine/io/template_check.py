@@ -44,9 +44,9 @@ _INPUTS = (
 
 
 def check_template(tokenizer: Any, name: str) -> None:
-    given = tokenizer.chat_template
+    given, tokens = tokenizer.chat_template, json.dumps(tokenizer.special_tokens_map, default=str)
     for source in given.values() if isinstance(given, dict) else [given]:
-        if isinstance(source, str) and not _finishes(source, tokenizer.bos_token or "", tokenizer.eos_token or ""):
+        if isinstance(source, str) and not _finishes(source, tokens):
             raise ConfigError(f"{name} takes over {_SECONDS} s or {_GIB} GiB for a short chat; look for a loop in it")
 
 
@@ -55,8 +55,8 @@ def syntax_error(name: str, error: Any) -> ConfigError:
 
 
 @functools.lru_cache(maxsize=64)
-def _finishes(source: str, bos: str, eos: str) -> bool:
-    inputs = [one | {"bos_token": bos, "eos_token": eos} for one in _INPUTS]
+def _finishes(source: str, special_tokens: str) -> bool:
+    inputs = [one | json.loads(special_tokens) for one in _INPUTS]
     given = json.dumps([source, inputs, _SECONDS, _GIB * 2**30, _OUT_OF_MEMORY])
     # The path is this process's own, and a preloaded allocator would reserve more than the limit.
     variables = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "LD_PRELOAD": ""}

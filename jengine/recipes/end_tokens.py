@@ -19,9 +19,11 @@ logger = logging.getLogger(__name__)
 # The rows that no text trained are near copies of each other: their cosine is 0.9999 in SmolLM2-135M.
 _COPY_COSINE = 0.999
 _MOST_ROWS = 1024
+# In 30 steps SmolLM2-135M learns its end token at this rate, and not at a fifth of it.
+_LEAST_RATE = 1e-4
 
 
-def check_end_tokens(model: Model, tokenizer: Any, samples: Sequence[Sample]) -> None:
+def check_end_tokens(model: Model, tokenizer: Any, samples: Sequence[Sample], learning_rate: float) -> None:
     """It looks at the special tokens that the samples train, since a tool call may end in one of its own."""
     special = np.array(sorted(tokenizer.added_tokens_decoder), int)
     trained, ends = set[int](), set[int]()
@@ -32,12 +34,11 @@ def check_end_tokens(model: Model, tokenizer: Any, samples: Sequence[Sample]) ->
         # A sample's last target may be only where it was cut.
         ends.update(targets[:-1][on_special[:-1] & ~on[1:]].tolist())
     names = tokenizer.convert_ids_to_tokens
-    if untrained := _untrained_and_fixed(model, sorted(trained), special, len(tokenizer)):
-        setting = "model.lora.tokens=" + json.dumps(names(untrained), ensure_ascii=False, separators=(",", ":"))
+    untrained = _untrained(model, sorted(trained), special, len(tokenizer))
+    if untrained and (advice := _advice(model, untrained, names, learning_rate)):
+        shown = ", ".join(map(repr, names(untrained)))
         logger.warning(
-            "the embedding of %s is untrained and this run leaves it so; the model may not learn to stop. %s",
-            ", ".join(map(repr, names(untrained))),
-            f"Train it with {shlex.quote(setting)}" if model.lora else "Take the head out of model.freeze",
+            "the embedding of %s is untrained, so this run may not teach the model to stop. %s", shown, advice
         )
     if (token := end_of_turn(tokenizer)) in trained.difference(untrained) and _is_blank(model, token):
         logger.warning("the end-of-turn token %r is untrained, so the model may be slow to learn to stop", names(token))
@@ -50,17 +51,28 @@ def check_end_tokens(model: Model, tokenizer: Any, samples: Sequence[Sample]) ->
         )
 
 
-def _untrained_and_fixed(model: Model, ids: list[int], special: np.ndarray, known: int) -> list[int]:
-    """Those of `ids` whose rows of the head are 0 or copies of another, and which the run does not change."""
+def _advice(model: Model, untrained: list[int], names: Any, learning_rate: float) -> str | None:
+    """What to set so that these rows are learnt. None if the run learns them."""
+    if model.lora is None:
+        return "Take the head out of model.freeze"
+    chosen = sorted({token for rows in model.architecture.tuning.trained_rows.values() for token in rows.ids})
+    settings = []
+    if missing := [token for token in untrained if token not in chosen]:
+        tokens = json.dumps(names(chosen + missing), ensure_ascii=False, separators=(",", ":"))
+        settings.append(shlex.quote(f"model.lora.tokens={tokens}"))
+    if learning_rate < _LEAST_RATE:
+        settings.append("optimizer.learning_rate=2e-4")
+    return f"Train it with {' '.join(settings)}" if settings else None
+
+
+def _untrained(model: Model, ids: list[int], special: np.ndarray, known: int) -> list[int]:
+    """Those of `ids` whose rows of the head are 0 or copies of another. None are, if all the head trains."""
     architecture, source = model.architecture, model.source
     heads = [(name, table.tensor) for name, table in tables_of(architecture).items() if table.part == "head"]
-    if source is None or not heads:
+    if source is None or not heads or not ids:
         return []
     name, tensor = heads[0]
     if architecture.tensors[tensor].trainable or name in architecture.tuning.adapters:
-        return []
-    rows = architecture.tuning.trained_rows.get(name)
-    if not (ids := [token for token in ids if rows is None or token not in rows.ids]):
         return []
     size = architecture.sizes.vocab_size
     # The other special tokens, and the rows past the tokenizer's, are where copies lie.

@@ -49,7 +49,7 @@ def load_inputs(config: Config, mesh: Mesh) -> Inputs:
     renderer = load_renderer(config, model)
     loader = DataLoader(config, renderer, model.architecture.sizes.vocab_size, Group.of(mesh))
     _warn_of_unused_keys(config, model, loader)
-    check_end_tokens(model, renderer.tokenizer, loader.checked)
+    check_end_tokens(model, renderer.tokenizer, loader.checked, config.optimizer.learning_rate)
     return Inputs(model, renderer, loader)
 
 

@@ -1,19 +1,24 @@
 """CSV, with any usual delimiter."""
 
+import ast
 import collections
+import contextlib
 import csv
 import functools
 import itertools
+import json
+import logging
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from jengine.data.messages import decode_messages
+from jengine.data.messages import LIST_OF_MESSAGES
 from jengine.data.readers.rows import MAX_ROW_BYTES, TOO_LONG, Row, Spool
 from jengine.data.readers.text_rows import BLANK, BOM, TextRows, numbered_lines, open_text, to_bytes
 from jengine.errors import DatumError
 
+logger = logging.getLogger(__name__)
 _DELIMITERS = ",;\t|"
 _SEPARATOR = "\r"  # Between cells in the spool. No cell has one, because every line ending is read as \n.
 _QUOTING = 'put quotes around a cell that holds the delimiter, a line break or a quote, and write a quote in it as ""'
@@ -68,20 +73,26 @@ def _records(path: Path, file: TextIO) -> Iterator[tuple[int, str, list[str]]]:
 
 
 def _is_plain_tsv(path: Path) -> bool:
-    """Whether a quote is only a character: all lines have the same number of tabs, and some line is not valid CSV."""
-    tabs, misquoted = set(), False
-    with open_text(path) as file:
-        for _, line in numbered_lines(path, file):
-            if line.strip(BLANK):
-                tabs.add(line.count("\t"))
-            if len(tabs) > 1:
-                return False
-            if '"' in line and not misquoted:
-                try:
-                    misquoted = len(next(csv.reader([line], delimiter="\t", strict=True))) != line.count("\t") + 1
-                except csv.Error:
-                    misquoted = True
-    return misquoted
+    """Whether a quote is only a character. A TSV's name does not tell, and both kinds are common."""
+
+    def lines() -> Iterator[str]:
+        with open_text(path) as file:
+            yield from (line for _, line in numbered_lines(path, file) if line.strip(BLANK))
+
+    widths = collections.Counter(line.count("\t") + 1 for line in lines())
+    if len(widths) > 1:
+        return False
+    try:
+        quoted_widths = collections.Counter(map(len, csv.reader(lines(), delimiter="\t", strict=True)))
+    except csv.Error:
+        return True
+    if quoted_widths == widths or quoted_widths.keys() != widths.keys():
+        return quoted_widths != widths
+    # Both readings fit, and give different rows. Only the quoted kind has doubled quotes or indented lines.
+    is_plain = not any('""' in line or line.startswith("\t") for line in lines())
+    reading = "each line is read as a row" if is_plain else "a cell in quotes is read over several lines"
+    logger.warning("%s: its quotes can be read in two ways, and %s; JSONL leaves no doubt", path, reading)
+    return is_plain
 
 
 def _parse(header: list[str], header_line: int, stored: str) -> Row:
@@ -93,4 +104,15 @@ def _parse(header: list[str], header_line: int, stored: str) -> Row:
             f"expected {width} cell(s), as in the header {header!r:.200} on line {header_line}, "
             f"got {len(cells)}; begin the file with the columns' names, {_QUOTING}"
         )
-    return {name: decode_messages(cell) or None for name, cell in zip(header, cells, strict=False) if name}
+    return {name: _cell_value(cell) for name, cell in zip(header, cells, strict=False) if name}
+
+
+def _cell_value(cell: str) -> Any:
+    """A cell is text, unless it is a list of messages in JSON, or in Python's syntax as pandas writes it."""
+    if LIST_OF_MESSAGES.match(cell):
+        for parse in (json.loads, ast.literal_eval):
+            with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+                messages = parse(cell)
+                if all(isinstance(message, dict) and message.keys() & {"role", "from"} for message in messages):
+                    return messages
+    return cell or None

@@ -61,7 +61,16 @@ class GivenRows(Rows):
         row = self._rows[index]
         if not isinstance(row, Mapping) or not all(isinstance(key, str) for key in row):
             raise DatumError(f"expected a dict such as {{'messages': [...]}}, got {row!r:.80}")
-        return dict(row)
+        return _as_builtins(row)
+
+
+def _as_builtins(value: Any) -> Any:
+    """As JSON would give it. pandas gives NumPy's arrays and numbers."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {key: _as_builtins(item) for key, item in value.items()}
+    return list(map(_as_builtins, value)) if isinstance(value, list | tuple) else value
 
 
 class ChosenRows(Rows):

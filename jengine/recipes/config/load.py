@@ -20,6 +20,7 @@ ConfigLike = Config | Mapping[str, Any] | str | os.PathLike[str]
 # On the command line these are taken as typed, and not as YAML.
 _TEXT_KEYS = (
     "model.name",
+    "model.revision",
     "model.adapter",
     "data.train",
     "data.eval",

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from jengine.recipes.config.fields import Count, Integer, Name, Positive, Section, as_list
+from jengine.recipes.config.fields import IN_FLOAT32, Count, Integer, Name, Positive, Section, as_list
 
 
 def _listed(value: Any) -> Any:
@@ -13,7 +13,7 @@ def _listed(value: Any) -> Any:
 
 class LoraConfig(Section):
     rank: Count = 16
-    alpha: Positive = 32
+    alpha: Annotated[Positive, IN_FLOAT32] = 32
     targets: list[str] | str | None = None
     experts: bool = False
     tokens: Annotated[list[Integer | str] | None, BeforeValidator(_listed)] = None
