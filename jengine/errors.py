@@ -6,8 +6,6 @@ import numbers
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
-
 
 class JengineError(Exception):
     """A call was rejected before it changed anything."""
@@ -61,12 +59,6 @@ def require_choice(setting: str, value: object, choices: Iterable[str]) -> None:
     choices = list(choices)
     if value not in choices:
         raise ConfigError(f"{setting}: {value!r} is not supported; {suggest(value, choices)}")
-
-
-def require_finite(where: object, name: str, tensor: np.ndarray) -> None:
-    if not np.isfinite(tensor).all():
-        found = "NaN" if np.isnan(tensor).any() else "infinity"
-        raise ConfigError(f"{where}: tensor {name!r} holds {found}; the file is damaged, or from a run that diverged")
 
 
 def require_positive(setting: str, value: object, *, integer: bool = False) -> None:

@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
-from jengine.errors import ConfigError, require_finite
+from jengine.errors import ConfigError
 from jengine.model import Model, Role, Tensors, TensorSpec
+from jengine.model.loaded import require_finite
 from jengine.parallel.layout import WeightLayout, stack_rows
 
 

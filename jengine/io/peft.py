@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from jengine.errors import ConfigError, require_finite, require_positive
+from jengine.errors import ConfigError, require_positive
 from jengine.io import peft_tables
 from jengine.io.hub import TOKENIZER_FILES, locate, read_json
 from jengine.io.peft_tables import PREFIX
 from jengine.io.tensors import TensorFile, listing
 from jengine.model import Architecture, Model
-from jengine.model.loaded import WeightSource
+from jengine.model.loaded import WeightSource, require_finite
 from jengine.transforms.lora import Lora, with_adapters
 from jengine.transforms.tables import tables_of
 

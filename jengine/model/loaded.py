@@ -130,3 +130,9 @@ def _piece(weights: Mapping[str, Any], name: str, shape: tuple[int, ...]) -> jax
     if np.shape(weights[name]) != shape:
         raise ConfigError(f"weights[{name!r}]: expected shape {shape}, got {np.shape(weights[name])}")
     return jnp.asarray(weights[name], jnp.float32)
+
+
+def require_finite(where: object, name: str, tensor: np.ndarray) -> None:
+    if not np.isfinite(tensor).all():
+        found = "NaN" if np.isnan(tensor).any() else "infinity"
+        raise ConfigError(f"{where}: tensor {name!r} holds {found}; the file is damaged, or from a run that diverged")
