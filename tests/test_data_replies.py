@@ -5,7 +5,6 @@ import shlex
 
 import numpy as np
 import pytest
-import transformers
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, processors
 
@@ -209,7 +208,7 @@ def test_a_calls_own_end_token_at_which_the_export_would_not_stop_is_named(tmp_p
 
 def test_an_old_transformers_that_drops_a_tokenizers_spaces_is_refused(tmp_path, monkeypatch):
     file = write_tokenizer(tmp_path) / "tokenizer.json"
-    monkeypatch.setattr(transformers, "__version__", "5.17.0")
+    monkeypatch.setattr("transformers.__version__", "5.17.0")  # By name, as transformers replaces its module.
     load_tokenizer(tmp_path)
     file.write_text(json.dumps(json.loads(file.read_text()) | {"pre_tokenizer": None}))
     with pytest.raises(jengine.ConfigError, match="5.17.0 drops this tokenizer's spaces; install 5.22"):
