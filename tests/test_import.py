@@ -16,6 +16,7 @@ from safetensors.numpy import save_file
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 import jengine
+from jengine_models.layers.config import require_fixed
 from support import DEEPSEEK, TINY, make_engine, write_config
 from vision_support import TINY_QWEN3_VL
 
@@ -197,6 +198,12 @@ def test_a_yarn_override_is_logged_and_its_export_has_the_longer_context(tmp_pat
     assert config.max_position_embeddings == 131072
     frequencies = ROPE_INIT_FUNCTIONS["yarn"](config)[0].numpy()
     np.testing.assert_allclose(engine.model.architecture.positional.frequencies, frequencies, rtol=1e-6)
+
+
+def test_a_family_may_fix_a_key_to_a_list():
+    require_fixed({"sizes": [1, 2]}, {"sizes": [1, 2]})
+    with pytest.raises(jengine.ConfigError, match=r"sizes: only \[1, 2\] is supported, got \[3\]"):
+        require_fixed({"sizes": [3]}, {"sizes": [1, 2]})
 
 
 def test_swish_is_another_name_of_silu(tmp_path, tensors):

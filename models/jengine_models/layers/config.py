@@ -17,7 +17,6 @@ _FIXED: dict[str, Any] = {
     "rope_interleaved": False,
     "is_causal": True,
 }
-_SYNONYMS = {"silu": ("swish",)}
 # Defaults that every decoder family has in transformers.
 DECODER_DEFAULTS: dict[str, Any] = _FIXED | {
     "hidden_size": 4096,
@@ -106,7 +105,8 @@ def factor(config: Mapping[str, Any], key: str) -> float:
 
 def require_fixed(config: Mapping[str, Any], fixed: Mapping[str, Any]) -> None:
     for key, only in fixed.items():
-        if config[key] not in (only, None, *_SYNONYMS.get(only, ())):
+        other_names = ("swish",) if only == "silu" else ()
+        if config[key] not in (only, None, *other_names):
             raise ConfigError(f"{key}: only {only!r} is supported, got {config[key]!r}")
 
 
