@@ -117,7 +117,10 @@ class Renderer:
         messages = list(map(self._framing.unframed, example["messages"]))
         chat = Chat(self.template, messages, example.get("tools"), example.get("template_args", {}))
         images = example.get("images", ())
-        read = len(chat.text) if images else self._wanted_length(chat.text, wanted)
+        read, encoded = len(chat.text), None
+        if read > _LONG_CHAT and wanted is not None and not images:
+            encoded = encode(self.tokenizer, chat.text, wanted)
+            read = int(encoded.starts[wanted]) if len(encoded.ids) > wanted else read
         turns = list(itertools.takewhile(lambda turn: turn.start <= read, chat.trained_turns()))
         served = self._with_end_token(as_served(chat, turns), len(messages))
         whole = read == len(chat.text)
@@ -126,20 +129,15 @@ class Renderer:
 
         expanded = self._expand_images(served.text, messages, images)
         text, shift = (expanded.text, expanded.shift) if expanded else (served.text, int)
-        ids, starts, ends, _ = encode(self.tokenizer, text, None if whole else wanted)
+        if encoded is None or text != chat.text:
+            encoded = encode(self.tokenizer, text, None if whole else wanted)
+        ids, starts, ends, _ = encoded
         trained = np.zeros(len(ids), np.float32)
         for turn in served.turns:
             first, stop = np.searchsorted(ends, shift(turn.start), "right"), np.searchsorted(starts, shift(turn.end))
             trained[first:stop] = messages[turn.message].get("weight", 1)
         image_spans = expanded.image_spans(starts, ends) if expanded else ()
         return Rendered(ids, trained, dropped(chat, served.text, count), image_spans, notes, complete=whole)
-
-    def _wanted_length(self, text: str, wanted: int | None) -> int:
-        """How many characters the wanted tokens take."""
-        if len(text) <= _LONG_CHAT or wanted is None:
-            return len(text)
-        starts = encode(self.tokenizer, text, wanted).starts
-        return int(starts[wanted]) if len(starts) > wanted else len(text)
 
     def _with_end_token(self, served: Served, message_count: int) -> Served:
         """Where the template closes a reply with no special token, nothing would teach the model to stop."""

@@ -17,7 +17,7 @@ from jengine.io.tensors import TensorFile, listing
 from jengine.model import Architecture, Model
 from jengine.model.loaded import WeightSource, require_finite
 from jengine.transforms.lora import Lora, with_adapters
-from jengine.transforms.tables import tables_of
+from jengine.transforms.tables import tables_of, trained_ids
 
 logger = logging.getLogger(__name__)
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -67,8 +67,7 @@ def read_adapter(
     if not held:
         raise ConfigError(f"{folder}: the adapter fits no layer of this model; it {listing('has', set(stored))}")
     targets = [name.removesuffix(".weight") for name in held if not _of_experts(base, name)]
-    tokens = sorted({token for own in rows.values() for token in own.ids})
-    lora = Lora(rank, alpha, targets, experts=len(targets) < len(held), tokens=tokens)
+    lora = Lora(rank, alpha, targets, experts=len(targets) < len(held), tokens=trained_ids(rows))
     architecture = with_adapters(base, lora, {name: 2 * rank for name in held if doubled and _is_fused(name)}, rows)
     names = _stored_names(architecture)
     missing, unused = set(names.values()) - set(stored), set(stored) - set(names.values())

@@ -22,7 +22,7 @@ from jengine.model import Model
 from jengine.model.architecture import TrainedRows
 from jengine.model.checkpoint_map import Spelling, whole
 from jengine.transforms.lora import Lora, with_adapters
-from jengine.transforms.tables import tables_of
+from jengine.transforms.tables import tables_of, trained_ids
 
 FOLDER = "model"
 
@@ -98,8 +98,7 @@ def _with_adapter(
     shapes = {name: saved.get(f"{name.removesuffix('.weight')}.lora_A.weight") for name in names}
     ranks = {name: json.loads(shape.removeprefix("float32"))[-2] for name, shape in shapes.items() if shape}
     targets = [name.removesuffix(".weight") for name in ranks if name not in tensors or not tensors[name].by_expert]
-    tokens = sorted({token for own in rows.values() for token in own.ids})
-    lora = Lora(rank, alpha, targets, experts=len(targets) < len(ranks), tokens=tokens)
+    lora = Lora(rank, alpha, targets, experts=len(targets) < len(ranks), tokens=trained_ids(rows))
     return dataclasses.replace(model, architecture=with_adapters(model.architecture, lora, ranks, rows), lora=lora)
 
 

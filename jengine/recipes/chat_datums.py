@@ -12,6 +12,7 @@ from jengine.data.preflight import preflight
 from jengine.data.readers.rows import GivenRows
 from jengine.datum import Datum
 from jengine.errors import ConfigError, DatumError, suggest
+from jengine.io.companions import model_tokenizer
 from jengine.model import Model
 from jengine.recipes.config.data import RowConfig
 from jengine.recipes.renderer import folder_renderer, model_renderer
@@ -41,7 +42,8 @@ def chat_datums(
         raise DatumError(f"rows: expected a list of dicts, got {rows!r:.80}")
     vocab_size: int | None
     if isinstance(model, Model):
-        renderer, vocab_size = model_renderer(model, config), model.architecture.sizes.vocab_size
+        renderer = model_renderer(model, config, model_tokenizer(model, config.chat_template))
+        vocab_size = model.architecture.sizes.vocab_size
     else:
         renderer, vocab_size = folder_renderer(model, config)
     if not (given := GivenRows(list(rows))):

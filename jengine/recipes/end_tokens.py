@@ -13,7 +13,7 @@ from jengine.io.generation import generation_settings, listed
 from jengine.io.tokenizer import end_of_turn
 from jengine.model import Model
 from jengine.model.loaded import WeightSource
-from jengine.transforms.tables import tables_of
+from jengine.transforms.tables import tables_of, trained_ids
 
 logger = logging.getLogger(__name__)
 # The rows that no text trained are near copies of each other: their cosine is 0.9999 in SmolLM2-135M.
@@ -55,7 +55,7 @@ def _advice(model: Model, untrained: list[int], names: Any, learning_rate: float
     """What to set so that these rows are learnt. None if the run learns them."""
     if model.lora is None:
         return "Take the head out of model.freeze"
-    chosen = sorted({token for rows in model.architecture.tuning.trained_rows.values() for token in rows.ids})
+    chosen = trained_ids(model.architecture.tuning.trained_rows)
     settings = []
     if missing := [token for token in untrained if token not in chosen]:
         tokens = json.dumps(names(chosen + missing), ensure_ascii=False, separators=(",", ":"))

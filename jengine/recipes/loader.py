@@ -151,8 +151,6 @@ def open_held_out(config: Config, renderer: Renderer, vocab_size: int, group: Gr
     data, share = config.data, None
     if data.eval_share is not None:
         _, share = open_dataset(config, data.train, renderer, vocab_size).hold_out(data.eval_share)
-    elif data.eval is None:
-        raise ConfigError("there is nothing to evaluate on; set data.eval or data.eval_share")
     return HeldOut(config, renderer, vocab_size, group, share)
 
 

@@ -11,11 +11,7 @@ from jengine.io.tokenizer import has_processor, load_processor, load_tokenizer
 from jengine.recipes.config.data import RowConfig
 
 
-def model_renderer(model: Any, config: RowConfig, tokenizer: Any = None, date: datetime.date | None = None) -> Renderer:
-    if tokenizer is None:
-        from jengine.io.companions import model_tokenizer
-
-        tokenizer = model_tokenizer(model, config.chat_template)
+def model_renderer(model: Any, config: RowConfig, tokenizer: Any, date: datetime.date | None = None) -> Renderer:
     processor = load_processor(model.architecture.vision.processor, model.folder, tokenizer, config.max_pixels)
     return Renderer(tokenizer, processor, date, config.template_args)
 

@@ -72,6 +72,11 @@ def rows_of_tokens(architecture: Architecture, ids: Sequence[int]) -> dict[str, 
     return {name: TrainedRows(rows_name(table.tensor), chosen) for name, table in tables.items() if chosen}
 
 
+def trained_ids(rows: Mapping[str, TrainedRows]) -> list[int]:
+    """The tokens whose row trains in any table."""
+    return sorted({token for own in rows.values() for token in own.ids})
+
+
 def with_rows(architecture: Architecture, rows: Mapping[str, TrainedRows]) -> Architecture:
     if not rows:
         return architecture
