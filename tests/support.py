@@ -44,6 +44,17 @@ DEEPSEEK = EXPERTS | {
     "qk_rope_head_dim": 8,
     "v_head_dim": 10,
 }
+# Three key heads, which no mesh divides, with two value heads each.
+HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 16,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.5},
+    "linear_num_key_heads": 3,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 4,
+}
+SHARED_EXPERT = EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 20, "router_aux_loss_coef": 0.0}
 LLAMA3_8B = {
     "model_type": "llama",
     "vocab_size": 128256,

@@ -15,7 +15,17 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 import jengine
 from jengine_models.layers.rope import Rope
-from support import DEEPSEEK, EXPERTS, assert_matches, logprobs_by_datum, make_engine, random_datums, write_config
+from support import (
+    DEEPSEEK,
+    EXPERTS,
+    HYBRID,
+    SHARED_EXPERT,
+    assert_matches,
+    logprobs_by_datum,
+    make_engine,
+    random_datums,
+    write_config,
+)
 from transformers_reference import save_random_model, score
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -43,6 +53,15 @@ CASES = {
         DEEPSEEK
         | {"q_lora_rank": None, "rope_interleave": False, "v_head_dim": 16, "attention_bias": True}
         | {"n_group": 1, "norm_topk_prob": False, "num_hidden_layers": 1, "first_k_dense_replace": 0, "fused": True},
+    ),
+    "qwen3_5_text": ("qwen3_5_text", HYBRID | {"attention_bias": True}),
+    "qwen3_5_moe_text": ("qwen3_5_moe_text", HYBRID | SHARED_EXPERT | {"tie_word_embeddings": False}),
+    "qwen3_next": (
+        "qwen3_next",
+        HYBRID
+        | SHARED_EXPERT
+        | {"mlp_only_layers": [1], "norm_topk_prob": False, "linear_conv_kernel_dim": 3, "max_position_embeddings": 256}
+        | {"rope_parameters": YARN | ORIGINAL},
     ),
     # With one layer of experts, transformers' balance loss of a Datum is jengine's.
     "qwen3_moe-balanced": (

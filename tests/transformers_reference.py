@@ -17,7 +17,9 @@ def save_random_model(folder, model_type, *, dtype=torch.float32, max_shard_size
     config = transformers.AutoConfig.for_model(model_type, **settings)
     model = _kind(config).from_config(config)
     with torch.no_grad():
-        for tensor in model.state_dict().values():
+        for name, tensor in model.state_dict().items():
+            if name.endswith("A_log"):  # From heads that remember hundreds of tokens to ones that forget at once.
+                tensor.copy_(torch.linspace(-6, 2, len(tensor)))
             if tensor.ndim == 1:
                 tensor += 0.2 * torch.randn_like(tensor)
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size, save_original_format=not fused)

@@ -21,6 +21,11 @@ def gated_mlp(x: jax.Array, gate_weight: jax.Array, up_weight: jax.Array, down_w
 
 
 @keeping_inputs
+def sigmoid_gated(x: jax.Array, gate: jax.Array) -> jax.Array:
+    return (x.astype(jnp.float32) * jax.nn.sigmoid(gate.astype(jnp.float32))).astype(x.dtype)
+
+
+@keeping_inputs
 def swiglu(gate: jax.Array, up: jax.Array) -> jax.Array:
     return (jax.nn.silu(gate.astype(jnp.float32)) * up.astype(jnp.float32)).astype(gate.dtype)
 

@@ -8,20 +8,35 @@ import jax.numpy as jnp
 
 from jengine.kernels import gate, hopper
 from jengine.kernels.recompute import keeping_inputs
-from jengine.kernels.rotary import Rotation, rotate
+from jengine.kernels.rotary import Rotation, rotate, rotated_width
 
 
-def rms_norm(x: jax.Array, weight: jax.Array, eps: float, rotation: Rotation | None = None) -> jax.Array:
-    """The norm of `x`, then rotated if a rotation is given."""
+def rms_norm(
+    x: jax.Array, weight: jax.Array, eps: float, rotation: Rotation | None = None, *, offset: float = 0.0
+) -> jax.Array:
+    """The norm of `x` times (offset + weight), then rotated if a rotation is given."""
+    weight = weight + offset if offset else weight
     if _fuses(x, rotation):
         return _fused(eps, False, x, weight, rotation)[0]
     y = keeping_inputs(functools.partial(_norm, eps))(x, weight)
     return y if rotation is None else rotate(y, rotation)
 
 
-def rms_norm_and_residual(x: jax.Array, weight: jax.Array, eps: float) -> tuple[jax.Array, jax.Array]:
+def rms_norm_and_residual(
+    x: jax.Array, weight: jax.Array, eps: float, *, offset: float = 0.0
+) -> tuple[jax.Array, jax.Array]:
     """The norm, and `x` itself. The residual path goes on from that, so that one kernel adds up both gradients."""
+    weight = weight + offset if offset else weight
     return _fused(eps, True, x, weight, None) if _fuses(x, None) else (rms_norm(x, weight, eps), x)
+
+
+def gated_rms_norm(x: jax.Array, gate: jax.Array, weight: jax.Array, eps: float) -> jax.Array:
+    """The norm of `x`, times SiLU(gate)."""
+
+    def norm(x: jax.Array, gate: jax.Array, weight: jax.Array) -> jax.Array:
+        return (_norm(eps, x.astype(jnp.float32), weight) * jax.nn.silu(gate.astype(jnp.float32))).astype(x.dtype)
+
+    return keeping_inputs(norm)(x, gate, weight)
 
 
 def layer_norm(x: jax.Array, weight: jax.Array, bias: jax.Array, eps: float) -> jax.Array:
@@ -41,6 +56,8 @@ def _norm(eps: float, x: jax.Array, weight: jax.Array) -> jax.Array:
 
 def _fuses(x: jax.Array, rotation: Rotation | None) -> bool:
     rotated = rotation is not None
+    if rotation is not None and rotated_width(rotation) < x.shape[-1]:
+        return False
     suits = hopper.serves(x.dtype) and hopper.load("norm").takes(x.shape, rotated=rotated)
     return suits and gate.allows("hopper-rotated-norm" if rotated else "hopper-norm", x.shape[-1])
 

@@ -3,7 +3,7 @@
 from jengine.model.activations import Features
 from jengine.model.architecture import Architecture
 from jengine.model.checkpoint_map import Encoded
-from jengine.model.context import AttentionSpec, Context, LayerOutput, Patches, Recurrence, Scope
+from jengine.model.context import AttentionSpec, Context, LayerOutput, Patches, Recurrence, RecurrenceSpec, Scope
 from jengine.model.family import Family
 from jengine.model.linear import apply_linear, look_up
 from jengine.model.loaded import Model
@@ -23,6 +23,7 @@ __all__ = [
     "Part",
     "Patches",
     "Recurrence",
+    "RecurrenceSpec",
     "Role",
     "Scope",
     "TensorSpec",

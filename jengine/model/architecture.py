@@ -17,7 +17,7 @@ from jengine.batching.samples import Accepted, LayerInputs
 from jengine.batching.statistics import Statistic
 from jengine.kernels.attention import Attention
 from jengine.model.checkpoint_map import CheckpointMap
-from jengine.model.context import AttentionSpec
+from jengine.model.context import AttentionSpec, RecurrenceSpec
 from jengine.model.info import BatchForwardInfo, DataBatchInfo, statistic_values, token_totals
 from jengine.model.parts import Part
 from jengine.model.tensors import Role, Tensors, TensorSpec
@@ -33,6 +33,7 @@ class Sizes:
     experts_per_token: int = 0  # In each layer that has experts.
     # Forward and backward, given how many keys a token attends to.
     flops_per_token: Callable[[float], float] = lambda _: 0.0
+    recurrences: Sequence[RecurrenceSpec] = ()  # One for each recurrence in the layers.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -27,20 +27,40 @@ class AttentionSpec:
     window: int | None = None  # How many keys a query sees, its own among them; None for all.
 
 
+@dataclasses.dataclass(frozen=True)
+class RecurrenceSpec:
+    """The sizes of one layer's recurrence, for the estimates of FLOPs and traffic."""
+
+    heads: int
+    inputs: int  # The features that a head takes.
+    outputs: int  # The features that it gives.
+    products: int  # The multiplications that a token makes with the states of all heads.
+
+
 class Recurrence(NamedTuple):
     """A mixer with a state of fixed size for each head, such as a causal convolution or Gated DeltaNet.
 
     `scan(state, starts, inputs, weights)` gives [tokens, heads, ...] outputs, and the state after the last token. The
-    state is float32, of shape [heads, *state_shape]. `scan` must set it to zero before each token that `starts` marks.
-    It may be given only some of the heads.
+    state is float32, of shape [heads, *state_shape]; a list of shapes gives a list of such arrays. `scan` must set it
+    to zero before each token that `starts` marks. It may be given only some of the heads.
+
+    Training needs no state, so it calls `over_datums(starts, inputs, weights)` for the same outputs, if that is given.
     """
 
-    scan: Callable[[jax.Array, jax.Array, Any, Any], tuple[jax.Array, jax.Array]]
-    state_shape: tuple[int, ...]
+    scan: Callable[[Any, jax.Array, Any, Any], tuple[jax.Array, Any]]
+    state_shape: tuple[int, ...] | list[tuple[int, ...]]
+    over_datums: Callable[[jax.Array, Any, Any], jax.Array] | None = None
 
-    def empty_state(self, inputs: Any) -> jax.Array:
+    def empty_state(self, inputs: Any) -> Any:
         heads = jax.tree.leaves(inputs)[0].shape[1]
+        if isinstance(self.state_shape, list):
+            return [jnp.zeros((heads, *shape), jnp.float32) for shape in self.state_shape]
         return jnp.zeros((heads, *self.state_shape), jnp.float32)
+
+    def outputs(self, starts: jax.Array, inputs: Any, weights: Any) -> jax.Array:
+        if self.over_datums is not None:
+            return self.over_datums(starts, inputs, weights)
+        return self.scan(self.empty_state(inputs), starts, inputs, weights)[0]
 
 
 class TokenMixer(Protocol):

@@ -148,7 +148,7 @@ class ContextSplit:
         tokens = own_tokens * self.shards
         starts = Spans.causal(segments, tokens).first == jnp.arange(tokens)
         if self.shards == 1:
-            return recurrence.scan(recurrence.empty_state(inputs), starts, inputs, weights)[0]
+            return recurrence.outputs(starts, inputs, weights)
         pieces = self.pieces(tokens)
         own_heads = math.ceil(heads / self.shards)
 
@@ -156,15 +156,18 @@ class ContextSplit:
             # With copies of the last head, since a recurrence may divide by zero on a head of zeros.
             return _pad(x, axis, own_heads * self.shards, mode="edge")
 
+        def reordered(x: jax.Array, order: np.ndarray) -> jax.Array:
+            return x if self.strategy == "all_to_all" else _take(x, order, pieces.size)
+
         def split_heads(x: jax.Array) -> jax.Array:
             by_shard = lax.all_to_all(padded(x, 1), "context", 1, 0, tiled=True)
-            return checkpoint_name(_take(by_shard, np.argsort(pieces, axis=None), pieces.size), EXPENSIVE)
+            return checkpoint_name(reordered(by_shard, np.argsort(pieces, axis=None)), EXPENSIVE)
 
         first_head = lax.axis_index("context") * own_heads
         inputs = jax.tree.map(split_heads, inputs)
         weights = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(padded(x, 0), first_head, own_heads), weights)
-        out, _ = recurrence.scan(recurrence.empty_state(inputs), starts, inputs, weights)
-        return lax.all_to_all(_take(out, pieces.ravel(), pieces.size), "context", 0, 1, tiled=True)[:, :heads]
+        out = recurrence.outputs(starts, inputs, weights)
+        return lax.all_to_all(reordered(out, pieces.ravel()), "context", 0, 1, tiled=True)[:, :heads]
 
     @property
     def in_runs(self) -> "ContextSplit":

@@ -2,7 +2,7 @@
 
 import math
 
-from jengine.model import AttentionSpec, Part, Role
+from jengine.model import AttentionSpec, Part, RecurrenceSpec, Role
 from jengine.parallel.context import HeadShare
 from jengine.parallel.fsdp import repeated_axes
 from jengine.planning.memory import hidden_bytes, view_elements
@@ -60,6 +60,7 @@ def _attention(run: Run, stage: int) -> float:
     architecture = run.model.architecture
     share = sum(run.layout.counts[stage :: run.layout.stages]) / len(architecture.layers)
     per_token = sum(_attention_bytes_per_token(run, spec) for spec in architecture.sizes.attention)
+    per_token += sum(_recurrence_bytes_per_token(run, spec) for spec in architecture.sizes.recurrences)
     return run.microbatches * share * per_token * run.tokens * _others(run.split.shards)
 
 
@@ -72,6 +73,13 @@ def _attention_bytes_per_token(run: Run, spec: AttentionSpec) -> int:
     both_ways = 2 * (share.queries + share.keys)
     recomputed = {"none": 0, "selective": share.queries, "full": both_ways}[run.recompute]
     return (2 * both_ways + recomputed) * spec.head_dim * itemsize
+
+
+def _recurrence_bytes_per_token(run: Run, spec: RecurrenceSpec) -> int:
+    """Its heads are exchanged under either strategy. Selective recomputation repeats only the outputs' exchange."""
+    both_ways = spec.inputs + spec.outputs
+    recomputed = {"none": 0, "selective": spec.outputs, "full": both_ways}[run.recompute]
+    return (2 * both_ways + recomputed) * math.ceil(spec.heads / run.split.shards) * run.model.dtype.itemsize
 
 
 def _once(run: Run) -> float:

@@ -61,7 +61,7 @@ class _CachedMixer:
     def recur(self, recurrence: Recurrence, inputs: Any, weights: Any, segments: jax.Array) -> jax.Array:
         new, first = self.places
         empty = recurrence.empty_state(inputs)
-        state = self._entry(jnp.broadcast_to(empty, (len(first), *empty.shape)))
+        state = self._entry(jax.tree.map(lambda x: jnp.broadcast_to(x, (len(first), *x.shape)), empty))
         starts = new[None] <= first[:, None]
         scan = jax.vmap(recurrence.scan, in_axes=(0, 0, 0, None))
         out, state = scan(state, starts, jax.tree.map(self._by_row, inputs), weights)

@@ -3,13 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from jengine.errors import ConfigError
 from jengine.model import Architecture, Family
 from jengine_models.layers.attention import SelfAttention
 from jengine_models.layers.basic import GatedMLP
-from jengine_models.layers.config import DECODER_DEFAULTS, DecoderConfig, count, flag
+from jengine_models.layers.config import DECODER_DEFAULTS, DecoderConfig, flag
 from jengine_models.layers.decoder import DecoderLayer
-from jengine_models.layers.moe.config import MOE_DEFAULTS, MoEConfig
+from jengine_models.layers.moe.config import MOE_DEFAULTS, MoEConfig, sparse_layers
 from jengine_models.layers.moe.layer import MixtureOfExperts, moe_decoder
 from jengine_models.layers.rope import Rope
 
@@ -33,11 +32,8 @@ DEFAULTS = {
 
 
 def build(config: Mapping[str, Any]) -> Architecture:
-    sizes, step = DecoderConfig.read(config), count(config, "decoder_sparse_step")
-    dense = [] if config["mlp_only_layers"] is None else config["mlp_only_layers"]
-    if not isinstance(dense, list | tuple) or any(type(layer) is not int for layer in dense):
-        raise ConfigError(f"mlp_only_layers: expected a list of layer numbers, got {dense!r}")
-    sparse = [layer not in dense and (layer + 1) % step == 0 for layer in range(sizes.depth)]
+    sizes = DecoderConfig.read(config)
+    sparse = sparse_layers(config, sizes.depth)
     moe = MoEConfig.read(config, "num_experts", "moe_intermediate_size", layers=sum(sparse))
     bias = flag(config, "attention_bias")
     attention = SelfAttention(sizes, qkv_bias=bias, out_bias=bias, qk_norm=True)

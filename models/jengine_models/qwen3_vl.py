@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from jengine_models.layers.vision.compose import compose, named, text_config, to
 from jengine_models.layers.vision.images import by_squares, check_pixels, find_places
 from jengine_models.layers.vision.tower import GRID, SHARES, TAPS, PatchEmbedding, Projector, TowerConfig, TowerLayer
 
-DEFAULTS = {
+DEFAULTS: dict[str, Any] = {
     "text_config": qwen3.DEFAULTS | {"rope_theta": 5e5, "max_position_embeddings": 128000},
     "vision_config": {
         "depth": 27,
@@ -42,13 +42,19 @@ DEFAULTS = {
     "video_token_id": 151656,
     "tie_word_embeddings": None,
 }
+LANGUAGE, MROPE_SECTION = "model.language_model", (24, 20, 20)
 _EMBEDDING = {"weight": "patch_embed.proj.weight", "bias": "patch_embed.proj.bias", "table": "pos_embed.weight"}
 _LAYER = {"qkv.0": "attn.qkv", "out": "attn.proj", "fc1": "mlp.linear_fc1", "fc2": "mlp.linear_fc2"}
 _PROJECTOR = {"fc1": "linear_fc1", "fc2": "linear_fc2"}
 
 
 def build(config: Mapping[str, Any]) -> Architecture:
-    language, tower = _language(text_config(config)), _tower(config["vision_config"])
+    return with_images(config, with_mrope(qwen3.build, text_config(config), MROPE_SECTION))
+
+
+def with_images(config: Mapping[str, Any], language: Architecture) -> Architecture:
+    """Put Qwen3-VL's tower in front of a language model."""
+    tower = _tower(config["vision_config"])
     encoder = _encoder(config["vision_config"], tower, language.sizes.width)
     forms = {
         PIXELS: (np.float32, (math.prod(tower.patch_shape),)),
@@ -59,17 +65,20 @@ def build(config: Mapping[str, Any]) -> Architecture:
     tokens = token_id(config, "image_token_id", language), count(config, "video_token_id", least=0)
     names, read = ("pixel_values", "image_grid_thw", "mm_token_type_ids"), functools.partial(_read, tower, *tokens)
     media = MediaFormat(names, read, forms, tower.merge_side**2, position_axes=3)
-    composed = compose(language, "model.language_model", tower, encoder)
+    composed = compose(language, LANGUAGE, tower, encoder)
     return composed.replace(media=media, processor=processors.qwen3_vl)
 
 
-def _language(config: dict[str, Any]) -> Architecture:
+def with_mrope(
+    build_language: Callable[[Mapping[str, Any]], Architecture], config: Mapping[str, Any], usual: tuple[int, int, int]
+) -> Architecture:
+    """A language model whose RoPE turns with time, height and width. `usual` is the default of `mrope_section`."""
     scaling = dict(config["rope_scaling"] or {"rope_type": "default"})
-    sections = scaling.pop("mrope_section", (24, 20, 20))
+    sections = scaling.pop("mrope_section", usual)
     require_fixed({"mrope_interleaved": scaling.pop("mrope_interleaved", True)}, {"mrope_interleaved": True})
     if not isinstance(sections, list | tuple) or len(sections) != 3 or any(type(n) is not int for n in sections):
         raise ConfigError(f"mrope_section: expected three integers, got {sections!r}")
-    language = qwen3.build(config | {"rope_scaling": scaling})
+    language = build_language({**config, "rope_scaling": scaling})
     rope = language.positional
     assert isinstance(rope, Rope)
     # Frequencies go to time, height and width in turn, and to time once their axis has had its share.

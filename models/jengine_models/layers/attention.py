@@ -1,8 +1,10 @@
 """Grouped-query self-attention."""
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
+from jengine.kernels.mlp import sigmoid_gated
 from jengine.kernels.rotary import rotate
 from jengine.model import AttentionSpec, Context
 from jengine_models.layers.basic import Linear, RMSNorm, project
@@ -19,7 +21,10 @@ class SelfAttention(nnx.Module):
         qk_norm: bool = False,
         scale: float | None = None,
         window: int | None = None,
+        gated: bool = False,
     ) -> None:
+        """In a `gated` one, each head's rows of `q_proj` are its query and then a sigmoid gate for its output."""
+        self.gated = gated
         self.heads = config.heads
         self.kv_heads = config.kv_heads
         self.head_width = head_dim = config.head_width
@@ -27,12 +32,13 @@ class SelfAttention(nnx.Module):
         self.window = window
         queries = config.heads * head_dim
         keys = config.kv_heads * head_dim
-        self.q_proj = Linear(config.width, queries, bias=qkv_bias, std=config.std, axes=("heads", "embed"))
+        rows = 2 * queries if gated else queries
+        self.q_proj = Linear(config.width, rows, bias=qkv_bias, std=config.std, axes=("heads", "embed"))
         self.k_proj = Linear(config.width, keys, bias=qkv_bias, std=config.std, axes=("kv_heads", "embed"))
         self.v_proj = Linear(config.width, keys, bias=qkv_bias, std=config.std, axes=("kv_heads", "embed"))
         self.o_proj = Linear(queries, config.width, bias=out_bias, std=config.std, axes=("embed", "heads"))
-        self.q_norm = RMSNorm(head_dim, config.eps) if qk_norm else None
-        self.k_norm = RMSNorm(head_dim, config.eps) if qk_norm else None
+        self.q_norm = RMSNorm(head_dim, config.eps, config.norm_offset) if qk_norm else None
+        self.k_norm = RMSNorm(head_dim, config.eps, config.norm_offset) if qk_norm else None
 
     @property
     def spec(self) -> AttentionSpec:
@@ -42,8 +48,13 @@ class SelfAttention(nnx.Module):
     def __call__(self, x: jax.Array, context: Context) -> jax.Array:
         projected = project(x, (self.q_proj, self.k_proj, self.v_proj))
         q, k, v = (y.reshape(len(x), -1, self.head_width) for y in projected)  # [tokens, heads, head_dim]
+        if self.gated:
+            q, gate = jnp.split(q.reshape(len(x), self.heads, -1), 2, axis=2)
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q, context.positional), self.k_norm(k, context.positional)
         else:
             q, k = rotate(q, context.positional), rotate(k, context.positional)
-        return self.o_proj(context.attend(q, k, v, self.spec).reshape(len(x), -1))
+        out = context.attend(q, k, v, self.spec)
+        if self.gated:
+            out = sigmoid_gated(out, gate)
+        return self.o_proj(out.reshape(len(x), -1))

@@ -16,9 +16,11 @@ from jengine.model.tensors import Axis
 
 
 class Linear(nnx.Module):
-    def __init__(self, inputs: int, outputs: int, *, bias: bool, std: float, axes: tuple[Axis, ...] = ()) -> None:
-        """`axes` name the outputs and the inputs."""
-        self.weight = parameter(outputs, inputs, std=std, axes=axes, adaptable=True, scalable=True)
+    def __init__(
+        self, inputs: int, outputs: int, *, bias: bool, std: float, axes: tuple[Axis, ...] = (), scalable: bool = True
+    ) -> None:
+        """`axes` name the outputs and the inputs. One that is not `scalable` stays out of FP8."""
+        self.weight = parameter(outputs, inputs, std=std, axes=axes, adaptable=True, scalable=scalable)
         self.bias = parameter(outputs, axes=axes[:1]) if bias else None
 
     def __call__(self, x: jax.Array, shared: dict[str, Any] | None = None) -> jax.Array:
@@ -39,15 +41,16 @@ def project(x: jax.Array, linears: Sequence[Linear]) -> list[jax.Array]:
 
 
 class RMSNorm(nnx.Module):
-    def __init__(self, width: int, eps: float) -> None:
-        self.weight = parameter(width, mean=1.0)
-        self.eps = eps
+    def __init__(self, width: int, eps: float, offset: float = 0.0) -> None:
+        """It multiplies by offset + weight."""
+        self.weight = parameter(width, mean=1.0 - offset)
+        self.eps, self.offset = eps, offset
 
     def __call__(self, x: jax.Array, rotation: Rotation | None = None) -> jax.Array:
-        return rms_norm(x, self.weight[...], self.eps, rotation)
+        return rms_norm(x, self.weight[...], self.eps, rotation, offset=self.offset)
 
     def with_residual(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return rms_norm_and_residual(x, self.weight[...], self.eps)
+        return rms_norm_and_residual(x, self.weight[...], self.eps, offset=self.offset)
 
 
 class GatedMLP(nnx.Module):

@@ -2,7 +2,7 @@
 
 import dataclasses
 import numbers
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jengine.errors import ConfigError, require_positive
@@ -38,6 +38,8 @@ _MAX_COUNT = 2**24
 _LIMITS = {
     **dict.fromkeys(("num_hidden_layers", "depth"), MAX_LAYERS),
     **dict.fromkeys(("head_dim", "qk_rope_head_dim", "num_attention_heads", "num_heads"), 2**14),
+    **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim", "linear_num_value_heads"), 2**14),
+    "linear_conv_kernel_dim": 64,  # Each tap is traced.
     **dict.fromkeys(("max_position_embeddings", "sliding_window"), 2**31 - 1),
     "intermediate_size": 2**48,  # Only a device holds anything of this size, and it reports when it is full.
 }
@@ -61,6 +63,7 @@ class DecoderConfig:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
+    norm_offset: float = 0.0  # The RMS norms multiply by this plus their weight.
 
     @classmethod
     def read(cls, config: Mapping[str, Any], *, sliding: bool = False) -> "DecoderConfig":
@@ -110,6 +113,12 @@ def require_fixed(config: Mapping[str, Any], fixed: Mapping[str, Any]) -> None:
             raise ConfigError(f"{key}: only {only!r} is supported, got {config[key]!r}")
 
 
+def require_layer_types(kinds: Any, known: Sequence[str], depth: int) -> None:
+    if not isinstance(kinds, list | tuple) or len(kinds) != depth or any(kind not in known for kind in kinds):
+        choices = " or ".join(map(repr, known))
+        raise ConfigError(f"layer_types: expected {choices} for each of the {depth} layers, got {kinds!r:.200}")
+
+
 def _pad_id(config: Mapping[str, Any]) -> int | None:
     pad_id = config["pad_token_id"]
     if not isinstance(pad_id, int | None) or abs(pad_id or 0) > _MAX_COUNT:
@@ -122,7 +131,5 @@ def _windows(config: Mapping[str, Any], depth: int, sliding: bool) -> tuple[int 
     if not (kinds := config["layer_types"]):
         return (window,) * depth
     known = ["full_attention"] if window is None else ["full_attention", "sliding_attention"]
-    if not isinstance(kinds, list | tuple) or len(kinds) != depth or any(kind not in known for kind in kinds):
-        choices = " or ".join(map(repr, known))
-        raise ConfigError(f"layer_types: expected {choices} for each of the {depth} layers, got {kinds!r:.200}")
+    require_layer_types(kinds, known, depth)
     return tuple(window if kind == "sliding_attention" else None for kind in kinds)

@@ -17,6 +17,7 @@ from jengine.model import (
     Context,
     LayerOutput,
     Part,
+    RecurrenceSpec,
     apply_linear,
     look_up,
     parameter,
@@ -46,16 +47,20 @@ class DecoderLayer(nnx.Module):
         config: DecoderConfig,
         attention: Callable[[jax.Array, Context], jax.Array],
         mlp: Callable[[jax.Array, Context], LayerOutput],
+        attention_name: str = "self_attn",
     ) -> None:
-        self.input_layernorm = RMSNorm(config.width, config.eps)
-        self.self_attn = attention
-        self.post_attention_layernorm = RMSNorm(config.width, config.eps)
+        """`attention` is any module in which tokens meet, and `attention_name` is a checkpoint's for it."""
+        self.input_layernorm = RMSNorm(config.width, config.eps, config.norm_offset)
+        self.attention_name = attention_name
+        setattr(self, attention_name, attention)
+        self.post_attention_layernorm = RMSNorm(config.width, config.eps, config.norm_offset)
         self.mlp, self.scale = mlp, config.residual_scale
 
     def __call__(self, x: jax.Array, context: Context) -> LayerOutput:
         normed, x = self.input_layernorm.with_residual(x)
+        attended = getattr(self, self.attention_name)(normed, context)
         # The sum is kept instead of the projection, which lets the matrix product do the adding.
-        x = checkpoint_name(x + _scaled(self.self_attn(normed, context), self.scale), EXPENSIVE)
+        x = checkpoint_name(x + _scaled(attended, self.scale), EXPENSIVE)
         normed, x = self.post_attention_layernorm.with_residual(x)
         added = self.mlp(normed, context)
         return dataclasses.replace(added, hidden=x + _scaled(added.hidden, self.scale))
@@ -63,7 +68,7 @@ class DecoderLayer(nnx.Module):
 
 class Head(nnx.Module):
     def __init__(self, config: DecoderConfig) -> None:
-        self.norm = RMSNorm(config.width, config.eps)
+        self.norm = RMSNorm(config.width, config.eps, config.norm_offset)
         self.weight = parameter(config.vocab_size, config.width, std=config.std, axes=("vocab", "embed"), table=True)
         self.scale = config.logit_scale
 
@@ -92,20 +97,25 @@ def decoder(config: DecoderConfig, layers: Sequence[nnx.Module], rope: Rope, *, 
 def _sizes(
     config: DecoderConfig, layers: Sequence[nnx.Module], blueprints: dict[nnx.Module, Blueprint], top_k: int
 ) -> Sizes:
-    declared = {layer: _attention_specs(layer) for layer in blueprints}
-    attention = [spec for layer in layers for spec in declared[layer]]
+    declared = {layer: _mixer_specs(layer) for layer in blueprints}
+    specs = [spec for layer in layers for spec in declared[layer]]
     # Layers that hold no spec pass a scale and a window to `context.attend`, and have the config's heads.
-    attention = attention or [AttentionSpec(config.heads, config.kv_heads, config.head_width)] * len(layers)
+    specs = specs or [AttentionSpec(config.heads, config.kv_heads, config.head_width)] * len(layers)
+    attention = [spec for spec in specs if isinstance(spec, AttentionSpec)]
+    recurrences = [spec for spec in specs if isinstance(spec, RecurrenceSpec)]
     matrices = [spec for layer in layers for _, spec in blueprints[layer].tensors if len(spec.shape) > 1]
     weights = sum(math.prod(spec.shape[1:]) * (top_k if spec.by_expert else spec.shape[0]) for spec in matrices)
-    weights += config.width * config.vocab_size
+    weights += config.width * config.vocab_size + sum(spec.products for spec in recurrences)
     per_key = sum(2 * spec.heads * spec.head_dim for spec in attention)
-    return Sizes(config.vocab_size, config.width, attention, top_k, lambda keys: 6 * (weights + keys * per_key))
+    return Sizes(
+        config.vocab_size, config.width, attention, top_k, lambda keys: 6 * (weights + keys * per_key), recurrences
+    )
 
 
-def _attention_specs(layer: nnx.Module) -> list[AttentionSpec]:
+def _mixer_specs(layer: nnx.Module) -> list[AttentionSpec | RecurrenceSpec]:
     modules = (node for _, node in nnx.iter_graph(layer) if isinstance(node, nnx.Module))
-    return [spec for module in modules if isinstance(spec := getattr(module, "spec", None), AttentionSpec)]
+    specs = (getattr(module, "spec", None) for module in modules)
+    return [spec for spec in specs if isinstance(spec, AttentionSpec | RecurrenceSpec)]
 
 
 def _scaled(x: jax.Array, scale: float) -> jax.Array:

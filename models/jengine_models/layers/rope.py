@@ -1,4 +1,4 @@
-"""Rotary position embeddings: default, linear, llama3 and YaRN."""
+"""Rotary position embeddings: default, linear, llama3 and YaRN, on all or a part of each head."""
 
 import dataclasses
 import math
@@ -13,6 +13,7 @@ from jengine.errors import ConfigError, require_choice, require_positive, sugges
 from jengine.kernels.rotary import Rotation
 
 _ORIGINAL = "original_max_position_embeddings"
+_SHARE = "partial_rotary_factor"
 # For each type, the keys that it needs and the keys that it may have.
 _KEYS = {
     "default": ((), ()),
@@ -24,7 +25,7 @@ _KEYS = {
     ),
 }
 # Keys that nothing here reads, with the value at which they change nothing.
-_NEUTRAL = {"partial_rotary_factor": 1, "extrapolation_factor": 1, "attn_factor": 1}
+_NEUTRAL = {_SHARE: 1, "extrapolation_factor": 1, "attn_factor": 1}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -55,6 +56,18 @@ class Rope:
             return cls(base * (kept + (1 - kept) / scaling["factor"]))
         kept = _yarn_kept(scaling, theta, original, head_width)
         return cls(base * (kept + (1 - kept) / scaling["factor"]), _yarn_amplitude(scaling))
+
+    @classmethod
+    def partial(cls, config: Mapping[str, Any], head_width: int) -> "Rope":
+        """On the first `partial_rotary_factor` of each head's features."""
+        scaling = dict(config["rope_scaling"] or {"rope_type": "default"})
+        # As in transformers, the scaling's own value comes first.
+        share = scaling.pop(_SHARE, config[_SHARE])
+        require_positive(_SHARE, share)
+        width = int(head_width * min(share, 2))
+        if width % 2 or not 0 < width <= head_width:
+            raise ConfigError(f"{_SHARE}: expected a share of head_dim={head_width} that is an even size, got {share}")
+        return cls.from_config({**config, "rope_scaling": scaling}, width)
 
     def __call__(self, tokens: Tokens) -> Rotation:
         """Angles are float32: bfloat16 cannot tell 256 from 257."""

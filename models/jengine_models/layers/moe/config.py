@@ -73,6 +73,15 @@ class MoEConfig:
         )
 
 
+def sparse_layers(config: Mapping[str, Any], depth: int) -> list[bool]:
+    """Every `decoder_sparse_step`-th layer has experts, unless it is among the `mlp_only_layers`."""
+    step = count(config, "decoder_sparse_step")
+    dense = [] if config["mlp_only_layers"] is None else config["mlp_only_layers"]
+    if not isinstance(dense, list | tuple) or any(type(layer) is not int for layer in dense):
+        raise ConfigError(f"mlp_only_layers: expected a list of layer numbers, got {dense!r}")
+    return [layer not in dense and (layer + 1) % step == 0 for layer in range(depth)]
+
+
 def _strength(config: Mapping[str, Any], key: str) -> float:
     value = config[key]
     if value is None or (value == 0 and not isinstance(value, bool)):

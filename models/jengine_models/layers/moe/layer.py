@@ -1,5 +1,6 @@
 """The mixture of experts that takes an MLP's place, and a decoder that has such layers."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 
@@ -9,11 +10,12 @@ from flax import nnx
 
 from jengine.batching.statistics import Statistic
 from jengine.kernels.experts import Experts
+from jengine.kernels.mlp import sigmoid_gated
 from jengine.model import Architecture, Context, LayerOutput, parameter
 from jengine.model.checkpoint_map import Spelling, whole
 from jengine.parallel.expert import log_expert_kernel
 from jengine.transforms.lora import adapter_of
-from jengine_models.layers.basic import GatedMLP
+from jengine_models.layers.basic import GatedMLP, Linear
 from jengine_models.layers.config import DecoderConfig
 from jengine_models.layers.decoder import DecoderLayer, decoder
 from jengine_models.layers.moe.balance import COUNTS, load_info, update_router_bias
@@ -54,6 +56,20 @@ class MixtureOfExperts(nnx.Module):
         return LayerOutput(
             y, router_losses(routing, context, self.gate.config), {COUNTS: counts}, {ROUTES: routing.chosen}
         )
+
+
+class MixtureWithGatedExpert(MixtureOfExperts):
+    """Every token also runs one shared expert, whose output a sigmoid gate scales."""
+
+    def __init__(self, sizes: DecoderConfig, config: MoEConfig, shared_width: int) -> None:
+        super().__init__(sizes, config)
+        self.shared_expert = GatedMLP(sizes.width, shared_width, bias=False, std=sizes.std)
+        self.shared_expert_gate = Linear(sizes.width, 1, bias=False, std=sizes.std)
+
+    def __call__(self, x: jax.Array, context: Context) -> LayerOutput:
+        routed = super().__call__(x, context)
+        shared = sigmoid_gated(self.shared_expert(x, context).hidden, self.shared_expert_gate(x))
+        return dataclasses.replace(routed, hidden=routed.hidden + shared)
 
 
 def moe_decoder(sizes: DecoderConfig, config: MoEConfig, layers: Sequence[DecoderLayer], rope: Rope) -> Architecture:

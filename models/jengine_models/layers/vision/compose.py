@@ -40,11 +40,16 @@ def named(blueprint: Blueprint, prefix: str, names: Mapping[str, str]) -> Part:
     return Part(blueprint, {path: f"{prefix}.{stored(path)}" for path, _ in blueprint.tensors})
 
 
+def moved(prefix: str, name: str) -> str:
+    """The name that a tensor of a language model has in the whole model."""
+    return prefix + name.removeprefix("model") if name.startswith("model.") else name
+
+
 def compose(language: Architecture, prefix: str, tower: TowerConfig, encoder: Sequence[Part]) -> Architecture:
     """The checkpoint has the language model's "model." tensors under `prefix`. It may have no Optax links."""
 
-    def moved(name: str) -> str:
-        return prefix + name.removeprefix("model") if name.startswith("model.") else name
+    def move(part: Part) -> Part:
+        return Part(part.blueprint, {path: moved(prefix, name) for path, name in part.names.items()})
 
     def flops(totals: ComposeDataBatchInfo) -> float:
         attention = 4 * tower.depth * tower.width * float(totals.squared_image_patches)
@@ -57,11 +62,10 @@ def compose(language: Architecture, prefix: str, tower: TowerConfig, encoder: Se
         for path, spec in part.blueprint.tensors
         if len(spec.shape) > 1 and path != "table"
     )
-    renamed = language.map_parts(lambda part: Part(part.blueprint, {at: moved(x) for at, x in part.names.items()}))
-    return renamed.replace(
+    return language.map_parts(move).replace(
         encoder=encoder,
         encoder_flops=flops,
-        aliases={alias: moved(name) for alias, name in language.checkpoint.aliases.items()},
+        aliases={alias: moved(prefix, name) for alias, name in language.checkpoint.aliases.items()},
         export_config={"tie_word_embeddings": bool(language.checkpoint.aliases)},
         pre_batch_info=image_totals,
         logs=[*language.reporting.logs, _log_attention],

@@ -1,0 +1,55 @@
+"""A decoder's layers, of which most mix tokens by Gated DeltaNet and the others by gated attention."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jengine_models.layers.attention import SelfAttention
+from jengine_models.layers.config import (
+    DECODER_DEFAULTS,
+    DecoderConfig,
+    count,
+    flag,
+    require_fixed,
+    require_layer_types,
+)
+from jengine_models.layers.decoder import DecoderLayer
+from jengine_models.layers.deltanet import DELTANET_DEFAULTS, DeltaNetConfig, GatedDeltaNet
+
+# Published configs have these keys. transformers ignores them, and vLLM does not.
+_FIXED = {"attn_output_gate": True, "output_gate_type": "silu"}
+HYBRID_DEFAULTS: dict[str, Any] = {
+    **DECODER_DEFAULTS,
+    **DELTANET_DEFAULTS,
+    **_FIXED,
+    "num_attention_heads": 16,
+    "head_dim": 256,
+    "partial_rotary_factor": 0.25,
+    "max_position_embeddings": 32768,
+    "attention_bias": False,
+    "full_attention_interval": 4,
+}
+_LINEAR, _FULL = "linear_attention", "full_attention"
+
+
+def hybrid_sizes(config: Mapping[str, Any]) -> DecoderConfig:
+    """`hybrid_layers` reads the layers' types, and `Rope.partial` the share that is rotated."""
+    sizes = DecoderConfig.read({**config, "layer_types": None, "partial_rotary_factor": 1})
+    return dataclasses.replace(sizes, norm_offset=1.0)
+
+
+def hybrid_layers(
+    config: Mapping[str, Any], sizes: DecoderConfig, mlps: Sequence[Any], *, interleaved: bool = False
+) -> list[DecoderLayer]:
+    """A layer for each of the `mlps`. See `GatedDeltaNet` for `interleaved`."""
+    require_fixed(config, _FIXED)
+    if (kinds := config["layer_types"]) is None:
+        interval = count(config, "full_attention_interval")
+        kinds = [_LINEAR if (layer + 1) % interval else _FULL for layer in range(sizes.depth)]
+    require_layer_types(kinds, (_LINEAR, _FULL), sizes.depth)
+    bias = flag(config, "attention_bias")
+    attention = SelfAttention(sizes, qkv_bias=bias, out_bias=bias, qk_norm=True, gated=True)
+    deltanet = GatedDeltaNet(sizes, DeltaNetConfig.read(config), interleaved=interleaved)
+    layers = {(_FULL, mlp): DecoderLayer(sizes, attention, mlp) for mlp in set(mlps)}
+    layers |= {(_LINEAR, mlp): DecoderLayer(sizes, deltanet, mlp, "linear_attn") for mlp in set(mlps)}
+    return [layers[pair] for pair in zip(kinds, mlps, strict=True)]
