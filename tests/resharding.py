@@ -9,6 +9,7 @@ import optax
 from safetensors.numpy import save_file
 
 import jengine
+from jengine.model.checkpoint_map import oriented
 from support import assert_matches, make_engine, random_datums, write_config
 
 A, B = random_datums(0, [5, 30]), random_datums(1, [12, 3, 8])
@@ -32,7 +33,10 @@ def write_model(folder, config, spelling=0):
     tensors = {}
     for name, spec in architecture.tensors.items():
         value = np.float32(rng.normal(spec.mean, spec.std, spec.shape))
-        tensors |= {x: value[*at, ...].copy() for x, at in architecture.spellings(name, spec.shape)[spelling].items()}
+        spellings = architecture.spellings(name, spec.shape)
+        tensors |= {
+            x: oriented(value[*at, ...], at).copy() for x, at in spellings[min(spelling, len(spellings) - 1)].items()
+        }
     save_file(tensors, folder / "model.safetensors")
     return folder
 

@@ -17,7 +17,7 @@ import jax
 from jengine.engine.engine import Engine
 from jengine.engine.state import TrainState
 from jengine.errors import CheckpointError
-from jengine.io import arrays, background, saved_model
+from jengine.io import arrays, background, left_out, saved_model
 from jengine.io.background import Saving
 from jengine.io.folders import remove_partial, staging, sync, write_once, writing
 from jengine.io.manifest import ARRAYS, MANIFEST, Checkpoint, describe_files, write_manifest
@@ -75,6 +75,7 @@ def start_save(
     def complete() -> list[str]:
         writer.finish()
         saved_model.write_files(scratch / name / saved_model.FOLDER, engine.model, chat_template)
+        left_out.save(scratch / name / left_out.FOLDER, engine.model)
         paths = sorted((scratch / name).rglob("*"))
         sync(*paths, scratch / name)
         return [path.relative_to(scratch / name).as_posix() for path in paths if path.is_file()]

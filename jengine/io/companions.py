@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from jengine.errors import ConfigError
-from jengine.io.hub import COMPANION_FILES, TOKENIZER_FILES
+from jengine.io.hub import COMPANION_FILES, TOKENIZER_FILES, locate, read_json
 from jengine.io.tokenizer import has_tokenizer, load_tokenizer
 from jengine.model import Model
 from jengine.model.loaded import Companions
+
+_TEMPLATE = "chat_template.jinja"
 
 
 def read_companions(folder: Path) -> Companions:
@@ -24,7 +26,27 @@ def with_tokenizer_of(folder: Path, companions: Companions) -> Companions:
     if not has_tokenizer(folder):
         return companions
     kept = {name: content for name, content in companions.files.items() if name not in TOKENIZER_FILES}
-    return Companions(companions.folder, kept | _read(folder, (*TOKENIZER_FILES, "chat_template.jinja")), edited=True)
+    return Companions(companions.folder, kept | _read(folder, (*TOKENIZER_FILES, _TEMPLATE)), edited=True)
+
+
+def with_named_tokenizer(name_or_folder: Any, companions: Companions) -> Companions:
+    """It brings its chat template. If it has none, the model's stays."""
+    try:
+        folder = locate(name_or_folder, (*TOKENIZER_FILES, _TEMPLATE))
+    except ConfigError as error:
+        raise ConfigError(f"tokenizer: {str(error).removeprefix('model').lstrip(': ')}") from None
+    if not has_tokenizer(folder):
+        raise ConfigError(f"tokenizer: {folder} has no tokenizer.json")
+    files = {name: x for name, x in with_tokenizer_of(folder, companions).files.items() if name != _TEMPLATE}
+    if template := _template_in(folder) or _template_in(companions.folder):
+        files[_TEMPLATE] = template
+    return Companions(companions.folder, files, edited=True)
+
+
+def _template_in(folder: Path) -> bytes | None:
+    settings = folder / "tokenizer_config.json"
+    in_settings = read_json(settings).get("chat_template") if settings.exists() else None
+    return _read(folder, [_TEMPLATE]).get(_TEMPLATE) or (in_settings.encode() if isinstance(in_settings, str) else None)
 
 
 def with_tokenizer(tokenizer: Any, companions: Companions) -> Companions:

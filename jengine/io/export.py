@@ -15,7 +15,7 @@ import numpy as np
 from jengine.engine.engine import Engine
 from jengine.engine.state import TrainState
 from jengine.errors import CheckpointError, ConfigError
-from jengine.io import peft, saved_model
+from jengine.io import left_out, peft, saved_model
 from jengine.io.companions import companions_of, model_tokenizer, write_companions
 from jengine.io.export_files import file_notes, move_into_place
 from jengine.io.folders import remove_partial, staging, write_json, write_once
@@ -28,7 +28,7 @@ from jengine.io.peft_tables import with_trained_rows
 from jengine.io.tensors import append_tensors, start_tensors, write_tensors
 from jengine.io.tokenizer import has_tokenizer, load_tokenizer
 from jengine.model import Model, TensorSpec
-from jengine.model.checkpoint_map import piece_shape
+from jengine.model.checkpoint_map import piece_shape, whole
 from jengine.parallel.group import Group
 from jengine.transforms.tables import tables_of
 
@@ -83,7 +83,7 @@ def export_checkpoint(
     checkpoint, folder, alone = Checkpoint.find(source), _resolved(folder), Group((0,), 0)
     if folder.is_relative_to(checkpoint.folder):
         raise CheckpointError(f"{folder} is part of the checkpoint; export to another folder")
-    checkpoint.verify(alone, ("weights", "base", saved_model.FOLDER))
+    checkpoint.verify(alone, ("weights", "base", saved_model.FOLDER, left_out.FOLDER))
     model = saved_model.open_saved(checkpoint, base)
     assert model.source is not None
     _refuse_source(folder, Path(os.path.expanduser(model.name)))
@@ -108,29 +108,39 @@ def _write_model(
     group.together(lambda: check_export_folder(folder, model))
     write_once(folder, group, lambda: remove_partial(folder))
     with staging(folder, group) as scratch:
-        tensors = _exported_tensors(model)
+        tensors, copied = _exported_tensors(model), left_out.tensors_of(model)
         types = {name: jnp.dtype("float32") if spec.float32 else dtype for name, spec in tensors.items()}
-        files, size = _plan_files(tensors, types)
+        types |= {name: tensor.written_as(dtype) for name, tensor in copied.items()}
+        shapes = {name: spec.shape for name, spec in tensors.items()} | {name: x.shape for name, x in copied.items()}
+        spellings = {name: whole(name) if name in copied else model.spelling(name) for name in shapes}
+        files, size = _plan_files(shapes, types)
         _write_heads(folder, scratch, group, read, heads)
 
         def start() -> dict[str, str]:
             if len(files) > 1:
-                homes = {stored: file for file in files for name in files[file] for stored in model.spelling(name)}
+                homes = {stored: file for file in files for name in files[file] for stored in spellings[name]}
                 write_json(scratch / INDEX, {"metadata": {"total_size": size}, "weight_map": homes})
-            config = exported_config(model, untied=not tensors.keys() <= model.architecture.tensors.keys())
+            untied = not tensors.keys() <= model.architecture.tensors.keys()
+            config = exported_config(model, untied=untied, counts=left_out.true_counts(model, copied))
             write_json(scratch / "config.json", config | {"dtype": dtype.name, "torch_dtype": dtype.name})
             _write_companions(scratch, model, tokenizer)
             return file_notes(scratch, files)
 
+        def copy(file: str, name: str) -> None:
+            append_tensors(scratch / file, [copied[name].read().astype(types[name], copy=False)])
+
         notes = write_once(folder, group, start)
         for file, names in files.items():
-            shapes = {
-                stored: (piece_shape(tensors[name].shape, index), types[name])
+            header = {
+                stored: (piece_shape(shapes[name], index), types[name])
                 for name in names
-                for stored, index in model.spelling(name).items()
+                for stored, index in spellings[name].items()
             }
-            write_once(folder, group, functools.partial(start_tensors, scratch / file, shapes, **notes))
+            write_once(folder, group, functools.partial(start_tensors, scratch / file, header, **notes))
             for name in names:
+                if name in copied:
+                    write_once(folder, group, functools.partial(copy, file, name))
+                    continue
                 pieces = model.as_stored(name, _merged(model, read, name).astype(types[name], copy=False))
                 write_once(folder, group, functools.partial(append_tensors, scratch / file, pieces.values()))
                 del pieces
@@ -223,9 +233,9 @@ def _exported_tensors(model: Model) -> dict[str, TensorSpec]:
     return tensors
 
 
-def _plan_files(tensors: dict[str, TensorSpec], types: dict[str, jnp.dtype]) -> tuple[dict[str, list[str]], int]:
+def _plan_files(shapes: dict[str, tuple[int, ...]], types: dict[str, jnp.dtype]) -> tuple[dict[str, list[str]], int]:
     """The tensors in each weight file, and the bytes of them all."""
-    sizes = {name: math.prod(spec.shape) * types[name].itemsize for name, spec in tensors.items()}
+    sizes = {name: math.prod(shape) * types[name].itemsize for name, shape in shapes.items()}
     groups: list[list[str]] = [[]]
     for name, size in sizes.items():
         if groups[-1] and size + sum(sizes[member] for member in groups[-1]) > FILE_BYTES:
@@ -247,7 +257,9 @@ def _write_companions(folder: Path, model: Model, tokenizer: Any) -> None:
         write_companions(folder, companions_of(model))
         if (folder / "chat_template.jinja").exists():
             # transformers reads that file first, and llama.cpp this key.
-            saved_model.drop_template_key(folder / "tokenizer_config.json")
+            saved_model.drop_key(folder / "tokenizer_config.json", "chat_template")
         tokenizer = load_tokenizer(folder) if has_tokenizer(folder) else None
+    for name in ("tokenizer_config.json", *PROCESSOR_FILES):
+        saved_model.drop_key(folder / name, "auto_map")  # It names Python files, which an export lacks.
     # From the copies, since the model's own folder may be gone.
     write_json(folder / GENERATION_FILE, generation_settings(dataclasses.replace(model, folder=folder), tokenizer))

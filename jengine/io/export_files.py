@@ -9,7 +9,7 @@ from pathlib import Path
 from jengine.errors import ConfigError
 from jengine.io.folders import sync
 from jengine.io.hub import WEIGHT_FILES, read_json
-from jengine.io.tensors import TensorFile
+from jengine.io.stored import TensorFile
 
 logger = logging.getLogger(__name__)
 _WRITTEN = "jengine_files"

@@ -14,9 +14,10 @@ import jax.numpy as jnp
 from jengine.errors import ConfigError, require_choice
 from jengine.fp8.convert import RECIPES, with_fp8
 from jengine.io import peft, vocabulary, yarn
-from jengine.io.companions import read_companions, tokenizer_in, with_tokenizer, with_tokenizer_of
+from jengine.io.companions import read_companions, tokenizer_in, with_named_tokenizer, with_tokenizer, with_tokenizer_of
 from jengine.io.hub import locate, locate_weights
 from jengine.io.model_config import build, read_config, stretched
+from jengine.io.quantisation_config import split_quantisation
 from jengine.io.tensors import SafetensorsSource
 from jengine.kernels import transformer_engine
 from jengine.kernels.fp8 import Recipe, product
@@ -41,12 +42,14 @@ def load_model(
     kernels: str = "auto",
     new_tokens: str | Sequence[str] = (),
     revision: str | None = None,
+    tokenizer: str | os.PathLike[str] | None = None,
     **config_overrides: Any,
 ) -> Model:
     """Open a Hugging Face model. No weight is read until `engine.init`.
 
     Args:
-        name_or_folder: A name on the Hub, or a folder with config.json and safetensors.
+        name_or_folder: A name on the Hub, or a folder with config.json and safetensors. Weights that are
+            quantised as FP8, MXFP4 or INT4 are decoded.
         dtype: The compute type. By default, bfloat16 on a GPU and float32 on a CPU.
         pretrained: False gives random weights, and needs only config.json.
         fp8: "delayed" or "current" runs the layers' linears in FP8, with that scaling.
@@ -56,6 +59,7 @@ def load_model(
         kernels: "te" selects Transformer Engine.
         new_tokens: Special tokens to add. They take spare rows, or the tables grow. Under LoRA their rows train.
         revision: A branch, tag or commit on the Hub. The result's `commit` is the one that was read.
+        tokenizer: A name on the Hub or a folder, whose tokenizer takes the place of the model's own.
         **config_overrides: Values that replace those of config.json.
 
     Returns:
@@ -82,20 +86,23 @@ def load_model(
     commit = None if local else folder.name  # The Hub's cache names a snapshot by its commit.
     overrides = config_overrides if isinstance(lora, Lora | None) else peft.read_overrides(lora) | config_overrides
     config, family = read_config(folder, overrides)
+    config, schemes = split_quantisation(config)
     stored = base = build(family, config)
     companions, stored_size = read_companions(folder), stored.sizes.vocab_size
+    if tokenizer is not None:
+        companions = with_named_tokenizer(tokenizer, companions)
 
     new_rows: vocabulary.NewRows = {}
     chosen = (lora.tokens or ()) if isinstance(lora, Lora) else ()
     if new_tokens or any(isinstance(token, str) for token in chosen):
-        tokenizer = tokenizer_in(companions, config)
+        opened = tokenizer_in(companions, config)
         if new_tokens:
-            new_rows = vocabulary.add_tokens(tokenizer, new_tokens, stored_size)
-            companions = with_tokenizer(tokenizer, companions)
+            new_rows = vocabulary.add_tokens(opened, new_tokens, stored_size)
+            companions = with_tokenizer(opened, companions)
         if isinstance(lora, Lora):
             # The base has no rows from here on, so the adapter must hold them all.
             grown = range(stored_size, max(new_rows, default=0))
-            ids = vocabulary.token_ids(tokenizer, [*chosen, *grown, *new_tokens])
+            ids = vocabulary.token_ids(opened, [*chosen, *grown, *new_tokens])
             lora = dataclasses.replace(lora, tokens=list(dict.fromkeys(ids)))
     elif not isinstance(lora, Lora | None):
         lora = peft.locate_adapter(lora)
@@ -115,7 +122,7 @@ def load_model(
         """It downloads the weights, so it is called as late as can be: once the settings are known to be usable."""
         if not pretrained:
             return None
-        files = SafetensorsSource(locate_weights(name_or_folder, commit), stored)
+        files = SafetensorsSource(locate_weights(name_or_folder, commit), stored, schemes)
         return vocabulary.WithNewRows(files, tables, new_rows, stored_size) if new_rows else files
 
     architecture = base

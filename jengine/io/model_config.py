@@ -1,5 +1,6 @@
 """Read config.json, apply overrides, and bring RoPE's two spellings into one."""
 
+import itertools
 import math
 from collections.abc import Mapping
 from importlib import metadata
@@ -26,9 +27,8 @@ def read_config(folder: Path, overrides: Mapping[str, Any]) -> tuple[dict[str, A
             raise ConfigError(f"the model's config has {key!r} within {section}; pass {section}={{{key!r}: ...}}")
     config = _merged("config", stored, overrides, family.defaults)
     for name, defaults in family.sections.items():
-        config[name] = _merged(name, _section(stored, name), _section(overrides, name), defaults)
-    if config.get("quantization_config"):
-        raise ConfigError("quantization_config: quantised checkpoints are not supported; use the unquantised model")
+        own, changes = (_renamed(_section(outer, name), family.synonyms) for outer in (stored, overrides))
+        config[name] = _merged(name, own, changes, defaults)
     return config, family
 
 
@@ -47,13 +47,21 @@ def stretched(config: Mapping[str, Any], overrides: Mapping[str, Any], family: F
     return yarn.stretched(family.with_defaults(config), overrides)
 
 
-def exported_config(model: Model, *, untied: bool) -> dict[str, Any]:
-    config = {**model.config, **model.architecture.checkpoint.export_config}
+def exported_config(model: Model, *, untied: bool, counts: Mapping[str, int]) -> dict[str, Any]:
+    """`counts` are those of the language model's left-out layers that the export lacks."""
+    config = _without_code({**model.config, **model.architecture.checkpoint.export_config})
     tying = {"tie_word_embeddings": False} if untied else {}
     language = tying | (stretched(config, model.overrides, _family(config["model_type"])) if model.overrides else {})
+    language |= counts
     if isinstance(config.get("text_config"), Mapping):
-        return config | tying | {"text_config": {**config["text_config"], **language}}
+        repeated = {key: count for key, count in counts.items() if key in config}
+        return config | tying | repeated | {"text_config": {**config["text_config"], **language}}
     return config | language
+
+
+def _without_code(config: Mapping[str, Any]) -> dict[str, Any]:
+    """`auto_map` names Python files of the model's repository, which an export lacks."""
+    return {key: _without_code(x) if isinstance(x, Mapping) else x for key, x in config.items() if key != "auto_map"}
 
 
 def _section(config: Mapping[str, Any], name: str) -> dict[str, Any]:
@@ -73,13 +81,9 @@ def _merged(
     if of_rope:
         config |= _merged_rope(_rope(stored), _rope(overrides))
     kinds, depth = config.get("layer_types"), overrides.get("num_hidden_layers")
-    if (
-        isinstance(kinds, list)
-        and isinstance(depth, int)
-        and depth <= MAX_LAYERS
-        and all(kind == kinds[0] for kind in kinds)
-    ):
-        config["layer_types"] = kinds[:1] * depth  # transformers refuses a list of another length.
+    if isinstance(kinds, list) and isinstance(depth, int) and 0 < depth <= MAX_LAYERS:
+        # The pattern is cut or repeated, as transformers refuses a list of another length.
+        config["layer_types"] = list(itertools.islice(itertools.cycle(kinds), depth))
     return config
 
 
@@ -88,7 +92,10 @@ def _family(model_type: Any) -> Family:
     if not entries:
         raise ConfigError("no model family is registered; install jengine with pip, which registers them")
     if not isinstance(model_type, str) or model_type not in entries:
-        raise ConfigError(f"model_type: {model_type!r} is not supported; choose from: {', '.join(sorted(entries))}")
+        raise ConfigError(
+            f"model_type: {model_type!r} is not supported; choose from: {', '.join(sorted(entries))}; "
+            "or add it, as docs/adding-a-model.md in jengine's repository shows"
+        )
     return entries[model_type].load()
 
 
@@ -123,9 +130,9 @@ def _rope(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _merged_rope(stored: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    """The `mrope_` keys lie among the scaling's, but say which position turns each frequency: a new one keeps them."""
-    rope = stored | overrides
-    if layout := {key: x for key, x in (stored.get("rope_scaling") or {}).items() if key.startswith("mrope_")}:
+    """Some keys lie among the scaling's, but say which features turn, and with what: a new scaling keeps them."""
+    rope, scaling = stored | overrides, stored.get("rope_scaling") or {}
+    if layout := {key: x for key, x in scaling.items() if key.startswith(("mrope_", "partial_rotary_factor"))}:
         rope["rope_scaling"] = {"rope_type": "default"} | layout | (rope["rope_scaling"] or {})
     return rope
 

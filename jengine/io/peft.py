@@ -13,7 +13,8 @@ from jengine.errors import ConfigError, require_positive
 from jengine.io import peft_tables
 from jengine.io.hub import TOKENIZER_FILES, locate, read_json
 from jengine.io.peft_tables import PREFIX
-from jengine.io.tensors import TensorFile, listing
+from jengine.io.stored import TensorFile
+from jengine.io.tensors import listing
 from jengine.model import Architecture, Model
 from jengine.model.loaded import WeightSource, require_finite
 from jengine.transforms.lora import Lora, with_adapters

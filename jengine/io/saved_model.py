@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from jengine.errors import CheckpointError, ConfigError
-from jengine.io import arrays, vocabulary
+from jengine.io import arrays, left_out, vocabulary
 from jengine.io.companions import companions_of, write_companions
 from jengine.io.folders import write_json
 from jengine.io.hub import PROCESSOR_TEMPLATE, read_json
@@ -21,6 +21,7 @@ from jengine.io.manifest import Checkpoint
 from jengine.model import Model
 from jengine.model.architecture import TrainedRows
 from jengine.model.checkpoint_map import Spelling, whole
+from jengine.model.loaded import LeftOut
 from jengine.transforms.lora import Lora, with_adapters
 from jengine.transforms.tables import tables_of, trained_ids
 
@@ -66,11 +67,11 @@ def write_files(folder: Path, model: Model, chat_template: str | None) -> None:
 def drop_processor_template(folder: Path) -> None:
     """A processor would read it in place of chat_template.jinja."""
     (folder / PROCESSOR_TEMPLATE).unlink(missing_ok=True)
-    drop_template_key(folder / "processor_config.json")
+    drop_key(folder / "processor_config.json", "chat_template")
 
 
-def drop_template_key(file: Path) -> None:
-    if file.exists() and (settings := read_json(file)).pop("chat_template", None):
+def drop_key(file: Path, key: str) -> None:
+    if file.exists() and (settings := read_json(file)).pop(key, None):
         write_json(file, settings)
 
 
@@ -107,6 +108,12 @@ class _Weights:
         self._checkpoint, self._model = checkpoint, model
         self.spellings: Mapping[str, Spelling] = {name: self._spelling(name) for name in model.architecture.tensors}
 
+    @property
+    def left_out(self) -> Mapping[str, LeftOut]:
+        if self._model.lora is None or "base" in self._checkpoint.contents:
+            return left_out.saved_in(self._checkpoint)
+        return self._base.left_out
+
     def read(self, name: str, index: tuple[slice, ...]) -> np.ndarray:
         for item in ("weights", "base"):
             if name in self._checkpoint.contents.get(item, ()):
@@ -115,9 +122,9 @@ class _Weights:
         return self._base.read(name, index).astype(self._model.dtype).astype(np.float32, copy=False)
 
     def _spelling(self, name: str) -> Spelling:
-        first = self._checkpoint.manifest["model"]["stored_as"].get(name)
+        first = self._checkpoint.manifest["model"]["stored_as"].get(name, name)
         choices = self._model.architecture.checkpoint.spellings(name, self._model.architecture.tensors[name].shape)
-        return whole(name) if first is None else next(choice for choice in choices if first in choice)
+        return next((choice for choice in choices if first in choice), whole(name))
 
     @functools.cached_property
     def _base(self) -> Any:

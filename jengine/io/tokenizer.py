@@ -13,6 +13,10 @@ from jengine.io.template_check import check_template, syntax_error
 
 _PROBE = "jengine probe"
 _PARTS = [{"type": "text", "text": _PROBE}]
+_OTHER_TOKENIZER = (
+    "jengine runs no code from a model's repository; set model.tokenizer, or load_model's tokenizer, "
+    "to a folder or a Hub name that has this model's tokenizer as a tokenizer.json"
+)
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -22,7 +26,7 @@ def has_tokenizer(folder: Path) -> bool:
 def load_tokenizer(folder: Path, chat_template: Path | None = None) -> Any:
     """The folder's tokenizer, with its processor's template if there is one. `chat_template`, a file, replaces that."""
     if not has_tokenizer(folder):
-        raise ConfigError(f"{folder}: found no tokenizer.json")
+        raise ConfigError(f"{folder}: found no tokenizer.json; {_OTHER_TOKENIZER}")
     # Otherwise the import warns that PyTorch is missing, which only its models need.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     from transformers import AutoTokenizer
@@ -30,7 +34,8 @@ def load_tokenizer(folder: Path, chat_template: Path | None = None) -> Any:
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # The tokenizers library raises plain Exception.
-        raise ConfigError(f"{folder}: the tokenizer cannot be loaded: {error}") from None
+        reason = f"it needs its own code; {_OTHER_TOKENIZER}" if "trust_remote_code" in str(error) else error
+        raise ConfigError(f"{folder}: the tokenizer cannot be loaded: {reason}") from None
     for file in (folder / PROCESSOR_TEMPLATE, folder / "processor_config.json"):
         if file.exists():
             tokenizer.chat_template = read_json(file).get("chat_template") or tokenizer.chat_template

@@ -1,5 +1,6 @@
 """New tokens: their ids, the tables' size, and the rows that they start from."""
 
+import functools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from jengine.errors import ConfigError
 from jengine.model import Architecture
-from jengine.model.loaded import WeightSource
+from jengine.model.loaded import LeftOut, WeightSource
 from jengine.transforms.tables import tables_of
 
 # For each new id, the ids whose mean row it starts from. With none, it takes the mean of the table's first rows.
@@ -70,6 +71,22 @@ class WithNewRows:
         self._source, self._tables, self._rows, self._stored_size = source, tables, rows, stored_size
         self._size = max(stored_size, max(rows) + 1)
         self.spellings = source.spellings
+
+    @property
+    def left_out(self) -> Mapping[str, LeftOut]:
+        """A prediction layer may have tables of its own, which must keep to the config's size too."""
+        width = self._source.read(min(self._tables), (slice(0, 1),)).shape[1]
+        grown = {
+            name: x._replace(shape=(self._size, width), read=functools.partial(self._grown, x))
+            for name, x in self._source.left_out.items()
+            if x.shape == (self._stored_size, width)
+        }
+        return {**self._source.left_out, **grown}
+
+    def _grown(self, tensor: LeftOut) -> np.ndarray:
+        table = tensor.read()
+        usual = table[:_ROWS_AVERAGED].astype(np.float32).mean(axis=0).astype(table.dtype)
+        return np.concatenate([table, np.tile(usual, (self._size - self._stored_size, 1))])
 
     def read(self, name: str, index: tuple[slice, ...]) -> np.ndarray:
         if name not in self._tables:

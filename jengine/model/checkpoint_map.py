@@ -15,6 +15,18 @@ def whole(name: str) -> Spelling:
     return {name: ()}
 
 
+class Transposed(tuple):
+    """In place of an Index: the whole tensor, stored with its last two axes swapped."""
+
+
+TRANSPOSED = Transposed()
+
+
+def oriented(piece: Any, index: Index) -> Any:
+    """From the model's order of axes to the files', or back."""
+    return piece.swapaxes(-1, -2) if isinstance(index, Transposed) else piece
+
+
 class Encoded(NamedTuple):
     """A tensor of floats that the files hold in another form, such as integers and their scales."""
 
@@ -33,13 +45,16 @@ class CheckpointMap:
     spellings: Callable[[str, tuple[int, ...]], Sequence[Spelling]] = lambda name, _: [whole(name)]
     # Tensors that a checkpoint may hold twice: the second name, and the name in use.
     aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    # Prefixes of a checkpoint's tensors that the model leaves out, with what they are.
+    # Prefixes of a checkpoint's tensors that the model leaves out, with what they are. An export copies them.
     left_out: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    # Keys of the language model's config that count such layers, with a prefix for each layer or one for them all.
+    # An export that lacks a prefix's tensors sets the key to the number of prefixes before it.
+    left_out_counts: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
     export_config: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # Keys that an export sets.
 
 
 def piece_shape(shape: tuple[int, ...], index: Index) -> tuple[int, ...]:
-    return np.broadcast_to(0, shape)[index].shape
+    return oriented(np.broadcast_to(0, shape)[index], index).shape
 
 
 def assemble(
@@ -54,7 +69,9 @@ def assemble(
         if all(common):
             dropped = [axis for axis, part in enumerate(index) if isinstance(part, int)]
             part = tuple(x for axis, x in enumerate(_within(common, held)) if axis not in dropped)
-            out[_within(common, box)] = np.expand_dims(read(name, part), dropped)
+            if isinstance(index, Transposed):
+                part = (*part[:-2], part[-1], part[-2])
+            out[_within(common, box)] = np.expand_dims(oriented(read(name, part), index), dropped)
     return out
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -15,7 +15,7 @@ from jengine.batching.batch import Batch
 from jengine.batching.statistics import Statistic
 from jengine.errors import ConfigError
 from jengine.model.architecture import Architecture
-from jengine.model.checkpoint_map import Spelling, piece_shape, whole
+from jengine.model.checkpoint_map import Spelling, oriented, piece_shape, whole
 from jengine.model.info import BatchForwardInfo, DataBatchInfo
 from jengine.model.tensors import Role, Tensors
 
@@ -31,8 +31,22 @@ class LoraSettings(Protocol):
     def scale(self) -> float: ...
 
 
+class LeftOut(NamedTuple):
+    """A tensor of the files that the model does not run, and that an export copies."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype | None  # None if it is decoded from another form, and so has no type of its own.
+    read: Callable[[], np.ndarray]
+
+    def written_as(self, default: np.dtype) -> np.dtype:
+        return default if self.dtype is None else self.dtype
+
+
 class WeightSource(Protocol):
     spellings: Mapping[str, Spelling]
+
+    @property
+    def left_out(self) -> Mapping[str, LeftOut]: ...
 
     def read(self, name: str, index: tuple[slice, ...]) -> np.ndarray:
         """A slice of one of the model's tensors, in float32."""
@@ -100,7 +114,7 @@ class Model:
         return architecture.checkpoint.spellings(name, architecture.tensors[name].shape)[0]
 
     def as_stored(self, name: str, value: np.ndarray) -> dict[str, np.ndarray]:
-        return {stored: value[*index, ...] for stored, index in self.spelling(name).items()}
+        return {stored: oriented(value[*index, ...], index) for stored, index in self.spelling(name).items()}
 
     def pre_batch_info(self, batch: Batch) -> DataBatchInfo:
         return self.architecture.reporting.pre_batch_info(batch)
@@ -119,7 +133,7 @@ class Model:
                 raise ConfigError(f"weights: add {name!r} from state.params, since engine.weights leaves it out")
             tensors[name] = jnp.zeros(spec.shape, jnp.float32)
             for stored, index in self.spelling(name).items():
-                piece = _piece(weights, stored, piece_shape(spec.shape, index))
+                piece = oriented(_piece(weights, stored, piece_shape(spec.shape, index)), index)
                 tensors[name] = tensors[name].at[index].set(piece) if index else piece
         return tensors
 

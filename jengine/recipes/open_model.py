@@ -13,7 +13,7 @@ from jengine.recipes.config.model import ModelConfig
 from jengine.recipes.config.schema import Config
 from jengine.transforms.lora import Lora
 
-_SETTINGS = {"dtype", "fp8", "kernels", "freeze", "new_tokens", "revision"}
+_SETTINGS = {"dtype", "fp8", "kernels", "freeze", "new_tokens", "revision", "tokenizer"}
 _NOT_OVERRIDES = {"pretrained", "name_or_folder", "lora", "heads", *_SETTINGS}
 
 
@@ -35,7 +35,7 @@ def changes_tokenizer(config: Config) -> bool:
     """Whether the run's tokenizer or template is not that of the base's folder."""
     adapter = config.model.adapter
     adapters_own = adapter is not None and has_tokenizer(peft.locate_adapter(adapter))
-    return bool(config.model.new_tokens) or adapters_own or chat_template(config) is not None
+    return bool(config.model.new_tokens or config.model.tokenizer) or adapters_own or chat_template(config) is not None
 
 
 def chat_template(config: Config) -> Path | None:

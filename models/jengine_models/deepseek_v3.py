@@ -65,7 +65,7 @@ def build(config: Mapping[str, Any]) -> Architecture:
 
     predictors = range(sizes.depth, sizes.depth + min(count(config, "num_nextn_predict_layers", least=0), sizes.depth))
     left_out = {f"model.layers.{layer}.": "a multi-token-prediction layer" for layer in predictors}
-    return architecture.replace(left_out=left_out, export_config={"num_nextn_predict_layers": 0})
+    return architecture.replace(left_out=left_out, left_out_counts={"num_nextn_predict_layers": list(left_out)})
 
 
 FAMILY = Family(

@@ -9,6 +9,7 @@ from jengine.errors import suggest
 OTHER_NAMES = {
     "model.name": "base_model model_name model_name_or_path model_id pretrained_model_name_or_path",
     "model.revision": "model_revision revision_of_model",
+    "model.tokenizer": "tokenizer_config tokenizer_name tokenizer_name_or_path tokenizer_path",
     "model.dtype": "torch_dtype bf16 fp16 bfloat16 mixed_precision precision",
     "model.lora": "use_peft use_lora peft_config",
     "model.lora.rank": "r lora_r lora_rank",

@@ -21,6 +21,7 @@ ConfigLike = Config | Mapping[str, Any] | str | os.PathLike[str]
 _TEXT_KEYS = (
     "model.name",
     "model.revision",
+    "model.tokenizer",
     "model.adapter",
     "data.train",
     "data.eval",

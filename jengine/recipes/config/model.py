@@ -22,6 +22,7 @@ class LoraConfig(Section):
 class ModelConfig(Section):
     name: Name
     revision: Name | None = None
+    tokenizer: Name | None = None
     dtype: Literal["float32", "bfloat16"] | None = None
     fp8: Literal["delayed", "current"] | None = None
     kernels: Literal["auto", "te"] = "auto"

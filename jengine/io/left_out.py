@@ -1,0 +1,51 @@
+"""Tensors that the model does not run: what a checkpoint keeps of them, and what an export's config says of them."""
+
+import functools
+import itertools
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+import numpy as np
+
+from jengine.io.manifest import Checkpoint
+from jengine.io.stored import TYPES, stored_tensors
+from jengine.io.tensors import append_tensors, start_tensors
+from jengine.model import Model
+from jengine.model.loaded import LeftOut
+
+FOLDER = "left_out"
+_AS_STORED, _DECODED = "as_stored.safetensors", "decoded.safetensors"
+
+
+def tensors_of(model: Model) -> Mapping[str, LeftOut]:
+    return {} if model.source is None else model.source.left_out
+
+
+def save(folder: Path, model: Model) -> None:
+    """Under LoRA they stay in the base's files, which an export needs anyway."""
+    tensors = tensors_of(model) if model.lora is None else {}
+    for file, decoded in ((_AS_STORED, False), (_DECODED, True)):
+        if own := {name: x for name, x in tensors.items() if (x.dtype is None) == decoded}:
+            types = {name: x.written_as(np.dtype("float32")) for name, x in own.items()}
+            names = sorted(own, key=lambda name: -types[name].itemsize)  # So that each tensor is aligned.
+            start_tensors(folder / file, {name: (own[name].shape, types[name]) for name in names})
+            append_tensors(folder / file, (own[name].read().astype(types[name], copy=False) for name in names))
+
+
+def saved_in(checkpoint: Checkpoint) -> dict[str, LeftOut]:
+    return {
+        name: LeftOut(x.shape, None if file == _DECODED else TYPES[x.dtype], functools.partial(x.read, ()))
+        for file in (_AS_STORED, _DECODED)
+        if f"{FOLDER}/{file}" in checkpoint.manifest["files"]
+        for name, x in stored_tensors([checkpoint.path(FOLDER) / file]).items()
+    }
+
+
+def true_counts(model: Model, names: Collection[str]) -> dict[str, int]:
+    """The config's keys that count more left-out layers than these tensors make up, with what they should be."""
+    counts = {}
+    for key, prefixes in model.architecture.checkpoint.left_out_counts.items():
+        held = list(itertools.takewhile(lambda prefix: any(name.startswith(prefix) for name in names), prefixes))
+        if len(held) < len(prefixes):
+            counts[key] = len(held)
+    return counts
