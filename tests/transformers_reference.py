@@ -80,4 +80,6 @@ def score(folder, datums, *, backward=True, fused=False, balance=0.0, adapter=No
         backward and not fused and adapter is None
     ):  # transformers fuses experts as it loads them, and takes them apart to save them.
         gradients = revert_weight_conversion(model, gradients)
-    return logprobs, {name: tensor.numpy() for name, tensor in gradients.items()}
+    return logprobs, {
+        name: tensor.to(torch.promote_types(tensor.dtype, torch.float32)).numpy() for name, tensor in gradients.items()
+    }

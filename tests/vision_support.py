@@ -3,7 +3,7 @@
 import numpy as np
 
 import jengine
-from support import TINY, VOCAB
+from support import EXPERTS, HYBRID, SHARED_EXPERT, TINY, VOCAB
 
 # The ids past those of the tests' tokenizer.
 IMAGE, VIDEO, TEXT_IDS = VOCAB - 1, VOCAB - 2, VOCAB - 2
@@ -31,6 +31,24 @@ TINY_QWEN3_VL = {
     "image_token_id": IMAGE,
     "video_token_id": VIDEO,
     "tie_word_embeddings": True,
+}
+_SHALLOW = TINY_QWEN3_VL["vision_config"] | {"depth": 1, "deepstack_visual_indexes": [0]}
+TINY_QWEN3_VL_MOE = TINY_QWEN3_VL | {
+    "model_type": "qwen3_vl_moe",
+    "text_config": TINY_QWEN3_VL["text_config"]
+    | EXPERTS
+    | {"num_hidden_layers": 2, "mlp_only_layers": [0], "num_experts": 4, "router_aux_loss_coef": 0.0},
+    "vision_config": _SHALLOW,
+}
+TINY_QWEN3_5 = TINY_QWEN3_VL | {
+    "model_type": "qwen3_5",
+    "text_config": _TEXT | HYBRID | {"rope_parameters": HYBRID["rope_parameters"] | {"mrope_section": [2, 1, 1]}},
+    "vision_config": _SHALLOW | {"deepstack_visual_indexes": []},
+}
+TINY_QWEN3_5_MOE = TINY_QWEN3_5 | {
+    "model_type": "qwen3_5_moe",
+    "text_config": TINY_QWEN3_5["text_config"] | SHARED_EXPERT,
+    "tie_word_embeddings": False,
 }
 TINY_IDEFICS3 = {
     "model_type": "idefics3",

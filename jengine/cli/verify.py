@@ -92,9 +92,12 @@ def verify(config: Config, *, samples: int | None = None, tolerance: float | Non
 
 
 def _comparable(model: Model, config: Config) -> Model:
-    if model.config.get("router_loss_scope") == "microbatch":
+    if model.config.get("text_config", model.config).get("router_loss_scope") == "microbatch":
         logger.warning("verifying with router_loss_scope=datum, as pooled losses depend on the layout")
-        section = config.model.model_copy(update={"overrides": config.model.overrides | {"router_loss_scope": "datum"}})
+        change: dict[str, Any] = {"router_loss_scope": "datum"}
+        if "text_config" in model.config:
+            change = {"text_config": config.model.overrides.get("text_config", {}) | change}
+        section = config.model.model_copy(update={"overrides": config.model.overrides | change})
         model = open_model(section, pretrained=section.pretrained)
     # A new adapter's B is 0, which would hide any fault in the gradient of A.
     rng, tensors = np.random.default_rng(0), model.architecture.tensors
