@@ -50,13 +50,13 @@ def plant(monkeypatch, fault="none"):
         hidden, pull_back = jax.vjp(hidden_of, gate, up)
         return mlp_results("backward", *pull_back(dy.astype(jnp.float32) @ down_weight), hidden)
 
-    def norm(x, weight, _, eps):
+    def norm(x, weight, _, eps, offset):
         traced.append(("norm", len(x)))
-        wide = x.astype(jnp.float32)
+        wide, weight = x.astype(jnp.float32), offset + weight.astype(jnp.float32)
         return (wide * jax.lax.rsqrt(jnp.mean(wide**2, 1, keepdims=True) + eps) * weight[None]).astype(x.dtype)
 
-    def norm_backward(x, weight, _, eps, dy, *addends):
-        dx, d_weight = jax.vjp(lambda x, w: norm(x, w, None, eps), x, weight.astype(jnp.float32))[1](dy)
+    def norm_backward(x, weight, _, eps, offset, dy, *addends):
+        dx, d_weight = jax.vjp(lambda x, w: norm(x, w, None, eps, offset), x, weight.astype(jnp.float32))[1](dy)
         return sum(addends, dx), d_weight
 
     modules = {

@@ -16,7 +16,7 @@ from jengine.batching.samples import Accepted, check_datums
 from jengine.batching.shapes import Planner
 from jengine.doctor.portable import dense_attention
 from jengine.kernels import attention, hopper
-from jengine.kernels.attention import BLOCKWISE_CPU, BLOCKWISE_GPU, CUDNN, HOPPER, choose_attention
+from jengine.kernels.attention import BLOCKWISE_CPU, BLOCKWISE_GPU, CUDNN, CUDNN_ON_HOPPER, HOPPER, choose_attention
 from jengine.kernels.logprobs import target_logprobs
 from jengine.kernels.matmul import linear
 from jengine.kernels.spans import Spans
@@ -207,7 +207,7 @@ def test_a_gpu_gets_cudnn_or_is_told_why_not(monkeypatch, caplog, change, reason
         ("", "H100 80GB HBM3", 128, HOPPER),
         ("0", "H100 80GB HBM3", 128, CUDNN),
         ("1", "GH200 480GB", 72, HOPPER),
-        ("1", "H100 PCIe", 192, CUDNN),
+        ("1", "H100 PCIe", 192, CUDNN_ON_HOPPER),
         ("1", "H100 PCIe", 320, BLOCKWISE_GPU),
         ("1", "B200", 128, CUDNN),
     ],

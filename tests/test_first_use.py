@@ -10,7 +10,7 @@ import pytest
 import jengine
 from jengine.engine import first_use, installation
 from jengine.kernels import compare, fp8, gate
-from jengine.kernels.attention import CUDNN, HOPPER
+from jengine.kernels.attention import CUDNN, CUDNN_ON_HOPPER, HOPPER
 from jengine.kernels.gate import Use, Verdicts
 from planted_kernels import DATUMS, SIZES, plant
 from support import assert_matches, compilations, make_engine, write_config
@@ -175,6 +175,15 @@ def test_the_towers_heads_and_each_shards_heads_are_checked(tmp_path, monkeypatc
     assert checks == [Use(attention.check_name, widths) for widths in [*tower, (4, 2, 16)]]
     make_engine(model, mesh={"context": 2, "pipeline": 2})
     assert Use(attention.check_name, (2, 1, 16)) in checks
+
+
+def test_beside_wide_heads_on_cudnn_the_tower_has_the_hopper_kernel(tmp_path, monkeypatch, checks, caplog):
+    monkeypatch.setattr(first_use.platform, "local_card", lambda mesh: mesh.local_devices[0])
+    monkeypatch.setattr("jengine.step.step.choose_attention", lambda *_, **__: CUDNN_ON_HOPPER)
+    wide = {"head_dim": 256, "rope_scaling": {"mrope_section": [48, 40, 40]}}
+    make_engine(jengine.load_model(write_config(tmp_path, TINY_QWEN3_VL), pretrained=False, text_config=wide))
+    assert checks == [Use(CUDNN.check_name, (4, 2, 256)), Use(HOPPER.check_name, (3, 3, 8))]
+    assert "slow" not in caplog.text
 
 
 @pytest.mark.parametrize("attention", [HOPPER, CUDNN, CUDNN.without_packing()], ids=lambda x: x.check_name)

@@ -63,7 +63,7 @@ def test_the_unmeasured_come_before_the_stale_and_nothing_is_timed_twice(measure
     # 80 s for compiling and 110 for a workload with its peer, and then only one without a peer fits.
     assert measure(*peer(200), "--only", "chat", seconds=185) == []
     assert measure(*peer(200), "--only", "chat", "long", seconds=125) == ["long"]
-    assert measure(*peer(200)) == ["chat", "moe", "dense-fp8", "lora", "vlm", "short", "dense"]
+    assert measure(*peer(200)) == ["chat", "moe", "dense-fp8", "lora", "vlm", "hybrid", "short", "dense"]
     assert measure(*peer(200)) == []
     saved = record.read(home / "h100.json")
     assert saved == record.read(home / "out/h100.json")
@@ -78,7 +78,7 @@ def test_the_unmeasured_come_before_the_stale_and_nothing_is_timed_twice(measure
 
 def test_a_workload_without_its_peer_is_timed_again_once_there_is_one(measure):
     measure()
-    assert measure(*peer(200)) == ["dense", "chat", "moe", "dense-fp8", "lora", "vlm"]
+    assert measure(*peer(200)) == ["dense", "chat", "moe", "dense-fp8", "lora", "vlm", "hybrid"]
 
 
 def test_a_failure_keeps_the_last_figures_and_is_tried_again_only_when_named(measure, home):

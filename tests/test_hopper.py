@@ -106,6 +106,7 @@ def test_the_norm_with_and_without_a_residual(check, tokens, width):
     arguments = [normal(0, tokens, width, std=0.3)], [normal(1, width)]
     check(lambda x, w: rms_norm_and_residual(x, w, EPS), lambda x, w: (norm(x, w), x), *arguments)
     check(lambda x, w: (rms_norm(x, w, EPS),), lambda x, w: (norm(x, w),), *arguments)
+    check(lambda x, w: (rms_norm(x, w, EPS, offset=1.0),), lambda x, w: (norm(x, 1 + w),), *arguments)
 
 
 @pytest.mark.parametrize("tokens,width", [(32, 64)])

@@ -1,5 +1,6 @@
 """`jengine plan` against hand calculations and the traced step, and `jengine verify` against a planted fault."""
 
+import dataclasses
 import json
 import math
 import re
@@ -14,6 +15,7 @@ import jengine
 from jengine.cli.main import main
 from jengine.cli.verify import _comparable, _compare, _worst
 from jengine.cli.workloads import QWEN3_VL_2B
+from jengine.kernels.attention import BLOCKWISE_CPU, CUDNN
 from jengine.parallel import fsdp
 from jengine.planning.memory import memory
 from jengine.planning.run import Run
@@ -108,6 +110,27 @@ def test_an_engine_takes_the_micro_batch_that_its_devices_have_room_for(
     assert engine.collate(random_datums(0, [20] * 200)).tokens.datum.shape[2] == 2 * tokens
     assert engine.collate(random_datums(0, [2000])).tokens.datum.shape[2] == 2048
     assert engine._programs.moments == pytest.approx(2 if optimizer else 0, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("words", "slots"), [([], 32), (["train.packing=false"], 1), (["model.overrides.head_dim=128"], 0)], ids=str
+)
+def test_the_plan_counts_cudnns_workspace_for_wide_heads(tmp_path, capsys, words, slots):
+    settings = [f"model.name={write_config(tmp_path, TINY | {'head_dim': 256})}", "train.microbatch_tokens=2048"]
+    assert main(["plan", *settings, *words, "train.batch_size=64", "--devices", "1", "--json"]) == 0
+    parts = json.loads(capsys.readouterr().out)["memory_bytes"]
+    assert parts.get("cuDNN's workspace", 0) == 4 * slots * 2048 * 4 * 256
+
+
+def test_an_engine_leaves_room_for_its_kernels_workspace(tmp_path, monkeypatch):
+    model = jengine.load_model(write_config(tmp_path, TINY), pretrained=False)
+    without = sum(memory(Run(model, {}, 16, 256, 256), moments=0).values())
+    monkeypatch.setattr("jengine.step.platform.memory_limit", lambda _: without / 0.85)
+    with_slots = dataclasses.replace(BLOCKWISE_CPU, slot_counts=CUDNN.slot_counts)
+    for kernel, fits in ((BLOCKWISE_CPU, True), (with_slots, False)):
+        monkeypatch.setattr("jengine.step.step.choose_attention", lambda *_, kernel=kernel, **__: kernel)
+        batch = make_engine(model, None).collate(random_datums(0, [20] * 200))
+        assert (batch.tokens.datum.shape[2] == 256) == fits
 
 
 def test_the_plan_counts_a_towers_activations_unless_it_is_frozen(tmp_path):

@@ -108,6 +108,7 @@ def test_an_fp8_model_has_the_weights_that_transformers_gives_it(tmp_path, block
         (fp8([128, 128]), "_scale_inv", (1, 1), (9, 21)),
         (fp8(None), "_scale_inv", (), (9, 21)),
         ({"quant_method": "fp8"}, "_scale", (), (9, 21)),
+        ({"quant_method": "modelopt", "quant_algo": "FP8"}, "_scale", (), (9, 21)),
         (compressed(FLOAT8 | {"strategy": "tensor"}, form="float-quantized"), "_scale", (1,), (9, 21)),
         (compressed(FLOAT8 | {"strategy": "channel"}, form="float-quantized"), "_scale", (9, 1), (1, 21)),
         (compressed(FLOAT8 | {"strategy": "block", "block_structure": [4, 8]}, INT4), "_scale", (3, 3), (4, 8)),

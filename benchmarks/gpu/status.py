@@ -24,6 +24,7 @@ def _cases(module: str, needs: str) -> tuple[str, ...]:
 FEATURES = [
     Feature("Dense models", "yes", "H100", ("dense",), ("dense", "chat", "short", "long")),
     Feature("Mixtures of experts", "yes", "H100", ("moe",), ("moe",)),
+    Feature("Gated DeltaNet", "yes, the portable kernel", "H100", ("hybrid", "jla-delta-rule"), ("hybrid",)),
     Feature("Latent attention", "yes", "H100", ("latent-attention",)),
     Feature("Sliding windows", "yes", "H100", ("window",)),
     Feature("Vision", "yes", "H100", ("vision",), ("vlm",)),

@@ -20,6 +20,7 @@ TARGETS = {
     "dense-fp8": Target(1.2, "torchtitan"),
     "lora": Target(1.35, "transformers"),
     "vlm": Target(2.0, "transformers"),
+    "hybrid": Target(1.2, "transformers"),
     "short": Target(0.9, beside="chat"),
     "long": Target(),
 }

@@ -19,6 +19,7 @@ _SHRUNKEN_TEXT = [f"{key}={value}" for key, value in (SHRUNKEN | {"vocab_size": 
 _SHRUNKEN_TOWER = ["depth=1", "hidden_size=32", "intermediate_size=32", "num_heads=2", "out_hidden_size=32"]
 _SHRUNKEN_MODELS = {
     "moe": [*_SHRUNKEN_TEXT, "num_experts=4", "num_experts_per_tok=2", "moe_intermediate_size=16"],
+    "hybrid": [*_SHRUNKEN_TEXT, "linear_num_key_heads=1", "linear_num_value_heads=1"],
     "vlm": [
         *(f"text_config.{setting}" for setting in _SHRUNKEN_TEXT),
         *(f"vision_config.{setting}" for setting in (*_SHRUNKEN_TOWER, "deepstack_visual_indexes=[0]")),

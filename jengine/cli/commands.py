@@ -100,7 +100,7 @@ def _parser() -> argparse.ArgumentParser:
     chat.set_defaults(run=_chat)
 
     bench = commands.add_parser("bench", help="time a workload on random weights, and print JSON")
-    bench.add_argument("workload", help="dense, dense-fp8, chat, moe, lora, vlm, short or long")
+    bench.add_argument("workload", help="dense, dense-fp8, chat, moe, hybrid, lora, vlm, short or long")
     bench.add_argument("settings", nargs="*", help="overrides of the model's config, such as num_hidden_layers=2")
     bench.add_argument(
         "--steps", type=integer, default=6, help="optimizer steps, of which the first two are not counted"

@@ -1,11 +1,13 @@
 """`jengine plan`: what a config will need on a number of 80 GB GPUs."""
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
 
 from jengine.cli.terminal import plain
 from jengine.errors import ConfigError
+from jengine.kernels.attention import attention_on_h100
 from jengine.parallel.mesh import describe, resolve_sizes
 from jengine.planning.memory import memory
 from jengine.planning.run import Run
@@ -43,8 +45,9 @@ def plan(config: Config, devices: int) -> dict[str, Any]:
     without_gpu = {"dtype": config.model.dtype or "bfloat16", "kernels": "auto"}
     model = open_model(config.model.model_copy(update=without_gpu), pretrained=False)
     settings = train.microbatch_tokens, train.recompute, train.pipeline_chunks, train.context_strategy
+    kernel_for = functools.partial(attention_on_h100, packing=train.packing)
     # A sample's last token is only a target.
-    run = Run(model, sizes, train.batch_size, config.data.max_length - 1, *settings)
+    run = Run(model, sizes, train.batch_size, config.data.max_length - 1, *settings, kernel_for=kernel_for)
     fitting = alternatives(run, devices, USABLE_BYTES)[:_LISTED]
     run = with_fitting_tokens(run, USABLE_BYTES)
     return {"model": model.name, "devices": devices, **_figures(run), "meshes_that_fit": [*map(_figures, fitting)]}

@@ -58,6 +58,20 @@ QWEN3_VL_2B: dict[str, Any] = {
     "image_token_id": 151655,
     "video_token_id": 151656,
 }
+QWEN3_5_2B_TEXT = {
+    "model_type": "qwen3_5_text",
+    "vocab_size": 248320,
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 16,
+    "rope_theta": 1e7,
+    "tie_word_embeddings": True,
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,6 +112,7 @@ WORKLOADS = {
     "dense-fp8": Workload(QWEN3_1_7B, 16384, lambda _: np.full(16, 4096), fp8="delayed"),
     "chat": Workload(QWEN3_1_7B, 8192, lambda rng: np.clip(rng.lognormal(6.3, 1, 80), 16, 4096).astype(int), 0.5),
     "moe": Workload(QWEN3_30B_A3B | {"num_hidden_layers": 4}, 16384, lambda _: np.full(16, 4096)),
+    "hybrid": Workload(QWEN3_5_2B_TEXT, 8192, lambda _: np.full(16, 4096)),
     "lora": Workload(QWEN3_8B, 8192, lambda _: np.full(8, 4096), lora=Lora(rank=16, alpha=32)),
     "vlm": Workload(QWEN3_VL_2B, 8192, lambda _: np.full(64, 1024), 0.5),
     "short": Workload(QWEN3_1_7B, 8192, lambda _: np.full(1024, 64), 0.5),

@@ -31,6 +31,8 @@ CASES = {
         Case("moe", "features"),
         Case("hopper-grouped", "kernels", "hopper"),
         Case("hopper-rows", "kernels", "hopper"),
+        Case("hybrid", "features"),
+        Case("jla-delta-rule", "kernels", "deltanet"),
         Case("resume", "features"),
         Case("lora", "features"),
         Case("fp8", "features"),

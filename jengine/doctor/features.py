@@ -59,6 +59,7 @@ FEATURES = {
     "resume": Feature(models.DENSE, engine={"recompute": "none"}, resumes=True),
     "window": Feature(models.WINDOWED, engine={"recompute": "full"}),
     "moe": Feature(models.MOE),
+    "hybrid": Feature(models.HYBRID),
     "latent-attention": Feature(models.LATENT),
     "float32": Feature(models.LATENT, {"dtype": "float32"}, tolerance=1e-4),
     "lora": Feature(models.DENSE, {"lora": Lora()}),

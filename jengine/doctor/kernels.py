@@ -22,7 +22,9 @@ _SIZES: dict[str, list] = {
     "hopper-rotated-norm": [((width,), tokens) for width in ROTATED_WIDTHS for tokens in (None, 48)],
     "hopper-grouped": [((2048, 768), None), ((256, 384), 256), ((1024, 512), 32768)],
     "hopper-rows": [((2048, 8), None), ((2048, 1), None), ((256, 3), 9), ((1280, 2), 4100)],
-    "cudnn-attention": _ATTENTION,
+    # The library cuts a sequence into pieces when it has few heads.
+    "jla-delta-rule": [((16, 32, 128, 128), None), ((16, 16, 128, 128), 4096), ((2, 6, 64, 128), 200)],
+    "cudnn-attention": [*_ATTENTION, ((8, 2, 256), None)],
     "cudnn-attention-unpacked": [((16, 8, 128), None), ((9, 3, 64), 2044)],
     "te-attention": _ATTENTION,
     "fp8-product": _FP8,

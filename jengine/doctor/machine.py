@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jengine.doctor.cases import Figures
 from jengine.engine import installation
 from jengine.errors import require
-from jengine.kernels import fp8, hopper
+from jengine.kernels import fp8, hopper, jla
 from jengine.kernels.attention import cudnn_obstacle
 
 _LIBRARIES = ("nvidia-nccl-cu12", "nvidia-nccl-cu13", "flax", "optax", "orbax-checkpoint", "transformers", "jengine")
@@ -47,11 +47,13 @@ def lacks(device: Any, listed: dict[str, str]) -> dict[str, str]:
     if device.platform != "gpu":
         # A card that JAX was not told to leave alone, and does not use, is the fault that `card` reports.
         unused = listed and os.environ.get("JAX_PLATFORMS") != "cpu" and os.environ.get("CUDA_VISIBLE_DEVICES") != ""
-        needs = ["gpu", "hopper", "cudnn", "packed cudnn", "fp8", "te"] + ([] if unused else ["driver"])
+        needs = ["gpu", "hopper", "cudnn", "packed cudnn", "fp8", "te", "deltanet"] + ([] if unused else ["driver"])
         return found | dict.fromkeys(needs, "needs an NVIDIA GPU")
     bfloat16 = jnp.dtype(jnp.bfloat16)
     if not (hopper.read_switch() and hopper.serves(bfloat16, device)):
         found["hopper"] = f"needs a Hopper card, JAX 0.11.2 or later, and {hopper.SWITCH} other than 0"
+    if obstacle := found.get("hopper") or jla.obstacle(bfloat16, 128, 128, device):
+        found["deltanet"] = obstacle
     for need, packing in (("cudnn", False), ("packed cudnn", True)):
         if obstacle := cudnn_obstacle(device, bfloat16, 128, packing):
             found[need] = obstacle

@@ -52,6 +52,14 @@ LATENT = DENSE | {
     "topk_group": 1,
     "moe_intermediate_size": 128,
 }
+# The heads have Qwen3.5's own widths.
+HYBRID = DENSE | {
+    "model_type": "qwen3_5_text",
+    "head_dim": 256,
+    "full_attention_interval": 2,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+}
 VISION = {
     "model_type": "qwen3_vl",
     "text_config": DENSE | {"model_type": "qwen3_vl_text"},

@@ -12,6 +12,7 @@ KERNEL_LIBRARIES = (
     "jaxlib",
     "jax-cuda12-plugin",
     "jax-cuda13-plugin",
+    "jax-linear-attention",
     "nvidia-cublas",
     "nvidia-cublas-cu12",
     "nvidia-cudnn-cu12",

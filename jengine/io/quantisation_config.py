@@ -42,6 +42,8 @@ def _schemes(settings: Mapping[str, Any]) -> list[Scheme]:
         return [Scheme("mxfp4", MX_BLOCK)]
     if method in ("compressed-tensors", "compressed_tensors"):
         return _compressed_tensors(settings)
+    if settings.get("quant_algo") == "FP8":  # As NVIDIA's Model Optimizer writes it.
+        return [Scheme("fp8", (None, None))]
     algorithm = f" with quant_algo {settings['quant_algo']!r}" if settings.get("quant_algo") else ""
     _refuse(f"quant_method {settings.get('quant_method')!r}{algorithm}")
 

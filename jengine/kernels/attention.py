@@ -14,6 +14,7 @@ from jengine.kernels import blockwise, cudnn, gate, hopper, transformer_engine
 from jengine.kernels.spans import Spans
 
 logger = logging.getLogger(__name__)
+_HOPPER_WIDEST, _CUDNN_WIDEST_ON_HOPPER = 128, 256
 _PORTABLE_WITH_LOGSUMEXP = functools.partial(blockwise.with_logsumexp, block=1024)
 
 
@@ -44,6 +45,12 @@ class Attention:
         """cuDNN runs unpacked Datums on more cards than packed ones, so they have a check of their own."""
         return dataclasses.replace(self, check_name=f"{self.check_name}-unpacked", packs=False)
 
+    def workspace(self, tokens: int, features: int) -> int:
+        """The most bytes that a call takes beside its arrays: cuDNN gives each slot float32 queries of a whole row."""
+        if self.slot_counts is None:
+            return 0
+        return 4 * (max(self.slot_counts) if self.packs else 1) * tokens * features
+
     def apply(
         self, q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array, scale: float, window: int | None = None
     ) -> jax.Array:
@@ -61,7 +68,7 @@ BLOCKWISE_CPU = Attention(
     with_logsumexp=functools.partial(blockwise.with_logsumexp, block=64),
 )
 BLOCKWISE_GPU = Attention("blockwise", functools.partial(blockwise.attention, block=1024))
-# cuDNN's time and workspace grow with the slots: 8 GiB at 32 slots and 16,384 tokens.
+# cuDNN's time and workspace grow with the slots.
 CUDNN = Attention(
     "cuDNN", BLOCKWISE_GPU.over_spans, cudnn.attention, slot_counts=(1, 4, 16, 32), check_name="cudnn-attention"
 )
@@ -75,18 +82,27 @@ def _head_shape(q: jax.Array, k: jax.Array) -> tuple[int, int, int]:
 
 
 def _hopper(q: jax.Array, k: jax.Array, v: jax.Array, spans: Spans, scale: float) -> jax.Array:
-    if gate.allows(HOPPER.check_name, *_head_shape(q, k)):
+    if q.shape[2] <= _HOPPER_WIDEST and gate.allows(HOPPER.check_name, *_head_shape(q, k)):
         return hopper.load("attention").attention(q, k, v, spans, scale)[0]
     return BLOCKWISE_GPU.over_spans(q, k, v, spans, scale)
 
 
 def _hopper_with_logsumexp(q: jax.Array, k: jax.Array, v: jax.Array, spans: Spans, scale: float) -> Any:
-    if gate.allows("hopper-logsumexp", *_head_shape(q, k)):
+    if q.shape[2] <= _HOPPER_WIDEST and gate.allows("hopper-logsumexp", *_head_shape(q, k)):
         return hopper.load("attention").attention(q, k, v, spans, scale)
     return BLOCKWISE_GPU.with_logsumexp(q, k, v, spans, scale)
 
 
 HOPPER = Attention("Hopper", _hopper, check_name="hopper-attention", with_logsumexp=_hopper_with_logsumexp)
+# For a model with wide heads. Its encoder's heads are narrower, and so can have the Hopper kernel.
+CUDNN_ON_HOPPER = dataclasses.replace(CUDNN, over_spans=_hopper)
+
+
+def attention_on_h100(head_dim: int, *, packing: bool = True) -> Attention:
+    """What `choose_attention` gives there in bfloat16, for a plan that is made on any machine."""
+    if _HOPPER_WIDEST < head_dim <= _CUDNN_WIDEST_ON_HOPPER:
+        return CUDNN_ON_HOPPER if packing else CUDNN_ON_HOPPER.without_packing()
+    return HOPPER if head_dim <= _HOPPER_WIDEST else BLOCKWISE_GPU
 
 
 def choose_attention(
@@ -98,12 +114,13 @@ def choose_attention(
         return TRANSFORMER_ENGINE if packing else TRANSFORMER_ENGINE.without_packing()
     if device.platform != "gpu":
         return BLOCKWISE_CPU
-    if hopper.serves(dtype, device) and head_dim <= 128:
+    if hopper.serves(dtype, device) and head_dim <= _HOPPER_WIDEST:
         return HOPPER
     if obstacle := cudnn_obstacle(device, dtype, head_dim, packing):
         logger.warning("attention runs on the slow blockwise kernel, because %s", obstacle)
         return BLOCKWISE_GPU
-    return CUDNN if packing else CUDNN.without_packing()
+    kernel = CUDNN_ON_HOPPER if hopper.serves(dtype, device) else CUDNN
+    return kernel if packing else kernel.without_packing()
 
 
 def cudnn_obstacle(device: Any, dtype: jnp.dtype, head_dim: int, packing: bool) -> str | None:
@@ -112,7 +129,7 @@ def cudnn_obstacle(device: Any, dtype: jnp.dtype, head_dim: int, packing: bool) 
         return f"cuDNN attention needs an NVIDIA GPU from Ampere on, not {device.device_kind}"
     if dtype != jnp.bfloat16:
         return f"cuDNN attention needs bfloat16, not {dtype}"
-    widest = 256 if major == "9" else 128
+    widest = _CUDNN_WIDEST_ON_HOPPER if major == "9" else 128
     if head_dim % 8 or head_dim > widest:
         return f"cuDNN attention needs a head size of 8 to {widest} in steps of 8, not {head_dim}"
     if packing and int(major) < 9:

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jengine.kernels import experts, fp8, transformer_engine
+from jengine.kernels import delta_rule, experts, fp8, jla, transformer_engine
 from jengine.kernels.attention import CUDNN, HOPPER, TRANSFORMER_ENGINE, Attention
 from jengine.kernels.grouped import Groups, Tiling
 from jengine.kernels.mlp import gated_mlp
@@ -97,7 +97,7 @@ def _over_segments(attention: Attention, noise: Noise, tokens: int, heads: int, 
 def _norm(noise: Noise, tokens: int, width: int) -> Results:
     def both_forms(x: jax.Array, weight: jax.Array) -> jax.Array:
         normed, residual = rms_norm_and_residual(x, weight, _EPS)
-        return jnp.stack([normed, residual, rms_norm(x, weight, _EPS)])
+        return jnp.stack([normed, residual, rms_norm(x, weight, _EPS, offset=1.0)])
 
     return _with_gradients(both_forms, noise, x=noise.activation(tokens, width, std=0.25), weight=noise.weight(width))
 
@@ -139,6 +139,19 @@ def _rows(noise: Noise, tokens: int, width: int, terms: int) -> Results:
     return {"the output": sum_rows(noise.activation(tokens, width), jnp.asarray(index))}
 
 
+def _delta_rule(noise: Noise, tokens: int, key_heads: int, heads: int, key_dim: int, value_dim: int) -> Results:
+    """Datums begin at a chunk's edge and within chunks. The first head hardly forgets, and the last soon does."""
+    starts = jnp.asarray(np.isin(np.arange(tokens), np.cumsum([0, delta_rule.CHUNK, 1, 7, 65, tokens // 5])))
+    q, k = (noise.activation(tokens, key_heads, key_dim) for _ in range(2))
+    v, beta = noise.activation(tokens, heads, value_dim), jax.nn.sigmoid(noise.weight(tokens, heads))
+    log_decay = -jnp.geomspace(1e-3, 2, heads)[None] * jax.nn.softplus(noise.weight(tokens, heads))
+
+    def mix(*inputs: jax.Array) -> jax.Array:
+        return delta_rule.over_datums(starts, delta_rule.DeltaInputs(*inputs))
+
+    return _with_gradients(mix, noise, q=q, k=k, v=v, log_decay=log_decay, beta=beta)
+
+
 def _fp8_linear(recipe: fp8.Recipe, noise: Noise, tokens: int, outputs: int, inputs: int) -> Results:
     scales = jnp.array([2.0**-5, 2.0**-6, 2.0**-12])
 
@@ -167,6 +180,7 @@ KERNELS = {
     "hopper-mlp": Kernel(_mlp, 768),
     "hopper-grouped": Kernel(_grouped, 3072),
     "hopper-rows": Kernel(_rows, 1000),
+    jla.CHECK_NAME: Kernel(_delta_rule, 2100, 2**-5),
 } | dict(
     [
         *map(_on_cudnn, (CUDNN, CUDNN.without_packing(), TRANSFORMER_ENGINE, TRANSFORMER_ENGINE.without_packing())),

@@ -9,6 +9,7 @@ Each head has a float32 state S. A token decays it, corrects what it holds for t
 Queries and keys are first scaled to length 1, and queries are then divided by √key_dim.
 """
 
+import logging
 import math
 from typing import Any, NamedTuple
 
@@ -16,10 +17,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
-from jax.scipy.linalg import solve_triangular
 
+from jengine.kernels import gate, jla
 from jengine.kernels.matmul import EXPENSIVE, einsum
 
+logger = logging.getLogger(__name__)
 CHUNK = 64
 # The backward pass makes the intermediate values again, for this many chunks at a time.
 _CHUNKS_AT_ONCE = 32
@@ -40,8 +42,18 @@ class DeltaInputs(NamedTuple):
 
 def over_datums(starts: jax.Array, inputs: DeltaInputs) -> jax.Array:
     """The outputs of packed Datums, each of which begins at one of the `starts`."""
-    empty = jnp.zeros((inputs.v.shape[1], inputs.k.shape[2], inputs.v.shape[2]), jnp.float32)
-    return scan(empty, starts, inputs)[0]
+    (key_heads, key_dim), (heads, value_dim) = inputs.k.shape[1:], inputs.v.shape[1:]
+    suits = not jla.obstacle(inputs.v.dtype, key_dim, value_dim)
+    if suits and gate.allows(jla.CHECK_NAME, key_heads, heads, key_dim, value_dim):
+        return checkpoint_name(jla.delta_rule(starts, *inputs), EXPENSIVE)
+    return scan(jnp.zeros((heads, key_dim, value_dim), jnp.float32), starts, inputs)[0]
+
+
+def log_kernel(key_dim: int, value_dim: int, device: Any, dtype: jnp.dtype, *_: Any) -> None:
+    if not (obstacle := jla.obstacle(dtype, key_dim, value_dim, device)):
+        logger.info("Gated DeltaNet runs on jax-linear-attention's kernels")
+    elif device.platform == "gpu":
+        logger.warning("Gated DeltaNet runs on the slow portable kernel: the fast one %s", obstacle)
 
 
 def scan(state: jax.Array, starts: jax.Array, inputs: DeltaInputs) -> tuple[jax.Array, jax.Array]:
@@ -78,9 +90,7 @@ def _block(state: jax.Array, inputs: DeltaInputs) -> tuple[jax.Array, jax.Array]
     between = _decay_between(log_decay)  # [c, h, i, j]
 
     # A token's correction depends on the earlier ones of its chunk, which is a triangular system.
-    system = beta * between * product("chik,chjk->chij", k, k)
-    identity = jnp.broadcast_to(jnp.eye(system.shape[-1]), system.shape)
-    inverse = solve_triangular(system, identity, lower=True, unit_diagonal=True)
+    inverse = _inverse(beta * between * product("chik,chjk->chij", k, k))
     written = product("chij,chjv->chiv", inverse, beta * v)
     erasing = product("chij,chjk->chik", inverse, beta * from_start * k)
 
@@ -94,6 +104,27 @@ def _block(state: jax.Array, inputs: DeltaInputs) -> tuple[jax.Array, jax.Array]
     scores = between * product("chik,chjk->chij", q, k)
     out = product("chik,chkv->chiv", from_start * q, before) + product("chij,chjv->chiv", scores, corrections)
     return state, out.astype(dtype).swapaxes(1, 2)
+
+
+@jax.custom_jvp
+def _inverse(system: jax.Array) -> jax.Array:
+    """Of the identity plus what lies below the diagonal. Each step joins pairs of inverted blocks.
+
+    JAX's own triangular solve hangs on a mesh of CPU devices.
+    """
+    i, j = jnp.indices(system.shape[-2:])
+    inverse = jnp.broadcast_to(jnp.eye(system.shape[-1]), system.shape)
+    for step in range((system.shape[-1] - 1).bit_length()):
+        joining = (i > j) & ((i ^ j) >> step == 1)
+        inverse -= _around(inverse, jnp.where(joining[None, None], system, 0))
+    return inverse
+
+
+_inverse.defjvps(lambda change, inverse, _: -_around(inverse, jnp.tril(change, -1)))
+
+
+def _around(outer: jax.Array, inner: jax.Array) -> jax.Array:
+    return jnp.matmul(jnp.matmul(outer, inner, precision="highest"), outer, precision="highest")
 
 
 def _unit(x: jax.Array) -> jax.Array:

@@ -15,10 +15,9 @@ def rms_norm(
     x: jax.Array, weight: jax.Array, eps: float, rotation: Rotation | None = None, *, offset: float = 0.0
 ) -> jax.Array:
     """The norm of `x` times (offset + weight), then rotated if a rotation is given."""
-    weight = weight + offset if offset else weight
     if _fuses(x, rotation):
-        return _fused(eps, False, x, weight, rotation)[0]
-    y = keeping_inputs(functools.partial(_norm, eps))(x, weight)
+        return _fused(eps, offset, False, x, weight, rotation)[0]
+    y = keeping_inputs(functools.partial(_norm, eps))(x, weight + offset if offset else weight)
     return y if rotation is None else rotate(y, rotation)
 
 
@@ -26,8 +25,9 @@ def rms_norm_and_residual(
     x: jax.Array, weight: jax.Array, eps: float, *, offset: float = 0.0
 ) -> tuple[jax.Array, jax.Array]:
     """The norm, and `x` itself. The residual path goes on from that, so that one kernel adds up both gradients."""
-    weight = weight + offset if offset else weight
-    return _fused(eps, True, x, weight, None) if _fuses(x, None) else (rms_norm(x, weight, eps), x)
+    if _fuses(x, None):
+        return _fused(eps, offset, True, x, weight, None)
+    return rms_norm(x, weight, eps, offset=offset), x
 
 
 def gated_rms_norm(x: jax.Array, gate: jax.Array, weight: jax.Array, eps: float) -> jax.Array:
@@ -62,19 +62,20 @@ def _fuses(x: jax.Array, rotation: Rotation | None) -> bool:
     return suits and gate.allows("hopper-rotated-norm" if rotated else "hopper-norm", x.shape[-1])
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _fused(eps: float, residual: bool, x: jax.Array, weight: jax.Array, rotation: Rotation | None) -> Any:
-    return _forward(eps, residual, x, weight, rotation)[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def _fused(eps: float, offset: float, residual: bool, x: jax.Array, weight: jax.Array, rotation: Any) -> Any:
+    return _forward(eps, offset, residual, x, weight, rotation)[0]
 
 
-def _forward(eps: float, residual: bool, x: jax.Array, weight: jax.Array, rotation: Rotation | None) -> Any:
+def _forward(eps: float, offset: float, residual: bool, x: jax.Array, weight: jax.Array, rotation: Any) -> Any:
+    # The kernel adds the offset, because the sum would lose the weight's low bits here.
     inputs = x, weight.astype(x.dtype), rotation
-    y = hopper.load("norm").forward(*inputs, eps)
+    y = hopper.load("norm").forward(*inputs, eps, offset)
     return (y, x) if residual else (y,), inputs
 
 
-def _backward(eps: float, _: bool, inputs: Any, cotangents: tuple[jax.Array, ...]) -> tuple[Any, ...]:
-    return *hopper.load("norm").backward(*inputs, eps, *cotangents), None
+def _backward(eps: float, offset: float, _: bool, inputs: Any, cotangents: tuple[jax.Array, ...]) -> tuple[Any, ...]:
+    return *hopper.load("norm").backward(*inputs, eps, offset, *cotangents), None
 
 
 _fused.defvjp(_forward, _backward)

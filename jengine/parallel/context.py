@@ -81,6 +81,9 @@ class ContextSplit:
             )
         return cls(kernels[-1][1], shards, asked, tuple(kernels[:-1]))
 
+    def kernel_for(self, head_dim: int) -> Attention:
+        return dict(self.narrower).get(head_dim, self.kernel)
+
     @property
     def slot_counts(self) -> tuple[int, ...] | None:
         """The sizes of the segment table that every kernel takes. See `Attention`."""
@@ -127,7 +130,7 @@ class ContextSplit:
         self, q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array, spec: AttentionSpec, *, logsumexp: bool
     ) -> Any:
         """See `Context.attend`."""
-        kernel = dict(self.narrower).get(q.shape[2], self.kernel)
+        kernel = self.kernel_for(q.shape[2])
 
         def on_all_tokens(q: jax.Array, k: jax.Array, v: jax.Array) -> Any:
             if logsumexp:

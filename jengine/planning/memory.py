@@ -26,7 +26,7 @@ _H100 = AbstractDevice("NVIDIA H100 80GB HBM3", None, "gpu")
 
 
 def memory(run: Run, *, moments: float = 2) -> dict[str, int]:
-    """By part, for an optimizer with `moments` tensors a weight. The last part is an estimate, and the rest exact."""
+    """By part, for an optimizer with `moments` tensors a weight. Working memory and workspace are estimates."""
     layout = run.layout
     shapes = {name: layout.tensors[name].shape for name in layout.masters}
     masters = {name: _held(layout.logical_sharding(shape), shape) for name, shape in shapes.items()}
@@ -41,6 +41,7 @@ def memory(run: Run, *, moments: float = 2) -> dict[str, int]:
         "gradients": 4 * sum(size for spec, size in specs if spec.trainable),
         "saved activations": round(run.depth * (run.own_tokens * kept + encoded)),
         "working memory": round(_working(run)),
+        **({"cuDNN's workspace": workspace} if (workspace := _attention_workspace(run)) else {}),
     }
 
 
@@ -80,6 +81,12 @@ def _working(run: Run) -> float:
     # Within one stage, XLA sets the embedding's unreduced gradient aside at the start.
     beside = 4 * run.elements(run.trained(embed), sharded=True) if run.layout.stages == 1 else 0
     return max(in_head, in_layer) + beside + 4 * hidden_bytes(run) + _pixel_bytes(run)
+
+
+def _attention_workspace(run: Run) -> int:
+    """For the batch that needs most, so that memory does not run out in the middle of a run."""
+    specs = run.model.architecture.sizes.attention
+    return max((run.kernel_for(x.head_dim).workspace(run.own_tokens, x.heads * x.head_dim) for x in specs), default=0)
 
 
 def _pixel_bytes(run: Run) -> int:

@@ -3,13 +3,13 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from jax.sharding import AbstractMesh
 
 from jengine.batching.shapes import PATCHES_PER_TOKEN, Planner
-from jengine.kernels.attention import BLOCKWISE_GPU
+from jengine.kernels.attention import BLOCKWISE_GPU, Attention, attention_on_h100
 from jengine.model import Model
 from jengine.parallel.context import ContextSplit, Strategy, token_multiple
 from jengine.parallel.layout import WeightLayout
@@ -33,6 +33,7 @@ class Run:
     pipeline_chunks: int = 1
     context_strategy: Strategy = "auto"
     default_tokens: int = GPU_SIZES.microbatch_tokens  # For each context shard, where `microbatch_tokens` is None.
+    kernel_for: Callable[[int], Attention] = attention_on_h100  # By a head's width. Only its workspace is counted.
 
     @functools.cached_property
     def layout(self) -> WeightLayout:

@@ -9,10 +9,9 @@ from jengine.model.checkpoint_map import Spelling
 from jengine_models import qwen3_vl
 from jengine_models.layers.basic import GatedMLP
 from jengine_models.layers.decoder import decoder
-from jengine_models.layers.hybrid import HYBRID_DEFAULTS, hybrid_layers, hybrid_sizes
+from jengine_models.layers.hybrid import HYBRID_DEFAULTS, hybrid_decoder, hybrid_layers, hybrid_sizes
 from jengine_models.layers.rope import Rope
 from jengine_models.layers.vision.compose import moved, text_config
-from jengine_models.qwen3_next import PREDICTOR
 
 Build = Callable[[Mapping[str, Any]], Architecture]
 TEXT_DEFAULTS = HYBRID_DEFAULTS | {"vocab_size": 248320, "intermediate_size": 12288, "num_key_value_heads": 4}
@@ -23,7 +22,7 @@ def _language(config: Mapping[str, Any]) -> Architecture:
     sizes = hybrid_sizes(config)
     mlp = GatedMLP(sizes.width, sizes.mlp_width, bias=False, std=sizes.std)
     layers = hybrid_layers(config, sizes, [mlp] * sizes.depth)
-    return decoder(sizes, layers, Rope.partial(config, sizes.head_width)).replace(left_out=PREDICTOR)
+    return hybrid_decoder(config, decoder(sizes, layers, Rope.partial(config, sizes.head_width)))
 
 
 def families(text_defaults: Mapping[str, Any], build_language: Build) -> tuple[Family, Family]:

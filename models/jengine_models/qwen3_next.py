@@ -6,7 +6,7 @@ from typing import Any
 from jengine.model import Architecture, Family
 from jengine_models.layers.basic import GatedMLP
 from jengine_models.layers.config import count
-from jengine_models.layers.hybrid import HYBRID_DEFAULTS, hybrid_layers, hybrid_sizes
+from jengine_models.layers.hybrid import HYBRID_DEFAULTS, hybrid_decoder, hybrid_layers, hybrid_sizes
 from jengine_models.layers.moe.config import MOE_DEFAULTS, MoEConfig, sparse_layers
 from jengine_models.layers.moe.layer import MixtureWithGatedExpert, moe_decoder
 from jengine_models.layers.rope import Rope
@@ -27,7 +27,6 @@ DEFAULTS = {
     "decoder_sparse_step": 1,
     "mlp_only_layers": None,
 }
-PREDICTOR = {"mtp.": "the multi-token-prediction layers"}
 
 
 def build(config: Mapping[str, Any], *, interleaved: bool = True) -> Architecture:
@@ -37,7 +36,7 @@ def build(config: Mapping[str, Any], *, interleaved: bool = True) -> Architectur
     plain = GatedMLP(sizes.width, sizes.mlp_width, bias=False, std=sizes.std)
     mixed = MixtureWithGatedExpert(sizes, moe, count(config, "shared_expert_intermediate_size"))
     layers = hybrid_layers(config, sizes, [mixed if x else plain for x in sparse], interleaved=interleaved)
-    return moe_decoder(sizes, moe, layers, Rope.partial(config, sizes.head_width)).replace(left_out=PREDICTOR)
+    return hybrid_decoder(config, moe_decoder(sizes, moe, layers, Rope.partial(config, sizes.head_width)))
 
 
 FAMILY = Family(DEFAULTS, build)

@@ -16,6 +16,7 @@ MARKS = [
     pytest.mark.slow,
     pytest.mark.skipif(not importlib.util.find_spec("jax_plugins"), reason="needs JAX's CUDA plugin"),
 ]
+NEEDS_JLA = pytest.mark.skipif(not importlib.util.find_spec("jla"), reason="needs the deltanet extra")
 CONFIGS = Path(__file__).parents[2] / "configs"
 # What JAX takes of an 80 GB card by default.
 USABLE_GIB = 0.75 * 79.1

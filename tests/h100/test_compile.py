@@ -2,16 +2,17 @@
 
 import math
 import re
+import sys
 
 import numpy as np
 import optax
 import pytest
-from compiling import CONFIGS, MARKS, USABLE_GIB, compile_verb, cut, gathers, moved
+from compiling import CONFIGS, MARKS, NEEDS_JLA, USABLE_GIB, compile_verb, cut, gathers, moved
 
 import jengine
 from compiled import MOSAIC_KERNEL, cards
 from jengine.cli.plan import plan
-from jengine.cli.workloads import QWEN3_1_7B, QWEN3_8B, QWEN3_VL_2B, WORKLOADS
+from jengine.cli.workloads import QWEN3_1_7B, QWEN3_5_2B_TEXT, QWEN3_8B, QWEN3_VL_2B, WORKLOADS
 from jengine.planning.memory import memory
 from jengine.planning.run import Run
 from jengine.recipes.config.load import load_config
@@ -88,6 +89,25 @@ def test_the_moe_step_runs_each_grouped_product_once_and_scatters_no_rows(tmp_pa
     assert (calls["grouped_matmul"], calls["grouped_outer"], calls["sum_rows"]) == (4, 2, 5)
     scattered = program.matches(r'= \w+\[\d+,2048\]\S* scatter\(.*?op_name="([^"]*)"')
     assert scattered and not any("moe" in name for name in scattered)  # The head's and the embedding's.
+
+
+@NEEDS_JLA
+def test_the_hybrid_step_takes_the_fast_paths_and_recomputes_no_output_of_the_delta_rule(tmp_path, caplog):
+    config = cut(QWEN3_5_2B_TEXT, num_hidden_layers=4)
+    program = compile_for_h100(tmp_path, config, "hybrid", microbatch_tokens=8192)
+    attending = config["num_hidden_layers"] // 4
+    calls = program.matches(MOSAIC_KERNEL)
+    assert cudnn_calls(program) == (attending, attending)
+    assert calls["gdr_fused_fwd"] == calls["gdr_chunk_grads"] == 3 * attending
+    assert program.gib < USABLE_GIB and "slow" not in caplog.text
+
+
+def test_without_its_extra_the_hybrid_step_compiles_and_says_what_it_lacks(tmp_path, monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "jla", None)
+    config = QWEN3_5_2B_TEXT | {"num_hidden_layers": 1}
+    program = compile_for_h100(tmp_path, config, "hybrid", microbatch_tokens=8192)
+    assert not any("gdr" in kernel for kernel in program.matches(MOSAIC_KERNEL))
+    assert "Gated DeltaNet runs on the slow portable kernel: the fast one needs the deltanet extra" in caplog.text
 
 
 def test_the_lora_step_makes_no_gradient_of_its_base(tmp_path):

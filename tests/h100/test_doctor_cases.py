@@ -6,7 +6,7 @@ import re
 import jax
 import pytest
 import recorded
-from compiling import MARKS, compile_verb
+from compiling import MARKS, NEEDS_JLA, compile_verb
 
 import jengine
 from compiled import abstract, abstract_state, cards
@@ -27,6 +27,7 @@ KERNELS_OF = {
     "float32": set(),
     "window": OF_LAYER - {"hopper-rotated-norm"},
     "latent-attention": {"cudnn-attention", "hopper-norm", "hopper-mlp", "hopper-grouped", "hopper-rows"},
+    "hybrid": {"cudnn-attention", "jla-delta-rule", "hopper-norm", "hopper-mlp"},
     "lora": OF_LAYER - {"hopper-mlp"},
     **dict.fromkeys(("fp8", "fp8-current"), OF_LAYER - {"hopper-mlp"} | {"fp8-product"}),
     **dict.fromkeys(("moe", "lora-experts", "sampling"), OF_EXPERTS),
@@ -36,8 +37,9 @@ KERNELS_OF = {
 def compilable(names):
     """Transformer Engine's library needs a driver, and so does cuDNN from JAX 0.12 on."""
     skip = pytest.mark.skipif(jax.__version_info__ >= (0, 12), reason="cuDNN needs a card")
+    marks = {"cudnn": skip, "jla": NEEDS_JLA}
     return [
-        pytest.param(name, marks=[skip] * ("cudnn" in str(KERNELS_OF.get(name, name))))
+        pytest.param(name, marks=[mark for word, mark in marks.items() if word in str(KERNELS_OF.get(name, name))])
         for name in names
         if CASES[name].needs != "te" and name != "resume"  # Its step is that of `dense`.
     ]
@@ -47,7 +49,7 @@ def compilable(names):
 def test_a_kernels_trials_reach_it_and_its_twin_does_not(name):
     card = cards(8)[3]  # On a cluster, only the first process has card 0.
     options = platform.compiler_options(jengine.make_mesh(devices=[card]))
-    call = {"hopper": "mosaic_gpu", "cudnn": "__cudnn$fmha", "fp8": "__cublas$lt$matmul$f8"}[name.partition("-")[0]]
+    call = {"cudnn": "__cudnn$fmha", "fp8": "__cublas$lt$matmul$f8"}.get(name.partition("-")[0], "mosaic_gpu")
     for trial in kernels.TRIALS[name]:
         twin = recorded.Program(functools.partial(compare.lower_twin, trial, card), options)
         fast = recorded.Program(functools.partial(compare.lower_fast, trial, card, twin.out_info), options)

@@ -51,6 +51,9 @@ class _Tile(NamedTuple):
     def load_parts(self, ref: Ref) -> Parts:
         return [self.load(ref.at[..., columns]) for columns in self.columns()]
 
+    def load_weights(self, ref: Ref, offset: float) -> Parts:
+        return [part + offset if offset else part for part in self.load_parts(ref)]
+
     def store_parts(self, ref: Ref, parts: Parts) -> None:
         for columns, part in zip(self.columns(), parts, strict=True):
             ref[..., columns] = part.astype(ref.dtype)
@@ -75,11 +78,11 @@ def takes(shape: tuple[int, ...], *, rotated: bool) -> bool:
     return len(shape) == 2 and shape[0] % _TOKENS == 0 and shape[1] % 256 == 0 and shape[1] <= 5120
 
 
-def forward(x: jax.Array, weight: jax.Array, rotation: Rotation | None, eps: float) -> jax.Array:
+def forward(x: jax.Array, weight: jax.Array, rotation: Rotation | None, eps: float, offset: float) -> jax.Array:
     tile, shape = _tiling(x, rotation)
 
     def kernel(x: Ref, weight: Ref, angles: list[Ref], y: Ref) -> None:
-        rows, weights = tile.own_rows(), tile.load_parts(weight)
+        rows, weights = tile.own_rows(), tile.load_weights(weight, offset)
         cos_sin = [tile.load(ref.at[rows]) for ref in angles]
 
         @pl.loop(0, shape[1])
@@ -94,14 +97,20 @@ def forward(x: jax.Array, weight: jax.Array, rotation: Rotation | None, eps: flo
 
 
 def backward(
-    x: jax.Array, weight: jax.Array, rotation: Rotation | None, eps: float, dy: jax.Array, *addends: jax.Array
+    x: jax.Array,
+    weight: jax.Array,
+    rotation: Rotation | None,
+    eps: float,
+    offset: float,
+    dy: jax.Array,
+    *addends: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
     """The gradient of `x` plus the `addends`, and the float32 gradient of `weight`."""
     tile, shape = _tiling(x, rotation)
     tiles = shape[0] // tile.rows
 
     def kernel(arrays: list[Ref], weight: Ref, angles: list[Ref], dx: Ref, d_weights: Ref) -> None:
-        rows, weights = tile.own_rows(), tile.load_parts(weight)
+        rows, weights = tile.own_rows(), tile.load_weights(weight, offset)
         cos_sin = [tile.load(ref.at[rows]) for ref in angles]
 
         def visit(group: jax.Array, sums: Parts) -> Parts:

@@ -1,9 +1,12 @@
 """A decoder's layers, of which most mix tokens by Gated DeltaNet and the others by gated attention."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from jengine.kernels import delta_rule
+from jengine.model import Architecture
 from jengine_models.layers.attention import SelfAttention
 from jengine_models.layers.config import (
     DECODER_DEFAULTS,
@@ -53,3 +56,13 @@ def hybrid_layers(
     layers = {(_FULL, mlp): DecoderLayer(sizes, attention, mlp) for mlp in set(mlps)}
     layers |= {(_LINEAR, mlp): DecoderLayer(sizes, deltanet, mlp, "linear_attn") for mlp in set(mlps)}
     return [layers[pair] for pair in zip(kinds, mlps, strict=True)]
+
+
+def hybrid_decoder(config: Mapping[str, Any], decoder: Architecture) -> Architecture:
+    """A decoder of `hybrid_layers` names its kernel at start-up, and leaves out its checkpoint's predictor."""
+    deltanet = DeltaNetConfig.read(config)
+    return decoder.replace(
+        logs=[*decoder.reporting.logs, functools.partial(delta_rule.log_kernel, deltanet.key_dim, deltanet.value_dim)],
+        left_out={"mtp.": "the multi-token-prediction layers"},
+        left_out_counts={"mtp_num_hidden_layers": ["mtp."]} if config.get("mtp_num_hidden_layers") else {},
+    )
