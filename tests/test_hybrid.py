@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import optax
+import peft
 import pytest
 import torch
 import transformers
@@ -95,6 +96,10 @@ def test_qwen3_vls_experts_are_read_either_way_round_and_a_matrix_at_a_time(tmp_
         part = slice(1, 3), slice(8, 32), slice(2, 5)
         np.testing.assert_array_equal(model.source.read(name, part), whole[part])
         found.append(model.source.read(name, ()))
+        engine = make_engine(model)
+        jengine.save_checkpoint(tmp_path / "saved", engine, engine.init())
+        assert main(["export", str(tmp_path / "saved"), str(tmp_path / "out")]) == 0
+        assert tensor_shapes(tmp_path / "out") == tensor_shapes(folder)
     assert found[0].shape == (4, 32, 12) and all(np.array_equal(x, found[0]) for x in found)
 
 
@@ -107,6 +112,33 @@ def test_a_language_model_that_transformers_took_out_of_a_whole_one_keeps_its_na
     jengine.export_model(tmp_path / "again", engine, engine.init())
     expected, found = (load_file(folder / "model.safetensors") for folder in (alone, tmp_path / "again"))
     assert_matches(found, expected, 0)
+
+
+def test_the_language_model_alone_takes_an_exports_type_and_gives_an_adapter(tmp_path):
+    whole = save_random_model(tmp_path / "whole", **TINY_QWEN3_5)
+    config = json.loads((whole / "config.json").read_text())
+    as_published = {"dtype": "bfloat16", "tie_word_embeddings": True}
+    write_config(whole, config | {"text_config": config["text_config"] | as_published})
+    alone = transformers.AutoModelForCausalLM.from_pretrained(whole, dtype=torch.float32)
+    settings = peft.LoraConfig(target_modules=["in_proj_qkv", "q_proj"], init_lora_weights=False)
+    (adapted := peft.get_peft_model(alone, settings)).save_pretrained(tmp_path / "adapter")
+    engine = make_engine(jengine.load_model(whole, lora=tmp_path / "adapter"))
+    jengine.export_model(tmp_path / "merged", engine, engine.init())
+    merged, ids = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged"), torch.arange(20)[None]
+    assert merged.dtype == torch.float32
+    assert_matches(*({"logits": model(ids).logits.detach().numpy()} for model in (merged, adapted)), 1e-4)
+
+
+def test_an_override_wins_over_the_keys_that_repeat_it(text):
+    def tensors(**overrides):
+        return jengine.load_model(text, pretrained=False, **overrides).architecture.tensors
+
+    assert "model.layers.0.linear_attn.A_log" in tensors()
+    assert "model.layers.0.self_attn.q_proj.weight" in tensors(full_attention_interval=1)
+    with pytest.raises(jengine.ConfigError, match="partial_rotary_factor: .* got 0.2"):
+        tensors(partial_rotary_factor=0.2)
+    with pytest.raises(jengine.ConfigError, match="layer_types"):
+        tensors(num_hidden_layers=1, layer_types=["linear_attention", "full_attention"])
 
 
 def test_overrides_keep_the_rotated_share_and_the_pattern_of_layers(text, tmp_path):

@@ -101,11 +101,17 @@ def test_under_lora_they_come_from_the_base(tmp_path):
     assert_has_predictor(tmp_path / "out")
 
 
-@pytest.mark.parametrize(("extra", "claimed", "held"), [({}, 1, 0), (PREDICTOR, 2, 1)])
+@pytest.mark.parametrize(("extra", "claimed", "held"), [({}, 1, 0), (PREDICTOR | {PROJECTION: DECODED}, 2, 1)])
 def test_the_config_counts_only_the_layers_that_the_files_hold(tmp_path, extra, claimed, held):
     jengine.export_model(tmp_path / "out", *start(write_base(tmp_path / "base", extra, **{COUNT: claimed})))
     found, count = predictor_in(tmp_path / "out")
     assert (found.keys(), count) == (extra.keys(), held)
+
+
+def test_an_ordinary_layer_that_an_override_cut_off_is_not_exported_as_a_predictor(tmp_path):
+    base = write_model(tmp_path / "base", CONFIG | {"num_hidden_layers": 3})
+    jengine.export_model(tmp_path / "out", *start(base, num_hidden_layers=2))
+    assert predictor_in(tmp_path / "out") == ({}, 0)
 
 
 def test_a_count_is_set_in_text_config_and_one_prefix_may_stand_for_every_layer(tmp_path):
@@ -115,7 +121,7 @@ def test_a_count_is_set_in_text_config_and_one_prefix_may_stand_for_every_layer(
         model, architecture=model.architecture.replace(left_out_counts={"mtp_layers": ["mtp."]})
     )
     for names, expected in ((["mtp.fc.weight"], 3), ([], 0)):
-        found = exported_config(model, untied=False, counts=true_counts(model, names))
+        found = exported_config(model, "float32", untied=False, counts=true_counts(model, names))
         assert found["text_config"]["mtp_layers"] == expected and "mtp_layers" not in found
 
 

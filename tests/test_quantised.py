@@ -285,6 +285,16 @@ def test_a_malformed_config_names_the_key(tmp_path, settings, message):
         jengine.load_model(write_config(tmp_path, DENSE | {"quantization_config": settings}))
 
 
+def test_model_optimizers_own_file_stands_in_for_the_config(tmp_path):
+    expected = as_fp8(tmp_path, DENSE, None)
+    file = write_config(tmp_path, DENSE) / "hf_quant_config.json"
+    file.write_text(json.dumps({"quantization": {"quant_algo": "FP8"}}))
+    chex.assert_trees_all_equal(read_all(jengine.load_model(tmp_path)), expected, strict=True)
+    file.write_text(json.dumps({"quantization": {"quant_algo": "NVFP4"}}))
+    with pytest.raises(jengine.ConfigError, match="NVFP4.*unquantised twin"):
+        jengine.load_model(tmp_path, pretrained=False)
+
+
 def test_the_config_may_lie_in_text_config(tmp_path):
     expected = as_fp8(tmp_path, TINY_QWEN3_VL, [4, 8])
     text = TINY_QWEN3_VL["text_config"]

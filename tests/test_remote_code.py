@@ -8,6 +8,7 @@ import transformers
 
 import jengine
 from jengine.cli.main import main
+from jengine.io.companions import model_tokenizer
 from resharding import write_model
 from support import CHATML, TINY, chat, make_engine, make_mesh, write_config, write_rows, write_tokenizer
 
@@ -55,6 +56,15 @@ def test_another_tokenizer_brings_its_template_if_it_has_one(base, tmp_path, tem
     assert datum.model_inputs["input_ids"].tolist() == ids[:-1]
 
 
+@pytest.mark.parametrize("file", ["chat_template.json", "processor_config.json"])
+def test_a_processors_template_gives_way_and_is_brought_as_a_tokenizers_is(base, tmp_path, file):
+    other = other_tokenizer(tmp_path / "other", CHATML)
+    (base / file).write_text(json.dumps({"chat_template": OWN_TEMPLATE}))
+    assert model_tokenizer(jengine.load_model(base, tokenizer=other)).chat_template == CHATML
+    (other / file).write_text(json.dumps({"chat_template": "other " + CHATML}))
+    assert model_tokenizer(jengine.load_model(base, tokenizer=other)).chat_template == "other " + CHATML
+
+
 def test_a_wrong_tokenizer_is_named(base, tmp_path):
     with pytest.raises(jengine.ConfigError, match="tokenizer: './gone': no such folder"):
         jengine.load_model(base, tokenizer="./gone")
@@ -67,8 +77,11 @@ def test_a_run_and_its_checkpoint_export_the_other_tokenizer(base, tmp_path, mon
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     other, rows = other_tokenizer(tmp_path / "other", None), write_rows(tmp_path / "rows.jsonl", [chat("a", "b")])
     ids = transformers.AutoTokenizer.from_pretrained(other).encode("a b<|end|>")
-    settings = {"model.name": base, "model.tokenizer": other, "data.train": rows, "output_dir": tmp_path / "run"}
+    settings = {"model.name": base, "model.tokenizer": "other", "data.train": rows, "output_dir": tmp_path / "run"}
+    monkeypatch.chdir(tmp_path)
     jengine.train(settings | {"train.steps": 1, "train.batch_size": 1})
+    monkeypatch.chdir(base)
+    assert main(["eval", f"checkpoint.weights_from={tmp_path / 'run'}", f"data.eval={rows}"]) == 0
     shutil.rmtree(other)
     assert main(["export", str(tmp_path / "run"), str(tmp_path / "out")]) == 0
     for folder in (tmp_path / "run/model", tmp_path / "out"):

@@ -71,7 +71,10 @@ def _completed_by(checkpoint: Checkpoint, settings: dict[str, Any]) -> dict[str,
     # The compute type and the kernels belong to the machine.
     model = {key: x for key, x in run["model"].items() if key not in ("dtype", "fp8", "kernels")}
     places = checkpoint.manifest["run"].get("places", {})
-    model |= origin | {"adapter": places.get("model.adapter", model["adapter"])}
+    model |= origin | {
+        "adapter": places.get("model.adapter", model["adapter"]),
+        "tokenizer": places.get("model.tokenizer"),
+    }
     data = {key: x for key, x in run["data"].items() if key in RowConfig.model_fields}
     # The checkpoint holds a copy of the template, and the file that its run named may be gone.
     if data.get("chat_template") and (copy := checkpoint.path(FOLDER) / "chat_template.jinja").exists():

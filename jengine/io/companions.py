@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from jengine.errors import ConfigError
-from jengine.io.hub import COMPANION_FILES, TOKENIZER_FILES, locate, read_json
+from jengine.io.hub import COMPANION_FILES, PROCESSOR_TEMPLATE, TOKENIZER_FILES, locate, read_json
 from jengine.io.tokenizer import has_tokenizer, load_tokenizer
 from jengine.model import Model
 from jengine.model.loaded import Companions
 
-_TEMPLATE = "chat_template.jinja"
+_TEMPLATE, _PROCESSOR = "chat_template.jinja", "processor_config.json"
 
 
 def read_companions(folder: Path) -> Companions:
@@ -32,21 +32,30 @@ def with_tokenizer_of(folder: Path, companions: Companions) -> Companions:
 def with_named_tokenizer(name_or_folder: Any, companions: Companions) -> Companions:
     """It brings its chat template. If it has none, the model's stays."""
     try:
-        folder = locate(name_or_folder, (*TOKENIZER_FILES, _TEMPLATE))
+        folder = locate(name_or_folder, (*TOKENIZER_FILES, _TEMPLATE, PROCESSOR_TEMPLATE, _PROCESSOR))
     except ConfigError as error:
         raise ConfigError(f"tokenizer: {str(error).removeprefix('model').lstrip(': ')}") from None
     if not has_tokenizer(folder):
         raise ConfigError(f"tokenizer: {folder} has no tokenizer.json")
-    files = {name: x for name, x in with_tokenizer_of(folder, companions).files.items() if name != _TEMPLATE}
+    files = dict(with_tokenizer_of(folder, companions).files)
     if template := _template_in(folder) or _template_in(companions.folder):
         files[_TEMPLATE] = template
+        # A processor's own template would be read first.
+        files.pop(PROCESSOR_TEMPLATE, None)
+        if _PROCESSOR in files and (settings := read_json(companions.folder / _PROCESSOR)).pop("chat_template", None):
+            files[_PROCESSOR] = json.dumps(settings).encode()
     return Companions(companions.folder, files, edited=True)
 
 
 def _template_in(folder: Path) -> bytes | None:
-    settings = folder / "tokenizer_config.json"
-    in_settings = read_json(settings).get("chat_template") if settings.exists() else None
-    return _read(folder, [_TEMPLATE]).get(_TEMPLATE) or (in_settings.encode() if isinstance(in_settings, str) else None)
+    """The one that `load_tokenizer` would take."""
+
+    def within(name: str) -> bytes | None:
+        template = read_json(folder / name).get("chat_template") if (folder / name).exists() else None
+        return template.encode() if isinstance(template, str) else None
+
+    own_file = _read(folder, [_TEMPLATE]).get(_TEMPLATE)
+    return within(_PROCESSOR) or within(PROCESSOR_TEMPLATE) or own_file or within("tokenizer_config.json")
 
 
 def with_tokenizer(tokenizer: Any, companions: Companions) -> Companions:

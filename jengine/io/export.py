@@ -20,7 +20,15 @@ from jengine.io.companions import companions_of, model_tokenizer, write_companio
 from jengine.io.export_files import file_notes, move_into_place
 from jengine.io.folders import remove_partial, staging, write_json, write_once
 from jengine.io.generation import GENERATION_FILE, generation_settings
-from jengine.io.hub import COMPANION_FILES, INDEX, PROCESSOR_FILES, PROCESSOR_TEMPLATE, TOKENIZER_FILES, WEIGHT_FILES
+from jengine.io.hub import (
+    COMPANION_FILES,
+    INDEX,
+    PROCESSOR_FILES,
+    PROCESSOR_TEMPLATE,
+    QUANTISATION,
+    TOKENIZER_FILES,
+    WEIGHT_FILES,
+)
 from jengine.io.load import float_type
 from jengine.io.manifest import Checkpoint
 from jengine.io.model_config import exported_config
@@ -121,8 +129,8 @@ def _write_model(
                 homes = {stored: file for file in files for name in files[file] for stored in spellings[name]}
                 write_json(scratch / INDEX, {"metadata": {"total_size": size}, "weight_map": homes})
             untied = not tensors.keys() <= model.architecture.tensors.keys()
-            config = exported_config(model, untied=untied, counts=left_out.true_counts(model, copied))
-            write_json(scratch / "config.json", config | {"dtype": dtype.name, "torch_dtype": dtype.name})
+            config = exported_config(model, dtype.name, untied=untied, counts=left_out.true_counts(model, copied))
+            write_json(scratch / "config.json", config)
             _write_companions(scratch, model, tokenizer)
             return file_notes(scratch, files)
 
@@ -147,7 +155,7 @@ def _write_model(
 
         def finish() -> None:
             companions = COMPANION_FILES if has_tokenizer(scratch) else (*_PROCESSOR, "chat_template.jinja")
-            move_into_place(scratch, folder, (*WEIGHT_FILES, *companions, HEADS))
+            move_into_place(scratch, folder, (*WEIGHT_FILES, *companions, HEADS, QUANTISATION))
 
         write_once(folder, group, finish)
 

@@ -33,6 +33,7 @@ COMPANION_FILES = (
     "chat_template.jinja",
     "generation_config.json",
 )
+QUANTISATION = "hf_quant_config.json"  # Where NVIDIA's Model Optimizer says what config.json may not.
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 # The names that transformers and an export give a model's weights.
 WEIGHT_FILES = (WEIGHTS, INDEX, f"model-{'[0-9]' * 5}-of-{'[0-9]' * 5}.safetensors")
@@ -49,7 +50,9 @@ class _Progress(tqdm):
 
 
 def locate(
-    name_or_folder: Any, patterns: Sequence[str] = ("config.json", *COMPANION_FILES), revision: str | None = None
+    name_or_folder: Any,
+    patterns: Sequence[str] = ("config.json", QUANTISATION, *COMPANION_FILES),
+    revision: str | None = None,
 ) -> Path:
     """A local folder that holds the model's files that match `patterns`."""
     if not isinstance(name_or_folder, str | os.PathLike) or not str(name_or_folder):

@@ -18,7 +18,13 @@ _AS_STORED, _DECODED = "as_stored.safetensors", "decoded.safetensors"
 
 
 def tensors_of(model: Model) -> Mapping[str, LeftOut]:
-    return {} if model.source is None else model.source.left_out
+    """Less those of any layer that the export's config will not count."""
+    tensors, checkpoint = {} if model.source is None else model.source.left_out, model.architecture.checkpoint
+    lacking = [
+        sign for key, held in true_counts(model, tensors).items() for sign in checkpoint.left_out_counts[key][held:]
+    ]
+    uncounted = tuple(prefix for prefix in checkpoint.left_out if any(sign.startswith(prefix) for sign in lacking))
+    return {name: x for name, x in tensors.items() if not name.startswith(uncounted)}
 
 
 def save(folder: Path, model: Model) -> None:

@@ -17,7 +17,7 @@ from jengine.io import peft, vocabulary, yarn
 from jengine.io.companions import read_companions, tokenizer_in, with_named_tokenizer, with_tokenizer, with_tokenizer_of
 from jengine.io.hub import locate, locate_weights
 from jengine.io.model_config import build, read_config, stretched
-from jengine.io.quantisation_config import split_quantisation
+from jengine.io.quantisation_config import schemes_beside, split_quantisation
 from jengine.io.tensors import SafetensorsSource
 from jengine.kernels import transformer_engine
 from jengine.kernels.fp8 import Recipe, product
@@ -87,6 +87,7 @@ def load_model(
     overrides = config_overrides if isinstance(lora, Lora | None) else peft.read_overrides(lora) | config_overrides
     config, family = read_config(folder, overrides)
     config, schemes = split_quantisation(config)
+    schemes = schemes or schemes_beside(folder)
     stored = base = build(family, config)
     companions, stored_size = read_companions(folder), stored.sizes.vocab_size
     if tokenizer is not None:

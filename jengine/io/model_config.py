@@ -14,6 +14,7 @@ from jengine.model import Architecture, Family, Model
 from jengine.model.family import MAX_LAYERS
 
 _ROPE_KEYS = ("rope_theta", "rope_scaling", "rope_parameters")
+_ROTATED = "partial_rotary_factor"
 _MAX_TENSOR_SIZE = 2**56  # Its bytes must fit in 64 bits.
 
 
@@ -47,9 +48,10 @@ def stretched(config: Mapping[str, Any], overrides: Mapping[str, Any], family: F
     return yarn.stretched(family.with_defaults(config), overrides)
 
 
-def exported_config(model: Model, *, untied: bool, counts: Mapping[str, int]) -> dict[str, Any]:
+def exported_config(model: Model, dtype: str, *, untied: bool, counts: Mapping[str, int]) -> dict[str, Any]:
     """`counts` are those of the language model's left-out layers that the export lacks."""
-    config = _without_code({**model.config, **model.architecture.checkpoint.export_config})
+    types = {"dtype": dtype, "torch_dtype": dtype}
+    config = _for_export({**model.config, **model.architecture.checkpoint.export_config, **types}, types)
     tying = {"tie_word_embeddings": False} if untied else {}
     language = tying | (stretched(config, model.overrides, _family(config["model_type"])) if model.overrides else {})
     language |= counts
@@ -59,9 +61,10 @@ def exported_config(model: Model, *, untied: bool, counts: Mapping[str, int]) ->
     return config | language
 
 
-def _without_code(config: Mapping[str, Any]) -> dict[str, Any]:
-    """`auto_map` names Python files of the model's repository, which an export lacks."""
-    return {key: _without_code(x) if isinstance(x, Mapping) else x for key, x in config.items() if key != "auto_map"}
+def _for_export(config: Mapping[str, Any], types: Mapping[str, str]) -> dict[str, Any]:
+    """Sections repeat the type. `auto_map` names Python files of the model's repository, which an export lacks."""
+    kept = {key: types.get(key, x) for key, x in config.items() if key != "auto_map"}
+    return {key: _for_export(x, types) if isinstance(x, Mapping) else x for key, x in kept.items()}
 
 
 def _section(config: Mapping[str, Any], name: str) -> dict[str, Any]:
@@ -80,11 +83,23 @@ def _merged(
     config = {key: value for key, value in (stored | overrides).items() if key not in of_rope}
     if of_rope:
         config |= _merged_rope(_rope(stored), _rope(overrides))
-    kinds, depth = config.get("layer_types"), overrides.get("num_hidden_layers")
-    if isinstance(kinds, list) and isinstance(depth, int) and 0 < depth <= MAX_LAYERS:
-        # The pattern is cut or repeated, as transformers refuses a list of another length.
-        config["layer_types"] = list(itertools.islice(itertools.cycle(kinds), depth))
+        if _ROTATED in overrides and _ROTATED in (config.get("rope_scaling") or {}):  # That copy would come first.
+            config["rope_scaling"] = config["rope_scaling"] | {_ROTATED: overrides[_ROTATED]}
+    if isinstance(config.get("layer_types"), list):
+        config["layer_types"] = _layer_types(config["layer_types"], overrides)
     return config
+
+
+def _layer_types(kinds: list[Any], overrides: Mapping[str, Any]) -> list[Any] | None:
+    """The list, made to agree with the overrides. A mixed one that the user gave stays as it is."""
+    if "layer_types" in overrides and any(kind != kinds[0] for kind in kinds):
+        return kinds
+    if "full_attention_interval" in overrides and "layer_types" not in overrides:
+        return None
+    depth = overrides.get("num_hidden_layers")
+    if isinstance(depth, int) and 0 < depth <= MAX_LAYERS:  # transformers refuses a list of another length.
+        return list(itertools.islice(itertools.cycle(kinds), depth))
+    return kinds
 
 
 def _family(model_type: Any) -> Family:
@@ -132,7 +147,7 @@ def _rope(config: Mapping[str, Any]) -> dict[str, Any]:
 def _merged_rope(stored: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     """Some keys lie among the scaling's, but say which features turn, and with what: a new scaling keeps them."""
     rope, scaling = stored | overrides, stored.get("rope_scaling") or {}
-    if layout := {key: x for key, x in scaling.items() if key.startswith(("mrope_", "partial_rotary_factor"))}:
+    if layout := {key: x for key, x in scaling.items() if key.startswith(("mrope_", _ROTATED))}:
         rope["rope_scaling"] = {"rope_type": "default"} | layout | (rope["rope_scaling"] or {})
     return rope
 

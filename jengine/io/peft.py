@@ -46,7 +46,7 @@ def vocab_size(folder: Path, base: Architecture) -> int:
     """More than the base's, if the adapter was trained with more tokens."""
     config, file = read_json(folder / CONFIG), TensorFile(folder / WEIGHTS)
     with file.open() as content:
-        shapes = {name: tuple(content.get_slice(name).get_shape()) for name in content.keys()}  # noqa: SIM118
+        shapes = {_in_whole(base, x): tuple(content.get_slice(x).get_shape()) for x in content.keys()}  # noqa: SIM118
     return peft_tables.rows_needed(config, shapes, base)
 
 
@@ -57,7 +57,7 @@ def read_adapter(
     rank, alpha, doubled = _settings(folder / CONFIG)
     config, file = read_json(folder / CONFIG), TensorFile(folder / WEIGHTS)
     with file.open() as content:
-        stored = {name: content.get_tensor(name) for name in content.keys()}  # noqa: SIM118
+        stored = {_in_whole(base, name): content.get_tensor(name) for name in content.keys()}  # noqa: SIM118
     for name, x in stored.items():
         require_finite(folder, name, x)
     rows, weights = peft_tables.read_rows(folder, config, stored, base, source)
@@ -83,6 +83,14 @@ def read_adapter(
     if config.get("ensure_weight_tying") and base.checkpoint.aliases.keys() & held:
         logger.warning("the adapter ties the updates of the embedding and the head, which train apart here")
     return architecture, lora, weights
+
+
+def _in_whole(base: Architecture, key: str) -> str:
+    """transformers can load a language model without its tower. An adapter that was made on it has shorter names."""
+    if not base.vision.encoder or not key.startswith((f"{PREFIX}model.layers.", f"{PREFIX}model.embed_tokens.")):
+        return key
+    language = [name.partition(".embed_tokens.")[0] for name in base.tensors if ".embed_tokens." in name]
+    return key.replace(f"{PREFIX}model.", f"{PREFIX}{language[0]}.", 1) if language else key
 
 
 def own_template(adapter: str) -> Path | None:

@@ -1,9 +1,11 @@
 """Read a config's `quantization_config`: which forms the files' tensors may have, or why they cannot be decoded."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, Literal, NamedTuple, NoReturn
 
 from jengine.errors import ConfigError
+from jengine.io.hub import QUANTISATION, read_json
 
 SUPPORTED = "FP8, MXFP4, and INT4 in compressed-tensors"
 WAY_OUT = "load its unquantised twin, which a model card usually names as the base model"
@@ -32,6 +34,15 @@ def split_quantisation(config: Mapping[str, Any]) -> tuple[dict[str, Any], list[
         plain["text_config"], of_text = split_quantisation(plain["text_config"])
         schemes += of_text
     return plain, list(dict.fromkeys(schemes))
+
+
+def schemes_beside(folder: Path) -> list[Scheme]:
+    """Those of a folder whose config.json names none."""
+    if not (folder / QUANTISATION).exists():
+        return []
+    settings = _mapping(QUANTISATION, read_json(folder / QUANTISATION).get("quantization"))
+    # With no algorithm only the cache is quantised, and its scales must still be passed over.
+    return _schemes({"quant_method": "modelopt", "quant_algo": settings.get("quant_algo") or "FP8"})
 
 
 def _schemes(settings: Mapping[str, Any]) -> list[Scheme]:

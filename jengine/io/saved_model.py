@@ -20,7 +20,7 @@ from jengine.io.load import load_model
 from jengine.io.manifest import Checkpoint
 from jengine.model import Model
 from jengine.model.architecture import TrainedRows
-from jengine.model.checkpoint_map import Spelling, whole
+from jengine.model.checkpoint_map import Spelling, Transposed, whole
 from jengine.model.loaded import LeftOut
 from jengine.transforms.lora import Lora, with_adapters
 from jengine.transforms.tables import tables_of, trained_ids
@@ -38,8 +38,17 @@ def notes(model: Model) -> dict[str, Any]:
         "stored_as": {name: first for name, first in stored.items() if first != name},
         "adapter": model.lora and {"rank": int(model.lora.rank), "alpha": float(model.lora.alpha)},
     }
-    added = {"commit": model.commit, "new_rows": list(model.new_rows.items()), "trained_rows": _trained_rows(model)}
+    added = {
+        "commit": model.commit,
+        "new_rows": list(model.new_rows.items()),
+        "trained_rows": _trained_rows(model),
+        "transposed": [name for name in stored if _is_transposed(model.spelling(name))],
+    }
     return {"model": about | {key: value for key, value in added.items() if value}, "lora": relied_on(model)}
+
+
+def _is_transposed(spelling: Spelling) -> bool:
+    return any(isinstance(index, Transposed) for index in spelling.values())
 
 
 def relied_on(model: Model) -> dict[str, Any]:
@@ -122,9 +131,10 @@ class _Weights:
         return self._base.read(name, index).astype(self._model.dtype).astype(np.float32, copy=False)
 
     def _spelling(self, name: str) -> Spelling:
-        first = self._checkpoint.manifest["model"]["stored_as"].get(name, name)
+        about = self._checkpoint.manifest["model"]
+        first, transposed = about["stored_as"].get(name, name), name in about.get("transposed", ())
         choices = self._model.architecture.checkpoint.spellings(name, self._model.architecture.tensors[name].shape)
-        return next((choice for choice in choices if first in choice), whole(name))
+        return next((x for x in choices if first in x and _is_transposed(x) == transposed), whole(name))
 
     @functools.cached_property
     def _base(self) -> Any:

@@ -47,7 +47,7 @@ class CheckpointMap:
     aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)
     # Prefixes of a checkpoint's tensors that the model leaves out, with what they are. An export copies them.
     left_out: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    # Keys of the language model's config that count such layers, with a prefix for each layer or one for them all.
+    # Keys of the language model's config that count such layers, with the prefix of a tensor that shows each, or all.
     # An export that lacks a prefix's tensors sets the key to the number of prefixes before it.
     left_out_counts: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
     export_config: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # Keys that an export sets.

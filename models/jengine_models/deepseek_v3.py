@@ -65,7 +65,9 @@ def build(config: Mapping[str, Any]) -> Architecture:
 
     predictors = range(sizes.depth, sizes.depth + min(count(config, "num_nextn_predict_layers", least=0), sizes.depth))
     left_out = {f"model.layers.{layer}.": "a multi-token-prediction layer" for layer in predictors}
-    return architecture.replace(left_out=left_out, left_out_counts={"num_nextn_predict_layers": list(left_out)})
+    # An ordinary layer has such a number too, in a model that an override has cut short.
+    signs = [f"{prefix}eh_proj." for prefix in left_out]
+    return architecture.replace(left_out=left_out, left_out_counts={"num_nextn_predict_layers": signs})
 
 
 FAMILY = Family(

@@ -5,7 +5,7 @@ import re
 import numpy as np
 import optax
 import pytest
-from compiling import CONFIGS, MARKS, USABLE_GIB, compile_verb, gathers, moved
+from compiling import CONFIGS, MARKS, NEEDS_JLA, USABLE_GIB, compile_verb, cut, gathers, moved
 
 import jengine
 from compiled import cards
@@ -86,6 +86,16 @@ def test_the_expert_parallel_step_trades_tokens_and_never_the_experts_weights(tm
     assert trades == 11 * max(figures["layers"])
     sent = " ".join(program.matches(r"= (.*?) (?:all-gather|all-reduce|reduce-scatter|all-to-all)(?:-start)?\("))
     assert "[4096,2048]" in sent and not re.search(r"1536,2048\]|2048,768\]", sent)
+
+
+@NEEDS_JLA
+def test_the_hybrid_mixture_of_experts_fits_eight_cards_and_its_plan_is_within_15_percent(tmp_path, caplog):
+    """The family's defaults are the sizes of Qwen3.5-35B-A3B."""
+    config = shipped("qwen3.5-35b-a3b-lora-8", tmp_path, cut({"model_type": "qwen3_5_moe_text"}, num_hidden_layers=4))
+    program, parts = compile_step(config, 8), plan(config, 8)["memory_bytes"]
+    workspace = parts.pop("cuDNN's workspace") / 2**30
+    assert sum(parts.values()) / 2**30 == pytest.approx(program.gib, rel=0.15)
+    assert program.gib + workspace < USABLE_GIB and "slow" not in caplog.text
 
 
 def test_the_optimizer_step_moves_weights_between_stages_without_gathering_them(tmp_path):

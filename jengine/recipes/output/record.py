@@ -25,6 +25,8 @@ def describe_run(config: Config, model: Model, loader: DataLoader, group: Group)
         identity = _identity(config, model, loader)
         # Where the paths lead, since a resumed run may spell them otherwise or have another working directory.
         places: Record = {key: _place(identity[key]) for key in _FOLDER_KEYS}
+        if config.model.tokenizer:
+            places["model.tokenizer"] = _place(config.model.tokenizer)
         places["data.eval"] = [_place(str(source.path)) for source in listed(config.data.eval)]
         record: Record = {"identity": identity, "config": config.model_dump(mode="json"), "places": places}
         record["commit"] = model.commit  # Of a model from the Hub.
