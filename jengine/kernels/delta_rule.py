@@ -45,7 +45,7 @@ def over_datums(starts: jax.Array, inputs: DeltaInputs) -> jax.Array:
     (key_heads, key_dim), (heads, value_dim) = inputs.k.shape[1:], inputs.v.shape[1:]
     suits = not jla.obstacle(inputs.v.dtype, key_dim, value_dim)
     if suits and gate.allows(jla.CHECK_NAME, key_heads, heads, key_dim, value_dim):
-        return checkpoint_name(jla.delta_rule(starts, *inputs), EXPENSIVE)
+        return checkpoint_name(jla.delta_rule(starts, inputs), EXPENSIVE)
     return scan(jnp.zeros((heads, key_dim, value_dim), jnp.float32), starts, inputs)[0]
 
 

@@ -21,10 +21,27 @@ def obstacle(dtype: jnp.dtype, key_dim: int, value_dim: int, device: Any = None)
     return None if importlib.util.find_spec("jla") else "needs the deltanet extra"
 
 
-def delta_rule(
-    starts: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array, log_decay: jax.Array, beta: jax.Array
-) -> jax.Array:
-    """See `delta_rule.over_datums`."""
+@jax.custom_vjp
+def delta_rule(starts: jax.Array, inputs: Any) -> jax.Array:
+    """See `delta_rule.over_datums`. The library promotes ranks in both passes, which a program may have forbidden."""
+    with jax.numpy_rank_promotion("allow"):
+        return _run(starts, *inputs)
+
+
+def _forward(starts: jax.Array, inputs: Any) -> tuple[jax.Array, Any]:
+    with jax.numpy_rank_promotion("allow"):
+        return jax.vjp(lambda inputs: _run(starts, *inputs), inputs)
+
+
+def _backward(pull_back: Any, d_out: jax.Array) -> tuple[Any, ...]:
+    with jax.numpy_rank_promotion("allow"):
+        return None, *pull_back(d_out)
+
+
+delta_rule.defvjp(_forward, _backward)
+
+
+def _run(starts: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array, log_decay: Any, beta: Any) -> jax.Array:
     # The library's own entry asks JAX's default device, and so refuses to plan or compile for a card that is not there.
     from jla.ops.mosaic_gpu import scalar_gate
 

@@ -80,7 +80,7 @@ def _working(run: Run) -> float:
         in_layer += 2 * (2 * itemsize + 4) * run.tokens * key_features
     # Within one stage, XLA sets the embedding's unreduced gradient aside at the start.
     beside = 4 * run.elements(run.trained(embed), sharded=True) if run.layout.stages == 1 else 0
-    return max(in_head, in_layer) + beside + 4 * hidden_bytes(run) + _pixel_bytes(run)
+    return max(in_head, in_layer) + beside + 4 * hidden_bytes(run) + _pixel_bytes(run) + _exchange_bytes(run)
 
 
 def _attention_workspace(run: Run) -> int:
@@ -101,10 +101,16 @@ def _expert_working(run: Run, part: Part) -> float:
     experts = [key for key in part.names.values() if run.layout.placements[key].spec.by_expert]
     if not experts:
         return 0
-    rows = run.model.architecture.sizes.experts_per_token * hidden_bytes(run)
-    return 4 * run.elements(experts, sharded=False) + 3 * rows * (
-        1 + CAPACITY_FACTOR * (run.layout.mesh.shape["expert"] > 1)
-    )
+    return 4 * run.elements(experts, sharded=False) + 3 * _routed_bytes(run)
+
+
+def _exchange_bytes(run: Run) -> float:
+    """The rows that the experts trade. XLA keeps them in a pool of its own, which the head cannot use."""
+    return 3 * CAPACITY_FACTOR * _routed_bytes(run) if run.layout.mesh.shape["expert"] > 1 else 0
+
+
+def _routed_bytes(run: Run) -> int:
+    return run.model.architecture.sizes.experts_per_token * hidden_bytes(run)
 
 
 def hidden_bytes(run: Run) -> int:
