@@ -269,15 +269,16 @@ def test_an_expert_axis_that_does_not_divide_the_experts_is_refused_with_the_cho
         make_engine(jengine.load_model(folder), mesh={"expert": 3, "data": 2})
 
 
-def test_prediction_layers_are_skipped_with_a_notice_and_any_other_difference_is_refused(folder, tmp_path, caplog):
+def test_prediction_layers_are_left_out_with_a_notice_and_any_other_difference_is_refused(folder, tmp_path, caplog):
     def load(tensors, config=CONFIG):
         save_file(tensors, write_config(tmp_path, config) / "model.safetensors")
         return jengine.load_model(tmp_path)
 
     tensors, extra = load_file(folder / "model.safetensors"), np.zeros(2, np.float32)
-    model = load(tensors | {"model.layers.3.enorm.weight": extra})
-    assert "skipping a multi-token-prediction layer (model.layers.3.*, 1 tensors)" in caplog.text
-    assert model.architecture.export_config == {"num_nextn_predict_layers": 0}
+    caplog.set_level("INFO", "jengine")
+    model = load(tensors | {"model.layers.3.eh_proj.weight": extra})
+    assert "not training a multi-token-prediction layer (model.layers.3.*, 1 tensors)" in caplog.text
+    assert model.source.left_out.keys() == {"model.layers.3.eh_proj.weight"}
     with pytest.raises(jengine.ConfigError, match="unused.*layers.4.enorm"):
         load(tensors | {"model.layers.4.enorm.weight": extra})
     name = "model.layers.2.mlp.experts.5.up_proj.weight"
@@ -285,8 +286,8 @@ def test_prediction_layers_are_skipped_with_a_notice_and_any_other_difference_is
         load({key: x for key, x in tensors.items() if key != name})
     with pytest.raises(jengine.ConfigError, match=rf"{name}': expected floats of shape \(12, 32\)"):
         load(tensors | {name: extra})
-    with pytest.raises(jengine.ConfigError, match="quantised checkpoints are not supported"):
-        load(tensors, CONFIG | {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}})
+    with pytest.raises(jengine.ConfigError, match="'awq' is not supported"):
+        load(tensors, CONFIG | {"quantization_config": {"quant_method": "awq"}})
 
 
 def test_any_slice_of_the_fused_experts_is_read_from_the_separate_ones(folder):
