@@ -45,8 +45,7 @@ def locate_adapter(name_or_folder: Any) -> Path:
 def vocab_size(folder: Path, base: Architecture) -> int:
     """More than the base's, if the adapter was trained with more tokens."""
     config, file = read_json(folder / CONFIG), TensorFile(folder / WEIGHTS)
-    with file.open() as content:
-        shapes = {_in_whole(base, x): tuple(content.get_slice(x).get_shape()) for x in content.keys()}  # noqa: SIM118
+    shapes = {_in_whole(base, name): tensor.shape for name, tensor in file.tensors().items()}
     return peft_tables.rows_needed(config, shapes, base)
 
 
@@ -86,11 +85,10 @@ def read_adapter(
 
 
 def _in_whole(base: Architecture, key: str) -> str:
-    """transformers can load a language model without its tower. An adapter that was made on it has shorter names."""
-    if not base.vision.encoder or not key.startswith((f"{PREFIX}model.layers.", f"{PREFIX}model.embed_tokens.")):
-        return key
-    language = [name.partition(".embed_tokens.")[0] for name in base.tensors if ".embed_tokens." in name]
-    return key.replace(f"{PREFIX}model.", f"{PREFIX}{language[0]}.", 1) if language else key
+    for short, own in base.checkpoint.adapter_prefixes.items():
+        if key.startswith(PREFIX + short):
+            return PREFIX + own + key.removeprefix(PREFIX + short)
+    return key
 
 
 def own_template(adapter: str) -> Path | None:

@@ -88,7 +88,7 @@ def _hopper(q: jax.Array, k: jax.Array, v: jax.Array, spans: Spans, scale: float
 
 
 def _hopper_with_logsumexp(q: jax.Array, k: jax.Array, v: jax.Array, spans: Spans, scale: float) -> Any:
-    if q.shape[2] <= _HOPPER_WIDEST and gate.allows("hopper-logsumexp", *_head_shape(q, k)):
+    if gate.allows("hopper-logsumexp", *_head_shape(q, k)):
         return hopper.load("attention").attention(q, k, v, spans, scale)
     return BLOCKWISE_GPU.with_logsumexp(q, k, v, spans, scale)
 

@@ -47,10 +47,12 @@ class CheckpointMap:
     aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)
     # Prefixes of a checkpoint's tensors that the model leaves out, with what they are. An export copies them.
     left_out: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    # Keys of the language model's config that count such layers, with the prefix of a tensor that shows each, or all.
+    # Keys of the language model's config that count such layers. Each layer is known by the prefix of some tensor.
     # An export that lacks a prefix's tensors sets the key to the number of prefixes before it.
     left_out_counts: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
     export_config: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # Keys that an export sets.
+    # Other prefixes that an adapter's tensors may have, each with the model's own.
+    adapter_prefixes: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
 
 def piece_shape(shape: tuple[int, ...], index: Index) -> tuple[int, ...]:

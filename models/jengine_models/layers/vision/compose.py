@@ -67,6 +67,8 @@ def compose(language: Architecture, prefix: str, tower: TowerConfig, encoder: Se
         encoder_flops=flops,
         aliases={alias: moved(prefix, name) for alias, name in language.checkpoint.aliases.items()},
         export_config={"tie_word_embeddings": bool(language.checkpoint.aliases)},
+        # transformers can load a language model without its tower, and an adapter may have been made on that.
+        adapter_prefixes={short: moved(prefix, short) for short in ("model.layers.", "model.embed_tokens.")},
         pre_batch_info=image_totals,
         logs=[*language.reporting.logs, _log_attention],
     )
