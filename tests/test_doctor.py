@@ -182,7 +182,8 @@ def test_a_card_skips_what_it_lacks(monkeypatch, kind, capability, lacking):
     card = types.SimpleNamespace(platform="gpu", compute_capability=capability, device_kind=f"NVIDIA {kind}")
     monkeypatch.setattr(jax, "local_devices", lambda: [card])
     monkeypatch.setattr(jax, "__version_info__", (0, 11, 2))
-    assert set(machine.lacks(card, {"name": kind})) - {"te", "deltanet"} == lacking
+    monkeypatch.setitem(sys.modules, "jla", None)
+    assert set(machine.lacks(card, {"name": kind})) - {"te"} == lacking | {"deltanet"}
 
 
 def test_a_card_that_jax_does_not_use_fails_unless_that_was_asked(monkeypatch, tmp_path):

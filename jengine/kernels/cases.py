@@ -95,11 +95,11 @@ def _over_segments(attention: Attention, noise: Noise, tokens: int, heads: int, 
 
 
 def _norm(noise: Noise, tokens: int, width: int) -> Results:
-    def both_forms(x: jax.Array, weight: jax.Array) -> jax.Array:
+    def every_form(x: jax.Array, weight: jax.Array) -> jax.Array:
         normed, residual = rms_norm_and_residual(x, weight, _EPS)
-        return jnp.stack([normed, residual, rms_norm(x, weight, _EPS, offset=1.0)])
+        return jnp.stack([normed, residual, rms_norm(x, weight, _EPS), rms_norm(x, weight, _EPS, offset=1.0)])
 
-    return _with_gradients(both_forms, noise, x=noise.activation(tokens, width, std=0.25), weight=noise.weight(width))
+    return _with_gradients(every_form, noise, x=noise.activation(tokens, width, std=0.25), weight=noise.weight(width))
 
 
 def _rotated_norm(noise: Noise, tokens: int, width: int) -> Results:
