@@ -10,7 +10,7 @@ from jengine.data.chat import Renderer
 from jengine.io.load import load_model
 from jengine.io.tokenizer import load_processor, load_tokenizer
 from support import CHATML, write_tokenizer
-from vision_support import TINY_IDEFICS3, TINY_QWEN3_VL
+from vision_support import TINY_GEMMA3, TINY_GEMMA4_MOE, TINY_IDEFICS3, TINY_QWEN3_VL
 
 _TILES = [f"<row_{row}_col_{column}>" for row in (1, 2, 3) for column in (1, 2, 3)]
 _PARTS = "{% for x in m.content %}{{ PLACEHOLDER if x.type == 'image' else x.text }}{% endfor %}"
@@ -32,6 +32,18 @@ FAMILIES = {
         {"image_processor_type": "Qwen2VLImageProcessorFast", "processor_class": "Qwen3VLProcessor"}
         | {"size": {"shortest_edge": 256, "longest_edge": 4096}, "patch_size": 4, "merge_size": 2},
     ),
+    "gemma3": (
+        TINY_GEMMA3,
+        ["<image_soft_token>", "<start_of_image>", "<end_of_image>"],
+        _PARTS.replace("PLACEHOLDER", "'<start_of_image>'"),
+        {"image_processor_type": "Gemma3ImageProcessor", "size": {"height": 24, "width": 24}},
+    ),
+    "gemma4": (
+        TINY_GEMMA4_MOE | {"vision_config": TINY_GEMMA4_MOE["vision_config"] | {"position_embedding_size": 500}},
+        ["<|image|>", "<|video|>", "<|image>", "<image|>", "<|audio|>"],
+        _PARTS.replace("PLACEHOLDER", "'<|image|>'"),
+        {"image_processor_type": "Gemma4ImageProcessor", "patch_size": 2, "max_soft_tokens": 140},
+    ),
 }
 IMAGE = 260  # After the bytes and the special tokens of `write_tokenizer`.
 
@@ -43,13 +55,15 @@ def write_model(folder, family):
     tokenizer = Tokenizer.from_file(file := str(write_tokenizer(folder) / "tokenizer.json"))
     tokenizer.add_special_tokens(tokens)
     tokenizer.save(file)
-    text = config["text_config"] | {"vocab_size": 280, "num_hidden_layers": 1, "eos_token_id": 258}
-    ids = {"image_token_id": IMAGE} | ({"video_token_id": IMAGE + 1} if "video_token_id" in config else {})
+    text = config["text_config"] | {"vocab_size": 280, "num_hidden_layers": 1, "layer_types": None, "eos_token_id": 258}
+    ids = {"image_token_id": IMAGE, "image_token_index": IMAGE, "video_token_id": IMAGE + 1}
+    ids = {key: x for key, x in ids.items() if key in config}
     files = {
         "config.json": config | ids | {"text_config": text},
         "chat_template.json": {"chat_template": CHATML.replace("{{ m.content }}", content)},
         "preprocessor_config.json": images,
         **({"processor_config.json": {"image_seq_len": 9}} if family == "idefics3" else {}),
+        **({"processor_config.json": {"image_seq_length": 9}} if family == "gemma3" else {}),
     }
     for name, settings in files.items():
         (folder / name).write_text(json.dumps(settings))
@@ -71,12 +85,36 @@ def reference_of(folder):
         def get_attributes(cls):
             return ["image_processor", "tokenizer"]
 
-    kind, images = transformers.Idefics3Processor, Idefics3ImageProcessorPil
-    if "Qwen" in (folder / "preprocessor_config.json").read_text():
-        kind, images = WithoutVideo, transformers.Qwen2VLImageProcessorPil
+    class OnlyImages(transformers.Gemma4Processor):
+        def check_argument_for_proper_class(self, *_):
+            pass
+
+    kind, images, markers = {
+        "idefics3": (transformers.Idefics3Processor, Idefics3ImageProcessorPil, ""),
+        "qwen3_vl": (WithoutVideo, transformers.Qwen2VLImageProcessorPil, ""),
+        "gemma3": (
+            transformers.Gemma3Processor,
+            transformers.Gemma3ImageProcessorPil,
+            "<image_soft_token> <start_of_image> <end_of_image>",
+        ),
+        "gemma4": (
+            OnlyImages,
+            transformers.Gemma4ImageProcessorPil,
+            "<|image|> <|image> <image|> <|audio|> <|call|> <|call|>",
+        ),
+    }[json.loads((folder / "config.json").read_text())["model_type"]]
     settings, _ = kind.get_processor_dict(folder)
     settings.pop("processor_class", None)
-    return kind(images.from_pretrained(folder), transformers.AutoTokenizer.from_pretrained(folder), **settings)
+    named = dict(
+        zip(
+            ("image_token", "boi_token", "eoi_token", "audio_token", "boa_token", "eoa_token"),
+            markers.split(),
+            strict=False,
+        )
+    )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **named)
+    settings |= {"feature_extractor": None, "video_processor": None} if kind is OnlyImages else {}
+    return kind(image_processor=images.from_pretrained(folder), tokenizer=tokenizer, **settings)
 
 
 def noise(width, height, channels=3):

@@ -55,6 +55,40 @@ HYBRID = {
     "linear_value_head_dim": 4,
 }
 SHARED_EXPERT = EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 20, "router_aux_loss_coef": 0.0}
+GPT_OSS = {
+    "num_local_experts": 4,
+    "num_experts_per_tok": 2,
+    "intermediate_size": 12,
+    "sliding_window": 20,
+    "swiglu_limit": 1.5,  # Low enough to clamp.
+    "router_aux_loss_coef": 0.0,
+}
+GEMMA = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 20}
+# As the 26B: experts, and global layers with wider heads whose values are their keys.
+GEMMA4_MOE = GEMMA | {
+    "global_head_dim": 16,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "hidden_size_per_layer_input": 0,
+    "enable_moe_block": True,
+    "num_experts": 4,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 12,
+    "final_logit_softcapping": 3.0,
+    "use_bidirectional_attention": "vision",
+}
+# As the E2B: per-layer embeddings, and two layers that borrow their keys.
+GEMMA4_SHARED = {
+    "num_hidden_layers": 4,
+    "layer_types": 2 * GEMMA["layer_types"],
+    "sliding_window": 20,
+    "global_head_dim": 16,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 6,
+    "vocab_size_per_layer_input": VOCAB,
+    "initializer_range": 0.02,  # With larger weights, its many norms magnify float32's rounding to over 1e-5.
+}
 LLAMA3_8B = {
     "model_type": "llama",
     "vocab_size": 128256,

@@ -77,7 +77,12 @@ def assert_as_processor(datum, processor, turns, images, **settings):
     prompt = processor.apply_chat_template(chat(*turns)["messages"], tokenize=False)
     expected = processor(text=prompt, images=images or None, add_special_tokens=False, return_tensors="np", **settings)
     assert ids_of(datum) == expected["input_ids"][0].tolist()
-    assert datum.model_inputs.keys() == expected.keys() & {"input_ids", "pixel_values", "image_grid_thw"}
+    assert datum.model_inputs.keys() == expected.keys() & {
+        "input_ids",
+        "pixel_values",
+        "image_grid_thw",
+        "image_position_ids",
+    }
     for name in datum.model_inputs.keys() - {"input_ids"}:
         wanted = expected[name][0] if expected[name].ndim == 5 else expected[name]
         np.testing.assert_array_equal(datum.model_inputs[name], wanted, strict=True)
@@ -101,8 +106,10 @@ FORMS = {
 }
 
 
-@EACH_FAMILY
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    ("family", "form"),
+    [(family, form) for family in FAMILIES for form in FORMS if "gemma" not in family or form == "OpenAI"],
+)
 def test_every_form_gives_the_processors_ids_and_pixels(read, folders, family, form):
     [datum], processor = read(FORMS[form], family).sample, reference(folders[family])
     assert_as_processor(datum, processor, [[PART, text("or"), PART, text("?")], [text("A")]], [WIDE, TALL])
@@ -132,22 +139,24 @@ def test_parquet_holds_its_images(folders, file):
 
 
 @pytest.mark.parametrize(
-    ("family", "max_pixels", "size"),
+    ("family", "max_pixels", "settings"),
     [
-        ("idefics3", None, {"longest_edge": 60}),
-        ("idefics3", 59**2, {"longest_edge": 48}),
-        ("idefics3", 1, {"longest_edge": 24}),
-        ("qwen3_vl", 10**9, {"shortest_edge": 256, "longest_edge": 4096}),
-        ("qwen3_vl", 200, {"shortest_edge": 200, "longest_edge": 200}),
+        ("idefics3", None, {"size": {"longest_edge": 60}}),
+        ("idefics3", 59**2, {"size": {"longest_edge": 48}}),
+        ("idefics3", 1, {"size": {"longest_edge": 24}}),
+        ("qwen3_vl", 10**9, {"size": {"shortest_edge": 256, "longest_edge": 4096}}),
+        ("qwen3_vl", 200, {"size": {"shortest_edge": 200, "longest_edge": 200}}),
+        ("gemma4", 10**9, {"max_soft_tokens": 140}),
+        ("gemma4", 140 * 6**2 - 1, {"max_soft_tokens": 70}),
     ],
 )
-def test_any_size_is_scaled_to_the_budget_as_the_processor_scales_it(read, folders, file, family, max_pixels, size):
+def test_any_size_is_scaled_to_the_budget_as_the_processor_scales_it(read, folders, file, family, max_pixels, settings):
     images = [noise(*sides) for sides in [(1, 1), (2, 90), *np.random.default_rng(0).integers(3, 130, (20, 2))]]
     for number, image in enumerate(images):
         image.save(file.parent / f"{number}.png")
     [datum] = read(asking(*(f"{n}.png" for n in range(len(images)))), family, max_pixels, max_length=9999).sample
     turns = [[PART] * len(images) + [text("?")], [text("A")]]
-    assert_as_processor(datum, reference(folders[family]), turns, images, size=size)
+    assert_as_processor(datum, reference(folders[family]), turns, images, **settings)
 
 
 def test_grey_palette_16_bit_alpha_and_rotation():

@@ -18,6 +18,10 @@ from jengine_models.layers.rope import Rope
 from support import (
     DEEPSEEK,
     EXPERTS,
+    GEMMA,
+    GEMMA4_MOE,
+    GEMMA4_SHARED,
+    GPT_OSS,
     HYBRID,
     SHARED_EXPERT,
     assert_matches,
@@ -62,6 +66,16 @@ CASES = {
         | SHARED_EXPERT
         | {"mlp_only_layers": [1], "norm_topk_prob": False, "linear_conv_kernel_dim": 3, "max_position_embeddings": 256}
         | {"rope_parameters": YARN | ORIGINAL},
+    ),
+    "gpt_oss": ("gpt_oss", GPT_OSS | {"tie_word_embeddings": False, "pad_token_id": 2}),
+    "gemma3_text": (
+        "gemma3_text",
+        GEMMA | {"query_pre_attn_scalar": 12, "final_logit_softcapping": 3.0, "rope_scaling": YARN | ORIGINAL},
+    ),
+    "gemma4_text-experts": ("gemma4_text", GEMMA4_MOE),
+    "gemma4_text-shared": (
+        "gemma4_text",
+        GEMMA4_SHARED | {"attention_bias": True, "pad_token_id": 2, "initializer_range": 0.2},
     ),
     # With one layer of experts, transformers' balance loss of a Datum is jengine's.
     "qwen3_moe-balanced": (

@@ -20,8 +20,14 @@ def save_random_model(folder, model_type, *, dtype=torch.float32, max_shard_size
         for name, tensor in model.state_dict().items():
             if name.endswith("A_log"):  # From heads that remember hundreds of tokens to ones that forget at once.
                 tensor.copy_(torch.linspace(-6, 2, len(tensor)))
-            if tensor.ndim == 1:
+            if name.endswith(("_min", "_max")) and "o_proj" not in name:  # Limits that clip, beside infinite ones.
+                tensor.fill_(1.5 if name.endswith("_max") else -1.2)
+            if name.endswith("std_scale"):
+                tensor.fill_(1)
+            if tensor.ndim == 1 or name.endswith(("_bias", "projection_weight", "embedding_table")):
                 tensor += 0.2 * torch.randn_like(tensor)
+            if name.endswith("k_norm.weight") and model_type.startswith("gemma4"):  # Nothing else scales its scores.
+                tensor *= len(tensor) ** -0.5
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size, save_original_format=not fused)
     return folder
 
@@ -34,9 +40,10 @@ def _kind(config):
 def _media(model, inputs):
     """With the batch axis that the processor gives."""
     media = {name: torch.tensor(x) for name, x in inputs.items() if name.startswith(("pixel", "image"))}
-    if "image_grid_thw" not in media:
+    if not media or model.config.model_type == "idefics3":
         return {name: x[None] for name, x in media.items()}
-    return media | {"mm_token_type_ids": torch.tensor(inputs["input_ids"] == model.config.image_token_id).int()[None]}
+    types = "token_type_ids" if model.config.model_type == "gemma3" else "mm_token_type_ids"
+    return media | {types: torch.tensor(inputs["input_ids"] == model.config.image_token_id).int()[None]}
 
 
 def load(folder):

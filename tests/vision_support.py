@@ -3,7 +3,7 @@
 import numpy as np
 
 import jengine
-from support import EXPERTS, HYBRID, SHARED_EXPERT, TINY, VOCAB
+from support import EXPERTS, GEMMA, GEMMA4_MOE, GEMMA4_SHARED, HYBRID, SHARED_EXPERT, TINY, VOCAB
 
 # The ids past those of the tests' tokenizer.
 IMAGE, VIDEO, TEXT_IDS = VOCAB - 1, VOCAB - 2, VOCAB - 2
@@ -66,6 +66,36 @@ TINY_IDEFICS3 = {
     "scale_factor": 2,
     "tie_word_embeddings": False,
 }
+# An image is longer than the window.
+TINY_GEMMA3 = {
+    "model_type": "gemma3",
+    "text_config": _TEXT | GEMMA | {"sliding_window": 6, "query_pre_attn_scalar": 8},
+    "vision_config": TINY_IDEFICS3["vision_config"] | {"num_hidden_layers": 1, "vision_use_head": False},
+    "mm_tokens_per_image": 9,
+    "image_token_index": IMAGE,
+}
+_GEMMA4_TOWER = {
+    "num_hidden_layers": 1,
+    "hidden_size": 24,
+    "intermediate_size": 20,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "head_dim": 12,
+    "patch_size": 2,
+    "position_embedding_size": 40,
+    "initializer_range": 0.2,
+}
+TINY_GEMMA4_MOE = {
+    "model_type": "gemma4",
+    "text_config": _TEXT | GEMMA4_MOE | {"sliding_window": 6},
+    "vision_config": _GEMMA4_TOWER | {"standardize": True},
+    "image_token_id": IMAGE,
+    "video_token_id": VIDEO,
+}
+TINY_GEMMA4_SHARED = TINY_GEMMA4_MOE | {
+    "text_config": _TEXT | GEMMA4_SHARED,
+    "vision_config": _GEMMA4_TOWER | {"use_clipped_linears": True},
+}
 
 
 def _datum(rng, text, counts, media):
@@ -89,6 +119,19 @@ def idefics_datum(seed, text, tiles, side=24):
     pixels = rng.standard_normal((tiles, 3, side, side), np.float32)
     media = {"pixel_values": pixels, "pixel_attention_mask": np.ones((tiles, side, side), int)} if tiles else {}
     return _datum(rng, text, [(side // 8) ** 2] * tiles, media)
+
+
+def gemma3_datum(seed, text, images):
+    return with_model_inputs(idefics_datum(seed, text, images), pixel_attention_mask=None)
+
+
+def gemma4_datum(seed, text, *grids):
+    """With an image for each (rows, columns) of patches, padded to 90 as the processor pads to its budget."""
+    rng, positions = np.random.default_rng(seed), np.full((len(grids), 90, 2), -1)
+    for own, (rows, columns) in zip(positions, grids, strict=True):
+        own[: rows * columns] = [(x, y) for y in range(rows) for x in range(columns)]
+    media = {"pixel_values": rng.random((len(grids), 90, 12), np.float32), "image_position_ids": positions}
+    return _datum(rng, text, [rows * columns // 9 for rows, columns in grids], media if grids else {})
 
 
 def qwen_mix():

@@ -47,9 +47,9 @@ class Renderer:
         self.end_of_turn = self.template.end_of_turn
         for name in sorted((arguments or {}).keys() - self.template.argument_names):
             logger.warning("data.template_args: the chat template has no argument %r", name)
-        tokens = (processor.token, processor.video_token) if processor else ()
+        tokens = (processor.token, processor.filler, *processor.reserved) if processor else ()
         vocabulary = tokenizer.get_added_vocab()
-        self._placeholders = {token: vocabulary[token] for token in filter(None, tokens) if token in vocabulary}
+        self._placeholders = {token: vocabulary[token] for token in tokens if token in vocabulary}
         self._shown_keys: dict[tuple[str, str], bool] = {}
         self._framing = Framing(self.template, tokenizer)
         self._plain = PlainText(tokenizer, self._framing.end_tokens)

@@ -27,7 +27,8 @@ class Processor(Protocol):
 
     token: str  # The placeholder. A chat template writes one for each image.
     frame: tuple[str, str]  # What the template writes before and after it.
-    video_token: str | None
+    filler: str  # The token whose places the image takes. It is often the placeholder itself.
+    reserved: Sequence[str]  # The placeholders of other media, which a row must not hold.
 
     def expand(self, width: int, height: int) -> str:
         """The text that replaces the placeholder of such an image. A ValueError refuses the size."""

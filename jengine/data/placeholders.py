@@ -30,7 +30,7 @@ class ExpandedText:
                 f"the chat template shows {len(self._matches)} of the {len(images)} image(s); "
                 "many show only those of user turns"
             )
-        self._token = processor.token
+        self._token, self._filler = processor.token, processor.filler
         self._images = [(image, image.measure()) for image in images]
         self._expansions = [_expand(processor, image, info) for image, info in self._images]
         expansions = iter(self._expansions)
@@ -46,7 +46,7 @@ class ExpandedText:
         spans = []
         for (image, info), text, match in zip(self._images, self._expansions, self._matches, strict=True):
             inside = np.flatnonzero((ends > self.shift(match.start())) & (starts < self.shift(match.end())))
-            spans.append(ImageSpan(image, info, text.count(self._token), range(inside[0], inside[-1] + 1)))
+            spans.append(ImageSpan(image, info, text.count(self._filler), range(inside[0], inside[-1] + 1)))
         return spans
 
 

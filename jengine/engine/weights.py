@@ -31,7 +31,8 @@ def initial_tensor(
         def read(index: Any) -> np.ndarray:
             shard = source.read(name, index)
             try:
-                require_finite(model.name, name, shard)
+                # A tensor that starts infinite is a limit, and may stay so.
+                require_finite(model.name, name, shard if np.isfinite(spec.mean) else shard[~np.isinf(shard)])
             except ConfigError as error:
                 faults.append(error.with_traceback(None))
             return shard

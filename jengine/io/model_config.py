@@ -15,6 +15,7 @@ from jengine.model.family import MAX_LAYERS
 
 _ROPE_KEYS = ("rope_theta", "rope_scaling", "rope_parameters")
 _ROTATED = "partial_rotary_factor"
+_PERIODS = ("full_attention_interval", "sliding_window_pattern")  # Either gives `layer_types` its default.
 _MAX_TENSOR_SIZE = 2**56  # Its bytes must fit in 64 bits.
 
 
@@ -83,6 +84,10 @@ def _merged(
     config = {key: value for key, value in (stored | overrides).items() if key not in of_rope}
     if of_rope:
         config |= _merged_rope(_rope(stored), _rope(overrides))
+        if defaults.get("rope_scaling") and config.get("rope_scaling", True) is None:
+            # transformers reads null as the family's own scaling, so a choice of none is spelt out.
+            chosen = "rope_scaling" in _rope(overrides) or stored.get("rope_scaling") or stored.get("rope_parameters")
+            config["rope_scaling"] = {"rope_type": "default"} if chosen else dict(defaults["rope_scaling"])
         if _ROTATED in overrides and _ROTATED in (config.get("rope_scaling") or {}):  # That copy would come first.
             config["rope_scaling"] = config["rope_scaling"] | {_ROTATED: overrides[_ROTATED]}
     if isinstance(config.get("layer_types"), list):
@@ -94,7 +99,7 @@ def _layer_types(kinds: list[Any], overrides: Mapping[str, Any]) -> list[Any] | 
     """The list, made to agree with the overrides. A mixed one that the user gave stays as it is."""
     if "layer_types" in overrides and any(kind != kinds[0] for kind in kinds):
         return kinds
-    if "full_attention_interval" in overrides and "layer_types" not in overrides:
+    if not overrides.keys().isdisjoint(_PERIODS) and "layer_types" not in overrides:
         return None
     depth = overrides.get("num_hidden_layers")
     if isinstance(depth, int) and 0 < depth <= MAX_LAYERS:  # transformers refuses a list of another length.

@@ -66,9 +66,11 @@ class SafetensorsSource:
             for stored, index in self.spellings[name].items()
         }
         unused = {name for name in self._stored if not name.endswith(_DERIVED)} - {*expected, *checkpoint.aliases}
-        for prefix, what in checkpoint.left_out.items():
-            if names := sorted(name for name in unused if name.startswith(prefix)):
-                logger.info("not training %s (%s*, %d tensors), which an export will copy", what, prefix, len(names))
+        for what in dict.fromkeys(checkpoint.left_out.values()):
+            prefixes = tuple(prefix for prefix, own in checkpoint.left_out.items() if own == what)
+            if names := sorted(name for name in unused if name.startswith(prefixes)):
+                first = next(prefix for prefix in prefixes if names[0].startswith(prefix))
+                logger.info("not training %s (%s*, %d tensors), which an export will copy", what, first, len(names))
                 self.left_out |= {name: _left_out(name, self._stored[name]) for name in names}
                 unused -= set(names)
         problems = [listing("lacks", expected.keys() - self._stored.keys()), listing("has the unused", unused)]

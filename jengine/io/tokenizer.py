@@ -83,8 +83,8 @@ def load_processor(build: Callable[..., Any] | None, folder: Path, tokenizer: An
         processor = build(folder, tokenizer, max_pixels)
     except Exception as error:  # transformers passes on whatever a wrong setting causes.
         raise ConfigError(f"{folder}: the image processor cannot be loaded: {error}") from None
-    if processor.token not in tokenizer.get_added_vocab():
-        raise ConfigError(f"{folder}: the tokenizer lacks the image token {processor.token}")
+    if lacking := {processor.token, processor.filler} - tokenizer.get_added_vocab().keys():
+        raise ConfigError(f"{folder}: the tokenizer lacks the image token {min(lacking)}")
     return processor
 
 

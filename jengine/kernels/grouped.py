@@ -13,7 +13,7 @@ from jax import lax
 from jengine.kernels import gate, hopper
 from jengine.kernels.matmul import einsum
 
-_HOPPER_TILE = 128
+_HOPPER_TILE, _HOPPER_WIDTH_STEP = 128, 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Tiling:
     @classmethod
     def choose(cls, rows_a_group: int, widths: tuple[int, ...], dtype: jnp.dtype, device: Any = None) -> "Tiling":
         """The portable loop pays for every tile, so its tiles grow with the groups."""
-        suits = hopper.serves(dtype, device) and not any(width % _HOPPER_TILE for width in widths)
+        suits = hopper.serves(dtype, device) and all(x >= _HOPPER_TILE and x % _HOPPER_WIDTH_STEP == 0 for x in widths)
         if suits and gate.allows("hopper-grouped", *widths):
             return cls(_HOPPER_TILE, True)
         return cls(min(1 << (max(rows_a_group // 2, 4).bit_length() - 1), 1024), False)
@@ -51,6 +51,9 @@ class Groups:
     def owners(self, x: jax.Array) -> jax.Array:
         tiles = jnp.arange(len(x) // self.tiling.rows)
         return (self.bounds[None, 1:-1] <= tiles[:, None]).sum(axis=1, dtype=jnp.int32)
+
+    def tiles(self, x: jax.Array) -> jax.Array:
+        return x.reshape(-1, self.tiling.rows, x.shape[1])
 
     def tile(self, x: jax.Array, number: jax.Array) -> jax.Array:
         return lax.dynamic_slice_in_dim(x, number * self.tiling.rows, self.tiling.rows)
@@ -81,3 +84,11 @@ def outer(left: jax.Array, right: jax.Array, groups: Groups) -> jax.Array:
 
     zeros = jnp.zeros((len(groups.bounds) - 1, left.shape[1], right.shape[1]), jnp.float32)
     return lax.fori_loop(0, groups.bounds[-1], visit, zeros)
+
+
+def sums(x: jax.Array, groups: Groups) -> jax.Array:
+    """Each group's sum of rows, in float32."""
+    by_tile = groups.tiles(x).sum(axis=1, dtype=jnp.float32)
+    defined = jnp.arange(len(by_tile)) < groups.bounds[-1]
+    owners = jax.nn.one_hot(groups.owners(x), len(groups.bounds) - 1)
+    return einsum("tg,tw->gw", owners, jnp.where(defined[:, None], by_tile, 0))

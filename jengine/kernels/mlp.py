@@ -1,4 +1,7 @@
-"""The gated MLP: down(silu(gate(x)) * up(x))."""
+"""The gated MLP: down(activation(gate(x)) * up(x))."""
+
+import functools
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -10,14 +13,19 @@ from jengine.kernels.matmul import EXPENSIVE, einsum, linear, linear_gradients
 from jengine.kernels.recompute import keeping_inputs
 
 Arrays = tuple[jax.Array, ...]
+Gate = Literal["silu", "gelu"]  # The GELU is the approximation with tanh.
+CHECK_NAMES: dict[Gate, str] = {"silu": "hopper-mlp", "gelu": "hopper-gelu-mlp"}
 
 
-def gated_mlp(x: jax.Array, gate_weight: jax.Array, up_weight: jax.Array, down_weight: jax.Array) -> jax.Array:
+def gated_mlp(
+    x: jax.Array, gate_weight: jax.Array, up_weight: jax.Array, down_weight: jax.Array, activation: Gate = "silu"
+) -> jax.Array:
     """For [tokens, width] inputs, with weights as `linear` takes them."""
     (tokens, width), inner = x.shape, len(gate_weight)
-    if hopper.serves(x.dtype) and hopper.load("mlp").takes(tokens, width, inner) and allows("hopper-mlp", width, inner):
-        return _fused(x, gate_weight, up_weight, down_weight)
-    return linear(swiglu(linear(x, gate_weight), linear(x, up_weight)), down_weight)
+    suits = hopper.serves(x.dtype) and hopper.load("mlp").takes(tokens, width, inner)
+    if suits and allows(CHECK_NAMES[activation], width, inner):
+        return _fused(activation, x, gate_weight, up_weight, down_weight)
+    return linear(GATES[activation](linear(x, gate_weight), linear(x, up_weight)), down_weight)
 
 
 @keeping_inputs
@@ -30,22 +38,30 @@ def swiglu(gate: jax.Array, up: jax.Array) -> jax.Array:
     return (jax.nn.silu(gate.astype(jnp.float32)) * up.astype(jnp.float32)).astype(gate.dtype)
 
 
-@jax.custom_vjp
-def _fused(x: jax.Array, *weights: jax.Array) -> jax.Array:
-    return _forward(x, *weights)[0]
+@keeping_inputs
+def geglu(gate: jax.Array, up: jax.Array) -> jax.Array:
+    return (jax.nn.gelu(gate.astype(jnp.float32), approximate=True) * up.astype(jnp.float32)).astype(gate.dtype)
 
 
-def _forward(x: jax.Array, *weights: jax.Array) -> tuple[jax.Array, Arrays]:
+GATES = {"silu": swiglu, "gelu": geglu}
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _fused(activation: Gate, x: jax.Array, *weights: jax.Array) -> jax.Array:
+    return _forward(activation, x, *weights)[0]
+
+
+def _forward(activation: Gate, x: jax.Array, *weights: jax.Array) -> tuple[jax.Array, Arrays]:
     gate_weight, up_weight, down_weight = (weight.astype(x.dtype) for weight in weights)
-    gate, up, hidden = hopper.load("mlp").forward(x, gate_weight, up_weight)
+    gate, up, hidden = hopper.load("mlp").forward(x, gate_weight, up_weight, activation)
     gate, up = checkpoint_name(gate, EXPENSIVE), checkpoint_name(up, EXPENSIVE)
     y = checkpoint_name(einsum("ti,oi->to", hidden, down_weight), EXPENSIVE)
     return y, (x, gate, up, gate_weight, up_weight, down_weight)
 
 
-def _backward(saved: Arrays, dy: jax.Array) -> Arrays:
+def _backward(activation: Gate, saved: Arrays, dy: jax.Array) -> Arrays:
     x, gate, up, gate_weight, up_weight, down_weight = saved
-    d_gate, d_up, hidden = hopper.load("mlp").backward(dy, down_weight, gate, up)
+    d_gate, d_up, hidden = hopper.load("mlp").backward(dy, down_weight, gate, up, activation)
     through_gate, d_gate_weight = linear_gradients((x, gate_weight), d_gate)
     through_up, d_up_weight = linear_gradients((x, up_weight), d_up)
     return through_gate + through_up, d_gate_weight, d_up_weight, linear_gradients((hidden, down_weight), dy)[1]

@@ -22,6 +22,11 @@ class Spans(NamedTuple):
         last = jnp.arange(tokens, dtype=jnp.int32)
         return cls(first if window is None else jnp.maximum(first, last + 1 - min(window, tokens)), last)
 
+    def two_way(self, marked: jax.Array, begins: jax.Array) -> "Spans":
+        """Causal spans in which each run of `marked` tokens also sees to its own end. No run crosses a `begins`."""
+        goes_on = marked & jnp.pad((marked & ~begins)[1:], (0, 1))
+        return Spans(self.first, lax.cummin(jnp.where(goes_on, len(marked), self.last), reverse=True))
+
     def padded(self, extra: int) -> "Spans":
         """With `extra` more queries, which see one key each."""
         return Spans(*(jnp.concatenate([x, jnp.full(extra, self.last[-1])]) for x in self))

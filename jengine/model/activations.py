@@ -8,7 +8,6 @@ from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 
 from jengine.errors import ConfigError
 from jengine.model.context import Context, LayerOutput
@@ -28,23 +27,24 @@ class Activations(NamedTuple):
     hidden: jax.Array
     additions: tuple[jax.Array, ...] = ()  # The encoder's, with a row for each token.
     carried: Tensors = {}  # See `LayerOutput`.  # noqa: RUF012
+    by_layer: Tensors = {}  # noqa: RUF012
 
 
 def run_embedding(embed: Callable[[Context], Any], encoded: Features | None, context: Context) -> Activations:
     """The first layer's input: the embedded tokens, with the encoder's result in place of the image placeholders."""
+    patches, rows = context.patches, context.tokens.media_rows
+    additions: tuple[jax.Array, ...] = ()
+    if encoded is not None and patches is not None and rows is not None:
+
+        def by_token(x: jax.Array) -> jax.Array:
+            return patches.mixer.whole(x).at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+        features, additions = jax.tree.map(by_token, encoded)
+        context = dataclasses.replace(context, encoded=features)
     output = embed(context)
     if not isinstance(output, LayerOutput):
         output = LayerOutput(output)
-    patches, rows = context.patches, context.tokens.media_rows
-    if encoded is None or patches is None or rows is None:
-        return Activations(output.hidden, carried=output.carried)
-
-    def by_token(x: jax.Array) -> jax.Array:
-        return patches.mixer.whole(x).at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False)
-
-    features, additions = jax.tree.map(by_token, encoded)
-    hidden = jnp.where((rows >= 0)[:, None], features, output.hidden)
-    return Activations(hidden, additions, output.carried)
+    return Activations(context.with_images(output.hidden), additions, output.carried, output.by_layer)
 
 
 def run_layer(
@@ -57,7 +57,8 @@ def run_layer(
     """Run the model's layer `number`. In a pipeline only the device knows it, and it is one `among` a few."""
     own_inputs = {name: x[:, number] for name, x in context.tokens.layer_inputs.items()}
     tokens = dataclasses.replace(context.tokens, layer_inputs=own_inputs)
-    context = dataclasses.replace(context, tokens=tokens, patches=None, carried=activations.carried)
+    carried = activations.carried | {name: x[:, number] for name, x in activations.by_layer.items()}
+    context = dataclasses.replace(context, tokens=tokens, patches=None, carried=carried)
     output = layer(activations.hidden, context)
     for name, x in output.carried.items():
         if (started := _form(activations.carried.get(name))) != _form(x):
@@ -66,7 +67,7 @@ def run_layer(
     for layer_number, addition in enumerate(activations.additions):
         if layer_number in (among or [number]):
             hidden = hidden + (number == layer_number) * addition
-    return Activations(hidden, activations.additions, activations.carried | output.carried), output
+    return activations._replace(hidden=hidden, carried=activations.carried | output.carried), output
 
 
 def _form(x: jax.Array | None) -> str:

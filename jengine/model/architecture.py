@@ -31,7 +31,7 @@ class Sizes:
     width: int = 0  # Of the final hidden states.
     attention: Sequence[AttentionSpec] = ()  # One for each attention in the layers.
     experts_per_token: int = 0  # In each layer that has experts.
-    # Forward and backward, given how many keys a token attends to.
+    # Forward and backward, given how many keys a token attends to on average where no window limits it.
     flops_per_token: Callable[[float], float] = lambda _: 0.0
     recurrences: Sequence[RecurrenceSpec] = ()  # One for each recurrence in the layers.
 
@@ -204,18 +204,20 @@ class Architecture:
     def flops(self, totals: DataBatchInfo) -> float:
         """Of the forward and backward passes over the data with these totals, without recomputation.
 
-        Causal attention counts as half. Layers that are all frozen count as 2/3, and a frozen encoder as 1/3.
+        Causal attention counts as half, and windows as if every Datum had the mean length of a token's Datum. Layers
+        that are all frozen count as 2/3, and a frozen encoder as 1/3.
         """
 
         def trains(parts: Sequence[Part]) -> bool:
             names = (name for part in parts for name in part.names.values())
             return any(self.tensors[name].trainable and name not in self.adapter_tensors for name in names)
 
-        per_token = self.sizes.flops_per_token(0)
-        per_key = self.sizes.flops_per_token(1) - per_token
-        weights = float(totals.step_consumed_tokens) * per_token * (1 if trains(self.layers) else 2 / 3)
+        tokens, per_token = float(totals.step_consumed_tokens), self.sizes.flops_per_token(0)
+        keys = float(totals.squared_datum_lengths) / 2 / max(tokens, 1)
+        weights = tokens * per_token * (1 if trains(self.layers) else 2 / 3)
+        attention = tokens * (self.sizes.flops_per_token(keys) - per_token)
         encoder = self.vision.encoder_flops(totals) * (3 if trains(self.vision.encoder) else 1)
-        return weights + float(totals.squared_datum_lengths) / 2 * per_key + encoder
+        return weights + attention + encoder
 
 
 _RELEASED_SIZES: dict[str, Callable[[Sizes], Any]] = {

@@ -25,6 +25,7 @@ class AttentionSpec:
     head_dim: int
     scale: float = 1.0  # Of the scores.
     window: int | None = None  # How many keys a query sees, its own among them; None for all.
+    two_way_images: bool = False  # Whether a token of an image also sees the later tokens of that image.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,7 +68,7 @@ class TokenMixer(Protocol):
     """Where tokens meet. `apply`, training and sampling each have their own. See the methods of `Context`."""
 
     def attend(
-        self, q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array, spec: AttentionSpec, *, logsumexp: bool
+        self, q: jax.Array, k: jax.Array, v: jax.Array, tokens: Tokens, spec: AttentionSpec, *, logsumexp: bool
     ) -> Any: ...
 
     def recur(self, recurrence: Recurrence, inputs: Any, weights: Any, segments: jax.Array) -> jax.Array: ...
@@ -112,6 +113,13 @@ class Context:
     expert_mixer: ExpertMixer = dataclasses.field(metadata={"static": True})
     patches: Patches | None = None  # For the encoder, in a batch that has images.
     carried: Tensors = dataclasses.field(default_factory=dict)  # See `LayerOutput`.
+    encoded: jax.Array | None = None  # For the embedding, in a batch that has images: the encoder's row for each token.
+
+    def with_images(self, embedded: jax.Array) -> jax.Array:
+        """The first layer's input, for an embedding that needs it: the encoder's rows in place of the placeholders'."""
+        if self.encoded is None or self.tokens.media_rows is None:
+            return embedded
+        return jnp.where((self.tokens.media_rows >= 0)[:, None], self.encoded, embedded)
 
     def attend(
         self, q: jax.Array, k: jax.Array, v: jax.Array, scale: AttentionSpec | float, window: int | None = None
@@ -122,7 +130,7 @@ class Context:
         """
         if not isinstance(scale, AttentionSpec):
             scale = AttentionSpec(q.shape[1], k.shape[1], q.shape[2], scale, window)
-        return self.token_mixer.attend(q, k, v, self.tokens.segments, scale, logsumexp=False)
+        return self.token_mixer.attend(q, k, v, self.tokens, scale, logsumexp=False)
 
     def attend_with_logsumexp(
         self, q: jax.Array, k: jax.Array, v: jax.Array, spec: AttentionSpec
@@ -131,7 +139,7 @@ class Context:
 
         With it, an attention sink is `out * sigmoid(logsumexp - sink)`.
         """
-        return self.token_mixer.attend(q, k, v, self.tokens.segments, spec, logsumexp=True)
+        return self.token_mixer.attend(q, k, v, self.tokens, spec, logsumexp=True)
 
     def recur(self, recurrence: Recurrence, inputs: Any, weights: Any = ()) -> jax.Array:
         """Run a recurrence over each Datum.
@@ -159,3 +167,5 @@ class LayerOutput:
     # [tokens, ...] values that later layers read from `context.carried`. The embedding starts each, and so fixes its
     # shape and type for a pipeline's messages. A layer may replace any of them.
     carried: Tensors = dataclasses.field(default_factory=dict)
+    # Only from the embedding: [tokens, layers, ...] values, of which each layer finds its own in `context.carried`.
+    by_layer: Tensors = dataclasses.field(default_factory=dict)

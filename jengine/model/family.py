@@ -20,7 +20,7 @@ class Family:
     @property
     def sections(self) -> dict[str, Mapping[str, Any]]:
         """The configs within the config, such as `text_config`, with their own defaults."""
-        return {key: value for key, value in self.defaults.items() if isinstance(value, Mapping)}
+        return {key: x for key, x in self.defaults.items() if isinstance(x, Mapping) and key != "rope_scaling"}
 
     def with_defaults(self, config: Mapping[str, Any]) -> dict[str, Any]:
         inner = {key: {**defaults, **(config.get(key) or {})} for key, defaults in self.sections.items()}

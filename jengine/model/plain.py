@@ -42,9 +42,15 @@ class PlainMixer:
     """The TokenMixer and PatchMixer of a single sample."""
 
     def attend(
-        self, q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array, spec: AttentionSpec, *, logsumexp: bool
+        self, q: jax.Array, k: jax.Array, v: jax.Array, tokens: Tokens, spec: AttentionSpec, *, logsumexp: bool
     ) -> Any:
-        both = masked_attention(q, k, v, causal_mask(jnp.arange(len(q)), len(k), spec.window), spec.scale)
+        visible = causal_mask(jnp.arange(len(q)), len(k), spec.window)
+        if spec.two_way_images and tokens.media_rows is not None:
+            in_image = tokens.media_rows >= 0
+            image = jnp.cumsum(~in_image)  # The same for tokens that have no text between them.
+            same_image = in_image[:, None] & in_image[None] & (image[:, None] == image[None])
+            visible |= jnp.triu(same_image)
+        both = masked_attention(q, k, v, visible, spec.scale)
         return both if logsumexp else both[0]
 
     def recur(self, recurrence: Recurrence, inputs: Any, weights: Any, segments: jax.Array) -> jax.Array:
@@ -68,8 +74,10 @@ class PlainExperts:
 
     def apply(self, x: jax.Array, chosen: jax.Array, weights: jax.Array, experts: Experts) -> jax.Array:
         shares = (jax.nn.one_hot(chosen, len(experts.down)) * weights[..., None]).sum(axis=1)  # [tokens, experts]
-        gate, up = jnp.split(einsum("tw,eiw->tei", x, experts.gate_up.astype(x.dtype), jnp.float32), 2, axis=-1)
-        inner = jax.nn.silu(gate) * up * shares[..., None]
+        projected = einsum("tw,eiw->tei", x, experts.gate_up.astype(x.dtype), jnp.float32)
+        if experts.gate_up_bias is not None:
+            projected += experts.gate_up_bias[None]
+        inner = experts.activation(projected) * shares[..., None]
         return einsum("tei,ewi->tw", inner.astype(x.dtype), experts.down.astype(x.dtype))
 
 

@@ -11,8 +11,9 @@ from jengine.errors import ConfigError
 
 Tensors = dict[str, jax.Array]
 # What an axis counts. Only "expert" affects sharding. FSDP splits the first axis that divides, whatever its name.
-# "gate_up" is two "mlp" axes in one: a gate's rows, and then an up projection's.
-Axis = Literal["expert", "vocab", "embed", "heads", "kv_heads", "mlp", "gate_up"] | None
+# "gate_up" is two "mlp" axes in one: a gate's rows, and then an up projection's. In "gate_up_pairs" they take
+# turns. A tensor with a "bias" axis is a stack of biases, and no matrix.
+Axis = Literal["expert", "vocab", "embed", "heads", "kv_heads", "mlp", "gate_up", "gate_up_pairs", "bias"] | None
 _FLOAT32 = jnp.dtype(jnp.float32)
 
 
@@ -50,6 +51,10 @@ class TensorSpec(NamedTuple):
     def float32(self) -> bool:
         """Whether the step reads it unrounded, whatever the compute type."""
         return self.dtype is not None and self.dtype == _FLOAT32
+
+    @property
+    def matrix(self) -> bool:
+        return len(self.shape) > 1 and "bias" not in self.axes
 
     @property
     def by_expert(self) -> bool:

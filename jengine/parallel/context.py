@@ -127,29 +127,36 @@ class ContextSplit:
         return jax.ops.segment_sum(x, first, len(x), indices_are_sorted=True)[self.own(first)]
 
     def attend(
-        self, q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array, spec: AttentionSpec, *, logsumexp: bool
+        self, q: jax.Array, k: jax.Array, v: jax.Array, tokens: Tokens, spec: AttentionSpec, *, logsumexp: bool
     ) -> Any:
         """See `Context.attend`."""
-        kernel = self.kernel_for(q.shape[2])
+        kernel, count = self.kernel_for(q.shape[2]), len(q) * self.shards
+        over_spans = kernel.with_logsumexp if logsumexp else kernel.over_spans
+        media_rows = tokens.media_rows if spec.two_way_images else None
+
+        def all_spans() -> Spans:
+            spans = Spans.causal(tokens.segments, count, spec.window)
+            if media_rows is None:
+                return spans
+            return spans.two_way(self.whole(media_rows >= 0), _starts(tokens.segments, count))
 
         def on_all_tokens(q: jax.Array, k: jax.Array, v: jax.Array) -> Any:
-            if logsumexp:
-                return kernel.with_logsumexp(q, k, v, Spans.causal(segments, len(q), spec.window), spec.scale)
-            return kernel.apply(q, k, v, segments, spec.scale, spec.window)
+            if logsumexp or media_rows is not None:
+                return over_spans(q, k, v, all_spans(), spec.scale)
+            return kernel.apply(q, k, v, tokens.segments, spec.scale, spec.window)
 
         if self.shards == 1:
             return on_all_tokens(q, k, v)
         if self.strategy == "all_to_all":
             return self._over_heads(q, k, v, on_all_tokens)
-        spans = Spans(*map(self.own, Spans.causal(segments, len(q) * self.shards, spec.window)))
-        over_spans = kernel.with_logsumexp if logsumexp else kernel.over_spans
+        spans = Spans(*map(self.own, all_spans()))
         return over_spans(q, self.whole(k), self.whole(v), spans, spec.scale)
 
     def recur(self, recurrence: Recurrence, inputs: Any, weights: Any, segments: jax.Array) -> jax.Array:
         """See `Context.recur`. Whatever the strategy, a shard runs every token of some heads."""
         own_tokens, heads = jax.tree.leaves(inputs)[0].shape[:2]
         tokens = own_tokens * self.shards
-        starts = Spans.causal(segments, tokens).first == jnp.arange(tokens)
+        starts = _starts(segments, tokens)
         if self.shards == 1:
             return recurrence.outputs(starts, inputs, weights)
         pieces = self.pieces(tokens)
@@ -206,6 +213,11 @@ class ContextSplit:
         q = _pad(q.reshape(tokens, key_heads, group, -1), 2, slots).reshape(tokens, key_heads * slots, -1)
         k, v = (split_heads(jnp.repeat(x, share.copies, axis=1), share.keys) for x in (k, v))
         return jax.tree.map(join_heads, attend(split_heads(q, share.queries), k, v))
+
+
+def _starts(segments: jax.Array, tokens: int) -> jax.Array:
+    """Whether each token is the first of its segment."""
+    return Spans.causal(segments, tokens).first == jnp.arange(tokens)
 
 
 def _pad(x: jax.Array, axis: int, size: int, mode: str = "constant") -> jax.Array:

@@ -48,7 +48,7 @@ def log_expert_kernel(widths: tuple[int, ...], device: Any, dtype: jnp.dtype, *_
     elif device.platform == "gpu":
         logger.warning(
             "experts run on the slow portable grouped matmul: the fast one needs the Hopper kernels, bfloat16 and "
-            "widths that are multiples of 128"
+            "widths from 128 in steps of 64"
         )
 
 

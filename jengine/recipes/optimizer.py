@@ -47,9 +47,12 @@ def schedule(config: OptimizerConfig, steps: int) -> Schedule:
 def make_optimizer(config: OptimizerConfig, steps: int, architecture: Architecture) -> TunableOptimizer:
     """Its numbers are arguments of the compiled step, so all runs of a sweep share one program."""
 
+    def matrices(params: Tensors) -> dict[str, bool]:
+        return jax.tree.map_with_path(lambda path, _: architecture.tensors[path[0].key].matrix, params)
+
     def build(rate: optax.Schedule, b1: Any, b2: Any, eps: Any, weight_decay: Any) -> optax.GradientTransformation:
         def with_rate(learning_rate: jax.Array) -> optax.GradientTransformation:
-            adamw = optax.adamw(learning_rate, b1, b2, eps, weight_decay=weight_decay, mask=_matrices)
+            adamw = optax.adamw(learning_rate, b1, b2, eps, weight_decay=weight_decay, mask=matrices)
             if config.name == "adamw":
                 return adamw
             muon = _muon(learning_rate, weight_decay, architecture)
@@ -76,14 +79,10 @@ def make_optimizer(config: OptimizerConfig, steps: int, architecture: Architectu
     return TunableOptimizer(init, update, {"numbers": numbers})
 
 
-def _matrices(params: Tensors) -> dict[str, bool]:
-    return jax.tree.map(lambda x: x.ndim > 1, params)
-
-
 def _labels(architecture: Architecture) -> dict[str, str]:
     """Muon is for the layers' matrices. The embedding, heads, norms, biases and routers (float32) stay with AdamW."""
     specs = {name: architecture.tensors[name] for layer in architecture.layers for name in layer.names.values()}
-    hidden = {name for name, spec in specs.items() if len(spec.shape) > 1 and not spec.float32}
+    hidden = {name for name, spec in specs.items() if spec.matrix and not spec.float32}
     return {name: "muon" if name in hidden else "adamw" for name in architecture.trainable}
 
 
@@ -102,6 +101,8 @@ def _muon(learning_rate: jax.Array, weight_decay: Any, architecture: Architectur
 
     def halved(name: str, x: jax.Array) -> jax.Array:
         axes = architecture.tensors[name].axes
+        if "gate_up_pairs" in axes:
+            return x.reshape(*x.shape[:-2], -1, 2, x.shape[-1]).swapaxes(-3, -2)
         if "gate_up" in axes:
             axis = axes.index("gate_up")
         elif name.endswith(".gate_up_proj"):  # A family that names no axes.
@@ -110,8 +111,12 @@ def _muon(learning_rate: jax.Array, weight_decay: Any, architecture: Architectur
             return x
         return x.reshape(*x.shape[:axis], 2, -1, *x.shape[axis + 1 :])
 
+    def joined(name: str, x: jax.Array) -> jax.Array:
+        spec = architecture.tensors[name]
+        return (x.swapaxes(-3, -2) if "gate_up_pairs" in spec.axes else x).reshape(spec.shape)
+
     def update(updates: Tensors, state: Any, params: Tensors) -> tuple[Tensors, Any]:
         updates, state = muon.update(each(halved, updates), state, each(halved, params))
-        return each(lambda name, x: x.reshape(params[name].shape), updates), state
+        return each(joined, updates), state
 
     return optax.GradientTransformation(lambda params: muon.init(each(halved, params)), update)

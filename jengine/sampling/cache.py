@@ -40,7 +40,7 @@ class _CachedMixer:
     after: LayerCache = dataclasses.field(default_factory=list)
 
     def attend(
-        self, q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array, spec: AttentionSpec, *, logsumexp: bool
+        self, q: jax.Array, k: jax.Array, v: jax.Array, tokens: Tokens, spec: AttentionSpec, *, logsumexp: bool
     ) -> Any:
         new, first = self.places
         k, v = (self._by_row(x).swapaxes(1, 2) for x in (k, v))

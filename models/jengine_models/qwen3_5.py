@@ -5,13 +5,12 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from jengine.model import Architecture, Family
-from jengine.model.checkpoint_map import Spelling
 from jengine_models import qwen3_vl
 from jengine_models.layers.basic import GatedMLP
 from jengine_models.layers.decoder import decoder
 from jengine_models.layers.hybrid import HYBRID_DEFAULTS, hybrid_decoder, hybrid_layers, hybrid_sizes
 from jengine_models.layers.rope import Rope
-from jengine_models.layers.vision.compose import moved, text_config
+from jengine_models.layers.vision.compose import LANGUAGE, also_within, text_config
 
 Build = Callable[[Mapping[str, Any]], Architecture]
 TEXT_DEFAULTS = HYBRID_DEFAULTS | {"vocab_size": 248320, "intermediate_size": 12288, "num_key_value_heads": 4}
@@ -46,15 +45,7 @@ def _with_images(build_language: Build, config: Mapping[str, Any]) -> Architectu
 
 
 def _alone(build_language: Build, config: Mapping[str, Any]) -> Architecture:
-    language = qwen3_vl.with_mrope(build_language, config, _MROPE_SECTION)
-
-    def spellings(name: str, shape: tuple[int, ...]) -> list[Spelling]:
-        """transformers saves a language model that came from a whole one under the names that it had there."""
-        usual, *others = language.checkpoint.spellings(name, shape)
-        in_whole = language.checkpoint.spellings(moved(qwen3_vl.LANGUAGE, name), shape)
-        return [usual, *in_whole, *(others or [usual])]
-
-    return language.replace(spellings=spellings)
+    return also_within(LANGUAGE, qwen3_vl.with_mrope(build_language, config, _MROPE_SECTION))
 
 
 FAMILY, TEXT_FAMILY = families(TEXT_DEFAULTS, _language)

@@ -10,15 +10,24 @@ import numpy as np
 
 from jengine.batching.media import PIXELS, Media, MediaFormat
 from jengine.batching.samples import refuse
-from jengine.errors import ConfigError, DatumError, require_positive
+from jengine.errors import ConfigError, DatumError
 from jengine.model import Architecture, Blueprint, Family, Part
 from jengine_models import qwen3
 from jengine_models.layers.config import count, factor, require_fixed
 from jengine_models.layers.rope import Rope
 from jengine_models.layers.vision import processors
-from jengine_models.layers.vision.compose import compose, named, text_config, token_id
+from jengine_models.layers.vision.compose import LANGUAGE, compose, named, text_config, token_id
 from jengine_models.layers.vision.images import by_squares, check_pixels, find_places
-from jengine_models.layers.vision.tower import GRID, SHARES, TAPS, PatchEmbedding, Projector, TowerConfig, TowerLayer
+from jengine_models.layers.vision.tower import (
+    GRID,
+    SHARES,
+    TAPS,
+    PatchEmbedding,
+    Projector,
+    TowerConfig,
+    TowerLayer,
+    axial_theta,
+)
 
 DEFAULTS: dict[str, Any] = {
     "text_config": qwen3.DEFAULTS | {"rope_theta": 5e5, "max_position_embeddings": 128000},
@@ -42,7 +51,7 @@ DEFAULTS: dict[str, Any] = {
     "video_token_id": 151656,
     "tie_word_embeddings": None,
 }
-LANGUAGE, MROPE_SECTION = "model.language_model", (24, 20, 20)
+MROPE_SECTION = (24, 20, 20)
 _EMBEDDING = {"weight": "patch_embed.proj.weight", "bias": "patch_embed.proj.bias", "table": "pos_embed.weight"}
 _LAYER = {"qkv.0": "attn.qkv", "out": "attn.proj", "fc1": "mlp.linear_fc1", "fc2": "mlp.linear_fc2"}
 _PROJECTOR = {"fc1": "linear_fc1", "fc2": "linear_fc2"}
@@ -98,11 +107,8 @@ def _tower(config: Mapping[str, Any]) -> TowerConfig:
     side = math.isqrt(positions := count(config, "num_position_embeddings"))
     if side**2 != positions:
         raise ConfigError(f"num_position_embeddings: expected a square number, got {positions}")
-    rope = config["rope_parameters"] or {}
-    theta = rope.get("rope_theta", 1e4) if isinstance(rope, Mapping) else None
-    require_positive("vision_config.rope_parameters.rope_theta", theta)
     merge, std = count(config, "spatial_merge_size"), factor(config, "initializer_range")
-    return TowerConfig(width, mlp_width, depth, heads, shape, side, merge, 1e-6, std, theta)
+    return TowerConfig(width, mlp_width, depth, heads, shape, side, merge, 1e-6, std, axial_theta(config, 1e4))
 
 
 def _encoder(config: Mapping[str, Any], tower: TowerConfig, outputs: int) -> list[Part]:

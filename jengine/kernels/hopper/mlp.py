@@ -4,6 +4,7 @@ A multiprocessor makes 128 x 256 results at a time. Two of them form a cluster, 
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,14 +20,17 @@ from jengine.kernels.hopper.product import DEPTH, TILE, Buffers, Job
 _COLUMNS, _CLUSTER = 256, 2
 # Clusters go down this many rows of tiles before they move across, so that those rows stay in the cache.
 _BAND = 8
+# GELU with tanh is x · sigmoid(a·x + b·x³).
+_GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
+_GELU_CUBIC = 0.044715 * _GELU_LINEAR
 
 
 def takes(tokens: int, width: int, inner: int) -> bool:
     return tokens % (_CLUSTER * TILE) == 0 and width % DEPTH == 0 and inner % _COLUMNS == 0
 
 
-def forward(x: jax.Array, gate_weight: jax.Array, up_weight: jax.Array) -> list[jax.Array]:
-    """gate, up and silu(gate) * up, from [inner, width] weights."""
+def forward(x: jax.Array, gate_weight: jax.Array, up_weight: jax.Array, activation: str) -> list[jax.Array]:
+    """gate, up and activation(gate) * up, from [inner, width] weights."""
     steps, half = x.shape[1] // DEPTH, _COLUMNS // 2
 
     def load(inputs: Sequence[Ref], buffers: Buffers, job: Job) -> None:
@@ -45,15 +49,15 @@ def forward(x: jax.Array, gate_weight: jax.Array, up_weight: jax.Array) -> list[
         result = product.multiply(buffers, worker, job, steps, turn_right=True)
         for part, start in enumerate(range(0, half, DEPTH)):
             gate, up = (result[:, at + start : at + start + DEPTH] for at in (0, half))
-            _store(outputs, buffers, worker, job, part, (gate, up, gate * _sigmoid(gate) * up))
+            _store(outputs, buffers, worker, job, part, (gate, up, gate * _share(activation, gate) * up))
 
     return _launch("mlp_forward", load, work, (len(x), len(gate_weight)), half, steps, copies=3)(
         x, gate_weight, up_weight
     )
 
 
-def backward(dy: jax.Array, down_weight: jax.Array, gate: jax.Array, up: jax.Array) -> list[jax.Array]:
-    """The gradients of gate and up, and silu(gate) * up again, from a [width, inner] weight."""
+def backward(dy: jax.Array, down_weight: jax.Array, gate: jax.Array, up: jax.Array, activation: str) -> list[jax.Array]:
+    """The gradients of gate and up, and activation(gate) * up again, from a [width, inner] weight."""
     steps, parts = dy.shape[1] // DEPTH, _COLUMNS // DEPTH
 
     def load(inputs: Sequence[Ref], buffers: Buffers, job: Job) -> None:
@@ -82,15 +86,18 @@ def backward(dy: jax.Array, down_weight: jax.Array, gate: jax.Array, up: jax.Arr
             gate, up = (plgpu.load(tile, layout=plgpu.Layout.WGMMA).astype(jnp.float32) for tile in tiles)
             plgpu.commit_smem()  # One thread releases the slot, so all must have read it.
             buffers.ring.release(job.step + steps + part)
-            d_hidden, sigmoid = result[:, part * DEPTH : (part + 1) * DEPTH], _sigmoid(gate)
-            silu = gate * sigmoid
-            results = d_hidden * up * (sigmoid + silu * (1 - sigmoid)), d_hidden * silu, silu * up
+            d_hidden, share = result[:, part * DEPTH : (part + 1) * DEPTH], _share(activation, gate)
+            activated = gate * share
+            slope = activated if activation == "silu" else activated * (_GELU_LINEAR + 3 * _GELU_CUBIC * gate * gate)
+            results = d_hidden * up * (share + slope * (1 - share)), d_hidden * activated, activated * up
             _store(outputs, buffers, worker, job, part, results)
 
     return _launch("mlp_backward", load, work, gate.shape, _COLUMNS, steps + parts, copies=2)(dy, down_weight, gate, up)
 
 
-def _sigmoid(x: jax.Array) -> jax.Array:
+def _share(activation: str, gate: jax.Array) -> jax.Array:
+    """Either activation is its input times a sigmoid. This is the sigmoid."""
+    x = gate if activation == "silu" else gate * (_GELU_LINEAR + _GELU_CUBIC * gate * gate)
     return 0.5 + 0.5 * jnp.tanh(0.5 * x)  # One special-function instruction instead of two.
 
 

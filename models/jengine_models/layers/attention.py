@@ -6,7 +6,7 @@ from flax import nnx
 
 from jengine.kernels.mlp import sigmoid_gated
 from jengine.kernels.rotary import rotate
-from jengine.model import AttentionSpec, Context
+from jengine.model import AttentionSpec, Context, parameter
 from jengine_models.layers.basic import Linear, RMSNorm, project
 from jengine_models.layers.config import DecoderConfig
 
@@ -22,14 +22,20 @@ class SelfAttention(nnx.Module):
         scale: float | None = None,
         window: int | None = None,
         gated: bool = False,
+        sinks: bool = False,
+        two_way_images: bool = False,
     ) -> None:
-        """In a `gated` one, each head's rows of `q_proj` are its query and then a sigmoid gate for its output."""
+        """In a `gated` one, each head's rows of `q_proj` are its query and then a sigmoid gate for its output.
+
+        With `sinks`, each head's softmax has one more logit, which is learned and has no value.
+        """
         self.gated = gated
         self.heads = config.heads
         self.kv_heads = config.kv_heads
         self.head_width = head_dim = config.head_width
         self.scale = scale or head_dim**-0.5
         self.window = window
+        self.two_way_images = two_way_images
         queries = config.heads * head_dim
         keys = config.kv_heads * head_dim
         rows = 2 * queries if gated else queries
@@ -39,10 +45,11 @@ class SelfAttention(nnx.Module):
         self.o_proj = Linear(queries, config.width, bias=out_bias, std=config.std, axes=("embed", "heads"))
         self.q_norm = RMSNorm(head_dim, config.eps, config.norm_offset) if qk_norm else None
         self.k_norm = RMSNorm(head_dim, config.eps, config.norm_offset) if qk_norm else None
+        self.sinks = parameter(config.heads, std=config.std, float32=True) if sinks else None
 
     @property
     def spec(self) -> AttentionSpec:
-        return AttentionSpec(self.heads, self.kv_heads, self.head_width, self.scale, self.window)
+        return AttentionSpec(self.heads, self.kv_heads, self.head_width, self.scale, self.window, self.two_way_images)
 
     @jax.named_scope("attention")
     def __call__(self, x: jax.Array, context: Context) -> jax.Array:
@@ -54,7 +61,11 @@ class SelfAttention(nnx.Module):
             q, k = self.q_norm(q, context.positional), self.k_norm(k, context.positional)
         else:
             q, k = rotate(q, context.positional), rotate(k, context.positional)
-        out = context.attend(q, k, v, self.spec)
+        if self.sinks is None:
+            out = context.attend(q, k, v, self.spec)
+        else:
+            out, logsumexp = context.attend_with_logsumexp(q, k, v, self.spec)
+            out = sigmoid_gated(out, (logsumexp - self.sinks[...][None])[..., None])
         if self.gated:
             out = sigmoid_gated(out, gate)
         return self.o_proj(out.reshape(len(x), -1))

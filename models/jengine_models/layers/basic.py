@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from jengine.kernels.matmul import add_bias, fan_out
-from jengine.kernels.mlp import gated_mlp, swiglu
+from jengine.kernels.mlp import GATES, Gate, gated_mlp
 from jengine.kernels.norm import rms_norm, rms_norm_and_residual
 from jengine.kernels.rotary import Rotation
 from jengine.model import Context, LayerOutput, apply_linear, parameter
@@ -41,9 +42,9 @@ def project(x: jax.Array, linears: Sequence[Linear]) -> list[jax.Array]:
 
 
 class RMSNorm(nnx.Module):
-    def __init__(self, width: int, eps: float, offset: float = 0.0) -> None:
-        """It multiplies by offset + weight."""
-        self.weight = parameter(width, mean=1.0 - offset)
+    def __init__(self, width: int, eps: float, offset: float = 0.0, *, start: float = 1.0) -> None:
+        """It multiplies by offset + weight, which is `start` in a model with random weights."""
+        self.weight = parameter(width, mean=start - offset)
         self.eps, self.offset = eps, offset
 
     def __call__(self, x: jax.Array, rotation: Rotation | None = None) -> jax.Array:
@@ -53,8 +54,19 @@ class RMSNorm(nnx.Module):
         return rms_norm_and_residual(x, self.weight[...], self.eps, offset=self.offset)
 
 
+def normalised(x: jax.Array, eps: float) -> jax.Array:
+    """An RMS norm with no weight."""
+    return rms_norm(x, jnp.ones(x.shape[-1]), eps)
+
+
+def scaled(x: jax.Array, scale: float) -> jax.Array:
+    """In float32, so that the factor itself is not rounded."""
+    return x if scale == 1 else (x.astype(jnp.float32) * scale).astype(x.dtype)
+
+
 class GatedMLP(nnx.Module):
-    def __init__(self, width: int, inner: int, *, bias: bool, std: float) -> None:
+    def __init__(self, width: int, inner: int, *, bias: bool, std: float, activation: Gate = "silu") -> None:
+        self.activation = activation
         self.gate_proj = Linear(width, inner, bias=bias, std=std, axes=("mlp", "embed"))
         self.up_proj = Linear(width, inner, bias=bias, std=std, axes=("mlp", "embed"))
         self.down_proj = Linear(inner, width, bias=bias, std=std, axes=("embed", "mlp"))
@@ -63,5 +75,5 @@ class GatedMLP(nnx.Module):
     def __call__(self, x: jax.Array, _: Context) -> LayerOutput:
         gate, up, down = self.gate_proj, self.up_proj, self.down_proj
         if gate.plain and up.plain and down.plain:
-            return LayerOutput(gated_mlp(x, gate.weight[...], up.weight[...], down.weight[...]))
-        return LayerOutput(down(swiglu(*project(x, (gate, up)))))
+            return LayerOutput(gated_mlp(x, gate.weight[...], up.weight[...], down.weight[...], self.activation))
+        return LayerOutput(down(GATES[self.activation](*project(x, (gate, up)))))

@@ -8,6 +8,7 @@ from typing import Any
 from jengine.errors import ConfigError, require_positive
 from jengine.model.family import MAX_LAYERS
 
+FULL, SLIDING = "full_attention", "sliding_attention"
 # A value of these keys that differs from the one here would change the maths in a way that no layer implements.
 _FIXED: dict[str, Any] = {
     "hidden_act": "silu",
@@ -63,6 +64,7 @@ class DecoderConfig:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
+    logit_cap: float | None = None  # The logits become cap · tanh(logits / cap).
     norm_offset: float = 0.0  # The RMS norms multiply by this plus their weight.
 
     @classmethod
@@ -113,6 +115,13 @@ def require_fixed(config: Mapping[str, Any], fixed: Mapping[str, Any]) -> None:
             raise ConfigError(f"{key}: only {only!r} is supported, got {config[key]!r}")
 
 
+def with_layer_types(config: Mapping[str, Any], *, period: int) -> dict[str, Any]:
+    """Unless the config lists its layers' types, every `period`-th layer sees all keys and the others a window."""
+    depth = count(config, "num_hidden_layers")
+    usual = [SLIDING if (layer + 1) % period else FULL for layer in range(depth)]
+    return {**config, "layer_types": config["layer_types"] or usual}
+
+
 def require_layer_types(kinds: Any, known: Sequence[str], depth: int) -> None:
     if not isinstance(kinds, list | tuple) or len(kinds) != depth or any(kind not in known for kind in kinds):
         choices = " or ".join(map(repr, known))
@@ -130,6 +139,6 @@ def _windows(config: Mapping[str, Any], depth: int, sliding: bool) -> tuple[int 
     window = count(config, "sliding_window") if sliding and config["sliding_window"] is not None else None
     if not (kinds := config["layer_types"]):
         return (window,) * depth
-    known = ["full_attention"] if window is None else ["full_attention", "sliding_attention"]
+    known = [FULL] if window is None else [FULL, SLIDING]
     require_layer_types(kinds, known, depth)
-    return tuple(window if kind == "sliding_attention" else None for kind in kinds)
+    return tuple(window if kind == SLIDING else None for kind in kinds)

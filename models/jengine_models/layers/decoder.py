@@ -3,12 +3,14 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
+from jengine.batching.batch import Tokens
 from jengine.kernels.matmul import EXPENSIVE
 from jengine.model import (
     Architecture,
@@ -23,9 +25,8 @@ from jengine.model import (
     parameter,
 )
 from jengine.model.architecture import Sizes
-from jengine_models.layers.basic import RMSNorm
+from jengine_models.layers.basic import RMSNorm, scaled
 from jengine_models.layers.config import DecoderConfig
-from jengine_models.layers.rope import Rope
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
@@ -35,10 +36,10 @@ class Embedding(nnx.Module):
         self.weight = parameter(config.vocab_size, config.width, std=config.std, axes=("vocab", "embed"), table=True)
         self.pad_id, self.scale = config.pad_id, config.embedding_scale
 
-    def __call__(self, context: Context) -> jax.Array:
+    def __call__(self, context: Context) -> jax.Array | LayerOutput:
         rows = look_up(self, "weight", context.tokens.input_ids, self.pad_id)
         # Cast after the lookup, so that the gradients of a repeated token add up in float32.
-        return _scaled(rows, self.scale).astype(context.dtype)
+        return scaled(rows, self.scale).astype(context.dtype)
 
 
 class DecoderLayer(nnx.Module):
@@ -60,42 +61,58 @@ class DecoderLayer(nnx.Module):
         normed, x = self.input_layernorm.with_residual(x)
         attended = getattr(self, self.attention_name)(normed, context)
         # The sum is kept instead of the projection, which lets the matrix product do the adding.
-        x = checkpoint_name(x + _scaled(attended, self.scale), EXPENSIVE)
+        x = checkpoint_name(x + scaled(attended, self.scale), EXPENSIVE)
         normed, x = self.post_attention_layernorm.with_residual(x)
         added = self.mlp(normed, context)
-        return dataclasses.replace(added, hidden=x + _scaled(added.hidden, self.scale))
+        return dataclasses.replace(added, hidden=x + scaled(added.hidden, self.scale))
 
 
 class Head(nnx.Module):
     def __init__(self, config: DecoderConfig) -> None:
         self.norm = RMSNorm(config.width, config.eps, config.norm_offset)
         self.weight = parameter(config.vocab_size, config.width, std=config.std, axes=("vocab", "embed"), table=True)
-        self.scale = config.logit_scale
+        self.scale, self.cap = config.logit_scale, config.logit_cap
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return self.norm(x)
 
     def logits(self, hidden: jax.Array) -> jax.Array:
-        return _scaled(apply_linear(self, "weight", hidden).astype(jnp.float32), self.scale)
+        logits = scaled(apply_linear(self, "weight", hidden).astype(jnp.float32), self.scale)
+        return logits if self.cap is None else self.cap * jnp.tanh(logits / self.cap)
 
 
-def decoder(config: DecoderConfig, layers: Sequence[nnx.Module], rope: Rope, *, top_k: int = 0) -> Architecture:
-    """An embedding, the layers and a head. A token runs `top_k` of a layer's experts."""
+def decoder(
+    config: DecoderConfig,
+    layers: Sequence[nnx.Module],
+    rope: Callable[[Tokens], Any],
+    *,
+    top_k: int = 0,
+    embedding: nnx.Module | None = None,
+) -> Architecture:
+    """An embedding, the layers and a head. A token runs `top_k` of a layer's experts.
+
+    An `embedding` of your own holds the table as its `weight`.
+    """
+    embed = Part.under("model", Blueprint.of(Embedding(config) if embedding is None else embedding))
     blueprints = {layer: Blueprint.of(layer) for layer in dict.fromkeys(layers)}
     head_names = {"norm.weight": "model.norm.weight", "weight": _EMBEDDING if config.tied else _HEAD}
     return Architecture(
-        embed=Part(Blueprint.of(Embedding(config)), {"weight": _EMBEDDING}),
+        embed=Part(embed.blueprint, {**embed.names, "weight": _EMBEDDING}),
         layers=[Part.under(f"model.layers.{index}", blueprints[layer]) for index, layer in enumerate(layers)],
         head=Part(Blueprint.of(Head(config)), head_names),
         positional=rope,
-        sizes=_sizes(config, layers, blueprints, top_k),
+        sizes=_sizes(config, embed.blueprint, layers, blueprints, top_k),
         attends_only=True,
         aliases={_HEAD: _EMBEDDING} if config.tied else {},
     )
 
 
 def _sizes(
-    config: DecoderConfig, layers: Sequence[nnx.Module], blueprints: dict[nnx.Module, Blueprint], top_k: int
+    config: DecoderConfig,
+    embed: Blueprint,
+    layers: Sequence[nnx.Module],
+    blueprints: dict[nnx.Module, Blueprint],
+    top_k: int,
 ) -> Sizes:
     declared = {layer: _mixer_specs(layer) for layer in blueprints}
     specs = [spec for layer in layers for spec in declared[layer]]
@@ -103,21 +120,23 @@ def _sizes(
     specs = specs or [AttentionSpec(config.heads, config.kv_heads, config.head_width)] * len(layers)
     attention = [spec for spec in specs if isinstance(spec, AttentionSpec)]
     recurrences = [spec for spec in specs if isinstance(spec, RecurrenceSpec)]
-    matrices = [spec for layer in layers for _, spec in blueprints[layer].tensors if len(spec.shape) > 1]
+    matrices = [spec for layer in layers for _, spec in blueprints[layer].tensors if spec.matrix]
+    matrices += [spec for _, spec in embed.tensors if "adapter" in spec.accepts]  # Its linears, and not its tables.
     weights = sum(math.prod(spec.shape[1:]) * (top_k if spec.by_expert else spec.shape[0]) for spec in matrices)
     weights += config.width * config.vocab_size + sum(spec.products for spec in recurrences)
-    per_key = sum(2 * spec.heads * spec.head_dim for spec in attention)
-    return Sizes(
-        config.vocab_size, config.width, attention, top_k, lambda keys: 6 * (weights + keys * per_key), recurrences
-    )
+
+    def flops(keys: float) -> float:
+        return 6 * (weights + sum(2 * spec.heads * spec.head_dim * _keys_seen(keys, spec.window) for spec in attention))
+
+    return Sizes(config.vocab_size, config.width, attention, top_k, flops, recurrences)
+
+
+def _keys_seen(keys: float, window: int | None) -> float:
+    """The mean over a Datum of twice `keys` tokens, whose first ones see less than a whole window."""
+    return keys if window is None or 2 * keys <= window else window - window**2 / (4 * keys)
 
 
 def _mixer_specs(layer: nnx.Module) -> list[AttentionSpec | RecurrenceSpec]:
     modules = (node for _, node in nnx.iter_graph(layer) if isinstance(node, nnx.Module))
     specs = (getattr(module, "spec", None) for module in modules)
     return [spec for spec in specs if isinstance(spec, AttentionSpec | RecurrenceSpec)]
-
-
-def _scaled(x: jax.Array, scale: float) -> jax.Array:
-    """In float32, so that the factor itself is not rounded."""
-    return x if scale == 1 else (x.astype(jnp.float32) * scale).astype(x.dtype)

@@ -48,15 +48,23 @@ class MoEConfig:
     sigmoid: SigmoidRouting | None = None  # None for softmax scores.
 
     @classmethod
-    def read(cls, config: Mapping[str, Any], experts_key: str, width_key: str, *, layers: int) -> "MoEConfig":
+    def read(
+        cls,
+        config: Mapping[str, Any],
+        experts_key: str,
+        width_key: str,
+        *,
+        layers: int,
+        top_k_key: str = "num_experts_per_tok",
+    ) -> "MoEConfig":
         """`layers` of the model's layers have experts."""
-        experts, top_k = count(config, experts_key), count(config, "num_experts_per_tok")
+        experts, top_k = count(config, experts_key), count(config, top_k_key)
         if experts * layers > _MAX_EXPERTS:
             raise ConfigError(
                 f"{experts_key}: expected at most {_MAX_EXPERTS:,} in all, got {experts} in {layers} layers"
             )
         if top_k > experts:
-            raise ConfigError(f"num_experts_per_tok: expected at most {experts_key}={experts}, got {top_k}")
+            raise ConfigError(f"{top_k_key}: expected at most {experts_key}={experts}, got {top_k}")
         require_choice("router_loss_scope", config["router_loss_scope"], get_args(Scope))
         # transformers does not divide by top-k, and averages over the layers where jengine adds them up.
         balance = _strength(config, "router_aux_loss_coef") * top_k / max(layers, 1)

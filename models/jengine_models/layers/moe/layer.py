@@ -2,41 +2,57 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jengine.batching.batch import Tokens
 from jengine.batching.statistics import Statistic
-from jengine.kernels.experts import Experts
+from jengine.kernels.experts import Activation, Experts, silu_gated
 from jengine.kernels.mlp import sigmoid_gated
 from jengine.model import Architecture, Context, LayerOutput, parameter
 from jengine.model.checkpoint_map import Spelling, whole
+from jengine.model.tensors import Axis
 from jengine.parallel.expert import log_expert_kernel
 from jengine.transforms.lora import adapter_of
 from jengine_models.layers.basic import GatedMLP, Linear
 from jengine_models.layers.config import DecoderConfig
-from jengine_models.layers.decoder import DecoderLayer, decoder
+from jengine_models.layers.decoder import decoder
 from jengine_models.layers.moe.balance import COUNTS, load_info, update_router_bias
 from jengine_models.layers.moe.config import MoEConfig
 from jengine_models.layers.moe.losses import router_losses
 from jengine_models.layers.moe.replay import ROUTES, check_routes
-from jengine_models.layers.moe.router import Router
-from jengine_models.layers.rope import Rope
+from jengine_models.layers.moe.router import Router, Routing
 
 _POOLED = "router_loss_scope=microbatch: the router losses and their gradient depend on how Datums share micro-batches"
 
 
 class ExpertWeights(nnx.Module):
-    def __init__(self, sizes: DecoderConfig, config: MoEConfig) -> None:
+    def __init__(
+        self, sizes: DecoderConfig, config: MoEConfig, activation: Activation = silu_gated, rows: Axis = "gate_up"
+    ) -> None:
+        self.activation = activation
         stack = functools.partial(parameter, config.experts, std=sizes.std, adaptable=True)
-        self.gate_up_proj = stack(2 * config.expert_width, sizes.width, axes=("expert", "gate_up", "embed"))
+        self.gate_up_proj = stack(2 * config.expert_width, sizes.width, axes=("expert", rows, "embed"))
         self.down_proj = stack(sizes.width, config.expert_width, axes=("expert", "embed", "mlp"))
 
     def __call__(self) -> Experts:
         pairs = ((adapter_of(self, name), getattr(self, name)[...]) for name in ("gate_up_proj", "down_proj"))
-        return Experts(*(weight if adapter is None else adapter.merged(weight) for adapter, weight in pairs))
+        gate_up, down = (weight if adapter is None else adapter.merged(weight) for adapter, weight in pairs)
+        return Experts(gate_up, down, activation=self.activation)
+
+
+def route(router: Router, x: jax.Array, context: Context) -> Routing:
+    return router(x, context.tokens.datum >= 0, context.tokens.layer_inputs.get(ROUTES))
+
+
+def with_routing(y: jax.Array, routing: Routing, context: Context, config: MoEConfig) -> LayerOutput:
+    """The experts' result, with the router's losses, counts and choices."""
+    counts = Statistic(routing.picked.sum(axis=0, dtype=jnp.int32))
+    return LayerOutput(y, router_losses(routing, context, config), {COUNTS: counts}, {ROUTES: routing.chosen})
 
 
 class MixtureOfExperts(nnx.Module):
@@ -48,14 +64,11 @@ class MixtureOfExperts(nnx.Module):
 
     @jax.named_scope("moe")
     def __call__(self, x: jax.Array, context: Context) -> LayerOutput:
-        routing = self.gate(x, context.tokens.datum >= 0, context.tokens.layer_inputs.get(ROUTES))
+        routing = route(self.gate, x, context)
         y = context.mix_experts(x, routing.chosen, routing.weights, self.experts())
         if self.shared_experts is not None:
             y += self.shared_experts(x, context).hidden
-        counts = Statistic(routing.picked.sum(axis=0, dtype=jnp.int32))
-        return LayerOutput(
-            y, router_losses(routing, context, self.gate.config), {COUNTS: counts}, {ROUTES: routing.chosen}
-        )
+        return with_routing(y, routing, context, self.gate.config)
 
 
 class MixtureWithGatedExpert(MixtureOfExperts):
@@ -72,10 +85,18 @@ class MixtureWithGatedExpert(MixtureOfExperts):
         return dataclasses.replace(routed, hidden=routed.hidden + shared)
 
 
-def moe_decoder(sizes: DecoderConfig, config: MoEConfig, layers: Sequence[DecoderLayer], rope: Rope) -> Architecture:
-    sparse = [n for n, layer in enumerate(layers) if isinstance(layer.mlp, MixtureOfExperts)]
-    routers = [f"model.layers.{n}.mlp.gate" for n in sparse]
-    architecture = decoder(sizes, layers, rope, top_k=config.top_k)
+def moe_decoder(
+    sizes: DecoderConfig,
+    config: MoEConfig,
+    layers: Sequence[nnx.Module],
+    rope: Callable[[Tokens], Any],
+    *,
+    embedding: nnx.Module | None = None,
+) -> Architecture:
+    paths = {layer: _router_path(layer) for layer in set(layers)}
+    sparse = [n for n, layer in enumerate(layers) if paths[layer]]
+    routers = [f"model.layers.{n}.{paths[layers[n]]}" for n in sparse]
+    architecture = decoder(sizes, layers, rope, top_k=config.top_k, embedding=embedding)
     if not routers:
         return architecture
     return architecture.replace(
@@ -87,6 +108,10 @@ def moe_decoder(sizes: DecoderConfig, config: MoEConfig, layers: Sequence[Decode
         warnings=[_POOLED] if config.scope == "microbatch" else [],
         logs=[functools.partial(log_expert_kernel, (sizes.width, config.expert_width))],
     )
+
+
+def _router_path(layer: nnx.Module) -> str | None:
+    return next((".".join(map(str, path)) for path, node in nnx.iter_graph(layer) if isinstance(node, Router)), None)
 
 
 def _spellings(name: str, shape: tuple[int, ...]) -> list[Spelling]:

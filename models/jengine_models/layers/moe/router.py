@@ -25,15 +25,18 @@ class Routing(NamedTuple):
 
 
 class Router(nnx.Module):
-    def __init__(self, sizes: DecoderConfig, config: MoEConfig) -> None:
+    def __init__(self, sizes: DecoderConfig, config: MoEConfig, *, bias: bool = False) -> None:
         self.config, shape = config, (config.experts, sizes.width)
         self.weight = parameter(*shape, std=sizes.std, float32=True)
+        self.bias = parameter(config.experts, float32=True) if bias else None
         self.e_score_correction_bias = buffer(config.experts) if config.sigmoid else None
 
     @jax.named_scope("router")
     def __call__(self, x: jax.Array, real: jax.Array, recorded: jax.Array | None = None) -> Routing:
         """`recorded` experts take the place of a token's best, unless they are -1."""
         config, logits = self.config, linear(x.astype(jnp.float32), self.weight[...])
+        if self.bias is not None:
+            logits += self.bias[...][None]
         if config.sigmoid is None or self.e_score_correction_bias is None:
             scores = shares = jax.nn.softmax(logits)
             ranked, scale = logits, 1.0

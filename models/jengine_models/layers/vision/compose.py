@@ -1,5 +1,6 @@
 """A vision tower and its projectors, in front of a language model."""
 
+import functools
 import logging
 import math
 from collections.abc import Mapping, Sequence
@@ -11,11 +12,13 @@ from jengine.batching.batch import Batch
 from jengine.errors import ConfigError
 from jengine.kernels.attention import HOPPER, Attention
 from jengine.model import Architecture, Blueprint, Part
+from jengine.model.checkpoint_map import Spelling
 from jengine.model.info import ComposeDataBatchInfo, token_totals
 from jengine_models.layers.config import count
-from jengine_models.layers.vision.tower import TowerConfig
+from jengine_models.layers.vision.tower import PerToken, TowerConfig
 
 logger = logging.getLogger(__name__)
+LANGUAGE = "model.language_model"  # Where most families keep their language model's tensors.
 
 
 def text_config(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -45,6 +48,21 @@ def moved(prefix: str, name: str) -> str:
     return prefix + name.removeprefix("model") if name.startswith("model.") else name
 
 
+def also_within(prefix: str, language: Architecture) -> Architecture:
+    """transformers saves a language model that came from a whole one under the names that it had there."""
+
+    def spellings(name: str, shape: tuple[int, ...]) -> list[Spelling]:
+        usual, *others = language.checkpoint.spellings(name, shape)
+        return [usual, *language.checkpoint.spellings(moved(prefix, name), shape), *(others or [usual])]
+
+    left_out = language.checkpoint.left_out
+    return language.replace(spellings=spellings, left_out={**left_out, **_moved_keys(prefix, left_out)})
+
+
+def _moved_keys(prefix: str, named: Mapping[str, str]) -> dict[str, str]:
+    return {moved(prefix, name): x for name, x in named.items()}
+
+
 def compose(language: Architecture, prefix: str, tower: TowerConfig, encoder: Sequence[Part]) -> Architecture:
     """The checkpoint has the language model's "model." tensors under `prefix`. It may have no Optax links."""
 
@@ -55,9 +73,10 @@ def compose(language: Architecture, prefix: str, tower: TowerConfig, encoder: Se
         attention = 4 * tower.depth * tower.width * float(totals.squared_image_patches)
         return 2 * per_token * float(totals.step_consumed_img_tokens) + attention
 
+    is_projector = functools.cache(lambda blueprint: isinstance(blueprint.unbound(), PerToken))
     # A projector runs once a token, and the rest once a patch. The table is only looked up.
     per_token = sum(
-        math.prod(spec.shape) * (1 if "norm.weight" in part.names else tower.merge_side**2)
+        math.prod(spec.shape) * (1 if is_projector(part.blueprint) else tower.merge_side**2)
         for part in encoder
         for path, spec in part.blueprint.tensors
         if len(spec.shape) > 1 and path != "table"
@@ -66,6 +85,7 @@ def compose(language: Architecture, prefix: str, tower: TowerConfig, encoder: Se
         encoder=encoder,
         encoder_flops=flops,
         aliases={alias: moved(prefix, name) for alias, name in language.checkpoint.aliases.items()},
+        left_out=_moved_keys(prefix, language.checkpoint.left_out),
         export_config={"tie_word_embeddings": bool(language.checkpoint.aliases)},
         # transformers can load a language model without its tower, and an adapter may have been made on that.
         adapter_prefixes={short: moved(prefix, short) for short in ("model.layers.", "model.embed_tokens.")},

@@ -14,7 +14,7 @@ import numpy as np
 class _Idefics3:
     """Square tiles, and the whole image as one more."""
 
-    frame, video_token = ("", ""), None
+    frame, reserved = ("", ""), ()
 
     def __init__(self, folder: Path, tokenizer: Any, max_pixels: int | None) -> None:
         from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
@@ -24,6 +24,7 @@ class _Idefics3:
         settings, _ = Idefics3Processor.get_processor_dict(folder)
         self._text = Idefics3Processor(images, tokenizer, **{k: v for k, v in settings.items() if k == "image_seq_len"})
         self.token, self._tile = self._text.image_token, images.max_image_size["longest_edge"]
+        self.filler = self.token
         self._edge = images.size["longest_edge"]
         if max_pixels is not None:
             self._edge = min(self._edge, max(math.isqrt(max_pixels) // self._tile, 1) * self._tile)
@@ -52,7 +53,8 @@ class _Idefics3:
 class _Qwen3VL:
     """Patches of the image at nearly its own size."""
 
-    token, video_token = "<|image_pad|>", "<|video_pad|>"
+    token = filler = "<|image_pad|>"
+    reserved = ("<|video_pad|>",)
     frame = ("<|vision_start|>", "<|vision_end|>")
 
     def __init__(self, folder: Path, tokenizer: Any, max_pixels: int | None) -> None:
@@ -71,4 +73,51 @@ class _Qwen3VL:
         return dict(self._images(images, return_tensors="np"))
 
 
-idefics3, qwen3_vl = _Idefics3, _Qwen3VL
+class _Gemma3:
+    """The whole image, resized to one square."""
+
+    token, filler = "<start_of_image>", "<image_soft_token>"
+    frame, reserved = ("", ""), ()
+
+    def __init__(self, folder: Path, tokenizer: Any, max_pixels: int | None) -> None:
+        from transformers.models.gemma3.image_processing_pil_gemma3 import Gemma3ImageProcessorPil
+        from transformers.models.gemma3.processing_gemma3 import Gemma3Processor
+
+        self._images = Gemma3ImageProcessorPil.from_pretrained(folder)
+        self._tokens = Gemma3Processor.get_processor_dict(folder)[0].get("image_seq_length", 256)
+
+    def expand(self, width: int, height: int) -> str:
+        return f"\n\n{self.token}{self.filler * self._tokens}<end_of_image>\n\n"
+
+    def inputs(self, images: Sequence[Any]) -> dict[str, np.ndarray]:
+        return {"pixel_values": self._images(images, do_pan_and_scan=False, return_tensors="np").pixel_values}
+
+
+class _Gemma4:
+    """The image in its own shape, resized to fill a budget of tokens."""
+
+    token = filler = "<|image|>"
+    frame, reserved = ("", ""), ("<|audio|>", "<|video|>")
+    _BUDGETS = (70, 140, 280, 560, 1120)  # The model was trained on these.
+
+    def __init__(self, folder: Path, tokenizer: Any, max_pixels: int | None) -> None:
+        from transformers.models.gemma4.image_processing_pil_gemma4 import Gemma4ImageProcessorPil
+
+        self._images = images = Gemma4ImageProcessorPil.from_pretrained(folder)
+        self._side = images.patch_size * images.pooling_kernel_size  # Of a token, in pixels.
+        most = min(images.max_soft_tokens, (max_pixels or math.inf) / self._side**2)
+        self._budget = max((budget for budget in self._BUDGETS if budget <= most), default=self._BUDGETS[0])
+
+    def expand(self, width: int, height: int) -> str:
+        from transformers.models.gemma4.image_processing_pil_gemma4 import get_aspect_ratio_preserving_size
+
+        patch, merge = self._images.patch_size, self._images.pooling_kernel_size
+        size = get_aspect_ratio_preserving_size(height, width, patch, self._budget * merge**2, merge)
+        return f"<|image>{self.filler * (math.prod(size) // self._side**2)}<image|>"
+
+    def inputs(self, images: Sequence[Any]) -> dict[str, np.ndarray]:
+        found = self._images(images, do_resize=True, max_soft_tokens=self._budget, return_tensors="np")
+        return {name: found[name] for name in ("pixel_values", "image_position_ids")}
+
+
+gemma3, gemma4, idefics3, qwen3_vl = _Gemma3, _Gemma4, _Idefics3, _Qwen3VL

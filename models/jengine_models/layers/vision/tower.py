@@ -2,6 +2,8 @@
 
 import dataclasses
 import math
+from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,13 +12,14 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
 from jengine.batching.media import PIXELS
+from jengine.errors import require_positive
 from jengine.kernels.matmul import add_bias, linear
 from jengine.kernels.mlp import gelu
 from jengine.kernels.norm import layer_norm
 from jengine.kernels.rotary import Rotation, rotate
 from jengine.model import Features, parameter
 from jengine.model.context import Patches
-from jengine_models.layers.basic import Linear, project
+from jengine_models.layers.basic import Linear, RMSNorm, project
 
 # A patch's other arrays: rows of the position table, their shares, and its row and column in the image.
 TAPS, SHARES, GRID = "taps", "shares", "grid"
@@ -84,20 +87,32 @@ class TowerLayer(nnx.Module):
         split = projected if len(projected) == 3 else jnp.split(projected[0], 3, axis=1)
         q, k, v = (y.reshape(len(x), self.config.heads, -1) for y in split)
         if self.config.rope_theta is not None:
-            rotation = _axial_rotation(patches.arrays[GRID], self.config.rope_theta, q.shape[2])
+            rotation = axial_rotation(patches.arrays[GRID], self.config.rope_theta, q.shape[2])
             q, k = (checkpoint_name(rotate(y, rotation), "input") for y in (q, k))  # As in `linear`.
         return self.out(patches.attend(q, k, v, q.shape[2] ** -0.5).reshape(x.shape))
 
 
-def _axial_rotation(grid: jax.Array, theta: float, head_width: int) -> Rotation:
-    """Half of the frequencies turn with the row, and half with the column."""
+def axial_theta(config: Mapping[str, Any], usual: float) -> float:
+    """From a `vision_config`."""
+    rope = config["rope_parameters"] or {}
+    theta: Any = rope.get("rope_theta", usual) if isinstance(rope, Mapping) else None
+    require_positive("vision_config.rope_parameters.rope_theta", theta)
+    return theta
+
+
+def axial_rotation(grid: jax.Array, theta: float, head_width: int) -> Rotation:
+    """Half of the frequencies turn with each of a patch's two places in the grid."""
     frequencies = (theta ** -(np.arange(0, head_width // 2, 2) / (head_width // 2))).astype(np.float32)
     angles = (grid[..., None] * frequencies[None, None]).reshape(len(grid), 1, 1, -1)
     signed = jnp.concatenate([-angles, angles], axis=2)
     return jnp.cos(signed), jnp.sin(signed)
 
 
-class Projector(nnx.Module):
+class PerToken(nnx.Module):
+    """A part whose matrices run once for each token, and not for each patch."""
+
+
+class Projector(PerToken):
     """From each square of patches to a token, by one linear or two.
 
     One that is `aside` leaves the tower's own states as they are, and gives an addition to a language layer instead.
@@ -114,3 +129,22 @@ class Projector(nnx.Module):
         x = self.norm(features.hidden.reshape(-1, self.merged))
         x = self.fc2(x if self.fc1 is None else gelu(self.fc1(x), approximate=False))
         return features._replace(additions=(*features.additions, x)) if self.aside else features._replace(hidden=x)
+
+
+class PoolingProjector(PerToken):
+    """From the mean of each square of patches to a token."""
+
+    def __init__(self, config: TowerConfig, outputs: int) -> None:
+        self.merge = config.merge_side**2
+        self.norm, self.pooled_norm = LayerNorm(config.width, config.eps), RMSNorm(config.width, config.eps, 1.0)
+        self.weight = parameter(config.width, outputs, std=config.std)
+
+    @jax.named_scope("projector")
+    def __call__(self, features: Features, _: Patches) -> Features:
+        x = self.norm(features.hidden)
+        return Features(linear(self.pooled_norm(pooled(x, self.merge).astype(x.dtype)), self.weight[...].T))
+
+
+def pooled(x: jax.Array, merge: int) -> jax.Array:
+    """The float32 mean of each run of `merge` patches."""
+    return x.reshape(-1, merge, x.shape[1]).mean(axis=1, dtype=jnp.float32)

@@ -1,0 +1,117 @@
+"""Gemma 3: five layers with a window to one without, behind a SigLIP tower. An image's tokens all see each other."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jengine.batching.media import Media
+from jengine.errors import ConfigError
+from jengine.model import Architecture, Blueprint, Family
+from jengine.model.checkpoint_map import Spelling, whole
+from jengine_models.layers.attention import SelfAttention
+from jengine_models.layers.config import FULL, SLIDING, count, factor, flag, require_fixed, with_layer_types
+from jengine_models.layers.decoder import decoder
+from jengine_models.layers.rope import RopeByType, parameters_by_type
+from jengine_models.layers.sandwich import SANDWICH_DEFAULTS, SandwichLayer, ScaledEmbedding, sandwich_sizes
+from jengine_models.layers.vision import processors, siglip
+from jengine_models.layers.vision.compose import LANGUAGE, compose, named, text_config, token_id
+from jengine_models.layers.vision.images import check_pixels
+from jengine_models.layers.vision.tower import PoolingProjector, TowerConfig
+
+TEXT_DEFAULTS = SANDWICH_DEFAULTS | {
+    "vocab_size": 262208,
+    "num_hidden_layers": 26,
+    "query_pre_attn_scalar": 256,
+    "sliding_window": 4096,
+    "sliding_window_pattern": 6,
+    "rope_scaling": None,
+    "rope_local_base_freq": 1e4,
+    "use_bidirectional_attention": False,
+}
+DEFAULTS = {
+    "text_config": TEXT_DEFAULTS,
+    "vision_config": siglip.DEFAULTS,
+    "mm_tokens_per_image": 256,
+    "image_token_index": 262144,
+    "tie_word_embeddings": None,
+}
+_TOWER = "model.vision_tower"
+_PROJECTOR = {
+    "norm": "vision_tower.post_layernorm",
+    "pooled_norm": "multi_modal_projector.mm_soft_emb_norm",
+    "weight": "multi_modal_projector.mm_input_projection_weight",
+}
+# The other prefixes under which files have a part: as published, and then as versions of transformers save it.
+_STORED = {
+    f"{LANGUAGE}.": ["language_model.model."],
+    f"{_TOWER}.": ["vision_tower.vision_model.", "vision_tower.", f"{_TOWER}.vision_model."],
+    "model.multi_modal_projector.": ["multi_modal_projector."],
+    "lm_head.": ["language_model.lm_head."],
+}
+_ADAPTED = {other: own for own, others in _STORED.items() for other in others}
+
+
+def build_text(config: Mapping[str, Any]) -> Architecture:
+    require_fixed(config, {"use_bidirectional_attention": False})
+    config = with_layer_types(config, period=count(config, "sliding_window_pattern"))
+    sizes, bias = sandwich_sizes(config, norm_offset=1.0), flag(config, "attention_bias")
+    settings = {"qkv_bias": bias, "out_bias": bias, "qk_norm": True, "two_way_images": True}
+    scale, windows = (
+        factor(config, "query_pre_attn_scalar") ** -0.5,
+        dict(zip(config["layer_types"], sizes.windows, strict=True)),
+    )
+    kinds = {
+        kind: SandwichLayer(sizes, kind, SelfAttention(sizes, scale=scale, window=window, **settings))
+        for kind, window in windows.items()
+    }
+    thetas = {FULL: config.get("rope_theta", 1e6), SLIDING: config["rope_local_base_freq"]}
+    parameters = parameters_by_type(config["rope_parameters"], {kind: {"rope_theta": x} for kind, x in thetas.items()})
+    if not isinstance(config["rope_scaling"], Mapping | None):
+        raise ConfigError(f"rope_scaling: expected a dict, got {config['rope_scaling']!r}")
+    parameters[FULL] |= config["rope_scaling"] or {}
+    rope = RopeByType.read(parameters, dict.fromkeys(kinds, sizes.head_width), config["max_position_embeddings"])
+    return decoder(sizes, [kinds[kind] for kind in config["layer_types"]], rope, embedding=ScaledEmbedding(sizes))
+
+
+def build(config: Mapping[str, Any]) -> Architecture:
+    require_fixed(config["text_config"], {"final_logit_softcapping": None})  # transformers would ignore it here.
+    language, tower = build_text(text_config(config)), siglip.read_tower(config["vision_config"], 1)
+    side = math.isqrt(tokens := count(config, "mm_tokens_per_image"))
+    if side**2 != tokens or tower.table_side % side:
+        raise ConfigError(f"mm_tokens_per_image: expected the square of a divisor of {tower.table_side}, got {tokens}")
+    tower = dataclasses.replace(tower, merge_side=tower.table_side // side)
+    projector = named(Blueprint.of(PoolingProjector(tower, language.sizes.width)), "model", _PROJECTOR)
+    composed = compose(language, LANGUAGE, tower, [*siglip.parts(tower, _TOWER), projector])
+    read = functools.partial(_read, tower, token_id(config, "image_token_index", language))
+    return composed.replace(
+        media=siglip.media_format(tower, ("pixel_values", "token_type_ids"), read),
+        processor=processors.gemma3,
+        spellings=_spellings,
+        aliases={stored: name for alias, name in composed.checkpoint.aliases.items() for stored in _names(alias)},
+        left_out=dict.fromkeys(_names(f"{_TOWER}.head."), "the tower's pooling head"),
+        adapter_prefixes={**composed.checkpoint.adapter_prefixes, **_ADAPTED},
+    )
+
+
+def _names(name: str) -> list[str]:
+    prefix = next(prefix for prefix in _STORED if name.startswith(prefix))
+    return [*(other + name.removeprefix(prefix) for other in _STORED[prefix]), name]
+
+
+def _spellings(name: str, _: tuple[int, ...]) -> list[Spelling]:
+    return [whole(stored) for stored in _names(name)]
+
+
+def _read(tower: TowerConfig, image_token: int, ids: np.ndarray, inputs: Mapping[str, np.ndarray]) -> Media | None:
+    channels, side = tower.patch_shape[0], tower.table_side * tower.patch_shape[1]
+    images = inputs.get("pixel_values", np.zeros((0, channels, side, side), np.float32))
+    check_pixels(images, images.shape[1:] == (channels, side, side), f"(images, {channels}, {side}, {side})")
+    return siglip.from_tiles(tower, image_token, ids, images)
+
+
+FAMILY = Family(DEFAULTS, build, synonyms={"image_token_id": "image_token_index"})
+TEXT_FAMILY = Family(TEXT_DEFAULTS, build_text)
