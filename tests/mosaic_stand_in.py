@@ -111,8 +111,8 @@ def kernel(body, *, out_type, grid, grid_names, scratch_types=None, cluster=(), 
     return call
 
 
-def copy(source, target, barrier=None, *, predicate=True, reduction_op=None, collective_axes=None):
-    if predicate:
+def copy(source, target, barrier=None, *, predicate=None, reduction_op=None, collective_axes=None):
+    if predicate is None or predicate:
         with _atomic:
             target[...] = target[...] + source[...] if reduction_op == "add" else source[...]
     if barrier is not None:
@@ -151,7 +151,8 @@ def install(monkeypatch):
         when=lambda condition: lambda body: body() if condition else None,
         run_scoped=lambda body, *specs: body(*(Ref(np.zeros(spec.shape, spec.dtype)) for spec in specs)),
     )
-    for name in "common attention_plan attention_forward attention_backward product mlp grouped rows norm".split():  # noqa: SIM905
+    attention = "attention_plan", "attention_forward", "attention_backward", "wide_attention"
+    for name in ("common", *attention, "product", "mlp", "grouped", "rows", "norm"):
         monkeypatch.setattr(hopper.load(name), "plgpu", gpu)
         monkeypatch.setattr(hopper.load(name), "pl", pallas)
     monkeypatch.setattr(hopper.load("common"), "multiprocessors", lambda: 6)

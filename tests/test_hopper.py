@@ -50,7 +50,12 @@ def check(monkeypatch):
 
 @pytest.mark.parametrize(
     "lengths,queries,heads,width",
-    [([30, 400, 1, 69], np.s_[:], (2, 1), 128), ([130, 300, 210], np.r_[100:150, 500:600], (3, 3), 40)],
+    [
+        ([30, 400, 1, 69], np.s_[:], (2, 1), 128),
+        ([130, 300, 210], np.r_[100:150, 500:600], (3, 3), 40),
+        ([30, 1, 200], np.s_[:], (2, 1), 192),
+        ([100, 70, 50], np.r_[60:100, 180:220], (2, 2), 512),
+    ],
 )
 def test_attention(check, lengths, queries, heads, width):
     owner = np.repeat(np.arange(len(lengths)), lengths)
@@ -122,18 +127,20 @@ def test_the_rotated_norm(check, tokens, width):
     check(lambda x, w: (rms_norm(x, w, EPS, rotation),), formula, [x], [normal(1, width)])
 
 
-@pytest.mark.parametrize("tokens,width,inner", [(512, 128, 512)])
-def test_the_gated_mlp(check, tokens, width, inner):
+@pytest.mark.parametrize("tokens,width,inner,activation", [(512, 128, 512, "silu"), (256, 64, 256, "gelu")])
+def test_the_gated_mlp(check, tokens, width, inner, activation):
     gate, up = (normal(seed, inner, width, std=2 * width**-0.5) for seed in (1, 2))
     check(
-        lambda *inputs: (gated_mlp(*inputs),),
-        lambda x, gate, up, down: ((jax.nn.silu(x @ gate.T) * (x @ up.T)) @ down.T,),
+        lambda *inputs: (gated_mlp(*inputs, activation),),
+        lambda x, gate, up, down: ((getattr(jax.nn, activation)(x @ gate.T) * (x @ up.T)) @ down.T,),
         [normal(0, tokens, width)],
         [gate, up, normal(3, width, inner, std=inner**-0.5)],
     )
 
 
-@pytest.mark.parametrize("loads,k,width,inner", [([5, 0, 131, 0], 1, 128, 128), ([6, 0, 4, 2], 2, 256, 128)])
+@pytest.mark.parametrize(
+    "loads,k,width,inner", [([5, 0, 131, 0], 1, 128, 128), ([6, 0, 4, 2], 2, 256, 128), ([9, 0], 1, 192, 320)]
+)
 def test_experts(check, loads, k, width, inner):
     chosen = np.random.default_rng(0).permutation(np.repeat(np.arange(len(loads)), loads).reshape(k, -1).T)
     chosen = np.insert(chosen, [0, 3], -1, axis=0)  # Padding.

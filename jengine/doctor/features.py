@@ -60,6 +60,8 @@ FEATURES = {
     "window": Feature(models.WINDOWED, engine={"recompute": "full"}),
     "moe": Feature(models.MOE),
     "hybrid": Feature(models.HYBRID),
+    "sinks": Feature(models.SINKS),
+    "sandwich": Feature(models.SANDWICH),
     "latent-attention": Feature(models.LATENT),
     "float32": Feature(models.LATENT, {"dtype": "float32"}, tolerance=1e-4),
     "lora": Feature(models.DENSE, {"lora": Lora()}),

@@ -17,10 +17,18 @@ _FP8 = [((96, 64), 200, 2**-7), ((6144, 2048), None)]
 _SIZES: dict[str, list] = {
     "hopper-attention": [*_ATTENTION, ((16, 16, 72), 4060), ((1, 1, 80), 201)],
     "hopper-logsumexp": [((16, 2, 64), None)],
+    "hopper-wide-attention": [((16, 8, 256), None), ((8, 1, 512), None), ((3, 3, 192), 201)],
+    "hopper-gelu-mlp": [((2560, 10240), None)],
     "hopper-mlp": [((2048, 6144), None), ((64, 256), 256), ((576, 1536), 768), ((1024, 2816), 4352)],
     "hopper-norm": [((2048,), None), ((1536,), 96), ((5120,), 96)],
     "hopper-rotated-norm": [((width,), tokens) for width in ROTATED_WIDTHS for tokens in (None, 48)],
-    "hopper-grouped": [((2048, 768), None), ((256, 384), 256), ((1024, 512), 32768)],
+    "hopper-grouped": [
+        ((2048, 768), None),
+        ((256, 384), 256),
+        ((1024, 512), 32768),
+        ((2880, 2880), None),
+        ((2816, 704), None),
+    ],
     "hopper-rows": [((2048, 8), None), ((2048, 1), None), ((256, 3), 9), ((1280, 2), 4100)],
     # The library cuts a sequence into pieces when it has few heads.
     "jla-delta-rule": [((16, 32, 128, 128), None), ((16, 16, 128, 128), 4096), ((2, 6, 64, 128), 200)],

@@ -60,6 +60,21 @@ HYBRID = DENSE | {
     "linear_num_key_heads": 1,
     "linear_num_value_heads": 2,
 }
+# As in gpt-oss, tiles do not divide the experts' width.
+SINKS = WINDOWED | {"model_type": "gpt_oss", "num_local_experts": 3, "num_experts_per_tok": 3, "intermediate_size": 192}
+# The heads have Gemma 4's own widths.
+SANDWICH = DENSE | {
+    "model_type": "gemma4_text",
+    "head_dim": 256,
+    "sliding_window": 77,
+    "hidden_size_per_layer_input": 64,
+    "vocab_size_per_layer_input": 503,
+    "final_logit_softcapping": 30.0,
+    "enable_moe_block": True,
+    "num_experts": 3,
+    "top_k_experts": 3,
+    "moe_intermediate_size": 192,
+}
 VISION = {
     "model_type": "qwen3_vl",
     "text_config": DENSE | {"model_type": "qwen3_vl_text"},

@@ -14,7 +14,8 @@ from jengine.kernels import blockwise, cudnn, gate, hopper, transformer_engine
 from jengine.kernels.spans import Spans
 
 logger = logging.getLogger(__name__)
-_HOPPER_WIDEST, _CUDNN_WIDEST_ON_HOPPER = 128, 256
+_CUDNN_WIDEST_ON_HOPPER = 256
+WIDE_CHECK_NAME = "hopper-wide-attention"
 _PORTABLE_WITH_LOGSUMEXP = functools.partial(blockwise.with_logsumexp, block=1024)
 
 
@@ -31,6 +32,7 @@ class Attention:
     the last axis that the kernel takes, or None when its cost does not depend on the table's shape.
 
     `check_name` is the name under which a fast kernel is checked, and `packs` says whether that check covers packing.
+    A kernel that is fast only on whole causal segments gives way to `for_spans`, if any, where a model needs more.
     """
 
     name: str
@@ -40,6 +42,7 @@ class Attention:
     check_name: str = ""
     packs: bool = True
     with_logsumexp: Callable[..., tuple[jax.Array, jax.Array]] = _PORTABLE_WITH_LOGSUMEXP
+    for_spans: "Attention | None" = None
 
     def without_packing(self) -> "Attention":
         """cuDNN runs unpacked Datums on more cards than packed ones, so they have a check of their own."""
@@ -81,28 +84,39 @@ def _head_shape(q: jax.Array, k: jax.Array) -> tuple[int, int, int]:
     return q.shape[1], k.shape[1], q.shape[2]
 
 
+def _hopper_allows(check_name: str, q: jax.Array, k: jax.Array) -> bool:
+    """The kernel for wide heads has one check, which covers the log-sum-exp too."""
+    name = check_name if q.shape[2] <= hopper.NARROW_HEADS else WIDE_CHECK_NAME
+    return q.shape[2] <= hopper.WIDE_HEADS and gate.allows(name, *_head_shape(q, k))
+
+
 def _hopper(q: jax.Array, k: jax.Array, v: jax.Array, spans: Spans, scale: float) -> jax.Array:
-    if q.shape[2] <= _HOPPER_WIDEST and gate.allows(HOPPER.check_name, *_head_shape(q, k)):
+    if _hopper_allows(HOPPER.check_name, q, k):
         return hopper.load("attention").attention(q, k, v, spans, scale)[0]
     return BLOCKWISE_GPU.over_spans(q, k, v, spans, scale)
 
 
 def _hopper_with_logsumexp(q: jax.Array, k: jax.Array, v: jax.Array, spans: Spans, scale: float) -> Any:
-    if gate.allows("hopper-logsumexp", *_head_shape(q, k)):
+    if _hopper_allows("hopper-logsumexp", q, k):
         return hopper.load("attention").attention(q, k, v, spans, scale)
     return BLOCKWISE_GPU.with_logsumexp(q, k, v, spans, scale)
 
 
 HOPPER = Attention("Hopper", _hopper, check_name="hopper-attention", with_logsumexp=_hopper_with_logsumexp)
-# For a model with wide heads. Its encoder's heads are narrower, and so can have the Hopper kernel.
-CUDNN_ON_HOPPER = dataclasses.replace(CUDNN, over_spans=_hopper)
+HOPPER_WIDE = dataclasses.replace(HOPPER, check_name=WIDE_CHECK_NAME)
+# cuDNN makes fewer products than the kernel for wide heads, so it takes those that are plainly causal.
+CUDNN_ON_HOPPER = dataclasses.replace(
+    CUDNN, over_spans=_hopper, with_logsumexp=_hopper_with_logsumexp, for_spans=HOPPER_WIDE
+)
 
 
 def attention_on_h100(head_dim: int, *, packing: bool = True) -> Attention:
     """What `choose_attention` gives there in bfloat16, for a plan that is made on any machine."""
-    if _HOPPER_WIDEST < head_dim <= _CUDNN_WIDEST_ON_HOPPER:
+    if head_dim <= hopper.NARROW_HEADS:
+        return HOPPER
+    if head_dim <= _CUDNN_WIDEST_ON_HOPPER and head_dim % 8 == 0:
         return CUDNN_ON_HOPPER if packing else CUDNN_ON_HOPPER.without_packing()
-    return HOPPER if head_dim <= _HOPPER_WIDEST else BLOCKWISE_GPU
+    return HOPPER_WIDE if head_dim <= hopper.WIDE_HEADS else BLOCKWISE_GPU
 
 
 def choose_attention(
@@ -114,13 +128,12 @@ def choose_attention(
         return TRANSFORMER_ENGINE if packing else TRANSFORMER_ENGINE.without_packing()
     if device.platform != "gpu":
         return BLOCKWISE_CPU
-    if hopper.serves(dtype, device) and head_dim <= _HOPPER_WIDEST:
-        return HOPPER
+    if hopper.serves(dtype, device) and head_dim <= hopper.WIDE_HEADS:
+        return attention_on_h100(head_dim, packing=packing)
     if obstacle := cudnn_obstacle(device, dtype, head_dim, packing):
         logger.warning("attention runs on the slow blockwise kernel, because %s", obstacle)
         return BLOCKWISE_GPU
-    kernel = CUDNN_ON_HOPPER if hopper.serves(dtype, device) else CUDNN
-    return kernel if packing else kernel.without_packing()
+    return CUDNN if packing else CUDNN.without_packing()
 
 
 def cudnn_obstacle(device: Any, dtype: jnp.dtype, head_dim: int, packing: bool) -> str | None:

@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jengine.kernels import delta_rule, experts, fp8, jla, transformer_engine
-from jengine.kernels.attention import CUDNN, HOPPER, TRANSFORMER_ENGINE, Attention
+from jengine.kernels.attention import CUDNN, HOPPER, HOPPER_WIDE, TRANSFORMER_ENGINE, Attention
 from jengine.kernels.grouped import Groups, Tiling
-from jengine.kernels.mlp import gated_mlp
+from jengine.kernels.mlp import CHECK_NAMES, Gate, gated_mlp
 from jengine.kernels.noise import Noise
 from jengine.kernels.norm import rms_norm, rms_norm_and_residual
 from jengine.kernels.routes import sum_rows
@@ -109,10 +109,17 @@ def _rotated_norm(noise: Noise, tokens: int, width: int) -> Results:
     return _with_gradients(norm, noise, x=noise.activation(tokens, 3, width, std=0.25), weight=noise.weight(width))
 
 
-def _mlp(noise: Noise, tokens: int, width: int, inner: int) -> Results:
+def _mlp(activation: Gate, noise: Noise, tokens: int, width: int, inner: int) -> Results:
     gate, up = (noise.weight(inner, width, std=2 * width**-0.5) for _ in range(2))
     down = noise.weight(width, inner, std=inner**-0.5)
-    return _with_gradients(gated_mlp, noise, x=noise.activation(tokens, width), gate=gate, up=up, down=down)
+    return _with_gradients(
+        functools.partial(gated_mlp, activation=activation),
+        noise,
+        x=noise.activation(tokens, width),
+        gate=gate,
+        up=up,
+        down=down,
+    )
 
 
 def _grouped(noise: Noise, tokens: int, width: int, inner: int) -> Results:
@@ -175,9 +182,10 @@ def _in_fp8(recipe: fp8.Recipe) -> tuple[str, Kernel]:
 KERNELS = {
     HOPPER.check_name: Kernel(_over_spans, 2500),
     "hopper-logsumexp": Kernel(_with_logsumexp, 2500),
+    HOPPER_WIDE.check_name: Kernel(_with_logsumexp, 2500),
     "hopper-norm": Kernel(_norm, 4096),
     "hopper-rotated-norm": Kernel(_rotated_norm, 4096),
-    "hopper-mlp": Kernel(_mlp, 768),
+    **{name: Kernel(functools.partial(_mlp, activation), 768) for activation, name in CHECK_NAMES.items()},
     "hopper-grouped": Kernel(_grouped, 3072),
     "hopper-rows": Kernel(_rows, 1000),
     jla.CHECK_NAME: Kernel(_delta_rule, 2100, 2**-5),

@@ -68,14 +68,21 @@ class ContextSplit:
         """All-to-all balances any packing exactly, so it is the default unless it would have to pad the heads."""
         # A model with no attention gets the kernel of the usual size, for its encoder.
         head_dims = sorted({spec.head_dim for spec in specs}) or [128]
-        kernels = [(head_dim, kernel_for(head_dim)) for head_dim in head_dims]
         shards = mesh.shape["context"]
+        gathers = asked == "all_gather" and shards > 1
+
+        def suited(head_dim: int) -> Attention:
+            kernel = kernel_for(head_dim)
+            masked = any(x.window is not None or x.two_way_images for x in specs if x.head_dim == head_dim)
+            return (kernel.for_spans or kernel) if masked or gathers else kernel
+
+        kernels = [(head_dim, suited(head_dim)) for head_dim in head_dims]
         # These kernels are fast only on whole Datums.
         on_segments = [kernel.name for _, kernel in kernels if kernel.over_segments is not None]
         if asked == "auto":
             padded = any(HeadShare.of(x.heads, x.kv_heads, shards).queries * shards > x.heads for x in specs)
             asked = "all_gather" if padded and not on_segments else "all_to_all"
-        elif asked == "all_gather" and shards > 1 and on_segments:
+        elif gathers and on_segments:
             logger.warning(
                 "context_strategy=all_gather runs on a slow kernel here; all_to_all runs on %s", on_segments[0]
             )

@@ -16,6 +16,7 @@ from jengine.kernels import hopper
 from jengine.kernels.spans import Spans
 from jengine.model import Blueprint, Context, Model, Part, Tensors
 from jengine.model.context import Patches
+from jengine.parallel.context import ContextSplit
 from jengine.parallel.expert import CAPACITY_FACTOR, ExpertSplit
 from jengine.planning.run import Run
 from jengine.step.platform import GPU_SIZES
@@ -86,7 +87,8 @@ def _working(run: Run) -> float:
 def _attention_workspace(run: Run) -> int:
     """For the batch that needs most, so that memory does not run out in the middle of a run."""
     specs = run.model.architecture.sizes.attention
-    return max((run.kernel_for(x.head_dim).workspace(run.own_tokens, x.heads * x.head_dim) for x in specs), default=0)
+    split = ContextSplit.choose(run.kernel_for, specs, run.layout.mesh, run.context_strategy)
+    return max((split.kernel_for(x.head_dim).workspace(run.own_tokens, x.heads * x.head_dim) for x in specs), default=0)
 
 
 def _pixel_bytes(run: Run) -> int:

@@ -28,6 +28,8 @@ KERNELS_OF = {
     "window": OF_LAYER - {"hopper-rotated-norm"},
     "latent-attention": {"cudnn-attention", "hopper-norm", "hopper-mlp", "hopper-grouped", "hopper-rows"},
     "hybrid": {"cudnn-attention", "jla-delta-rule", "hopper-norm", "hopper-mlp"},
+    "sinks": {"hopper-logsumexp", "hopper-norm", "hopper-grouped", "hopper-rows"},
+    "sandwich": {"hopper-wide-attention", "hopper-norm", "hopper-gelu-mlp", "hopper-grouped", "hopper-rows"},
     "lora": OF_LAYER - {"hopper-mlp"},
     **dict.fromkeys(("fp8", "fp8-current"), OF_LAYER - {"hopper-mlp"} | {"fp8-product"}),
     **dict.fromkeys(("moe", "lora-experts", "sampling"), OF_EXPERTS),

@@ -22,10 +22,12 @@ TRIALS = {
     for trial in (
         Trial(Use("hopper-attention", (2, 1, 128)), 400),
         Trial(Use("hopper-logsumexp", (1, 1, 64)), 200),
+        Trial(Use("hopper-wide-attention", (2, 1, 512)), 200),
         Trial(Use("hopper-norm", (256,)), 32),
         Trial(Use("hopper-rotated-norm", (128,)), 32),
         Trial(Use("hopper-mlp", (320, 256)), 512),
-        Trial(Use("hopper-grouped", (128, 128)), 512),
+        Trial(Use("hopper-gelu-mlp", (64, 256)), 256),
+        Trial(Use("hopper-grouped", (192, 128)), 512),
         Trial(Use("hopper-rows", (256, 3)), 16),
     )
 }
@@ -67,8 +69,11 @@ def plgpu(monkeypatch):
     common = hopper.load("common")
     plgpu, copy = common.plgpu, common.plgpu.copy_smem_to_gmem
 
-    def plain_copy(source, target, *, predicate=True, reduction_op=None):
-        common.pl.when(predicate)(lambda: copy(source, target))
+    def plain_copy(source, target, *, predicate=None, reduction_op=None):
+        if predicate is None:
+            return copy(source, target)
+        # A skipped copy still counts as the latest, so a later wait covers all before it.
+        return jax.lax.cond(predicate, lambda: copy(source, target), lambda: plgpu.wait_smem_to_gmem(0, True))
 
     monkeypatch.setattr(hopper, "serves", lambda dtype, device=None: dtype == jnp.bfloat16)
     monkeypatch.setattr(common, "multiprocessors", lambda: 2)
@@ -118,7 +123,7 @@ def test_every_hopper_kernel_has_a_trial():
 
 @pytest.mark.parametrize("name", TRIALS)
 def test_a_kernel_matches_its_twin_and_has_no_race(plgpu, monkeypatch, name):
-    if name in ("hopper-attention", "hopper-logsumexp") and jax.__version_info__ < (0, 12):
+    if name in ("hopper-attention", "hopper-logsumexp", "hopper-wide-attention") and jax.__version_info__ < (0, 12):
         pytest.skip("the interpreter multiplies operands in registers only from JAX 0.12 on")
     verdict, raced = interpret(TRIALS[name], monkeypatch)
     assert verdict.problem is None and not raced

@@ -12,6 +12,8 @@ import jax.numpy as jnp
 from jengine.errors import require_choice
 
 SWITCH = "JENGINE_HOPPER_KERNELS"
+# The widest heads of the usual attention kernel, and of the one that makes a pass for each gradient.
+NARROW_HEADS, WIDE_HEADS = 128, 512
 # The heads that the norm rotates. From JAX 0.12 on, a store must fill whole cache lines, and half of 64 does not.
 ROTATED_WIDTHS = (64, 128) if jax.__version_info__ < (0, 12) else (128,)
 

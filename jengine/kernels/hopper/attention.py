@@ -8,22 +8,31 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from jengine.kernels.hopper import attention_backward, attention_forward
+from jengine.kernels.hopper import NARROW_HEADS, attention_backward, attention_forward, wide_attention
 from jengine.kernels.hopper.attention_plan import TILE, Plan
 from jengine.kernels.matmul import EXPENSIVE
 from jengine.kernels.spans import Spans
 
 
 def attention(q: jax.Array, k: jax.Array, v: jax.Array, spans: Spans, scale: float) -> tuple[jax.Array, jax.Array]:
-    """See `Attention.with_logsumexp`. Heads are at most 128 wide."""
+    """See `Attention.with_logsumexp`. Heads are at most 512 wide."""
     tokens, width = len(q), v.shape[-1]
-    q, k, v = (jnp.pad(x, ((0, -len(x) % TILE), (0, 0), (0, -x.shape[-1] % 64))) for x in (q, k, v))
+    step = wide_attention.FEATURES if _is_wide(q) else 64
+    q, k, v = (jnp.pad(x, ((0, -len(x) % TILE), (0, 0), (0, -x.shape[-1] % step))) for x in (q, k, v))
     spans = spans.padded(len(q) - tokens)
-    plans = Plan.of(spans, attention_forward.BLOCK), Plan.of(spans.transposed(len(k)), attention_backward.BLOCK)
+    if _is_wide(q):
+        sizes = wide_attention.BLOCK, wide_attention.tile_rows(q.shape[2])
+        plans = Plan.of(spans, *sizes), Plan.of(spans.transposed(len(k)), *sizes)
+    else:
+        plans = Plan.of(spans, attention_forward.BLOCK), Plan.of(spans.transposed(len(k)), attention_backward.BLOCK)
     # Kept, so that XLA sees that every layer makes the same plans and makes them once.
     plans = jax.tree.map(lambda x: checkpoint_name(x, EXPENSIVE), plans)
     out, logsumexp = _attention(scale, q, k, v, plans)
     return out[:tokens, :, :width], logsumexp.T[:tokens]
+
+
+def _is_wide(q: jax.Array) -> bool:
+    return q.shape[2] > NARROW_HEADS
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -32,15 +41,20 @@ def _attention(scale: float, q: jax.Array, k: jax.Array, v: jax.Array, plans: tu
 
 
 def _forward(scale: float, q: jax.Array, k: jax.Array, v: jax.Array, plans: tuple[Plan, Plan]) -> tuple[Any, Any]:
-    out, log_sums = (checkpoint_name(x, EXPENSIVE) for x in attention_forward.forward(q, k, v, plans[0], scale))
+    forward = wide_attention.forward if _is_wide(q) else attention_forward.forward
+    out, log_sums = (checkpoint_name(x, EXPENSIVE) for x in forward(q, k, v, plans[0], scale))
     # The kernel's logarithm has base 2.
-    return (out, log_sums * math.log(2)), (q, k, v, out, log_sums, plans[1])
+    return (out, log_sums * math.log(2)), (q, k, v, out, log_sums, plans)
 
 
 def _backward(scale: float, saved: Any, cotangents: Any) -> tuple[Any, ...]:
-    q, k, v, out, log_sums, plan = saved
+    q, k, v, out, log_sums, plans = saved
     d_out, d_logsumexp = cotangents
-    return *attention_backward.backward(q, k, v, out, log_sums, d_out, d_logsumexp, plan, scale), None
+    # A score's gradient is p · (dp - expected), and the log-sum-exp adds p times its own.
+    expected = jnp.sum(out.astype(jnp.float32) * d_out.astype(jnp.float32), axis=-1).T - d_logsumexp
+    if _is_wide(q):
+        return *wide_attention.backward(q, k, v, d_out, log_sums, expected, plans, scale), None
+    return *attention_backward.backward(q, k, v, d_out, log_sums, expected, plans[1], scale), None
 
 
 _attention.defvjp(_forward, _backward)

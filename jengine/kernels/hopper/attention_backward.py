@@ -28,17 +28,14 @@ def backward(
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
-    out: jax.Array,
-    log_sums: jax.Array,
     d_out: jax.Array,
-    d_logsumexp: jax.Array,
+    log_sums: jax.Array,
+    expected: jax.Array,
     plan: Plan,
     scale: float,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Gradients of q, k and v. In `plan` the rows are keys, and their spans are the queries that see them."""
     keys, kv_heads, width = k.shape
-    # A score's gradient is p · (dp - expected), and the log-sum-exp adds p times its own.
-    expected = jnp.sum(out.astype(jnp.float32) * d_out.astype(jnp.float32), axis=-1).T - d_logsumexp
     scratch = {
         "k_tile": common.tiles((TILE, width), q.dtype),
         "v_tile": common.tiles((TILE, width), q.dtype),

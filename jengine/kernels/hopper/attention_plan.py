@@ -37,8 +37,8 @@ class Plan(NamedTuple):
     last: Ref
 
     @classmethod
-    def of(cls, spans: Spans, block: int) -> "Plan":
-        first, last = (x.reshape(-1, TILE) for x in spans)
+    def of(cls, spans: Spans, block: int, tile: int = TILE) -> "Plan":
+        first, last = (x.reshape(-1, tile) for x in spans)
         start = first[:, 0] // block
         steps = jnp.maximum(last[:, -1] // block + 1 - start, 0)
         walks = Walk(jnp.arange(len(steps)), start, steps, -(-first[:, -1] // block), (last[:, 0] + 1) // block)

@@ -1,4 +1,7 @@
-"""Grouped matrix products. Every group is a whole number of tiles, so nothing is masked."""
+"""Grouped matrix products. Every group is a whole number of tiles, so nothing is masked.
+
+Where tiles do not divide a width, the last one is moved back to end at the edge. It stores only its new part.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -17,16 +20,18 @@ def matmul(x: jax.Array, weights: jax.Array, owners: jax.Array, bounds: jax.Arra
     """See `grouped.matmul`. Tiles past the last bound are left unwritten."""
     width, steps = weights.shape[1 if transposed else 2], x.shape[1] // DEPTH
     columns = _columns(width)
+    across = -(-width // columns)
 
     def kernel(x: Ref, weights: Ref, owners: Ref, bounds: Ref, out: Ref, buffers: Buffers) -> None:
         def run(number: jax.Array, step: jax.Array, worker: jax.Array | None) -> Any:
             # Neighbouring multiprocessors share their rows, and mostly their group's weights, in the cache.
-            tile = div(number, width // columns)
-            job = Job(tile * TILE, rem(number, width // columns) * columns, step)
+            tile, column = div(number, across), rem(number, across)
+            job = Job(tile * TILE, _start(column, columns, width), step)
             if worker is None:
                 load(job, owners[tile])
             else:
-                _store(buffers, worker, job, product.multiply(buffers, worker, job, steps, turn_right=transposed), out)
+                result = product.multiply(buffers, worker, job, steps, turn_right=transposed)
+                _store(buffers, worker, job, result, out, tile, column)
             return steps
 
         def load(job: Job, group: jax.Array) -> None:
@@ -37,7 +42,7 @@ def matmul(x: jax.Array, weights: jax.Array, owners: jax.Array, bounds: jax.Arra
                 place = (pl.ds(job.column, columns), depth)[:: 1 if transposed else -1]
                 plgpu.copy_gmem_to_smem(weights.at[group, *place], buffers.right[not transposed].at[slot], arrived)
 
-        _share_out(bounds[weights.shape[0]] * (width // columns), buffers, run)
+        _share_out(bounds[weights.shape[0]] * across, buffers, run)
 
     out_type, buffers = jax.ShapeDtypeStruct((len(x), width), x.dtype), Buffers.of(columns, x.dtype, copies=2)
     return _launch("grouped_matmul", kernel, out_type, buffers, 2 * x.size * width)(x, weights, owners, bounds)
@@ -47,18 +52,19 @@ def outer(left: jax.Array, right: jax.Array, bounds: jax.Array) -> jax.Array:
     """See `grouped.outer`."""
     shape = len(bounds) - 1, left.shape[1], right.shape[1]
     columns = _columns(shape[2])
-    down, across = shape[1] // TILE, shape[2] // columns
+    down, across = -(-shape[1] // TILE), -(-shape[2] // columns)
 
     def kernel(left: Ref, right: Ref, bounds: Ref, out: Ref, buffers: Buffers) -> None:
         def run(number: jax.Array, step: jax.Array, worker: jax.Array | None) -> Any:
             group = div(number, down * across)
-            job = Job(rem(div(number, across), down) * TILE, rem(number, across) * columns, step)
+            row, column = rem(div(number, across), down), rem(number, across)
+            job = Job(_start(row, TILE, shape[1]), _start(column, columns, shape[2]), step)
             first, last = (bounds[group + n] * (TILE // DEPTH) for n in range(2))
             if worker is None:
                 load(job, first, last - first)
             else:
                 result = product.multiply(buffers, worker, job, last - first, turn_left=True)
-                _store(buffers, worker, job, result, out.at[group])
+                _store(buffers, worker, job, result, out.at[group], row, column)
             return last - first
 
         def load(job: Job, first: jax.Array, steps: jax.Array) -> None:
@@ -77,7 +83,16 @@ def outer(left: jax.Array, right: jax.Array, bounds: jax.Array) -> jax.Array:
 
 
 def _columns(width: int) -> int:
-    return 128 if width % 256 else 256
+    """Wide tiles are faster, unless the last would repeat over a tenth of the work."""
+    return 256 if -width % 256 <= width // 10 and width >= 256 else 128
+
+
+def _start(number: jax.Array, size: int, total: int) -> jax.Array:
+    """Of a tile along an axis."""
+    if total % size == 0:
+        return number * size
+    # As a product, so that Mosaic sees that it is aligned.
+    return jnp.minimum(number * (size // DEPTH), (total - size) // DEPTH) * DEPTH
 
 
 def _share_out(jobs: Any, buffers: Buffers, run: Callable[[jax.Array, jax.Array, jax.Array | None], Any]) -> None:
@@ -95,11 +110,16 @@ def _share_out(jobs: Any, buffers: Buffers, run: Callable[[jax.Array, jax.Array,
     common.specialize(lambda: buffers.ring.drain(run_all(None)), work)
 
 
-def _store(buffers: Buffers, worker: jax.Array, job: Job, result: jax.Array, out: Ref) -> None:
-    size = buffers.staged.shape[-1]
+def _store(
+    buffers: Buffers, worker: jax.Array, job: Job, result: jax.Array, out: Ref, down: jax.Array, across: jax.Array
+) -> None:
+    """`down` and `across` number the tile."""
+    size, row = buffers.staged.shape[-1], job.row + worker * ROWS
+    ragged = out.shape[0] % TILE or out.shape[1] % result.shape[1]
     for number, start in enumerate(range(0, result.shape[1], size)):
-        target = out.at[pl.ds(job.row + worker * ROWS, ROWS), pl.ds(job.column + start, size)]
-        product.store(buffers, worker, number, result[:, start : start + size], target)
+        target = out.at[pl.ds(row, ROWS), pl.ds(job.column + start, size)]
+        is_new = (row >= down * TILE) & (job.column + start >= across * result.shape[1]) if ragged else None
+        product.store(buffers, worker, number, result[:, start : start + size], target, wanted=is_new)
 
 
 def _launch(name: str, kernel: Any, out_type: Any, buffers: Buffers, flops: float) -> Any:
