@@ -70,10 +70,6 @@ SANDWICH = DENSE | {
     "hidden_size_per_layer_input": 64,
     "vocab_size_per_layer_input": 503,
     "final_logit_softcapping": 30.0,
-    "enable_moe_block": True,
-    "num_experts": 3,
-    "top_k_experts": 3,
-    "moe_intermediate_size": 192,
 }
 VISION = {
     "model_type": "qwen3_vl",

@@ -29,7 +29,7 @@ KERNELS_OF = {
     "latent-attention": {"cudnn-attention", "hopper-norm", "hopper-mlp", "hopper-grouped", "hopper-rows"},
     "hybrid": {"cudnn-attention", "jla-delta-rule", "hopper-norm", "hopper-mlp"},
     "sinks": {"hopper-logsumexp", "hopper-norm", "hopper-grouped", "hopper-rows"},
-    "sandwich": {"hopper-wide-attention", "hopper-norm", "hopper-gelu-mlp", "hopper-grouped", "hopper-rows"},
+    "sandwich": {"hopper-wide-attention", "hopper-norm", "hopper-gelu-mlp"},
     "lora": OF_LAYER - {"hopper-mlp"},
     **dict.fromkeys(("fp8", "fp8-current"), OF_LAYER - {"hopper-mlp"} | {"fp8-product"}),
     **dict.fromkeys(("moe", "lora-experts", "sampling"), OF_EXPERTS),

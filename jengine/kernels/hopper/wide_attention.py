@@ -66,7 +66,7 @@ class _Job:
     head: jax.Array
     group: int  # Query heads of a key head.
     rows_are_keys: bool
-    tiles: Sequence[Ref]  # Of each held operand.
+    tiles: Sequence[Ref]  # Of each held operand: [chunks, rows, features].
     chunks: Ref
     ring: Ring
 
@@ -76,7 +76,7 @@ class _Job:
 
     @property
     def chunk_count(self) -> int:
-        return self.tiles[0].shape[1] // _CHUNK
+        return self.tiles[0].shape[0]
 
     def columns(self, step: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The block and the head."""
@@ -95,10 +95,11 @@ class _Worker:
     first_row: Any  # Within the tile.
     first_chunk: Any  # Of its features.
     plan: Plan
+    both: Ref  # A barrier for the two workers.
 
     @property
     def row(self) -> jax.Array:
-        return self.job.walk.tile * self.job.tiles[0].shape[0] + self.first_row
+        return self.job.walk.tile * self.job.tiles[0].shape[1] + self.first_row
 
     def scores(self, step: jax.Array, operand: int) -> jax.Array:
         """Its rows of a held operand, times the step's block of the matching streamed one."""
@@ -106,7 +107,7 @@ class _Worker:
 
         def multiply(acc: Ref) -> jax.Array:
             for chunk in range(job.chunk_count):
-                held = job.tiles[operand].at[pl.ds(self.first_row, ROWS), pl.ds(chunk * _CHUNK, _CHUNK)]
+                held = job.tiles[operand].at[chunk, pl.ds(self.first_row, ROWS)]
                 plgpu.wgmma(acc, held, job.chunks.at[job.ring.wait(turn + chunk)].transpose((1, 0)))
                 if chunk:
                     plgpu.wgmma_wait(1)
@@ -132,9 +133,16 @@ class _Worker:
             job.ring.release(turn + chunk)
 
     def write(self, out: Ref, accs: Sequence[Ref], finish: Callable[[jax.Array], jax.Array]) -> None:
+        """Through the first held tile, once neither worker reads it any more."""
+        plgpu.barrier_arrive(self.both)
+        plgpu.barrier_wait(self.both)
         for number, acc in enumerate(accs):
             features = pl.ds((self.first_chunk + number) * _CHUNK, _CHUNK)
-            out[pl.ds(self.row, ROWS), self.job.head, features] = finish(acc[...]).astype(out.dtype)
+            staged = self.job.tiles[0].at[self.first_chunk + number, pl.ds(self.first_row, ROWS)]
+            staged[...] = finish(acc[...]).astype(out.dtype)
+            plgpu.commit_smem()
+            plgpu.copy_smem_to_gmem(staged, out.at[pl.ds(self.row, ROWS), self.job.head, features])
+        plgpu.wait_smem_to_gmem(0)
 
 
 def _output(scale: float, worker: _Worker, accs: Sequence[Ref], out: Ref, log_sums: Ref) -> None:
@@ -203,7 +211,7 @@ def _run(
     def kernel(
         held: Sequence[Ref], streamed: Sequence[Ref], plan: Plan, *refs: Ref, tiles: Any, chunks: Ref, barriers: Any
     ) -> None:
-        number, (arrived, *of_ring) = lax.axis_index("job"), barriers
+        number, (arrived, both, *of_ring) = lax.axis_index("job"), barriers
         job = _Job(
             plan.walk(div(number, heads)), rem(number, heads), group, rows_are_keys, tiles, chunks, Ring(*of_ring)
         )
@@ -212,14 +220,17 @@ def _run(
             place = (index * ROWS, 0) if width == FEATURES else (0, index * (FEATURES // _CHUNK))
             plgpu.barrier_wait(arrived)
             accs = [plgpu.ACC((ROWS, _CHUNK), jnp.float32)] * (FEATURES // _CHUNK)
-            pl.run_scoped(lambda *accs: work(_Worker(job, *place, plan), accs, *refs), *accs)
+            pl.run_scoped(lambda *accs: work(_Worker(job, *place, plan, both), accs, *refs), *accs)
 
         common.specialize(functools.partial(_load, job, held, streamed, arrived), worker)
 
     scratch = {
-        "tiles": [common.tiles((rows, width), dtype)] * len(held),
+        "tiles": [common.tiles((width // _CHUNK, rows, _CHUNK), dtype)] * len(held),
         "chunks": common.tiles((_STAGES, BLOCK, _CHUNK), dtype),
-        "barriers": (plgpu.Barrier(num_arrivals=len(held)), *common.ring_barriers(_STAGES)),
+        "barriers": (
+            *(plgpu.Barrier(num_arrivals=n) for n in (len(held) * width // _CHUNK, WORKERS)),
+            *common.ring_barriers(_STAGES),
+        ),
     }
     out_type = jax.ShapeDtypeStruct(held[0].shape, dtype), *results
     flops = 2 * len(streamed) * max(held[0].size, streamed[0].size) * USUAL_SPAN
@@ -230,8 +241,9 @@ def _run(
 
 def _load(job: _Job, held: Sequence[Ref], streamed: Sequence[Ref], arrived: Ref) -> None:
     for source, tile in zip(held, job.tiles, strict=True):
-        rows = pl.ds(job.walk.tile * tile.shape[0], tile.shape[0])
-        plgpu.copy_gmem_to_smem(source.at[rows, job.head], tile, arrived)
+        rows = pl.ds(job.walk.tile * tile.shape[1], tile.shape[1])
+        for chunk in range(job.chunk_count):
+            plgpu.copy_gmem_to_smem(source.at[rows, job.head, pl.ds(chunk * _CHUNK, _CHUNK)], tile.at[chunk], arrived)
 
     @pl.loop(0, job.steps)
     def _(step: jax.Array) -> None:
