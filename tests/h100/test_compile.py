@@ -16,7 +16,7 @@ from jengine.cli.workloads import QWEN3_1_7B, QWEN3_5_2B_TEXT, QWEN3_8B, QWEN3_V
 from jengine.planning.memory import memory
 from jengine.planning.run import Run
 from jengine.recipes.config.load import load_config
-from support import write_config
+from support import GEMMA4_MOE, write_config
 
 pytestmark = MARKS
 PRODUCT = 'custom_call_target="__cublas'
@@ -142,6 +142,25 @@ def test_a_sliding_window_runs_on_the_hopper_kernel(tmp_path, caplog):
     config = QWEN3_1_7B | {"model_type": "mistral", "num_hidden_layers": 1, "sliding_window": 1024}
     program = compile_for_h100(tmp_path, config, "dense", recompute="none")
     assert kernel_calls(program, "attention") == kernel_calls(program, "mlp") == (1, 1) and "slow" not in caplog.text
+
+
+def test_gemma4s_wide_heads_narrow_experts_and_two_way_images_stay_on_the_hopper_kernels(tmp_path, caplog):
+    """Two layers of the 26B. Neither needs cuDNN, or so its workspace."""
+    sizes = {"hidden_size": 2816, "intermediate_size": 2112, "num_attention_heads": 16, "num_key_value_heads": 8}
+    experts = {"num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704}
+    text = GEMMA4_MOE | sizes | experts | {"num_hidden_layers": 2, "global_head_dim": 512, "sliding_window": 1024}
+    config = {"model_type": "gemma4", "text_config": text, "vision_config": {"num_hidden_layers": 1}}
+    model = jengine.load_model(write_config(tmp_path, config), pretrained=False, dtype="bfloat16")
+    engine = jengine.Engine(model, optax.adamw(1e-5), mesh=jengine.make_mesh(devices=cards(1)), microbatch_tokens=4096)
+    ids, places = np.where(np.arange(4096) < 256, 258880, 5), [[(x, y) for y in range(48) for x in range(48)]]
+    inputs = {"input_ids": ids, "pixel_values": np.zeros((1, 48**2, 768), np.float32), "image_position_ids": places}
+    datum = jengine.Datum(inputs, {"target_tokens": 0 * ids, "weights": np.ones(4096)})
+    program = compile_verb(engine, [datum] * 2, "forward_backward")
+    calls = program.matches(MOSAIC_KERNEL)
+    assert [calls[f"wide_attention_{name}"] for name in ("forward", "queries", "keys", "values")] == [2] * 4
+    assert (calls["attention_backward"], calls["grouped_matmul"], calls["grouped_outer"]) == (1, 8, 4)
+    assert cudnn_calls(program) == (0, 0) and "cuDNN's workspace" not in memory(Run(model, {}, 2, 4096, 4096))
+    assert program.gib < USABLE_GIB and "slow" not in caplog.text
 
 
 def test_one_sample_of_131072_tokens_fits(tmp_path):

@@ -8,7 +8,7 @@ import pytest
 from compiling import CONFIGS, MARKS, NEEDS_JLA, USABLE_GIB, compile_verb, cut, gathers, moved
 
 import jengine
-from compiled import cards
+from compiled import MOSAIC_KERNEL, cards
 from jengine.cli.plan import plan
 from jengine.cli.workloads import QWEN3_30B_A3B
 from jengine.recipes.config.load import load_config
@@ -96,6 +96,16 @@ def test_the_hybrid_mixture_of_experts_fits_eight_cards_and_its_plan_is_within_1
     workspace = parts.pop("cuDNN's workspace") / 2**30
     assert sum(parts.values()) / 2**30 == pytest.approx(program.gib, rel=0.15)
     assert program.gib + workspace < USABLE_GIB and "slow" not in caplog.text
+
+
+def test_gpt_oss_20b_fits_eight_cards_on_the_fast_paths_and_its_plan_is_within_15_percent(tmp_path, caplog):
+    model = cut({"model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_experts": 32}, num_hidden_layers=2)
+    config, layers = shipped("gpt-oss-20b-8", tmp_path, model), model["num_hidden_layers"]
+    program, parts = compile_step(config, 8), plan(config, 8)["memory_bytes"]
+    assert sum(parts.values()) / 2**30 == pytest.approx(program.gib, rel=0.15)
+    assert program.gib < USABLE_GIB and "slow" not in caplog.text
+    calls = program.matches(MOSAIC_KERNEL)
+    assert (calls["attention_backward"], calls["grouped_outer"]) == (layers, 2 * 2 * layers)  # And in further rounds.
 
 
 def test_the_optimizer_step_moves_weights_between_stages_without_gathering_them(tmp_path):
