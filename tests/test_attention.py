@@ -1,5 +1,6 @@
 """Attention kernels against attention written out in full."""
 
+import dataclasses
 import types
 
 import jax
@@ -11,12 +12,21 @@ from jax.sharding import PartitionSpec as P
 
 import jengine
 from jengine import private_jax
+from jengine.batching.batch import Tokens
 from jengine.batching.collate import collate
 from jengine.batching.samples import Accepted, check_datums
 from jengine.batching.shapes import Planner
 from jengine.doctor.portable import dense_attention
 from jengine.kernels import attention, hopper
-from jengine.kernels.attention import BLOCKWISE_CPU, BLOCKWISE_GPU, CUDNN, CUDNN_ON_HOPPER, HOPPER, choose_attention
+from jengine.kernels.attention import (
+    BLOCKWISE_CPU,
+    BLOCKWISE_GPU,
+    CUDNN,
+    CUDNN_ON_HOPPER,
+    HOPPER,
+    HOPPER_WIDE,
+    choose_attention,
+)
 from jengine.kernels.logprobs import target_logprobs
 from jengine.kernels.matmul import linear
 from jengine.kernels.spans import Spans
@@ -91,10 +101,10 @@ def test_a_window_reaches_across_context_shards(strategy):
     split, segments = ContextSplit(BLOCKWISE_CPU, 2, strategy), jnp.array([[50, 14]])
     q, k, v = np.random.default_rng(0).normal(size=(3, 64, 2, 8)).astype(np.float32)
 
+    tokens = dataclasses.replace(Tokens.of_sample(np.zeros(64, int)), segments=segments)
+
     def attend(*qkv):
-        return split.whole(
-            split.attend(*map(split.own, qkv), segments, AttentionSpec(2, 2, 8, 0.5, 10), logsumexp=False)
-        )
+        return split.whole(split.attend(*map(split.own, qkv), tokens, AttentionSpec(2, 2, 8, 0.5, 10), logsumexp=False))
 
     owner = np.arange(64) >= 50
     visible = np.triu(np.tril(owner[:, None] == owner[None, :]), -9)
@@ -208,7 +218,8 @@ def test_a_gpu_gets_cudnn_or_is_told_why_not(monkeypatch, caplog, change, reason
         ("0", "H100 80GB HBM3", 128, CUDNN),
         ("1", "GH200 480GB", 72, HOPPER),
         ("1", "H100 PCIe", 192, CUDNN_ON_HOPPER),
-        ("1", "H100 PCIe", 320, BLOCKWISE_GPU),
+        ("1", "H100 PCIe", 512, HOPPER_WIDE),
+        ("1", "H100 PCIe", 520, BLOCKWISE_GPU),
         ("1", "B200", 128, CUDNN),
     ],
 )

@@ -206,6 +206,38 @@ def test_a_calls_own_end_token_at_which_the_export_would_not_stop_is_named(tmp_p
     assert "end in '<|call|>', at which the export will not stop; add id(s) 259" in caplog.text
 
 
+# As gpt-oss's: one token ends both reasoning and earlier replies, and another the last reply.
+CHANNELS = (
+    "{% for m in messages %}<|start|>{{ m.role }}{% if m.thinking and loop.last %}<|call|>{{ m.thinking }}<|end|>"
+    "<|start|>{{ m.role }}{% endif %}<|call|>{{ m.content }}"
+    "{{ '<|eos|>' if loop.last and m.role == 'assistant' else '<|end|>' }}{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant{% endif %}"
+)
+
+
+@pytest.mark.parametrize("turns", ["all", "each"])
+def test_a_token_that_ends_only_earlier_replies_is_not_advised_as_a_stop_token(tmp_path, caplog, turns):
+    folder = write_tokenizer(write_config(tmp_path, TINY), CHANNELS, eos="<|eos|>")
+    rows = write_rows(tmp_path / "rows.jsonl", [chat("q", "a", "r", "b")])
+    settings = {"model.name": folder, "model.pretrained": False, "data.train": rows, "data.turns": turns}
+    load_inputs(load_config(settings), make_mesh())
+    assert ("earlier replies end in '<|end|>'" in caplog.text) == (turns == "all") and "add id" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("template", "sampled", "answer"),
+    [
+        (CHANNELS, "<|call|>hmm<|end|><|start|>assistant<|call|>Yes", "Yes"),
+        (CHANNELS, "<|call|>Yes", "Yes"),
+        (CHATML, "A<|call|>B", "A<|call|>B"),
+    ],
+)
+def test_a_sampled_replys_answer_starts_after_its_reasoning(tmp_path, template, sampled, answer):
+    tokenizer = load_tokenizer(write_tokenizer(tmp_path, template))
+    ids = tokenizer.encode(sampled)
+    assert tokenizer.decode(ids[Renderer(tokenizer).template.answer_start(ids) :]) == answer
+
+
 def test_an_old_transformers_that_drops_a_tokenizers_spaces_is_refused(tmp_path, monkeypatch):
     file = write_tokenizer(tmp_path) / "tokenizer.json"
     monkeypatch.setattr("transformers.__version__", "5.17.0")  # By name, as transformers replaces its module.

@@ -7,10 +7,11 @@ import optax
 import pytest
 import torch
 import transformers
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 import jengine
-from jengine.cli.main import main
+from jengine.planning.run import Run
+from jengine.planning.traffic import traffic
 from jengine.testing import check_family
 from resharding import assert_continues, save_in_a_window, write_model
 from support import (
@@ -26,8 +27,8 @@ from support import (
     rms_error,
     write_config,
 )
-from test_families import tensor_shapes
-from test_hybrid import rewrite
+from test_families import YARN
+from test_hybrid import assert_both_exports_match_transformers, rewrite
 from test_lora import assert_exports_score_alike, save_random_adapter
 from test_sampling import assert_greedy_equals_transformers
 from transformers_reference import save_random_model, score
@@ -43,6 +44,7 @@ from vision_support import (
 )
 
 DATUMS = random_datums(0, [5, 1, 64, 33, 2, 40])
+PLAIN, LINEAR = {"rope_type": "default", "rope_theta": 50.0}, {"rope_type": "linear", "factor": 8.0}
 SHARED = TINY | GEMMA4_SHARED | {"model_type": "gemma4_text"}
 
 
@@ -75,15 +77,7 @@ def test_with_images_gradients_and_exports_match_transformers(tmp_path, case):
     state, result = engine.forward_backward(engine.init(), datums)
     assert_matches(logprobs_by_datum(result.outputs), logprobs, 1e-4)
     assert_matches(engine.gradients(state), gradients, 1e-4)
-
-    state, _ = engine.optim_step(state)
-    jengine.export_model(tmp_path / "tuned", engine, state)
-    jengine.save_checkpoint(tmp_path / "saved", engine, state)
-    assert main(["export", str(tmp_path / "saved"), str(tmp_path / "later")]) == 0
-    after = logprobs_by_datum(engine.forward_backward(state, datums)[1].outputs)
-    for folder in (tmp_path / "tuned", tmp_path / "later"):
-        assert tensor_shapes(folder) == tensor_shapes(source)
-        assert_matches(after, score(folder, datums, backward=False)[0], 1e-4)
+    assert_both_exports_match_transformers(engine, state, datums, tmp_path)
 
 
 @pytest.mark.meshes
@@ -214,6 +208,47 @@ def test_the_published_keys_mean_what_transformers_saves_for_them(tmp_path, mode
     assert_matches({0: found}, {0: expected}, 1e-4)
 
 
+@pytest.mark.parametrize(
+    ("overrides", "full", "sliding"),
+    [
+        ({"rope_scaling": None}, {"rope_type": "default", "rope_theta": 1e6}, 1e4),
+        ({"rope_theta": 50.0, "rope_local_base_freq": 7.0}, LINEAR | {"rope_theta": 50.0}, 7.0),
+        ({"rope_parameters": {"sliding_attention": PLAIN}}, LINEAR | {"rope_theta": 1e6}, 50.0),
+        ({"rope_scaling": {"type": "linear", "factor": 2.0}}, LINEAR | {"factor": 2.0, "rope_theta": 1e6}, 1e4),
+    ],
+)
+def test_an_override_of_gemma3s_rope_wins_over_what_transformers_saved(tmp_path, overrides, full, sliding):
+    transformers.Gemma3TextConfig(rope_scaling=LINEAR).save_pretrained(tmp_path)
+    model = jengine.load_model(tmp_path, pretrained=False, **overrides)
+    exported = transformers.AutoConfig.from_pretrained(write_config(tmp_path, dict(model.config)))
+    assert exported.rope_parameters == {"full_attention": full, "sliding_attention": PLAIN | {"rope_theta": sliding}}
+    ropes = model.architecture.positional.ropes
+    assert ropes["sliding_attention"].frequencies[64] == pytest.approx(sliding**-0.5)
+    assert ropes["full_attention"].frequencies[64] == pytest.approx(full["rope_theta"] ** -0.5 / full.get("factor", 1))
+
+
+def test_a_gemma4_that_transformers_saved_keeps_its_wide_heads_at_another_depth(shared, tmp_path):
+    assert "per_layer_config" in json.loads((shared / "config.json").read_text())
+    model = jengine.load_model(shared, pretrained=False, num_hidden_layers=6)
+    exported = transformers.AutoConfig.from_pretrained(write_config(tmp_path, dict(model.config)))
+    widths = [exported.per_layer_config[layer].head_dim for layer in range(6)]
+    assert [spec.head_dim for spec in model.architecture.sizes.attention] == widths == [8, 16] * 3
+
+
+def test_an_adapter_on_key_projections_that_are_not_run_loads_without_them(shared, tmp_path, caplog):
+    file = save_random_adapter(shared, tmp_path, target_modules=["k_proj"]) / "adapter_model.safetensors"
+    held = load_file(file)
+    save_file(held | {name.replace(".0.", ".2."): x.copy() for name, x in held.items()}, file)
+    assert len(jengine.load_model(shared, lora=tmp_path).preset) == len(held)
+    assert "layers.2.self_attn.k_proj.lora_A" in caplog.text
+
+
+def test_the_plan_counts_the_keys_and_inputs_that_pass_between_stages(shared):
+    run = Run(jengine.load_model(shared), {"pipeline": 2}, 4, 64, 64)
+    per_token = 4 * (32 + 2 * 2 * (8 + 16) + 4 * 6)  # Hidden states, keys and values of two kinds, and four inputs.
+    assert traffic(run)["between stages"] == 2 * len(run.schedule.forward) * 64 * per_token
+
+
 def test_the_flop_count_has_the_window_and_no_table(shared):
     flops = jengine.load_model(shared).architecture.flops_per_token
     # Queries and outputs in all four layers, keys and values in two; the MLPs; each layer's own input; the head.
@@ -232,14 +267,18 @@ def test_the_flop_count_has_the_window_and_no_table(shared):
         ({"vocab_size": 264}, "vocab_size: expected at most vocab_size_per_layer_input=263, .* <unused>"),
         ({"per_layer_config": {"1": {"head_dim": 16}}}, "per_layer_config: expected the same head_dim"),
         ({"per_layer_config": {n: {"sliding_window": 4} for n in "13"}}, "per_layer_config: expected the same"),
-        ({"per_layer_config": {n: {"head_dim": 8} for n in "13"}}, "per_layer_config: .* another head_dim than 16"),
+        (TINY_GEMMA4_MOE | {"vision_config": None}, "vision_config: expected a vision tower"),
         ({"global_head_dim": 15}, "head_dim: RoPE needs an even head size"),
         ({"enable_moe_block": True}, "num_experts: expected an integer"),
         ({"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
         ({"hidden_activation": "silu"}, "hidden_activation: only 'gelu_pytorch_tanh'"),
         ({"final_logit_softcapping": 0}, "final_logit_softcapping"),
-        ({"rope_parameters": {"rope_theta": 5.0}}, "rope_parameters: expected a dict for each of full_attention and"),
-        ({"rope_parameters": {"full_attention": {"rope_type": "dynamic"}}}, "rope_type"),
+        ({"rope_parameters": {"rope_theta": 5.0}}, "expected 'sliding_attention' to have rope_type, rope_theta"),
+        ({"rope_parameters": {"sliding_attention": PLAIN}}, "expected 'full_attention' to have"),
+        ({"rope_parameters": {"sliding_attention": PLAIN | {"rope_type": None}}}, "to have rope_type"),
+        ({"rope_parameters": {"sliding_attention": PLAIN | YARN}}, "to have .* original_max_position_embeddings"),
+        ({"rope_parameters": {"sliding_attention": PLAIN | {"rope_type": "dynamic"}}}, "rope_type: 'dynamic'"),
+        ({"model_type": "gemma3_text", "rope_parameters": {"sliding_attention": YARN}}, "to have the default RoPE"),
         ({"model_type": "gemma3_text", "attn_logit_softcapping": 50.0}, "attn_logit_softcapping: only None"),
         ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "use_bidirectional_attention: only False"),
         ({"model_type": "gemma3_text", "rope_scaling": "linear"}, "rope_scaling: expected a dict"),

@@ -68,15 +68,19 @@ def test_with_images_gradients_and_exports_match_transformers(tmp_path, config):
     if config is TINY_QWEN3_VL_MOE:
         gradients = {name: transposed(name, x) for name, x in gradients.items()}
     assert_matches(engine.gradients(state), gradients, 1e-4)
+    assert_both_exports_match_transformers(engine, state, WITH_IMAGES, tmp_path)
 
+
+def assert_both_exports_match_transformers(engine, state, datums, tmp_path):
+    """After a step: the engine's own export, and that of its checkpoint."""
     state, _ = engine.optim_step(state)
     jengine.export_model(tmp_path / "tuned", engine, state)
     jengine.save_checkpoint(tmp_path / "saved", engine, state)
     assert main(["export", str(tmp_path / "saved"), str(tmp_path / "later")]) == 0
-    after = logprobs_by_datum(engine.forward_backward(state, WITH_IMAGES)[1].outputs)
+    after = logprobs_by_datum(engine.forward_backward(state, datums)[1].outputs)
     for folder in (tmp_path / "tuned", tmp_path / "later"):
-        assert tensor_shapes(folder) == tensor_shapes(source)
-        assert_matches(after, score(folder, WITH_IMAGES, backward=False)[0], 1e-4)
+        assert tensor_shapes(folder) == tensor_shapes(engine.model.folder)
+        assert_matches(after, score(folder, datums, backward=False)[0], 1e-4)
 
 
 def transposed(name, x):

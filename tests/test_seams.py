@@ -11,8 +11,9 @@ from flax import nnx
 from safetensors.numpy import save_file
 
 import jengine
+from jengine.batching.batch import Tokens
 from jengine.io.tensors import SafetensorsSource
-from jengine.kernels.attention import BLOCKWISE_CPU, CUDNN
+from jengine.kernels.attention import BLOCKWISE_CPU, CUDNN, CUDNN_ON_HOPPER, HOPPER_WIDE, attention_on_h100
 from jengine.model import AttentionSpec, Blueprint, Encoded, LayerOutput, Part, Recurrence, buffer, derived, parameter
 from jengine.parallel.context import ContextSplit
 from jengine.testing import by_apply
@@ -140,7 +141,8 @@ def test_a_sink_is_one_more_score_in_the_softmax():
 
     def by_logsumexp(q, k, v):
         mixer, spec = ContextSplit(BLOCKWISE_CPU, 1, "all_to_all"), AttentionSpec(1, 1, 8, 0.5)
-        out, logsumexp = mixer.attend(q, k, v, jnp.array([[69, 1]]), spec, logsumexp=True)
+        tokens = dataclasses.replace(Tokens.of_sample(owner), segments=jnp.array([[69, 1]]))
+        out, logsumexp = mixer.attend(q, k, v, tokens, spec, logsumexp=True)
         return jnp.sin(out * jax.nn.sigmoid(logsumexp - 0.7)[..., None]).sum()
 
     def by_hand(q, k, v):
@@ -157,6 +159,27 @@ def test_each_head_size_gets_its_own_kernel():
     specs = [AttentionSpec(4, 2, head_dim) for head_dim in (256, 512, 256)]
     split = ContextSplit.choose(kernels.get, specs, make_mesh(), "auto")
     assert (split.kernel, split.narrower, split.slot_counts) == (BLOCKWISE_CPU, ((256, CUDNN),), CUDNN.slot_counts)
+
+
+@pytest.mark.parametrize(
+    ("settings", "strategy", "expected"),
+    [
+        ({}, "auto", CUDNN_ON_HOPPER),
+        ({"window": 1024}, "auto", HOPPER_WIDE),
+        ({"two_way_images": True}, "auto", HOPPER_WIDE),
+        ({}, "all_gather", HOPPER_WIDE),
+    ],
+)
+def test_on_an_h100_cudnn_takes_heads_of_256_only_if_all_are_plainly_causal(settings, strategy, expected):
+    specs = [AttentionSpec(4, 2, 256), AttentionSpec(4, 2, 256, **settings)]
+    assert ContextSplit.choose(attention_on_h100, specs, make_mesh(context=2), strategy).kernel is expected
+
+
+def test_sinks_beside_cudnn_are_said_to_be_slow(caplog):
+    split, x = ContextSplit(CUDNN, 1, "all_to_all"), jnp.zeros((8, 2, 8))
+    spec, tokens = AttentionSpec(2, 2, 8), Tokens.of_sample(np.zeros(8, int))
+    jax.eval_shape(lambda: split.attend(x, x, x, tokens, spec, logsumexp=True))
+    assert "slow blockwise kernel, because cuDNN has no sinks" in caplog.text
 
 
 class CarriesTheUnknown(nnx.Module):

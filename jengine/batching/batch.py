@@ -26,7 +26,7 @@ class Tokens:
     segments: jax.Array
     # Each is [tokens, layers, ...], and within a layer [tokens, ...]. See `samples.LayerInputs`.
     layer_inputs: dict[str, jax.Array] = dataclasses.field(default_factory=dict)
-    # Both are None in a batch without media.
+    # Both are None in a batch without media, and the second for a model with one position a token.
     media_rows: jax.Array | None = None  # Which row of the encoder's result a token takes; -1 for text.
     position_shifts: jax.Array | None = None  # See `Media`.
 

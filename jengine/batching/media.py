@@ -55,7 +55,9 @@ class MediaWriter:
         self._merge, self._used = format_.merge, np.zeros(lead, int)
         self._copies: list[tuple[np.ndarray, np.ndarray]] = []
         self.rows: Any = np.full((*lead, tokens), -1, np.int32)
-        self.position_shifts: Any = np.zeros((*lead, tokens, format_.position_axes), np.int32)
+        # None in place of an empty array, on which XLA's partitioner crashes for several GPUs.
+        axes = format_.position_axes
+        self.position_shifts: Any = np.zeros((*lead, tokens, axes), np.int32) if axes else None
         # A patch of padding sees only itself.
         self.spans: Any = Spans(*np.tile(np.arange(patches, dtype=np.int32), (2, *lead, 1)))
         self._arrays = {
@@ -67,7 +69,8 @@ class MediaWriter:
         self._used[cell] += media.patches
         own, ends = (*cell, slice(start, self._used[cell])), start + np.cumsum(media.sizes)
         self.rows[cell][first_token + media.places] = start // self._merge + np.arange(len(media.places))
-        self.position_shifts[cell][first_token : first_token + len(media.position_shifts)] = media.position_shifts
+        if self.position_shifts is not None:
+            self.position_shifts[cell][first_token : first_token + len(media.position_shifts)] = media.position_shifts
         self.spans.first[own], self.spans.last[own] = (x.repeat(media.sizes) for x in (ends - media.sizes, ends - 1))
         self._copies += [(self._arrays[name][own], x) for name, x in media.arrays.items()]
 

@@ -45,7 +45,9 @@ def chat(name: str, *, system: str | None, seed: int | None, **settings: Any) ->
     for key, line in enumerate(_lines(), secrets.randbits(31) if seed is None else seed):
         messages.append({"role": "user", "content": line})
         [reply] = sample(engine, state, [renderer.prompt(messages)], stop_tokens=stops, key=key, **settings)
-        text = tokenizer.decode(reply.tokens[: -1 if reply.stopped else None], skip_special_tokens=True)
+        tokens = reply.tokens[: -1 if reply.stopped else None].tolist()
+        # Some models mark off their reasoning with special tokens alone, and it would run into the answer.
+        text = tokenizer.decode(tokens[renderer.template.answer_start(tokens) :], skip_special_tokens=True)
         messages.append({"role": "assistant", "content": text})
         print(plain(text), flush=True)
         if not reply.stopped:

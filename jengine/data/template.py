@@ -5,20 +5,21 @@ import datetime
 import functools
 import inspect
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jinja2
 
 from jengine.data.content import IMAGE
 from jengine.data.messages import Message
+from jengine.data.spellings import REASONING
 from jengine.errors import DatumError, JengineError
 from jengine.io.template_check import syntax_error
 from jengine.io.tokenizer import end_of_turn, needs_parts
 
 MARK = "\ue000jengine\ue000"
 STAND_IN = {"role": "assistant", "content": MARK}
-_ASKED = "\ue000question\ue000"
+_ASKED, _THOUGHT = "\ue000question\ue000", "\ue000thought\ue000"
 _WITHOUT_SPACES = dict.fromkeys(code for code in range(0x3001) if chr(code).isspace())
 _NOW = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
 
@@ -75,6 +76,14 @@ class Template:
             raise syntax_error(f"the chat template of {self._tokenizer.name_or_path}", error) from None
         except Exception as error:  # A template is a program, and may refuse a chat in any way.
             raise DatumError(f"the chat template refuses these messages: {error}") from None
+
+    def answer_start(self, reply: Sequence[int]) -> int:
+        """The place in a sampled reply after the special token, if any, with which the template ends reasoning."""
+        text = self._probe([{"role": "user", "content": _ASKED}, STAND_IN | dict.fromkeys(REASONING, _THOUGHT)])
+        between = text.partition(_THOUGHT)[2].rpartition(MARK)[0]
+        special = {token for token, added in self._tokenizer.added_tokens_decoder.items() if added.special}
+        marks = [token for token in self._tokenizer.encode(between, add_special_tokens=False) if token in special]
+        return max((at + 1 for at, token in enumerate(reply) if token in marks[-1:]), default=0)
 
     def _probe(self, messages: list[Message], *, prompt: bool = False) -> str:
         """A template that fails here may still take the user's chats, and rows of plain text need none."""

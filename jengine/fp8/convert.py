@@ -66,7 +66,7 @@ def _log_choices(plain: Architecture, recipe: Recipe, device: Any, *_: Any) -> N
     def listed(paths: Iterable[str]) -> list[str]:
         return list(dict.fromkeys(path.removesuffix(".weight") for path in paths))
 
-    tensors = [item for layer in plain.layers for item in layer.blueprint.tensors if len(item[1].shape) > 1]
+    tensors = [item for layer in plain.layers for item in layer.blueprint.tensors if item[1].matrix]
     narrow = listed(path for path, spec in tensors if _eligible(spec))
     wide = listed(path for path, spec in tensors if not _eligible(spec) and "_adapter." not in path)
     if plain.tuning.adapters:

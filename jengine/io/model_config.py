@@ -23,7 +23,7 @@ def read_config(folder: Path, overrides: Mapping[str, Any]) -> tuple[dict[str, A
     """The config with `rope_theta` and `rope_scaling`, the spelling that every version of transformers reads."""
     stored = read_json(folder / "config.json")
     family = _family(overrides.get("model_type", stored.get("model_type")))
-    stored, overrides = (_renamed(config, family.synonyms) for config in (stored, overrides))
+    stored, overrides = (_renamed(family.respell(config), family.synonyms) for config in (stored, overrides))
     for key in overrides.keys() - {*stored, *family.defaults}:
         if section := next((name for name, defaults in family.sections.items() if key in defaults), None):
             raise ConfigError(f"the model's config has {key!r} within {section}; pass {section}={{{key!r}: ...}}")

@@ -59,6 +59,9 @@ def read_adapter(
         stored = {_in_whole(base, name): content.get_tensor(name) for name in content.keys()}  # noqa: SIM118
     for name, x in stored.items():
         require_finite(folder, name, x)
+    if unrun := {name for name in stored if name.removeprefix(PREFIX).startswith(tuple(base.checkpoint.left_out))}:
+        logger.warning("leaving out what the model does not run: the adapter %s", listing("has the", unrun))
+        stored = {name: x for name, x in stored.items() if name not in unrun}
     rows, weights = peft_tables.read_rows(folder, config, stored, base, source)
     stored = {name: stored[name].astype(np.float32) for name in stored.keys() - peft_tables.table_keys(base)}
     modules = {name.removeprefix(PREFIX).rpartition(".lora_")[0] for name in stored}

@@ -16,10 +16,12 @@ class Family:
     defaults: Mapping[str, Any]
     build: Callable[[Mapping[str, Any]], Architecture]
     synonyms: Mapping[str, str] = dataclasses.field(default_factory=dict)  # Other names of those keys.
+    # Brings a stored config, or its overrides, into the one spelling that `build` reads and an export has.
+    respell: Callable[[Mapping[str, Any]], Mapping[str, Any]] = dict
 
     @property
     def sections(self) -> dict[str, Mapping[str, Any]]:
-        """The configs within the config, such as `text_config`, with their own defaults."""
+        """The configs within the config, such as `text_config`, with their own defaults. A RoPE scaling is none."""
         return {key: x for key, x in self.defaults.items() if isinstance(x, Mapping) and key != "rope_scaling"}
 
     def with_defaults(self, config: Mapping[str, Any]) -> dict[str, Any]:

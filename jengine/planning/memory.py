@@ -81,6 +81,7 @@ def _working(run: Run) -> float:
         in_layer += 2 * (2 * itemsize + 4) * run.tokens * key_features
     # Within one stage, XLA sets the embedding's unreduced gradient aside at the start.
     beside = 4 * run.elements(run.trained(embed), sharded=True) if run.layout.stages == 1 else 0
+    beside += 2 * max(passed_bytes(run) - hidden_bytes(run), 0)  # Values for later layers, and their gradients.
     return max(in_head, in_layer) + beside + 4 * hidden_bytes(run) + _pixel_bytes(run) + _exchange_bytes(run)
 
 
@@ -120,6 +121,11 @@ def hidden_bytes(run: Run) -> int:
     return round(run.own_tokens * min(bytes_per_token(run, "full").values()))
 
 
+def passed_bytes(run: Run) -> int:
+    """Of what passes between layers: the hidden states, and any values beside them, such as shared keys."""
+    return round(run.own_tokens * _probe_passed(run.model))
+
+
 def bytes_per_token(run: Run, recompute: Recompute) -> dict[Blueprint, float]:
     """What each kind of layer keeps for its backward pass, found by tracing it."""
     # Experts pad their rows to whole tiles, so what they keep is not proportional to the tokens.
@@ -142,6 +148,17 @@ def _probe(model: Model, recompute: Recompute, count: int, expert_shards: int) -
 
     totals = _saved_bytes(alone, expert_shards, saved)
     return {blueprint: total / count for blueprint, total in zip(slots, totals, strict=True)}
+
+
+@functools.lru_cache(maxsize=64)
+def _probe_passed(model: Model) -> float:
+    alone = Run(model, {}, 1, _PROBE_TOKENS)
+    stage = Stage(alone.layout, model.architecture, "full")
+
+    def passed(weights: Tensors, context: Context) -> list[Any]:
+        return [stage.forward(stage.blocks[0], weights, None, context, save=False)[0]]
+
+    return _saved_bytes(alone, 1, passed)[0] / _PROBE_TOKENS
 
 
 @functools.lru_cache(maxsize=64)
@@ -180,4 +197,4 @@ def _saved_bytes(alone: Run, expert_shards: int, saved: Callable[[Tensors, Conte
     mesh = AbstractMesh((1,), ("device",), abstract_device=_H100)
     with jax.sharding.use_abstract_mesh(mesh), hopper.switched(hopper.read_switch()):
         _, shapes = jax.make_jaxpr(traced, axis_env=[("expert", expert_shards)], return_shape=True)()
-    return [sum(x.size * x.dtype.itemsize for x in one.activations) for one in shapes]
+    return [sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(one)) for one in shapes]

@@ -5,7 +5,7 @@ import math
 from jengine.model import AttentionSpec, Part, RecurrenceSpec, Role
 from jengine.parallel.context import HeadShare
 from jengine.parallel.fsdp import repeated_axes
-from jengine.planning.memory import hidden_bytes, view_elements
+from jengine.planning.memory import hidden_bytes, passed_bytes, view_elements
 from jengine.planning.run import Run
 
 
@@ -14,7 +14,7 @@ def traffic(run: Run) -> dict[str, int]:
     kinds = {"weights and gradients": _weights, "attention": _attention, "routed tokens": _routed}
     by_stage = [{name: count(run, stage) for name, count in kinds.items()} for stage in range(stages)]
     parts = max(by_stage, key=lambda parts: sum(parts.values())) | {
-        "between stages": 2 * len(run.schedule.forward) * hidden_bytes(run) * (stages > 1),
+        "between stages": 2 * len(run.schedule.forward) * passed_bytes(run) * (stages > 1),
         "once a step": _once(run),
     }
     return {name: round(size) for name, size in parts.items()}

@@ -1,5 +1,6 @@
 """Warn before training if the model could not learn to end a reply, or if its export would not stop there."""
 
+import datetime
 import json
 import logging
 import shlex
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from jengine.data.samples import Sample
+from jengine.data.template import Template
 from jengine.io.generation import generation_settings, listed
 from jengine.io.tokenizer import end_of_turn
 from jengine.model import Model
@@ -43,7 +45,21 @@ def check_end_tokens(model: Model, tokenizer: Any, samples: Sequence[Sample], le
     if (token := end_of_turn(tokenizer)) in trained.difference(untrained) and _is_blank(model, token):
         logger.warning("the end-of-turn token %r is untrained, so the model may be slow to learn to stop", names(token))
     stops = listed(generation_settings(model, tokenizer).get("eos_token_id"))
-    if tokenizer.chat_template and (others := sorted(ends.difference(stops))):
+    if tokenizer.chat_template:
+        _check_stops(tokenizer, ends.difference(stops))
+
+
+def _check_stops(tokenizer: Any, unstopped: set[int]) -> None:
+    """A token that closes only a chat's earlier replies may also end reasoning, so it must not become a stop token."""
+    names = tokenizer.convert_ids_to_tokens
+    inner = Template(tokenizer, datetime.date.today(), {}).closers[1:]
+    if earlier := [token for token in unstopped if names(token) in inner]:
+        logger.warning(
+            "a chat's earlier replies end in %r, at which the export will not stop; "
+            "data.turns=each trains every reply as a last one",
+            names(earlier[0]),
+        )
+    if others := sorted(unstopped.difference(earlier)):
         logger.warning(
             "some replies end in %s, at which the export will not stop; add id(s) %s to its generation_config.json",
             ", ".join(map(repr, names(others))),

@@ -1,4 +1,4 @@
-"""Gemma 3: five layers with a window to one without, behind a SigLIP tower. An image's tokens all see each other."""
+"""Gemma 3: a SigLIP tower on one square for each image, in front of `gemma3_text`."""
 
 import dataclasses
 import functools
@@ -12,28 +12,15 @@ from jengine.batching.media import Media
 from jengine.errors import ConfigError
 from jengine.model import Architecture, Blueprint, Family
 from jengine.model.checkpoint_map import Spelling, whole
-from jengine_models.layers.attention import SelfAttention
-from jengine_models.layers.config import FULL, SLIDING, count, factor, flag, require_fixed, with_layer_types
-from jengine_models.layers.decoder import decoder
-from jengine_models.layers.rope import RopeByType, parameters_by_type
-from jengine_models.layers.sandwich import SANDWICH_DEFAULTS, SandwichLayer, ScaledEmbedding, sandwich_sizes
+from jengine_models import gemma3_text
+from jengine_models.layers.config import count, require_fixed
 from jengine_models.layers.vision import processors, siglip
-from jengine_models.layers.vision.compose import LANGUAGE, compose, named, text_config, token_id
+from jengine_models.layers.vision.compose import LANGUAGE, compose, in_text_config, named, text_config, token_id
 from jengine_models.layers.vision.images import check_pixels
 from jengine_models.layers.vision.tower import PoolingProjector, TowerConfig
 
-TEXT_DEFAULTS = SANDWICH_DEFAULTS | {
-    "vocab_size": 262208,
-    "num_hidden_layers": 26,
-    "query_pre_attn_scalar": 256,
-    "sliding_window": 4096,
-    "sliding_window_pattern": 6,
-    "rope_scaling": None,
-    "rope_local_base_freq": 1e4,
-    "use_bidirectional_attention": False,
-}
 DEFAULTS = {
-    "text_config": TEXT_DEFAULTS,
+    "text_config": gemma3_text.DEFAULTS,
     "vision_config": siglip.DEFAULTS,
     "mm_tokens_per_image": 256,
     "image_token_index": 262144,
@@ -55,31 +42,9 @@ _STORED = {
 _ADAPTED = {other: own for own, others in _STORED.items() for other in others}
 
 
-def build_text(config: Mapping[str, Any]) -> Architecture:
-    require_fixed(config, {"use_bidirectional_attention": False})
-    config = with_layer_types(config, period=count(config, "sliding_window_pattern"))
-    sizes, bias = sandwich_sizes(config, norm_offset=1.0), flag(config, "attention_bias")
-    settings = {"qkv_bias": bias, "out_bias": bias, "qk_norm": True, "two_way_images": True}
-    scale, windows = (
-        factor(config, "query_pre_attn_scalar") ** -0.5,
-        dict(zip(config["layer_types"], sizes.windows, strict=True)),
-    )
-    kinds = {
-        kind: SandwichLayer(sizes, kind, SelfAttention(sizes, scale=scale, window=window, **settings))
-        for kind, window in windows.items()
-    }
-    thetas = {FULL: config.get("rope_theta", 1e6), SLIDING: config["rope_local_base_freq"]}
-    parameters = parameters_by_type(config["rope_parameters"], {kind: {"rope_theta": x} for kind, x in thetas.items()})
-    if not isinstance(config["rope_scaling"], Mapping | None):
-        raise ConfigError(f"rope_scaling: expected a dict, got {config['rope_scaling']!r}")
-    parameters[FULL] |= config["rope_scaling"] or {}
-    rope = RopeByType.read(parameters, dict.fromkeys(kinds, sizes.head_width), config["max_position_embeddings"])
-    return decoder(sizes, [kinds[kind] for kind in config["layer_types"]], rope, embedding=ScaledEmbedding(sizes))
-
-
 def build(config: Mapping[str, Any]) -> Architecture:
     require_fixed(config["text_config"], {"final_logit_softcapping": None})  # transformers would ignore it here.
-    language, tower = build_text(text_config(config)), siglip.read_tower(config["vision_config"], 1)
+    language, tower = gemma3_text.build(text_config(config)), siglip.read_tower(config["vision_config"], 1)
     side = math.isqrt(tokens := count(config, "mm_tokens_per_image"))
     if side**2 != tokens or tower.table_side % side:
         raise ConfigError(f"mm_tokens_per_image: expected the square of a divisor of {tower.table_side}, got {tokens}")
@@ -113,5 +78,9 @@ def _read(tower: TowerConfig, image_token: int, ids: np.ndarray, inputs: Mapping
     return siglip.from_tiles(tower, image_token, ids, images)
 
 
-FAMILY = Family(DEFAULTS, build, synonyms={"image_token_id": "image_token_index"})
-TEXT_FAMILY = Family(TEXT_DEFAULTS, build_text)
+FAMILY = Family(
+    DEFAULTS,
+    build,
+    synonyms={"image_token_id": "image_token_index"},
+    respell=functools.partial(in_text_config, gemma3_text.as_published),
+)

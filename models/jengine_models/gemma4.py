@@ -13,7 +13,7 @@ from jengine.model import Architecture, Blueprint, Family, Part
 from jengine_models import gemma4_text
 from jengine_models.layers.config import count, factor, flag, require_fixed
 from jengine_models.layers.vision import processors
-from jengine_models.layers.vision.compose import LANGUAGE, compose, named, text_config, token_id
+from jengine_models.layers.vision.compose import LANGUAGE, compose, in_text_config, named, text_config, token_id
 from jengine_models.layers.vision.images import by_squares, check_pixels, find_places
 from jengine_models.layers.vision.sandwich_tower import GridEmbedding, SandwichTowerLayer, StandardisingProjector
 from jengine_models.layers.vision.tower import GRID, TowerConfig, axial_theta
@@ -123,4 +123,10 @@ def _order(tower: TowerConfig, number: int, positions: np.ndarray) -> np.ndarray
     return by_squares(rows, columns, tower.merge_side) @ np.array([columns, 1])
 
 
-FAMILY = Family(DEFAULTS, build)
+def _as_published(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    if config.get("vision_config", {}) is None:
+        raise ConfigError("vision_config: expected a vision tower; save a Gemma 4 that has none as gemma4_text")
+    return in_text_config(gemma4_text.as_published, config)
+
+
+FAMILY = Family(DEFAULTS, build, respell=_as_published)

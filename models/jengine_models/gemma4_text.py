@@ -13,19 +13,21 @@ from jengine_models.layers.decoder import decoder
 from jengine_models.layers.moe.config import MOE_DEFAULTS, MoEConfig
 from jengine_models.layers.moe.layer import moe_decoder
 from jengine_models.layers.per_layer import PerLayerEmbedding, PerLayerTable, ScaledLayer
-from jengine_models.layers.rope import RopeByType, parameters_by_type
+from jengine_models.layers.rope import RopeByType
 from jengine_models.layers.sandwich import SANDWICH_DEFAULTS, sandwich_sizes
 from jengine_models.layers.shared_attention import SharedAttention, Sharing, sharing_of
 from jengine_models.layers.vision.compose import LANGUAGE, also_within
 
 DEFAULTS = {
-    **SANDWICH_DEFAULTS,
+    # Without these two keys, `load_model` leaves `rope_parameters` as it is, with an entry for each type of layer.
+    **{key: x for key, x in SANDWICH_DEFAULTS.items() if key not in ("rope_theta", "rope_scaling")},
     **MOE_DEFAULTS,
     **dict.fromkeys(("attention_k_eq_v", "enable_moe_block", "use_double_wide_mlp"), False),
-    **dict.fromkeys(("global_head_dim", "num_global_key_value_heads", "use_bidirectional_attention")),
+    **dict.fromkeys(("rope_parameters", "num_global_key_value_heads", "use_bidirectional_attention")),
     **dict.fromkeys(("num_experts", "top_k_experts", "moe_intermediate_size")),
     "vocab_size": 262144,
     "num_hidden_layers": 30,
+    "global_head_dim": 512,
     "sliding_window": 512,
     "num_kv_shared_layers": 0,
     "vocab_size_per_layer_input": 262144,
@@ -33,7 +35,7 @@ DEFAULTS = {
 }
 _ROPE: dict[str, dict[str, Any]] = {
     FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
-    SLIDING: {"rope_theta": 1e4},
+    SLIDING: {"rope_type": "default", "rope_theta": 1e4},
 }
 _UNUSED = "the key and value projections of layers that share another's"
 
@@ -62,7 +64,7 @@ def build(config: Mapping[str, Any]) -> Architecture:
     borrowing = range(sizes.depth - borrowers, sizes.depth)
     embedding = PerLayerEmbedding(sizes, table, {kinds[number]: specs[kinds[number]] for number in borrowing})
     widths, length = {kind: specs[kind].head_dim for kind in kinds}, config["max_position_embeddings"]
-    rope = RopeByType.read(parameters_by_type(config["rope_parameters"], _ROPE), widths, length)
+    rope = RopeByType.read(_ROPE if config["rope_parameters"] is None else config["rope_parameters"], widths, length)
     if moe is None:
         language = decoder(sizes, layers, rope, embedding=embedding)
     else:
@@ -76,15 +78,8 @@ def _attention(config: Mapping[str, Any], sizes: DecoderConfig, kinds: list[str]
     """For each type of layer. The scores are not scaled."""
     if (two_way := config["use_bidirectional_attention"]) is not None:
         require_choice("use_bidirectional_attention", two_way, ["vision"])
-    asked = {"head_dim": config["global_head_dim"]}
-    asked["num_key_value_heads"] = config["num_global_key_value_heads"] if config["attention_k_eq_v"] else None
-    asked = {key: x for key, x in asked.items() if x is not None}
-    # transformers saves the two keys as an entry for each layer.
-    own = _saved_entry(config["per_layer_config"], kinds) if "per_layer_config" in config else {"head_dim": 512} | asked
-    if conflicts := [key for key, x in asked.items() if (dict(config) | own)[key] != x]:
-        raise ConfigError(
-            f"per_layer_config: it gives the {FULL} layers another {conflicts[0]} than {asked[conflicts[0]]!r}"
-        )
+    kv_heads = config["num_global_key_value_heads"] if config["attention_k_eq_v"] else None
+    own = {"head_dim": count(config, "global_head_dim"), "num_key_value_heads": kv_heads or sizes.kv_heads}
     wide = sandwich_sizes({**config, **own}, norm_offset=0.0)
     window = count(config, "sliding_window") if SLIDING in kinds else None
     return {
@@ -93,18 +88,30 @@ def _attention(config: Mapping[str, Any], sizes: DecoderConfig, kinds: list[str]
     }
 
 
-def _saved_entry(given: Any, kinds: list[str]) -> dict[str, Any]:
-    if not given:
-        return {}
-    entries = {str(layer).lstrip("0"): x for layer, x in given.items()} if isinstance(given, Mapping) else {}
-    entry = next(iter(entries.values()), None)
-    expected = {str(layer).lstrip("0"): entry for layer, kind in enumerate(kinds) if kind == FULL}
-    if entries != expected or not isinstance(entry, Mapping) or entry.keys() - {"head_dim", "num_key_value_heads"}:
+def as_published(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """transformers saves the sizes of the wider heads as an entry of `per_layer_config` for each such layer."""
+    if "per_layer_config" not in config:
+        return config
+    rest = dict(config)
+    given = rest.pop("per_layer_config") or {}
+    entry = _entry_of_full_layers(given, config.get("layer_types"))
+    known = {"head_dim", "num_key_value_heads"} if config.get("attention_k_eq_v") else {"head_dim"}
+    if not isinstance(entry, Mapping) or entry.keys() - known:
         raise ConfigError(
-            f"per_layer_config: expected the same head_dim and num_key_value_heads for each {FULL} layer of the "
-            f"{len(kinds)}, and no other entry, got {given!r:.200}"
+            f"per_layer_config: expected the same {' and '.join(sorted(known))} for each {FULL} layer of layer_types, "
+            f"got {given!r:.200}; give global_head_dim and num_global_key_value_heads in its place"
         )
-    return dict(entry)
+    head_dim = entry.get("head_dim", config.get("head_dim", DEFAULTS["head_dim"]))
+    return rest | {"global_head_dim": head_dim, "num_global_key_value_heads": entry.get("num_key_value_heads")}
+
+
+def _entry_of_full_layers(given: Any, kinds: Any) -> Any:
+    """None unless those layers all have one entry, and the others have none. Its keys are numbers such as "05"."""
+    if not isinstance(given, Mapping) or not isinstance(kinds, list):
+        return None
+    entry = next(iter(given.values()), {})
+    expected = {f"{layer:04}": entry for layer, kind in enumerate(kinds) if kind == FULL}
+    return entry if not given or {str(layer).zfill(4): x for layer, x in given.items()} == expected else None
 
 
 def _table(config: Mapping[str, Any]) -> PerLayerTable | None:
@@ -119,4 +126,4 @@ def _table(config: Mapping[str, Any]) -> PerLayerTable | None:
     return table
 
 
-FAMILY = Family(DEFAULTS, lambda config: also_within(LANGUAGE, build(config)))
+FAMILY = Family(DEFAULTS, lambda config: also_within(LANGUAGE, build(config)), respell=as_published)

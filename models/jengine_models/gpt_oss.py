@@ -1,5 +1,6 @@
 """gpt-oss: attention sinks, a short window in every other layer, and experts with biases."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +14,7 @@ from jengine_models.layers.moe.config import MOE_DEFAULTS, MoEConfig
 from jengine_models.layers.moe.layer import moe_decoder
 from jengine_models.layers.rope import Rope
 
+logger = logging.getLogger(__name__)
 DEFAULTS = {
     **DECODER_DEFAULTS,
     **MOE_DEFAULTS,
@@ -43,6 +45,7 @@ def build(config: Mapping[str, Any]) -> Architecture:
     sizes = DecoderConfig.read(with_layer_types(config, period=2), sliding=True)
     routing = {**config, "norm_topk_prob": True}
     if config["router_aux_loss_coef"] == _DORMANT_BALANCE and not config["output_router_logits"]:
+        logger.info("router_aux_loss_coef=0.9 is off, as in transformers; output_router_logits=true applies it")
         routing["router_aux_loss_coef"] = 0
     moe = MoEConfig.read(routing, "num_local_experts", "intermediate_size", layers=sizes.depth)
     mixture = BiasedMixture(sizes, moe, ClampedSwiGLU(factor(config, "swiglu_alpha"), factor(config, "swiglu_limit")))

@@ -145,13 +145,13 @@ def test_a_sliding_window_runs_on_the_hopper_kernel(tmp_path, caplog):
 
 
 def test_gemma4s_wide_heads_narrow_experts_and_two_way_images_stay_on_the_hopper_kernels(tmp_path, caplog):
-    """Two layers of the 26B. Neither needs cuDNN, or so its workspace."""
+    """Two layers of the 26B. On two cards, where XLA crashes on an empty input such as unused position shifts."""
     sizes = {"hidden_size": 2816, "intermediate_size": 2112, "num_attention_heads": 16, "num_key_value_heads": 8}
     experts = {"num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704}
     text = GEMMA4_MOE | sizes | experts | {"num_hidden_layers": 2, "global_head_dim": 512, "sliding_window": 1024}
     config = {"model_type": "gemma4", "text_config": text, "vision_config": {"num_hidden_layers": 1}}
     model = jengine.load_model(write_config(tmp_path, config), pretrained=False, dtype="bfloat16")
-    engine = jengine.Engine(model, optax.adamw(1e-5), mesh=jengine.make_mesh(devices=cards(1)), microbatch_tokens=4096)
+    engine = jengine.Engine(model, optax.adamw(1e-5), mesh=jengine.make_mesh(devices=cards(2)), microbatch_tokens=4096)
     ids, places = np.where(np.arange(4096) < 256, 258880, 5), [[(x, y) for y in range(48) for x in range(48)]]
     inputs = {"input_ids": ids, "pixel_values": np.zeros((1, 48**2, 768), np.float32), "image_position_ids": places}
     datum = jengine.Datum(inputs, {"target_tokens": 0 * ids, "weights": np.ones(4096)})

@@ -217,10 +217,10 @@ def _run(
         )
 
         def worker(index: jax.Array) -> None:
-            place = (index * ROWS, 0) if width == FEATURES else (0, index * (FEATURES // _CHUNK))
+            row, chunk = (index * ROWS, 0) if width == FEATURES else (0, index * (FEATURES // _CHUNK))
             plgpu.barrier_wait(arrived)
             accs = [plgpu.ACC((ROWS, _CHUNK), jnp.float32)] * (FEATURES // _CHUNK)
-            pl.run_scoped(lambda *accs: work(_Worker(job, *place, plan, both), accs, *refs), *accs)
+            pl.run_scoped(lambda *accs: work(_Worker(job, row, chunk, plan, both), accs, *refs), *accs)
 
         common.specialize(functools.partial(_load, job, held, streamed, arrived), worker)
 

@@ -38,7 +38,7 @@ _OPTIONAL_COUNTS = ("num_key_value_heads", "head_dim")
 _MAX_COUNT = 2**24
 _LIMITS = {
     **dict.fromkeys(("num_hidden_layers", "depth"), MAX_LAYERS),
-    **dict.fromkeys(("head_dim", "qk_rope_head_dim", "num_attention_heads", "num_heads"), 2**14),
+    **dict.fromkeys(("head_dim", "global_head_dim", "qk_rope_head_dim", "num_attention_heads", "num_heads"), 2**14),
     **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim", "linear_num_value_heads"), 2**14),
     "linear_conv_kernel_dim": 64,  # Each tap is traced.
     **dict.fromkeys(("max_position_embeddings", "sliding_window"), 2**31 - 1),

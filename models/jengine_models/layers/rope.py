@@ -70,15 +70,14 @@ class Rope:
         return cls.from_config({**config, "rope_scaling": scaling}, width)
 
     @classmethod
-    def proportional(cls, settings: Mapping[str, Any], head_width: int) -> "Rope":
+    def proportional(cls, config: Mapping[str, Any], head_width: int) -> "Rope":
         """The whole head's frequencies, of which only the fastest share turn. The others are 0."""
-        scaling = {"factor": 1.0, **settings, "rope_type": "linear"}
+        scaling = {"factor": 1.0, **config["rope_scaling"], "rope_type": "linear"}
         share = scaling.pop(_SHARE, 1.0)
         require_positive(_SHARE, share)
         if share > 1:
             raise ConfigError(f"{_SHARE}: expected at most 1, got {share}")
-        config = {"rope_theta": scaling.pop("rope_theta", None), "rope_scaling": scaling, "max_position_embeddings": 1}
-        frequencies = cls.from_config(config, head_width).frequencies
+        frequencies = cls.from_config({**config, "rope_scaling": scaling}, head_width).frequencies
         return cls(frequencies * (np.arange(len(frequencies)) < share * head_width // 2))
 
     def __call__(self, tokens: Tokens) -> Rotation:
@@ -98,29 +97,29 @@ class RopeByType:
     ropes: Mapping[str, Rope]
 
     @classmethod
-    def read(cls, parameters: Mapping[str, Any], head_widths: Mapping[str, int], length: int) -> "RopeByType":
-        """`parameters` and `head_widths` have an entry for each type. `length` is `max_position_embeddings`."""
+    def read(cls, parameters: Any, head_widths: Mapping[str, int], length: int) -> "RopeByType":
+        """`parameters` are a config's `rope_parameters`, and `length` is its `max_position_embeddings`.
+
+        They must be complete, since transformers fills in nothing when it reads them from an export.
+        """
         ropes = {}
         for kind, head_width in head_widths.items():
-            scaling = {"rope_type": "default", **parameters[kind]}
-            if scaling["rope_type"] == "proportional":
-                ropes[kind] = Rope.proportional(scaling, head_width)
-            else:
-                config = {"rope_theta": scaling.pop("rope_theta", None), "max_position_embeddings": length}
-                ropes[kind] = Rope.from_config(config | {"rope_scaling": scaling}, head_width)
+            own = parameters.get(kind) if isinstance(parameters, Mapping) else None
+            scaling = dict(own) if isinstance(own, Mapping) else {}
+            needed = ["rope_type", "rope_theta", *[_ORIGINAL] * (scaling.get("rope_type") in ("yarn", "llama3"))]
+            if any(scaling.get(key) is None for key in needed):
+                raise ConfigError(f"rope_parameters: expected {kind!r} to have {', '.join(needed)}, got {own!r:.200}")
+            config = {
+                "rope_theta": scaling.pop("rope_theta"),
+                "rope_scaling": scaling,
+                "max_position_embeddings": length,
+            }
+            read = Rope.proportional if scaling["rope_type"] == "proportional" else Rope.from_config
+            ropes[kind] = read(config, head_width)
         return cls(ropes)
 
     def __call__(self, tokens: Tokens) -> dict[str, Rotation]:
         return {kind: rope(tokens) for kind, rope in self.ropes.items()}
-
-
-def parameters_by_type(given: Any, defaults: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str, Any]]:
-    """A config's `rope_parameters`, with the `defaults` for each type of layer that they leave out."""
-    given = {} if given is None else given
-    is_nested = isinstance(given, Mapping) and all(isinstance(x, Mapping | None) for x in given.values())
-    if not is_nested or given.keys() - defaults.keys():
-        raise ConfigError(f"rope_parameters: expected a dict for each of {' and '.join(defaults)}, got {given!r:.200}")
-    return {kind: {"rope_theta": usual["rope_theta"], **(given.get(kind) or usual)} for kind, usual in defaults.items()}
 
 
 def _check_scaling(given: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:

@@ -14,9 +14,8 @@ from jengine_models.layers.config import DECODER_DEFAULTS, DecoderConfig, factor
 from jengine_models.layers.decoder import Embedding
 
 _FIXED = {"hidden_activation": "gelu_pytorch_tanh", "attn_logit_softcapping": None}
-# Without `rope_theta`, so that `load_model` leaves the RoPE keys as they are spelt.
 SANDWICH_DEFAULTS: dict[str, Any] = {
-    **{key: x for key, x in DECODER_DEFAULTS.items() if key not in ("rope_theta", "rope_scaling")},
+    **DECODER_DEFAULTS,
     **_FIXED,
     "hidden_size": 2304,
     "intermediate_size": 9216,
@@ -27,7 +26,6 @@ SANDWICH_DEFAULTS: dict[str, Any] = {
     "max_position_embeddings": 131072,
     "pad_token_id": 0,
     "tie_word_embeddings": True,
-    "rope_parameters": None,
     "final_logit_softcapping": None,
 }
 

@@ -3,7 +3,7 @@
 import functools
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -25,6 +25,14 @@ def text_config(config: Mapping[str, Any]) -> dict[str, Any]:
     """The outer config says whether the head is tied, as in transformers. Older files leave that to the inner one."""
     text, tied = config["text_config"], config["tie_word_embeddings"]
     return {**text} if tied is None else {**text, "tie_word_embeddings": tied}
+
+
+def in_text_config(
+    respell: Callable[[Mapping[str, Any]], Mapping[str, Any]], config: Mapping[str, Any]
+) -> Mapping[str, Any]:
+    """A language model's `Family.respell`, for the whole model's config."""
+    text = config.get("text_config")
+    return {**config, "text_config": respell(text)} if isinstance(text, Mapping) else config
 
 
 def token_id(config: Mapping[str, Any], key: str, language: Architecture) -> int:

@@ -1,0 +1,57 @@
+"""Gemma 3's language model: five layers with a window to one without, and norms that multiply by 1 + weight."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from jengine.errors import ConfigError
+from jengine.model import Architecture, Family
+from jengine_models.layers.attention import SelfAttention
+from jengine_models.layers.config import FULL, SLIDING, count, factor, flag, require_fixed, with_layer_types
+from jengine_models.layers.decoder import decoder
+from jengine_models.layers.rope import Rope, RopeByType
+from jengine_models.layers.sandwich import SANDWICH_DEFAULTS, SandwichLayer, ScaledEmbedding, sandwich_sizes
+
+DEFAULTS = SANDWICH_DEFAULTS | {
+    "vocab_size": 262208,
+    "num_hidden_layers": 26,
+    "query_pre_attn_scalar": 256,
+    "sliding_window": 4096,
+    "sliding_window_pattern": 6,
+    "rope_theta": 1e6,
+    "rope_local_base_freq": 1e4,
+    "use_bidirectional_attention": False,
+}
+
+
+def build(config: Mapping[str, Any]) -> Architecture:
+    require_fixed(config, {"use_bidirectional_attention": False})
+    if not config["layer_types"]:
+        config = with_layer_types(config, period=count(config, "sliding_window_pattern"))
+    sizes, bias = sandwich_sizes(config, norm_offset=1.0), flag(config, "attention_bias")
+    settings = {"qkv_bias": bias, "out_bias": bias, "qk_norm": True, "two_way_images": True}
+    scale, windows = (
+        factor(config, "query_pre_attn_scalar") ** -0.5,
+        dict(zip(config["layer_types"], sizes.windows, strict=True)),
+    )
+    kinds = {
+        kind: SandwichLayer(sizes, kind, SelfAttention(sizes, scale=scale, window=window, **settings))
+        for kind, window in windows.items()
+    }
+    local = {**config, "rope_theta": factor(config, "rope_local_base_freq"), "rope_scaling": None}
+    rope = RopeByType({kind: Rope.from_config(config if kind == FULL else local, sizes.head_width) for kind in kinds})
+    return decoder(sizes, [kinds[kind] for kind in config["layer_types"]], rope, embedding=ScaledEmbedding(sizes))
+
+
+def as_published(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """transformers 5 saves an entry of `rope_parameters` for each type of layer."""
+    nested = config.get("rope_parameters")
+    if not isinstance(nested, Mapping) or nested.keys().isdisjoint((FULL, SLIDING)):
+        return config
+    local = nested.get(SLIDING) or {}
+    if not isinstance(local, Mapping) or local.get("rope_type", "default") != "default":
+        raise ConfigError(f"rope_parameters: expected {SLIDING!r} to have the default RoPE, got {local!r:.200}")
+    theta = {"rope_local_base_freq": local["rope_theta"]} if "rope_theta" in local else {}
+    return {**config, **theta, "rope_parameters": nested.get(FULL)}
+
+
+FAMILY = Family(DEFAULTS, build, respell=as_published)
