@@ -42,11 +42,11 @@ def plant(monkeypatch, fault="none"):
         traced.append(("mlp", len(results[0])))
         return FAULTS[fault].get(direction, lambda *x: x)(*(x.astype(jnp.bfloat16) for x in results))
 
-    def mlp_forward(x, gate_weight, up_weight):
+    def mlp_forward(x, gate_weight, up_weight, _):
         gate, up = x @ gate_weight.T, x @ up_weight.T
         return mlp_results("forward", gate, up, hidden_of(gate, up))
 
-    def mlp_backward(dy, down_weight, gate, up):
+    def mlp_backward(dy, down_weight, gate, up, _):
         hidden, pull_back = jax.vjp(hidden_of, gate, up)
         return mlp_results("backward", *pull_back(dy.astype(jnp.float32) @ down_weight), hidden)
 

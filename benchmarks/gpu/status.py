@@ -28,7 +28,7 @@ FEATURES = [
     Feature("Latent attention", "yes", "H100", ("latent-attention",)),
     Feature("Sliding windows", "yes", "H100", ("window",)),
     Feature("Attention sinks, and experts with biases", "yes", "H100", ("sinks",)),
-    Feature("Gemma's layers, with heads of 256 and 512", "yes", "H100", ("sandwich", "hopper-wide-attention")),
+    Feature("Gemma's layers, with heads of 256 and 512", "yes", "H100", ("sandwich",)),
     Feature("Vision", "yes", "H100", ("vision",), ("vlm",)),
     Feature("LoRA", "yes", "H100", ("lora", "lora-experts"), ("lora",)),
     Feature("FP8", "emulated", "H100", ("fp8", "fp8-current", "fp8-product"), ("dense-fp8",)),

@@ -102,12 +102,15 @@ def _hopper_with_logsumexp(q: jax.Array, k: jax.Array, v: jax.Array, spans: Span
     return BLOCKWISE_GPU.with_logsumexp(q, k, v, spans, scale)
 
 
+def _hopper_if_narrow(q: jax.Array, k: jax.Array, v: jax.Array, spans: Spans, scale: float) -> jax.Array:
+    """For the encoder of a model on cuDNN, whose start then need not check the kernel for wide heads."""
+    return (_hopper if q.shape[2] <= hopper.NARROW_HEADS else BLOCKWISE_GPU.over_spans)(q, k, v, spans, scale)
+
+
 HOPPER = Attention("Hopper", _hopper, check_name="hopper-attention", with_logsumexp=_hopper_with_logsumexp)
 HOPPER_WIDE = dataclasses.replace(HOPPER, check_name=WIDE_CHECK_NAME)
 # cuDNN makes fewer products than the kernel for wide heads, so it takes those that are plainly causal.
-CUDNN_ON_HOPPER = dataclasses.replace(
-    CUDNN, over_spans=_hopper, with_logsumexp=_hopper_with_logsumexp, for_spans=HOPPER_WIDE
-)
+CUDNN_ON_HOPPER = dataclasses.replace(CUDNN, over_spans=_hopper_if_narrow, for_spans=HOPPER_WIDE)
 
 
 def attention_on_h100(head_dim: int, *, packing: bool = True) -> Attention:

@@ -149,7 +149,7 @@ class ContextSplit:
 
         def on_all_tokens(q: jax.Array, k: jax.Array, v: jax.Array) -> Any:
             if logsumexp or media_rows is not None:
-                if kernel.over_segments is not None and kernel.for_spans is None:
+                if kernel.over_segments is not None:
                     need = "sinks" if logsumexp else "images that attend both ways"
                     logger.warning(
                         "attention runs on the slow blockwise kernel, because %s has no %s", kernel.name, need

@@ -47,8 +47,10 @@ def schedule(config: OptimizerConfig, steps: int) -> Schedule:
 def make_optimizer(config: OptimizerConfig, steps: int, architecture: Architecture) -> TunableOptimizer:
     """Its numbers are arguments of the compiled step, so all runs of a sweep share one program."""
 
+    vectors = {name for name, spec in architecture.tensors.items() if not spec.matrix}
+
     def matrices(params: Tensors) -> dict[str, bool]:
-        return jax.tree.map_with_path(lambda path, _: architecture.tensors[path[0].key].matrix, params)
+        return jax.tree.map_with_path(lambda path, x: x.ndim > 1 and path[0].key not in vectors, params)
 
     def build(rate: optax.Schedule, b1: Any, b2: Any, eps: Any, weight_decay: Any) -> optax.GradientTransformation:
         def with_rate(learning_rate: jax.Array) -> optax.GradientTransformation:

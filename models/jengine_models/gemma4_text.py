@@ -109,7 +109,7 @@ def _entry_of_full_layers(given: Any, kinds: Any) -> Any:
     """None unless those layers all have one entry, and the others have none. Its keys are numbers such as "05"."""
     if not isinstance(given, Mapping) or not isinstance(kinds, list):
         return None
-    entry = next(iter(given.values()), {})
+    entry: Any = next(iter(given.values()), {})
     expected = {f"{layer:04}": entry for layer, kind in enumerate(kinds) if kind == FULL}
     return entry if not given or {str(layer).zfill(4): x for layer, x in given.items()} == expected else None
 

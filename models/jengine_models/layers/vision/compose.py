@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from jengine.batching.batch import Batch
 from jengine.errors import ConfigError
-from jengine.kernels.attention import HOPPER, Attention
+from jengine.kernels.attention import Attention
 from jengine.model import Architecture, Blueprint, Part
 from jengine.model.checkpoint_map import Spelling
 from jengine.model.info import ComposeDataBatchInfo, token_totals
@@ -103,7 +103,7 @@ def compose(language: Architecture, prefix: str, tower: TowerConfig, encoder: Se
 
 
 def _log_attention(device: Any, dtype: jnp.dtype, attention: Attention) -> None:
-    if attention.over_segments is not None and attention.over_spans is not HOPPER.over_spans:
+    if attention.over_segments is not None and attention.for_spans is None:
         logger.warning("the encoder's attention runs on the slow blockwise kernel; its fast one needs Hopper's own")
 
 
