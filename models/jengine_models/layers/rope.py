@@ -114,6 +114,7 @@ class RopeByType:
                 "rope_scaling": scaling,
                 "max_position_embeddings": length,
             }
+            require_choice("rope_type", scaling["rope_type"], [*_KEYS, "proportional"])
             read = Rope.proportional if scaling["rope_type"] == "proportional" else Rope.from_config
             ropes[kind] = read(config, head_width)
         return cls(ropes)
