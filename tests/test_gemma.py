@@ -2,6 +2,7 @@
 
 import json
 
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -108,9 +109,10 @@ def test_gemma3_keeps_the_names_that_its_files_have(tmp_path, prefix):
 
 
 def test_gemma4s_audio_tower_and_unused_key_projections_reach_the_export(tmp_path):
-    source = save_random_model(tmp_path / "source", **TINY_GEMMA4_SHARED)
-    names = "audio_tower.layers.0.w", "embed_audio.w", "language_model.layers.3.self_attn.k_norm.weight"
-    rewrite(source, lambda held: held | {f"model.{name}": np.arange(4, dtype=np.float32) for name in names})
+    """As published, all is bfloat16, and the towers' limits have no axis."""
+    source = save_random_model(tmp_path / "source", **TINY_GEMMA4_SHARED, dtype=torch.bfloat16)
+    names = "audio_tower.layers.0.input_min", "embed_audio.w", "language_model.layers.3.self_attn.k_norm.weight"
+    rewrite(source, lambda held: held | {f"model.{name}": np.array(-2.5, jnp.bfloat16) for name in names})
     engine = make_engine(jengine.load_model(source))
     jengine.export_model(tmp_path / "again", engine, engine.init())
     found, expected = (load_file(folder / "model.safetensors") for folder in (tmp_path / "again", source))
