@@ -53,7 +53,7 @@ FAULTS = {
     ),
     "window-lost-in-gather": (
         "jengine/parallel/context.py",
-        ("len(q) * self.shards, spec.window)", "len(q) * self.shards)"),
+        ("tokens.segments, count, spec.window)", "tokens.segments, count)"),
         "attention",
     ),
     "counts-pooled-across-datums": (
@@ -75,7 +75,7 @@ FAULTS = {
     ),
     "features-stay-on-a-stage": (
         "jengine/step/stage.py",
-        ("used = self._layout.counts[0]", "used = len(flow.additions)"),
+        ("used = self._layout.counts[0]", "used = len(activations.additions)"),
         "vision",
     ),
     "experts-adapter-unscaled": (

@@ -238,7 +238,7 @@ def test_a_feature_fails_if_one_kernel_is_wrong_in_bfloat16_alone(monkeypatch):
     from jengine.kernels import mlp
 
     swiglu = mlp.swiglu
-    monkeypatch.setattr(mlp, "swiglu", lambda gate, up: swiglu(gate, up) * (1.2 if gate.dtype == "bfloat16" else 1))
+    monkeypatch.setitem(mlp.GATES, "silu", lambda gate, up: swiglu(gate, up) * (1.2 if gate.dtype == "bfloat16" else 1))
     small = features.Feature(features.models.DENSE | {"num_hidden_layers": 1, "hidden_size": 64, "head_dim": 16})
     monkeypatch.setitem(features.FEATURES, "dense", small)
     with pytest.raises(AssertionError, match="step 1's gradients: .*mlp"):

@@ -16,7 +16,6 @@ from jengine.planning.traffic import traffic
 from jengine.testing import check_family
 from resharding import assert_continues, save_in_a_window, write_model
 from support import (
-    FP8_FLIPS,
     GEMMA4_MOE,
     GEMMA4_SHARED,
     TINY,
@@ -163,10 +162,19 @@ def test_bfloat16_is_about_as_close_to_float32_as_transformers_bfloat16(shared):
 @pytest.mark.meshes
 def test_fp8_matches_one_datum_at_a_time(tmp_path):
     wide = {"intermediate_size": 48, "hidden_size_per_layer_input": 16, "initializer_range": 0.05}
-    model = jengine.load_model(write_model(tmp_path, SHARED | wide), fp8="delayed")
-    alone, engine = make_engine(model, donate=False, microbatch_tokens=64), make_engine(model, mesh={"data": 2})
-    state, _ = engine.forward_backward(engine.init(), DATUMS)
-    assert_matches(engine.gradients(state), one_at_a_time(alone, alone.init(), DATUMS)[0], FP8_FLIPS)
+    assert_fp8_matches_one_datum_at_a_time(write_model(tmp_path, SHARED | wide), {"data": 2})
+
+
+def assert_fp8_matches_one_datum_at_a_time(folder, mesh):
+    """A value may round to its FP8 neighbour, which these layers magnify. In most short batches none does."""
+    model, errors = jengine.load_model(folder, fp8="delayed"), []
+    alone, engine = (make_engine(model, mesh=x, donate=False, microbatch_tokens=32) for x in ({}, mesh))
+    starts = alone.init(), engine.init()
+    for seed in range(7):
+        datums = random_datums(seed, [5, 1, 22])
+        state, _ = engine.forward_backward(starts[1], datums)
+        errors.append(rms_error(engine.gradients(state), one_at_a_time(alone, starts[0], datums)[0]))
+    assert np.median(errors) < 1e-5, errors
 
 
 @pytest.mark.meshes

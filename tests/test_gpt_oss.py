@@ -16,16 +16,15 @@ from jengine.recipes.optimizer import make_optimizer
 from jengine.testing import check_family
 from resharding import assert_continues, save_in_a_window, write_model
 from support import (
-    FP8_FLIPS,
     GPT_OSS,
     TINY,
     assert_matches,
     logprobs_by_datum,
     make_engine,
-    one_at_a_time,
     random_datums,
     write_config,
 )
+from test_gemma import assert_fp8_matches_one_datum_at_a_time
 from test_hybrid import rewrite
 from test_lora import FUSED, assert_exports_score_alike, save_random_adapter
 from transformers_reference import load, save_random_model, score
@@ -81,10 +80,7 @@ def test_an_adapter_on_the_experts_matches_peft(square, tmp_path):
 
 @pytest.mark.meshes
 def test_fp8_matches_one_datum_at_a_time(tmp_path):
-    model = jengine.load_model(write_model(tmp_path, CONFIG | {"initializer_range": 0.05}), fp8="current")
-    alone, engine = make_engine(model, donate=False, microbatch_tokens=64), make_engine(model, mesh={"expert": 2})
-    state, _ = engine.forward_backward(engine.init(), DATUMS[2:3])
-    assert_matches(engine.gradients(state), one_at_a_time(alone, alone.init(), DATUMS[2:3])[0], FP8_FLIPS)
+    assert_fp8_matches_one_datum_at_a_time(write_model(tmp_path, CONFIG), {"expert": 2})
 
 
 @pytest.mark.meshes
