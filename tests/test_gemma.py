@@ -29,7 +29,7 @@ from support import (
 )
 from test_families import YARN
 from test_hybrid import assert_both_exports_match_transformers, rewrite
-from test_lora import assert_exports_score_alike, save_random_adapter
+from test_lora import assert_exports_score_alike, assert_moved_by_pefts_gradient, save_random_adapter
 from test_sampling import assert_greedy_equals_transformers
 from transformers_reference import save_random_model, score
 from vision_support import (
@@ -135,9 +135,7 @@ def test_an_adapter_goes_to_and_from_peft(tmp_path, case, settings):
     engine = make_engine(jengine.load_model(base, lora=adapter), optax.sgd(1.0), max_grad_norm=None, donate=False)
     state, _ = engine.forward_backward(engine.init(), datums)
     jengine.export_adapter(tmp_path / "adapter", engine, engine.optim_step(state)[0])
-    before, after = (load_file(folder / "adapter_model.safetensors") for folder in (adapter, tmp_path / "adapter"))
-    moved = {name.replace(".weight", ".default.weight"): x - after[name] for name, x in before.items()}
-    assert_matches(moved, score(base, datums, adapter=adapter)[1], 1e-4)
+    assert_moved_by_pefts_gradient(base, adapter, tmp_path / "adapter", datums)
 
 
 def test_an_adapter_on_the_scaled_and_tied_tables_exports_what_it_trained(shared, tmp_path):

@@ -26,7 +26,7 @@ from support import (
 )
 from test_gemma import assert_fp8_matches_one_datum_at_a_time
 from test_hybrid import rewrite
-from test_lora import FUSED, assert_exports_score_alike, save_random_adapter
+from test_lora import FUSED, assert_exports_score_alike, assert_moved_by_pefts_gradient, save_random_adapter
 from transformers_reference import load, save_random_model, score
 
 CONFIG = TINY | GPT_OSS | {"model_type": "gpt_oss"}
@@ -73,9 +73,7 @@ def test_an_adapter_on_the_experts_matches_peft(square, tmp_path):
     engine = make_engine(jengine.load_model(square, lora=adapter), optax.sgd(1.0), max_grad_norm=None, donate=False)
     state, _ = engine.forward_backward(engine.init(), DATUMS)
     assert_exports_score_alike(engine, engine.optim_step(state)[0], tmp_path)
-    before, after = (load_file(folder / "adapter_model.safetensors") for folder in (adapter, tmp_path / "adapter"))
-    moved = {name.replace(".weight", ".default.weight"): x - after[name] for name, x in before.items()}
-    assert_matches(moved, score(square, DATUMS, adapter=adapter)[1], 1e-4)
+    assert_moved_by_pefts_gradient(square, adapter, tmp_path / "adapter", DATUMS)
 
 
 @pytest.mark.meshes

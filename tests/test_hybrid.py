@@ -32,7 +32,7 @@ from support import (
     write_tokenizer,
 )
 from test_families import YARN, tensor_shapes
-from test_lora import FUSED, assert_exports_score_alike, save_random_adapter
+from test_lora import FUSED, assert_exports_score_alike, assert_moved_by_pefts_gradient, save_random_adapter
 from test_sampling import assert_greedy_equals_transformers
 from transformers_reference import load, save_random_model, score
 from vision_support import TINY_QWEN3_5, TINY_QWEN3_5_MOE, TINY_QWEN3_VL_MOE, qwen_datum
@@ -164,9 +164,7 @@ def test_an_adapter_on_every_linear_and_the_experts_matches_peft(tmp_path):
     engine = make_engine(jengine.load_model(base, lora=adapter), optax.sgd(1.0), max_grad_norm=None, donate=False)
     state, _ = engine.forward_backward(engine.init(), DATUMS)
     assert_exports_score_alike(engine, engine.optim_step(state)[0], tmp_path)
-    before, after = (load_file(folder / "adapter_model.safetensors") for folder in (adapter, tmp_path / "adapter"))
-    moved = {name.replace(".weight", ".default.weight"): x - after[name] for name, x in before.items()}
-    assert_matches(moved, score(base, DATUMS, adapter=adapter)[1], 1e-4)
+    assert_moved_by_pefts_gradient(base, adapter, tmp_path / "adapter", DATUMS)
 
 
 def test_greedy_samples_of_prompts_of_many_lengths_equal_transformers(text):

@@ -61,6 +61,13 @@ def plain(base, adapter):
     return engine, engine.init()
 
 
+def assert_moved_by_pefts_gradient(base, start, stepped, datums):
+    """`stepped` is the adapter `start` after one step of SGD at a rate of 1."""
+    before, after = (load_file(folder / "adapter_model.safetensors") for folder in (start, stepped))
+    moved = {name.replace(".weight", ".default.weight"): x - after[name] for name, x in before.items()}
+    assert_matches(moved, score(base, datums, adapter=start)[1], 1e-4)
+
+
 def assert_exports_score_alike(engine, state, folder):
     found = logprobs_by_datum(engine.forward_backward(state, DATUMS)[1].outputs)
     jengine.export_adapter(folder / "adapter", engine, state)

@@ -45,8 +45,8 @@ def check_end_tokens(model: Model, tokenizer: Any, samples: Sequence[Sample], le
     if (token := end_of_turn(tokenizer)) in trained.difference(untrained) and _is_blank(model, token):
         logger.warning("the end-of-turn token %r is untrained, so the model may be slow to learn to stop", names(token))
     stops = listed(generation_settings(model, tokenizer).get("eos_token_id"))
-    if tokenizer.chat_template:
-        _check_stops(tokenizer, ends.difference(stops))
+    if tokenizer.chat_template and (unstopped := ends.difference(stops)):
+        _check_stops(tokenizer, unstopped)
 
 
 def _check_stops(tokenizer: Any, unstopped: set[int]) -> None:

@@ -29,10 +29,8 @@ def build(config: Mapping[str, Any]) -> Architecture:
         config = with_layer_types(config, period=count(config, "sliding_window_pattern"))
     sizes, bias = sandwich_sizes(config, norm_offset=1.0), flag(config, "attention_bias")
     settings = {"qkv_bias": bias, "out_bias": bias, "qk_norm": True, "two_way_images": True}
-    scale, windows = (
-        factor(config, "query_pre_attn_scalar") ** -0.5,
-        dict(zip(config["layer_types"], sizes.windows, strict=True)),
-    )
+    scale = factor(config, "query_pre_attn_scalar") ** -0.5
+    windows = dict(zip(config["layer_types"], sizes.windows, strict=True))
     kinds = {
         kind: SandwichLayer(sizes, kind, SelfAttention(sizes, scale=scale, window=window, **settings))
         for kind, window in windows.items()

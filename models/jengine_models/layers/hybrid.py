@@ -10,6 +10,7 @@ from jengine.model import Architecture
 from jengine_models.layers.attention import SelfAttention
 from jengine_models.layers.config import (
     DECODER_DEFAULTS,
+    FULL,
     DecoderConfig,
     count,
     flag,
@@ -32,7 +33,7 @@ HYBRID_DEFAULTS: dict[str, Any] = {
     "attention_bias": False,
     "full_attention_interval": 4,
 }
-_LINEAR, _FULL = "linear_attention", "full_attention"
+_LINEAR = "linear_attention"
 
 
 def hybrid_sizes(config: Mapping[str, Any]) -> DecoderConfig:
@@ -48,12 +49,12 @@ def hybrid_layers(
     require_fixed(config, _FIXED)
     if (kinds := config["layer_types"]) is None:
         interval = count(config, "full_attention_interval")
-        kinds = [_LINEAR if (layer + 1) % interval else _FULL for layer in range(sizes.depth)]
-    require_layer_types(kinds, (_LINEAR, _FULL), sizes.depth)
+        kinds = [_LINEAR if (layer + 1) % interval else FULL for layer in range(sizes.depth)]
+    require_layer_types(kinds, (_LINEAR, FULL), sizes.depth)
     bias = flag(config, "attention_bias")
     attention = SelfAttention(sizes, qkv_bias=bias, out_bias=bias, qk_norm=True, gated=True)
     deltanet = GatedDeltaNet(sizes, DeltaNetConfig.read(config), interleaved=interleaved)
-    layers = {(_FULL, mlp): DecoderLayer(sizes, attention, mlp) for mlp in set(mlps)}
+    layers = {(FULL, mlp): DecoderLayer(sizes, attention, mlp) for mlp in set(mlps)}
     layers |= {(_LINEAR, mlp): DecoderLayer(sizes, deltanet, mlp, "linear_attn") for mlp in set(mlps)}
     return [layers[pair] for pair in zip(kinds, mlps, strict=True)]
 

@@ -39,7 +39,7 @@ def sandwich_sizes(config: Mapping[str, Any], *, norm_offset: float) -> DecoderC
 
 
 def rows_scaled(rows: jax.Array, scale: float, dtype: jnp.dtype) -> jax.Array:
-    """The factor is rounded to the compute type, as it is in transformers and vLLM."""
+    """The factor is rounded to the compute type, as it is in transformers."""
     return (rows * float(jnp.dtype(dtype).type(scale))).astype(dtype)
 
 
@@ -59,9 +59,10 @@ class SandwichLayer(nnx.Module):
         self.kind = kind
         self.self_attn = attention
         self.mlp = GatedMLP(config.width, config.mlp_width, bias=False, std=config.std, activation="gelu")
-        norms = (RMSNorm(config.width, config.eps, config.norm_offset) for _ in range(4))
-        self.input_layernorm, self.post_attention_layernorm = next(norms), next(norms)
-        self.pre_feedforward_layernorm, self.post_feedforward_layernorm = norms
+        self.input_layernorm = RMSNorm(config.width, config.eps, config.norm_offset)
+        self.post_attention_layernorm = RMSNorm(config.width, config.eps, config.norm_offset)
+        self.pre_feedforward_layernorm = RMSNorm(config.width, config.eps, config.norm_offset)
+        self.post_feedforward_layernorm = RMSNorm(config.width, config.eps, config.norm_offset)
 
     def __call__(self, x: jax.Array, context: Context) -> LayerOutput:
         normed, x = self.input_layernorm.with_residual(x)
