@@ -55,6 +55,37 @@ HYBRID = {
     "linear_value_head_dim": 4,
 }
 SHARED_EXPERT = EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 20, "router_aux_loss_coef": 0.0}
+# Three groups, which no mesh divides, with two heads each.
+NEMOTRON = EXPERTS | {
+    "hybrid_override_pattern": "ME*-",
+    "num_hidden_layers": 4,
+    "tie_word_embeddings": False,
+    "n_groups": 3,
+    "mamba_num_heads": 6,
+    "mamba_head_dim": 4,
+    "ssm_state_size": 10,
+    "n_routed_experts": 4,
+    "moe_shared_expert_intermediate_size": 20,
+    "routed_scaling_factor": 2.5,
+}
+# With two heads in the indexer, a quarter of the groups tie at a score of 0.
+QWEN4 = HYBRID | {
+    "hc_count": 3,
+    "hc_lowrank": 6,
+    "indexer_n_heads": 2,
+    "indexer_head_dim": 12,
+    "indexer_budget": 12,
+    "indexer_compress_ratio": 3,
+}
+NGRAMS = {
+    "ple_layer_ids": [1],
+    "ple_embed_dim": 12,
+    "heads_per_ngram": 2,
+    "ngram_vocab_size_base": 40,
+    "make_ngram_vocab_size_divisible_by": 8,
+    "split_ngram_parts": 3,
+    "eos_token_id": 2,
+}
 GPT_OSS = {
     "num_local_experts": 4,
     "num_experts_per_tok": 2,

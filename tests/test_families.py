@@ -23,6 +23,9 @@ from support import (
     GEMMA4_SHARED,
     GPT_OSS,
     HYBRID,
+    NEMOTRON,
+    NGRAMS,
+    QWEN4,
     SHARED_EXPERT,
     assert_matches,
     logprobs_by_datum,
@@ -66,6 +69,18 @@ CASES = {
         | SHARED_EXPERT
         | {"mlp_only_layers": [1], "norm_topk_prob": False, "linear_conv_kernel_dim": 3, "max_position_embeddings": 256}
         | {"rope_parameters": YARN | ORIGINAL},
+    ),
+    "nemotron_h": ("nemotron_h", NEMOTRON | {"pad_token_id": 2}),
+    "nemotron_h-latent": (
+        "nemotron_h",
+        NEMOTRON
+        | {"hybrid_override_pattern": "*EM", "moe_latent_size": 10, "n_routed_experts": 8, "n_group": 2, "fused": True}
+        | {"mlp_bias": True, "use_bias": True, "use_conv_bias": False, "time_step_limit": [0.01, 0.1]},
+    ),
+    "qwen4_text": ("qwen4_text", QWEN4 | {"attention_bias": True, "pad_token_id": 2}),
+    "qwen4_moe_text": (
+        "qwen4_moe_text",
+        QWEN4 | SHARED_EXPERT | NGRAMS | {"output_gate_type": "sigmoid", "tie_word_embeddings": False},
     ),
     "gpt_oss": ("gpt_oss", GPT_OSS | {"tie_word_embeddings": False, "pad_token_id": 2}),
     "gemma3_text": (

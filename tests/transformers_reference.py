@@ -1,6 +1,8 @@
 """Expected values from transformers on PyTorch, one Datum at a time."""
 
 import copy
+import functools
+import sys
 
 import torch
 import transformers
@@ -18,13 +20,17 @@ def save_random_model(folder, model_type, *, dtype=torch.float32, max_shard_size
     model = _kind(config).from_config(config)
     with torch.no_grad():
         for name, tensor in model.state_dict().items():
+            if not tensor.is_floating_point():
+                continue
             if name.endswith("A_log"):  # From heads that remember hundreds of tokens to ones that forget at once.
                 tensor.copy_(torch.linspace(-6, 2, len(tensor)))
             if name.endswith(("_min", "_max")) and "o_proj" not in name:  # Limits that clip, beside infinite ones.
                 tensor.fill_(1.5 if name.endswith("_max") else -1.2)
             if name.endswith("std_scale"):
                 tensor.fill_(1)
-            if tensor.ndim == 1 or name.endswith(("_bias", "projection_weight", "embedding_table")):
+            if tensor.ndim == 1 or name.endswith(
+                ("_bias", "projection_weight", "embedding_table", "ple.conv1d.weight")
+            ):
                 tensor += 0.2 * torch.randn_like(tensor)
             if name.endswith("k_norm.weight") and model_type.startswith("gemma4"):  # Nothing else scales its scores.
                 tensor *= len(tensor) ** -0.5
@@ -47,9 +53,13 @@ def _media(model, inputs):
 
 
 def load(folder):
-    return _kind(transformers.AutoConfig.from_pretrained(folder)).from_pretrained(
+    model = _kind(transformers.AutoConfig.from_pretrained(folder)).from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
     )
+    # By default an indexer leaves ties to torch.topk, which has no rule for them.
+    if hasattr(module := sys.modules[type(model).__module__], "select_topk_indices"):
+        module.select_topk_indices = functools.partial(module.select_topk_indices, deterministic=True)
+    return model
 
 
 def score(folder, datums, *, backward=True, fused=False, balance=0.0, adapter=None, change=lambda model: None):
@@ -82,7 +92,8 @@ def score(folder, datums, *, backward=True, fused=False, balance=0.0, adapter=No
             losses = balance * output.aux_loss - picked if balance else -picked
             ((losses * torch.tensor(datum.loss_fn_inputs["weights"])).sum() / weight_sum).backward()
         logprobs[index] = picked.detach().numpy()
-    gradients = {name: tensor.grad for name, tensor in model.named_parameters() if backward and tensor.requires_grad}
+    trained = {name: x for name, x in model.named_parameters() if backward and x.requires_grad}
+    gradients = {name: x.grad for name, x in trained.items() if x.grad is not None or ".indexer." not in name}
     if (
         backward and not fused and adapter is None
     ):  # transformers fuses experts as it loads them, and takes them apart to save them.

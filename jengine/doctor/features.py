@@ -62,6 +62,8 @@ FEATURES = {
     "hybrid": Feature(models.HYBRID),
     "sinks": Feature(models.SINKS),
     "sandwich": Feature(models.SANDWICH),
+    "mamba": Feature(models.MAMBA),
+    "streams": Feature(models.STREAMS),
     "latent-attention": Feature(models.LATENT),
     "float32": Feature(models.LATENT, {"dtype": "float32"}, tolerance=1e-4),
     "lora": Feature(models.DENSE, {"lora": Lora()}),

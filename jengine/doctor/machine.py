@@ -52,7 +52,7 @@ def lacks(device: Any, listed: dict[str, str]) -> dict[str, str]:
     bfloat16 = jnp.dtype(jnp.bfloat16)
     if not (hopper.read_switch() and hopper.serves(bfloat16, device)):
         found["hopper"] = f"needs a Hopper card, JAX 0.11.2 or later, and {hopper.SWITCH} other than 0"
-    if obstacle := found.get("hopper") or jla.obstacle(bfloat16, 128, 128, device):
+    if obstacle := found.get("hopper") or jla.delta_rule_obstacle(bfloat16, 128, 128, device):
         found["deltanet"] = obstacle
     for need, packing in (("cudnn", False), ("packed cudnn", True)):
         if obstacle := cudnn_obstacle(device, bfloat16, 128, packing):

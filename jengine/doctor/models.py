@@ -71,6 +71,31 @@ SANDWICH = DENSE | {
     "vocab_size_per_layer_input": 503,
     "final_logit_softcapping": 30.0,
 }
+# Mamba's heads have Nemotron 3's own widths, and tiles do not divide the experts'.
+MAMBA = DENSE | {
+    "model_type": "nemotron_h",
+    "hybrid_override_pattern": "ME*",
+    "tie_word_embeddings": False,
+    "n_groups": 2,
+    "mamba_num_heads": 4,
+    "n_routed_experts": 3,
+    "num_experts_per_tok": 3,
+    "moe_latent_size": 128,
+    "moe_intermediate_size": 192,
+    "moe_shared_expert_intermediate_size": 256,
+}
+# Only the longest Datum outgrows the budget, so that rounding changes few of the indexer's choices.
+STREAMS = HYBRID | {
+    "model_type": "qwen4_moe_text",
+    "num_experts": 3,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 128,
+    "hc_lowrank": 32,
+    "indexer_budget": 768,
+    "ple_layer_ids": [1],
+    "ngram_vocab_size_base": 100,
+    "eos_token_id": 0,
+}
 VISION = {
     "model_type": "qwen3_vl",
     "text_config": DENSE | {"model_type": "qwen3_vl_text"},

@@ -114,6 +114,10 @@ def load_model(
     if max(new_rows, default=0) >= stored_size:
         config = vocabulary.with_vocab_size(config, max(new_rows) + 1)
         base = build(family, config)
+        if base.checkpoint.constants != stored.checkpoint.constants:
+            raise ConfigError(
+                f"this model's vocabulary cannot grow past {stored_size}, since a hash depends on its size"
+            )
 
     if stretch := stretched(config, overrides, family):
         base = base.replace(logs=[*base.reporting.logs, functools.partial(yarn.log_stretch, stretch)])

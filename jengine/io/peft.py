@@ -143,6 +143,11 @@ def _is_fused(name: str) -> bool:
     return name.endswith(".gate_up_proj")
 
 
+def _is_inner(name: str) -> bool:
+    """Whether it is the first of the experts' two tensors."""
+    return name.endswith((".gate_up_proj", ".up_proj"))
+
+
 def _settings(path: Path) -> tuple[int, float, bool]:
     """The rank, alpha, and whether the experts' fused tensor has both `_doubled`."""
     config = read_json(path)
@@ -153,7 +158,9 @@ def _settings(path: Path) -> tuple[int, float, bool]:
     if doubled := not config.get("use_rslora") and all(config.get(key) == x for key, x in patterns.items()):
         config |= dict.fromkeys(patterns)
     if isinstance(parameters := config.get("target_parameters"), list) and len(parameters) == 1:
-        raise ConfigError(f"{path}: target_parameters: expected the experts' gate_up_proj and down_proj together")
+        raise ConfigError(
+            f"{path}: target_parameters: expected the experts' gate_up_proj, or up_proj, and down_proj together"
+        )
     plain = {"peft_type": ("LORA",), "bias": ("none", None), "init_lora_weights": (*_PLAIN_STARTS, None)}
     unsupported = [key for key, values in plain.items() if config.get(key) not in values]
     unsupported += [key for key in _VARIANTS if config.get(key)]
@@ -174,7 +181,7 @@ def _in_transformers(architecture: Architecture, name: str) -> str:
 def _modules(architecture: Architecture, adapted: Any) -> dict[str, str]:
     """Where PEFT keeps each tensor's adapter. It wraps the experts once for each tensor, the first innermost."""
     modules = {name: _in_transformers(architecture, name).rpartition(".")[0] for name in adapted}
-    return {name: f"{module}.base_layer" if _is_fused(name) else module for name, module in modules.items()}
+    return {name: f"{module}.base_layer" if _is_inner(name) else module for name, module in modules.items()}
 
 
 def _stored_names(architecture: Architecture) -> dict[str, str]:

@@ -15,7 +15,8 @@ from jengine.kernels.spans import Spans
 
 logger = logging.getLogger(__name__)
 _CUDNN_WIDEST_ON_HOPPER = 256
-WIDE_CHECK_NAME = "hopper-wide-attention"
+WIDE_CHECK_NAME, INDEXED_CHECK_NAME = "hopper-wide-attention", "hopper-indexed-attention"
+_PORTABLE = functools.partial(blockwise.attention, block=1024)
 _PORTABLE_WITH_LOGSUMEXP = functools.partial(blockwise.with_logsumexp, block=1024)
 
 
@@ -25,6 +26,7 @@ class Attention:
 
     `over_spans(q, k, v, spans, scale)` lets each query see a run of keys, and there may be more keys than queries.
     `with_logsumexp` does the same, and also gives the [tokens, heads] log-sum-exp of the scores, with its gradient.
+    `over_selection(q, k, v, spans, scale, selection)` also leaves out keys within a span; see `indexer.select`.
 
     `apply(q, k, v, segments, scale, window)` is causal within packed segments, and a query sees at most `window` keys,
     its own among them. `segments` is [rows, slots]: the lengths of consecutive segments, longest first and 0 where
@@ -43,6 +45,7 @@ class Attention:
     packs: bool = True
     with_logsumexp: Callable[..., tuple[jax.Array, jax.Array]] = _PORTABLE_WITH_LOGSUMEXP
     for_spans: "Attention | None" = None
+    over_selection: Callable[..., jax.Array] = _PORTABLE
 
     def without_packing(self) -> "Attention":
         """cuDNN runs unpacked Datums on more cards than packed ones, so they have a check of their own."""
@@ -69,8 +72,9 @@ BLOCKWISE_CPU = Attention(
     "blockwise",
     functools.partial(blockwise.attention, block=64),
     with_logsumexp=functools.partial(blockwise.with_logsumexp, block=64),
+    over_selection=functools.partial(blockwise.attention, block=64),
 )
-BLOCKWISE_GPU = Attention("blockwise", functools.partial(blockwise.attention, block=1024))
+BLOCKWISE_GPU = Attention("blockwise", _PORTABLE)
 # cuDNN's time and workspace grow with the slots.
 CUDNN = Attention(
     "cuDNN", BLOCKWISE_GPU.over_spans, cudnn.attention, slot_counts=(1, 4, 16, 32), check_name="cudnn-attention"
@@ -102,12 +106,26 @@ def _hopper_with_logsumexp(q: jax.Array, k: jax.Array, v: jax.Array, spans: Span
     return BLOCKWISE_GPU.with_logsumexp(q, k, v, spans, scale)
 
 
+def _hopper_over_selection(
+    q: jax.Array, k: jax.Array, v: jax.Array, spans: Spans, scale: float, selection: jax.Array
+) -> jax.Array:
+    if q.shape[2] <= hopper.WIDE_HEADS and gate.allows(INDEXED_CHECK_NAME, *_head_shape(q, k)):
+        return hopper.load("attention").attention(q, k, v, spans, scale, selection)[0]
+    return BLOCKWISE_GPU.over_selection(q, k, v, spans, scale, selection)
+
+
 def _hopper_if_narrow(q: jax.Array, k: jax.Array, v: jax.Array, spans: Spans, scale: float) -> jax.Array:
     """For the encoder of a model on cuDNN, whose start then need not check the kernel for wide heads."""
     return (_hopper if q.shape[2] <= hopper.NARROW_HEADS else BLOCKWISE_GPU.over_spans)(q, k, v, spans, scale)
 
 
-HOPPER = Attention("Hopper", _hopper, check_name="hopper-attention", with_logsumexp=_hopper_with_logsumexp)
+HOPPER = Attention(
+    "Hopper",
+    _hopper,
+    check_name="hopper-attention",
+    with_logsumexp=_hopper_with_logsumexp,
+    over_selection=_hopper_over_selection,
+)
 HOPPER_WIDE = dataclasses.replace(HOPPER, check_name=WIDE_CHECK_NAME)
 # cuDNN makes fewer products than the kernel for wide heads, so it takes those that are plainly causal.
 CUDNN_ON_HOPPER = dataclasses.replace(CUDNN, over_spans=_hopper_if_narrow, for_spans=HOPPER_WIDE)

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jengine.kernels import delta_rule, experts, fp8, jla, transformer_engine
-from jengine.kernels.attention import CUDNN, HOPPER, HOPPER_WIDE, TRANSFORMER_ENGINE, Attention
+from jengine.kernels import chunks, delta_rule, experts, fp8, indexer, jla, state_space, transformer_engine
+from jengine.kernels.attention import CUDNN, HOPPER, HOPPER_WIDE, INDEXED_CHECK_NAME, TRANSFORMER_ENGINE, Attention
 from jengine.kernels.grouped import Groups, Tiling
 from jengine.kernels.mlp import CHECK_NAMES, Gate, gated_mlp
 from jengine.kernels.noise import Noise
@@ -81,6 +81,15 @@ def _with_logsumexp(noise: Noise, tokens: int, heads: int, key_heads: int, width
     return _with_gradients(attend, noise, **_attention_inputs(noise, len(spans.first), tokens, heads, key_heads, width))
 
 
+def _over_selection(noise: Noise, tokens: int, heads: int, key_heads: int, width: int) -> Results:
+    """A query sees the last key of its span and a third of the others. In some blocks of keys it sees none."""
+    spans = _awkward_spans(tokens)
+    keys, queries = jnp.indices((tokens, len(spans.first)))
+    seen = (noise.weight(*keys.shape) > 0.4) & ((keys // 64 + queries) % 5 > 0) | (keys == spans.last[None])
+    attend = functools.partial(HOPPER.over_selection, spans=spans, scale=width**-0.5, selection=indexer.packed(seen))
+    return _with_gradients(attend, noise, **_attention_inputs(noise, len(spans.first), tokens, heads, key_heads, width))
+
+
 def _over_segments(attention: Attention, noise: Noise, tokens: int, heads: int, key_heads: int, width: int) -> Results:
     """An engine that packs also makes micro-batches with one Datum a row, which take another graph."""
     layouts = {"unpacked": jnp.full((2, 1), tokens // 2)}
@@ -122,12 +131,13 @@ def _mlp(activation: Gate, noise: Noise, tokens: int, width: int, inner: int) ->
     )
 
 
-def _grouped(noise: Noise, tokens: int, width: int, inner: int) -> Results:
-    """An expert with one tile, one with no rows, and one with the rest."""
+def _grouped(noise: Noise, tokens: int, width: int, inner: int, ungated: int = 0) -> Results:
+    """An expert with one tile, one with no rows, and one with the rest. See `Experts.widths`."""
     x, dy, scales = noise.activation(tokens, width), noise.activation(tokens, width), noise.weight(tokens, 1)
-    gate_up, down = noise.weight(3, 2 * inner, width, std=width**-0.5), noise.weight(3, width, inner)
-    weights = experts.Experts(gate_up.astype(x.dtype), down.astype(x.dtype))
-    tiling = Tiling.choose(256, (width, inner), x.dtype)
+    gate_up, down = noise.weight(3, ungated or 2 * inner, width, std=width**-0.5), noise.weight(3, width, inner)
+    activation = experts.relu_squared if ungated else experts.silu_gated
+    weights = experts.Experts(gate_up.astype(x.dtype), down.astype(x.dtype), activation=activation)
+    tiling = Tiling.choose(256, weights.widths, x.dtype)
     groups = Groups.ending_at(jnp.array([tiling.rows, tiling.rows, tokens]), tiling)
     projected = experts.project(x, weights, groups)
     dx, d_scales, d_weights = experts.gradients(x, projected, scales, dy, weights, groups)
@@ -146,17 +156,34 @@ def _rows(noise: Noise, tokens: int, width: int, terms: int) -> Results:
     return {"the output": sum_rows(noise.activation(tokens, width), jnp.asarray(index))}
 
 
+def _awkward_starts(tokens: int) -> jax.Array:
+    """Datums begin at a chunk's edge and within chunks."""
+    return jnp.asarray(np.isin(np.arange(tokens), np.cumsum([0, chunks.CHUNK, 1, 7, 65, tokens // 5])))
+
+
+def _log_decay(noise: Noise, tokens: int, heads: int) -> jax.Array:
+    """The first head hardly forgets, and the last soon does."""
+    return -jnp.geomspace(1e-3, 2, heads)[None] * jax.nn.softplus(noise.weight(tokens, heads))
+
+
 def _delta_rule(noise: Noise, tokens: int, key_heads: int, heads: int, key_dim: int, value_dim: int) -> Results:
-    """Datums begin at a chunk's edge and within chunks. The first head hardly forgets, and the last soon does."""
-    starts = jnp.asarray(np.isin(np.arange(tokens), np.cumsum([0, delta_rule.CHUNK, 1, 7, 65, tokens // 5])))
     q, k = (noise.activation(tokens, key_heads, key_dim) for _ in range(2))
     v, beta = noise.activation(tokens, heads, value_dim), jax.nn.sigmoid(noise.weight(tokens, heads))
-    log_decay = -jnp.geomspace(1e-3, 2, heads)[None] * jax.nn.softplus(noise.weight(tokens, heads))
 
     def mix(*inputs: jax.Array) -> jax.Array:
-        return delta_rule.over_datums(starts, delta_rule.DeltaInputs(*inputs))
+        return delta_rule.over_datums(_awkward_starts(tokens), delta_rule.DeltaInputs(*inputs))
 
-    return _with_gradients(mix, noise, q=q, k=k, v=v, log_decay=log_decay, beta=beta)
+    return _with_gradients(mix, noise, q=q, k=k, v=v, log_decay=_log_decay(noise, tokens, heads), beta=beta)
+
+
+def _state_space(noise: Noise, tokens: int, groups: int, heads: int, state_size: int, head_dim: int) -> Results:
+    q, k = (noise.activation(tokens, groups, state_size) for _ in range(2))
+    v = noise.activation(tokens, heads, head_dim)
+
+    def mix(*inputs: jax.Array) -> jax.Array:
+        return state_space.over_datums(_awkward_starts(tokens), state_space.StateSpaceInputs(*inputs))
+
+    return _with_gradients(mix, noise, q=q, k=k, v=v, log_decay=_log_decay(noise, tokens, heads))
 
 
 def _fp8_linear(recipe: fp8.Recipe, noise: Noise, tokens: int, outputs: int, inputs: int) -> Results:
@@ -183,12 +210,14 @@ KERNELS = {
     HOPPER.check_name: Kernel(_over_spans, 2500),
     "hopper-logsumexp": Kernel(_with_logsumexp, 2500),
     HOPPER_WIDE.check_name: Kernel(_with_logsumexp, 2500),
+    INDEXED_CHECK_NAME: Kernel(_over_selection, 2500),
     "hopper-norm": Kernel(_norm, 4096),
     "hopper-rotated-norm": Kernel(_rotated_norm, 4096),
     **{name: Kernel(functools.partial(_mlp, activation), 768) for activation, name in CHECK_NAMES.items()},
     "hopper-grouped": Kernel(_grouped, 3072),
     "hopper-rows": Kernel(_rows, 1000),
-    jla.CHECK_NAME: Kernel(_delta_rule, 2100, 2**-5),
+    jla.DELTA_RULE: Kernel(_delta_rule, 2100, 2**-5),
+    jla.STATE_SPACE: Kernel(_state_space, 2100, 2**-5),
 } | dict(
     [
         *map(_on_cudnn, (CUDNN, CUDNN.without_packing(), TRANSFORMER_ENGINE, TRANSFORMER_ENGINE.without_packing())),

@@ -9,8 +9,8 @@ Each head has a float32 state S. A token decays it, corrects what it holds for t
 Queries and keys are first scaled to length 1, and queries are then divided by √key_dim.
 """
 
+import functools
 import logging
-import math
 from typing import Any, NamedTuple
 
 import jax
@@ -18,15 +18,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
-from jengine.kernels import gate, jla
-from jengine.kernels.matmul import EXPENSIVE, einsum
+from jengine.kernels import chunks, gate, jla
+from jengine.kernels.matmul import EXPENSIVE
 
 logger = logging.getLogger(__name__)
-CHUNK = 64
-# The backward pass makes the intermediate values again, for this many chunks at a time.
-_CHUNKS_AT_ONCE = 32
-# A Datum's first token forgets the state through this decay, whose exponential is exactly 0.
-_FORGET = -1e4
 L2_EPS = 1e-6
 
 
@@ -43,14 +38,14 @@ class DeltaInputs(NamedTuple):
 def over_datums(starts: jax.Array, inputs: DeltaInputs) -> jax.Array:
     """The outputs of packed Datums, each of which begins at one of the `starts`."""
     (key_heads, key_dim), (heads, value_dim) = inputs.k.shape[1:], inputs.v.shape[1:]
-    suits = not jla.obstacle(inputs.v.dtype, key_dim, value_dim)
-    if suits and gate.allows(jla.CHECK_NAME, key_heads, heads, key_dim, value_dim):
+    suits = not jla.delta_rule_obstacle(inputs.v.dtype, key_dim, value_dim)
+    if suits and gate.allows(jla.DELTA_RULE, key_heads, heads, key_dim, value_dim):
         return checkpoint_name(jla.delta_rule(starts, inputs), EXPENSIVE)
     return scan(jnp.zeros((heads, key_dim, value_dim), jnp.float32), starts, inputs)[0]
 
 
 def log_kernel(key_dim: int, value_dim: int, device: Any, dtype: jnp.dtype, *_: Any) -> None:
-    if not (obstacle := jla.obstacle(dtype, key_dim, value_dim, device)):
+    if not (obstacle := jla.delta_rule_obstacle(dtype, key_dim, value_dim, device)):
         logger.info("Gated DeltaNet runs on jax-linear-attention's kernels")
     elif device.platform == "gpu":
         logger.warning("Gated DeltaNet runs on the slow portable kernel: the fast one %s", obstacle)
@@ -58,36 +53,19 @@ def log_kernel(key_dim: int, value_dim: int, device: Any, dtype: jnp.dtype, *_: 
 
 def scan(state: jax.Array, starts: jax.Array, inputs: DeltaInputs) -> tuple[jax.Array, jax.Array]:
     """The [tokens, heads, value_dim] outputs, and the [heads, key_dim, value_dim] state after the last token."""
-    tokens = len(starts)
-    chunk = min(CHUNK, tokens)
-    blocks = math.ceil(tokens / (chunk * _CHUNKS_AT_ONCE))
-    chunks = math.ceil(tokens / (chunk * blocks))
-
-    def by_block(x: jax.Array) -> jax.Array:
-        # A token of zeros leaves the state as it is.
-        x = jnp.pad(x, [(0, blocks * chunks * chunk - tokens)] + [(0, 0)] * (x.ndim - 1))
-        return x.reshape(blocks, chunks, chunk, *x.shape[1:])
-
-    def advance(state: jax.Array, block: DeltaInputs) -> tuple[jax.Array, jax.Array]:
-        return jax.checkpoint(_block, prevent_cse=False)(checkpoint_name(state, EXPENSIVE), block)
-
-    inputs = inputs._replace(log_decay=jnp.where(starts[:, None], _FORGET, inputs.log_decay))
-    state, out = lax.scan(advance, state, jax.tree.map(by_block, inputs))
-    return checkpoint_name(out.reshape(-1, *out.shape[3:])[:tokens], EXPENSIVE), state
+    return chunks.scan(_block, state, starts, inputs)
 
 
 def _block(state: jax.Array, inputs: DeltaInputs) -> tuple[jax.Array, jax.Array]:
     """Axes: chunk c, head h, tokens i and j of a chunk, key feature k, value feature v."""
     dtype, group = inputs.v.dtype, inputs.v.shape[2] // inputs.k.shape[2]
-
-    def product(equation: str, a: jax.Array, b: jax.Array) -> jax.Array:
-        return einsum(equation, a.astype(dtype), b.astype(dtype), jnp.float32)
+    product = functools.partial(chunks.product, dtype)
 
     q, k, v, log_decay, beta = (x.swapaxes(1, 2) for x in inputs)
     q, k = (jnp.repeat(_unit(x), group, axis=1) for x in (q, k))
     q, beta = q * q.shape[-1] ** -0.5, beta[..., None]
     from_start = jnp.exp(jnp.cumsum(log_decay, axis=-1))[..., None]  # [c, h, i, 1]
-    between = _decay_between(log_decay)  # [c, h, i, j]
+    between = chunks.decay_between(log_decay)  # [c, h, i, j]
 
     # A token's correction depends on the earlier ones of its chunk, which is a triangular system.
     inverse = _inverse(beta * between * product("chik,chjk->chij", k, k))
@@ -130,14 +108,3 @@ def _around(outer: jax.Array, inner: jax.Array) -> jax.Array:
 def _unit(x: jax.Array) -> jax.Array:
     x = x.astype(jnp.float32)
     return x * lax.rsqrt(jnp.square(x).sum(axis=-1, keepdims=True) + L2_EPS)
-
-
-def _decay_between(log_decay: jax.Array) -> jax.Array:
-    """[..., i, j]: how much of what token j wrote is left at token i.
-
-    Each entry sums its own terms. A difference of two running sums would round by the size of all that came before,
-    and so make a Datum's result depend on its place in the chunk.
-    """
-    i, j = jnp.indices((log_decay.shape[-1],) * 2)[:, None, None]
-    sums = jnp.cumsum(jnp.where(i > j, log_decay[..., None], 0.0), axis=-2)
-    return jnp.where(i >= j, jnp.exp(sums), 0.0)

@@ -1,4 +1,4 @@
-"""Gated MLPs over rows that are grouped by expert, and their gradients.
+"""MLPs over rows that are grouped by expert, and their gradients.
 
 A row's routing weight scales its hidden values and not its result, so the backward pass never needs the result.
 """
@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from jengine.kernels.grouped import Groups, matmul, outer, sums
 
-# From [..., 2 * inner] projected values to [..., inner], in float32.
+# From [..., 2 * inner] projected values to [..., inner], in float32. Experts without a gate project only inner.
 Activation = Callable[[jax.Array], jax.Array]
 
 
@@ -26,6 +26,10 @@ def gelu_gated(projected: jax.Array) -> jax.Array:
     return jax.nn.gelu(gate, approximate=True) * up
 
 
+def relu_squared(projected: jax.Array) -> jax.Array:
+    return jnp.square(jax.nn.relu(projected.astype(jnp.float32)))
+
+
 def _halves(projected: jax.Array) -> list[jax.Array]:
     return [half.astype(jnp.float32) for half in jnp.split(projected, 2, axis=-1)]
 
@@ -37,6 +41,12 @@ class Experts:
     down: jax.Array  # [experts, width, inner]
     gate_up_bias: jax.Array | None = None  # [experts, 2 * inner]
     activation: Activation = dataclasses.field(default=silu_gated, metadata={"static": True})
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """Those of `down`, and the projection's if there is no gate."""
+        (_, width, inner), projected = self.down.shape, self.gate_up.shape[1]
+        return (width, inner) if projected == 2 * inner else (width, inner, projected)
 
 
 def project(x: jax.Array, experts: Experts, groups: Groups) -> jax.Array:

@@ -1,7 +1,7 @@
 """Norms over the last axis, with float32 weights."""
 
 import functools
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from jengine.kernels import gate, hopper
 from jengine.kernels.recompute import keeping_inputs
 from jengine.kernels.rotary import Rotation, rotate, rotated_width
+
+NormGate = Literal["silu", "sigmoid"]
 
 
 def rms_norm(
@@ -30,11 +32,24 @@ def rms_norm_and_residual(
     return rms_norm(x, weight, eps, offset=offset), x
 
 
-def gated_rms_norm(x: jax.Array, gate: jax.Array, weight: jax.Array, eps: float) -> jax.Array:
-    """The norm of `x`, times SiLU(gate)."""
+def grouped_rms_norm(x: jax.Array, weight: jax.Array, eps: float, gate: jax.Array | None = None) -> jax.Array:
+    """The norm of each group of [tokens, groups, width], with a weight of its own. SiLU(gate) multiplies `x` first."""
+
+    def norm(x: jax.Array, weight: jax.Array, gate: jax.Array | None) -> jax.Array:
+        gated = x if gate is None else x * jax.nn.silu(gate.astype(jnp.float32))
+        return _norm(eps, gated, weight.reshape(x.shape[1:])).astype(x.dtype)
+
+    return keeping_inputs(norm)(x, weight, gate)
+
+
+def gated_rms_norm(
+    x: jax.Array, gate: jax.Array, weight: jax.Array, eps: float, activation: NormGate = "silu"
+) -> jax.Array:
+    """The norm of `x`, times activation(gate)."""
 
     def norm(x: jax.Array, gate: jax.Array, weight: jax.Array) -> jax.Array:
-        return (_norm(eps, x.astype(jnp.float32), weight) * jax.nn.silu(gate.astype(jnp.float32))).astype(x.dtype)
+        opened = getattr(jax.nn, activation)(gate.astype(jnp.float32))
+        return (_norm(eps, x.astype(jnp.float32), weight) * opened).astype(x.dtype)
 
     return keeping_inputs(norm)(x, gate, weight)
 

@@ -34,6 +34,7 @@ class Sizes:
     # Forward and backward, given how many keys a token attends to on average where no window limits it.
     flops_per_token: Callable[[float], float] = lambda _: 0.0
     recurrences: Sequence[RecurrenceSpec] = ()  # One for each recurrence in the layers.
+    routed_width: int = 0  # Of the rows that go to the experts; 0 for that of the hidden states.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -53,6 +53,9 @@ class CheckpointMap:
     export_config: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # Keys that an export sets.
     # Other prefixes that an adapter's tensors may have, each with the model's own.
     adapter_prefixes: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    # Integers that the model derives from its config, by the ends of their names. An import checks any that the files
+    # have, and an export copies them.
+    constants: Mapping[str, tuple[int, ...]] = dataclasses.field(default_factory=dict)
 
 
 def piece_shape(shape: tuple[int, ...], index: Index) -> tuple[int, ...]:

@@ -9,7 +9,9 @@ import jax.numpy as jnp
 
 from jengine.batching.batch import Tokens
 from jengine.batching.statistics import Statistic
+from jengine.errors import ConfigError
 from jengine.kernels.experts import Experts
+from jengine.kernels.indexer import Index, IndexerSpec
 from jengine.kernels.spans import Spans
 from jengine.model.tensors import Tensors
 
@@ -26,6 +28,7 @@ class AttentionSpec:
     scale: float = 1.0  # Of the scores.
     window: int | None = None  # How many keys a query sees, its own among them; None for all.
     two_way_images: bool = False  # Whether a token of an image also sees the later tokens of that image.
+    indexer: IndexerSpec | None = None  # For `Context.attend_indexed`.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,6 +74,10 @@ class TokenMixer(Protocol):
         self, q: jax.Array, k: jax.Array, v: jax.Array, tokens: Tokens, spec: AttentionSpec, *, logsumexp: bool
     ) -> Any: ...
 
+    def attend_indexed(
+        self, q: jax.Array, k: jax.Array, v: jax.Array, tokens: Tokens, spec: AttentionSpec, index: Index
+    ) -> jax.Array: ...
+
     def recur(self, recurrence: Recurrence, inputs: Any, weights: Any, segments: jax.Array) -> jax.Array: ...
 
     def total(self, x: jax.Array, segments: jax.Array | None) -> jax.Array: ...
@@ -78,6 +85,8 @@ class TokenMixer(Protocol):
 
 class ExpertMixer(Protocol):
     def apply(self, x: jax.Array, chosen: jax.Array, weights: jax.Array, experts: Experts) -> jax.Array: ...
+
+    def look_up(self, table: jax.Array, ids: jax.Array) -> jax.Array: ...
 
 
 class PatchMixer(Protocol):
@@ -119,7 +128,8 @@ class Context:
         """The first layer's input, for an embedding that needs it: the encoder's rows in place of the placeholders'."""
         if self.encoded is None or self.tokens.media_rows is None:
             return embedded
-        return jnp.where((self.tokens.media_rows >= 0)[:, None], self.encoded, embedded)
+        streams = embedded.shape[1] // self.encoded.shape[1]  # Where a model has several, each starts alike.
+        return jnp.where((self.tokens.media_rows >= 0)[:, None], jnp.tile(self.encoded, (1, streams)), embedded)
 
     def attend(
         self, q: jax.Array, k: jax.Array, v: jax.Array, scale: AttentionSpec | float, window: int | None = None
@@ -141,6 +151,12 @@ class Context:
         """
         return self.token_mixer.attend(q, k, v, self.tokens, spec, logsumexp=True)
 
+    def attend_indexed(self, q: jax.Array, k: jax.Array, v: jax.Array, spec: AttentionSpec, index: Index) -> jax.Array:
+        """Causal attention over the keys that `spec.indexer` chooses by the `index`, which gets no gradient."""
+        if spec.indexer is None or spec.window is not None or spec.two_way_images:
+            raise ConfigError(f"attend_indexed: expected an indexer, with no window or two-way images, got {spec}")
+        return self.token_mixer.attend_indexed(q, k, v, self.tokens, spec, jax.lax.stop_gradient(index))
+
     def recur(self, recurrence: Recurrence, inputs: Any, weights: Any = ()) -> jax.Array:
         """Run a recurrence over each Datum.
 
@@ -155,6 +171,10 @@ class Context:
     def mix_experts(self, x: jax.Array, chosen: jax.Array, weights: jax.Array, experts: Experts) -> jax.Array:
         """For each token, Σ weight · expert(x) over its [tokens, k] distinct `chosen` experts; -1 chooses none."""
         return self.expert_mixer.apply(x, chosen, weights, experts)
+
+    def look_up_sharded(self, table: jax.Array, ids: jax.Array) -> jax.Array:
+        """`table[ids]`, for a table too large for a device. Declared `by_expert`, it has its rows on that axis."""
+        return self.expert_mixer.look_up(table, ids)
 
 
 @jax.tree_util.register_dataclass

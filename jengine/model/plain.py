@@ -12,6 +12,7 @@ from jengine.batching.media import MediaWriter
 from jengine.batching.samples import check_model_inputs
 from jengine.errors import DatumError
 from jengine.kernels.experts import Experts
+from jengine.kernels.indexer import Index, IndexerSpec
 from jengine.kernels.matmul import einsum
 from jengine.kernels.spans import Spans
 from jengine.model.architecture import Architecture
@@ -37,6 +38,19 @@ def causal_mask(queries: jax.Array, keys: int, window: int | None) -> jax.Array:
     return (distance >= 0) & (distance < min(window or keys, keys))
 
 
+def indexed_mask(index: Index, spec: IndexerSpec | None, queries: jax.Array, first: Any = 0) -> jax.Array:
+    """[queries, keys]: False where the indexer leaves a key out. The sample begins at the key `first`."""
+    keys = jnp.arange(len(index.keys))
+    if spec is None or not spec.limits(len(keys)):
+        return jnp.ones((len(queries), len(keys)), bool)
+    last = keys + (first - keys - 1) % spec.group  # Of each key's group, whose score the key takes.
+    scores = jax.nn.relu(einsum("qhd,kd->qhk", index.queries, index.keys, jnp.float32)).sum(axis=1)
+    scores = jnp.abs(scores.at[:, last].get(mode="clip"))  # top_k would rank -0.0 below 0.0.
+    whole = (keys >= first)[None] & (last[None] <= queries[:, None])
+    _, best = jax.lax.top_k(jnp.where(whole, scores, -1), spec.budget)
+    return jnp.put_along_axis(~whole, best, True, axis=1, inplace=False)
+
+
 @dataclasses.dataclass(frozen=True)
 class PlainMixer:
     """The TokenMixer and PatchMixer of a single sample."""
@@ -52,6 +66,13 @@ class PlainMixer:
             visible |= jnp.triu(same_image)
         both = masked_attention(q, k, v, visible, spec.scale)
         return both if logsumexp else both[0]
+
+    def attend_indexed(
+        self, q: jax.Array, k: jax.Array, v: jax.Array, tokens: Tokens, spec: AttentionSpec, index: Index
+    ) -> jax.Array:
+        queries = jnp.arange(len(q))
+        visible = causal_mask(queries, len(k), None) & indexed_mask(index, spec.indexer, queries)
+        return masked_attention(q, k, v, visible, spec.scale)[0]
 
     def recur(self, recurrence: Recurrence, inputs: Any, weights: Any, segments: jax.Array) -> jax.Array:
         starts = jnp.arange(len(jax.tree.leaves(inputs)[0])) == 0
@@ -79,6 +100,9 @@ class PlainExperts:
             projected += experts.gate_up_bias[None]
         inner = experts.activation(projected) * shares[..., None]
         return einsum("tei,ewi->tw", inner.astype(x.dtype), experts.down.astype(x.dtype))
+
+    def look_up(self, table: jax.Array, ids: jax.Array) -> jax.Array:
+        return table[ids]
 
 
 def one_sample(

@@ -12,8 +12,13 @@ from jengine.errors import ConfigError
 Tensors = dict[str, jax.Array]
 # What an axis counts. Only "expert" affects sharding. FSDP splits the first axis that divides, whatever its name.
 # "gate_up" is two "mlp" axes in one: a gate's rows, and then an up projection's. In "gate_up_pairs" they take
-# turns. A tensor with a "bias" axis is a stack of biases, and no matrix.
-Axis = Literal["expert", "vocab", "embed", "heads", "kv_heads", "mlp", "gate_up", "gate_up_pairs", "bias"] | None
+# turns. A tensor with a "bias" axis is a stack of biases, and one with a "looked_up" axis a stack of embeddings.
+# Neither is a matrix.
+Axis = (
+    Literal["expert", "vocab", "embed", "heads", "kv_heads", "mlp", "gate_up", "gate_up_pairs", "bias", "looked_up"]
+    | None
+)
+Adaptable = bool | Literal["if named"]
 _FLOAT32 = jnp.dtype(jnp.float32)
 
 
@@ -54,7 +59,7 @@ class TensorSpec(NamedTuple):
 
     @property
     def matrix(self) -> bool:
-        return len(self.shape) > 1 and "bias" not in self.axes
+        return len(self.shape) > 1 and {"bias", "looked_up"}.isdisjoint(self.axes)
 
     @property
     def by_expert(self) -> bool:
@@ -83,7 +88,7 @@ def parameter(
     std: float = 0.0,
     axes: tuple[Axis, ...] = (),
     float32: bool = False,
-    adaptable: bool = False,
+    adaptable: Adaptable = False,
     scalable: bool = False,
     trainable: bool = True,
     by_expert: bool = False,
@@ -98,6 +103,7 @@ def parameter(
         axes: The names of its leading axes, such as ("mlp", "embed").
         float32: Whether the step reads it unrounded, whatever the compute type.
         adaptable: Whether LoRA may adapt it. The module must then multiply by it through `apply_linear`.
+            "if named" leaves it out of the default targets.
         scalable: Whether it may run in FP8, on the same condition.
         trainable: False for a tensor that never changes.
         by_expert: Short for `axes=("expert",)`.
@@ -106,7 +112,7 @@ def parameter(
     """
     role = Role.TRAINED if trainable else untrained_role(float32)
     axes = ("expert", *axes[1:]) if by_expert else axes
-    kinds = {"adapter": adaptable, "scaling": scalable, "table": table}
+    kinds = {"adapter": adaptable, "scaling": scalable, "table": table, "if named": adaptable == "if named"}
     accepts = frozenset(kind for kind, allowed in kinds.items() if allowed)
     spec = TensorSpec(shape, mean, std, role, axes, _FLOAT32 if float32 else None, accepts)
     return nnx.Param(jax.ShapeDtypeStruct(shape, jnp.float32), spec=spec)

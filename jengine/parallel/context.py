@@ -15,6 +15,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh
 
 from jengine.batching.batch import Tokens
+from jengine.kernels import indexer
 from jengine.kernels.attention import Attention
 from jengine.kernels.matmul import EXPENSIVE
 from jengine.kernels.spans import Spans
@@ -73,7 +74,7 @@ class ContextSplit:
 
         def suited(head_dim: int) -> Attention:
             kernel = kernel_for(head_dim)
-            masked = any(x.window is not None or x.two_way_images for x in specs if x.head_dim == head_dim)
+            masked = any(x.window is not None or x.two_way_images or x.indexer for x in specs if x.head_dim == head_dim)
             return (kernel.for_spans or kernel) if masked or gathers else kernel
 
         kernels = [(head_dim, suited(head_dim)) for head_dim in head_dims]
@@ -163,6 +164,23 @@ class ContextSplit:
             return self._over_heads(q, k, v, on_all_tokens)
         spans = Spans(*map(self.own, all_spans()))
         return over_spans(q, self.whole(k), self.whole(v), spans, spec.scale)
+
+    def attend_indexed(
+        self, q: jax.Array, k: jax.Array, v: jax.Array, tokens: Tokens, spec: AttentionSpec, index: indexer.Index
+    ) -> jax.Array:
+        """See `Context.attend_indexed`. Whatever the strategy, a shard chooses for its own queries."""
+        assert spec.indexer is not None
+        kernel, spans = self.kernel_for(q.shape[2]), Spans.causal(tokens.segments, len(q) * self.shards)
+        if kernel.over_segments is not None:
+            logger.warning("attention runs on the slow blockwise kernel, because %s takes no indexer", kernel.name)
+        index = index._replace(keys=self.whole(index.keys))
+        # Kept, because attention's saved output is of no use if a near tie falls the other way a second time.
+        own = checkpoint_name(indexer.select(index, spec.indexer, self.own(spans.last), spans.first), EXPENSIVE)
+        if self.shards == 1 or self.strategy == "all_gather":
+            own_spans = Spans(*map(self.own, spans))
+            return kernel.over_selection(q, self.whole(k), self.whole(v), own_spans, spec.scale, own)
+        selection = self.whole(own.T).T
+        return self._over_heads(q, k, v, lambda *qkv: kernel.over_selection(*qkv, spans, spec.scale, selection))
 
     def recur(self, recurrence: Recurrence, inputs: Any, weights: Any, segments: jax.Array) -> jax.Array:
         """See `Context.recur`. Whatever the strategy, a shard runs every token of some heads."""

@@ -61,7 +61,7 @@ class ExpertSplit:
         held = len(experts.down)  # The experts on this shard.
         tokens, k = chosen.shape
         counts = one_hot(chosen, held * self.shards).sum(axis=(0, 1), dtype=jnp.int32)
-        tiling = Tiling.choose(chosen.size // held, experts.down.shape[1:], x.dtype)
+        tiling = Tiling.choose(chosen.size // held, experts.widths, x.dtype)
         if self.shards == 1:
             capacity = tiling.capacity(chosen.size, held)
             routes = Routes.of(chosen, exchange.starts(tiling.pad(counts)), capacity)
@@ -73,6 +73,14 @@ class ExpertSplit:
             counts = exchange.gather_counts(counts)
         routes, counts = jax.tree.map(lambda x: checkpoint_name(x, EXPENSIVE), (routes, counts))
         return _mix(_Plan(self.shards, tiling, capacity), x, weights, experts, routes, counts)
+
+    def look_up(self, table: jax.Array, ids: jax.Array) -> jax.Array:
+        """See `Context.look_up_sharded`. A shard reads its rows for every shard's ids, and the results are added up."""
+        if self.shards == 1:
+            return table[ids]
+        own = lax.all_gather(ids, "expert", tiled=True) - lax.axis_index("expert") * len(table)
+        rows = table.at[own].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+        return lax.psum_scatter(rows, "expert", tiled=True)
 
 
 class _Round(NamedTuple):

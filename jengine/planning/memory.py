@@ -104,16 +104,19 @@ def _expert_working(run: Run, part: Part) -> float:
     experts = [key for key in part.names.values() if run.layout.placements[key].spec.by_expert]
     if not experts:
         return 0
-    return 4 * run.elements(experts, sharded=False) + 3 * _routed_bytes(run)
+    return 4 * run.elements(experts, sharded=False) + 3 * routed_bytes(run)
 
 
 def _exchange_bytes(run: Run) -> float:
     """The rows that the experts trade. XLA keeps them in a pool of its own, which the head cannot use."""
-    return 3 * CAPACITY_FACTOR * _routed_bytes(run) if run.layout.mesh.shape["expert"] > 1 else 0
+    return 3 * CAPACITY_FACTOR * routed_bytes(run) if run.layout.mesh.shape["expert"] > 1 else 0
 
 
-def _routed_bytes(run: Run) -> int:
-    return run.model.architecture.sizes.experts_per_token * hidden_bytes(run)
+def routed_bytes(run: Run) -> int:
+    sizes = run.model.architecture.sizes
+    return sizes.experts_per_token * (
+        run.own_tokens * sizes.routed_width * run.model.dtype.itemsize or hidden_bytes(run)
+    )
 
 
 def hidden_bytes(run: Run) -> int:

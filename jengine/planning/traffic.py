@@ -5,7 +5,7 @@ import math
 from jengine.model import AttentionSpec, Part, RecurrenceSpec, Role
 from jengine.parallel.context import HeadShare
 from jengine.parallel.fsdp import repeated_axes
-from jengine.planning.memory import hidden_bytes, passed_bytes, view_elements
+from jengine.planning.memory import passed_bytes, routed_bytes, view_elements
 from jengine.planning.run import Run
 
 
@@ -46,7 +46,7 @@ def _weights(run: Run, stage: int) -> float:
 def _routed(run: Run, stage: int) -> float:
     """With even loads. Rows go out and back in each pass, and the inputs go out again, twice if recomputed."""
     layers = sum(any(spec.by_expert for _, spec in part.blueprint.tensors) for part in _layers(run, stage))
-    rows = run.model.architecture.sizes.experts_per_token * hidden_bytes(run)
+    rows = routed_bytes(run)
     return run.microbatches * layers * (5 + (run.recompute == "full")) * rows * _others(run.layout.mesh.shape["expert"])
 
 

@@ -9,17 +9,19 @@ import jax.numpy as jnp
 from jax import lax
 
 from jengine.batching.batch import Tokens
+from jengine.kernels.indexer import Index
 from jengine.kernels.matmul import einsum
 from jengine.model import Architecture, AttentionSpec, Blueprint, Context, LayerOutput, Part, Tensors
 from jengine.model.activations import run_embedding, run_layer
 from jengine.model.context import Recurrence
-from jengine.model.plain import PlainMixer, causal_mask
+from jengine.model.plain import PlainMixer, causal_mask, indexed_mask
 from jengine.parallel import fsdp, pipeline
 from jengine.parallel.expert import ExpertSplit
 from jengine.parallel.layout import WeightLayout
 
 # An entry for each time that a layer's tokens meet, in order. Each is a tree of arrays with a leading axis of rows:
-# the keys and values of an attention, [rows, key heads, places, head_dim], or the state of a recurrence.
+# the keys and values of an attention, [rows, key heads, places, head_dim], an indexer's keys, or the state of a
+# recurrence.
 LayerCache = list[Any]
 
 
@@ -42,20 +44,29 @@ class _CachedMixer:
     def attend(
         self, q: jax.Array, k: jax.Array, v: jax.Array, tokens: Tokens, spec: AttentionSpec, *, logsumexp: bool
     ) -> Any:
-        new, first = self.places
-        k, v = (self._by_row(x).swapaxes(1, 2) for x in (k, v))
-        held = self._entry([jnp.zeros((*x.shape[:2], self.size, x.shape[3]), x.dtype) for x in (k, v)])
-        k, v = (lax.dynamic_update_slice_in_dim(old, x, new[0], 2) for old, x in zip(held, (k, v), strict=True))
-        self.after.append([k, v])
+        both = self._attend(q, k, v, spec, causal_mask(self.places.new, self.size, spec.window)[None])
+        return both if logsumexp else both[0]
 
+    def attend_indexed(
+        self, q: jax.Array, k: jax.Array, v: jax.Array, tokens: Tokens, spec: AttentionSpec, index: Index
+    ) -> jax.Array:
+        new, first = self.places
+        (keys,) = self._extended(index.keys[:, None])
+        by_row = Index(self._by_row(index.queries), keys[:, 0])
+        chosen = jax.vmap(lambda index, first: indexed_mask(index, spec.indexer, new, first))(by_row, first)
+        return self._attend(q, k, v, spec, chosen & causal_mask(new, self.size, None)[None])[0]
+
+    def _attend(
+        self, q: jax.Array, k: jax.Array, v: jax.Array, spec: AttentionSpec, visible: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """The output and the log-sum-exp. `visible` is [rows, new, places], and need not leave out a row's padding."""
+        new, first = self.places
+        k, v = self._extended(k, v)
         grouped = q.reshape(len(first), len(new), k.shape[1], -1, q.shape[2])
         scores = einsum("bqngd,bnkd->bngqk", grouped, k, jnp.float32) * spec.scale
         in_row = first[:, None, None] <= jnp.arange(self.size)[None, None]
-        visible = in_row & causal_mask(new, self.size, spec.window)[None]
-        scores = jnp.where(visible[:, None, None], scores, -1e30)
+        scores = jnp.where((in_row & visible)[:, None, None], scores, -1e30)
         out = einsum("bngqk,bnkd->bqngd", jax.nn.softmax(scores).astype(v.dtype), v).reshape(*q.shape[:2], -1)
-        if not logsumexp:
-            return out
         return out, jnp.moveaxis(jax.nn.logsumexp(scores, axis=-1), 3, 1).reshape(q.shape[:2])
 
     def recur(self, recurrence: Recurrence, inputs: Any, weights: Any, segments: jax.Array) -> jax.Array:
@@ -71,6 +82,14 @@ class _CachedMixer:
     def total(self, x: jax.Array, segments: jax.Array | None) -> jax.Array:
         """Only auxiliary losses read it, and those are dropped."""
         return x.astype(jnp.promote_types(x.dtype, jnp.int32))
+
+    def _extended(self, *arrays: jax.Array) -> list[jax.Array]:
+        """The next entry, with these [tokens, heads, head_dim] arrays written to the new places."""
+        new = [self._by_row(x).swapaxes(1, 2) for x in arrays]
+        held = self._entry([jnp.zeros((*x.shape[:2], self.size, x.shape[3]), x.dtype) for x in new])
+        start = self.places.new[0]
+        self.after.append([lax.dynamic_update_slice_in_dim(*pair, start, 2) for pair in zip(held, new, strict=True)])
+        return self.after[-1]
 
     def _entry(self, empty: Any) -> Any:
         return empty if self.before is None else self.before[len(self.after)]

@@ -31,7 +31,8 @@ class Lora:
         rank: The inner size of B·A.
         alpha: Scales the update, as in PEFT.
         targets: The ends of linear layers' names, such as "q_proj" or "layers.0.mlp.up_proj". By default, all of those
-            in the language model's layers. "embed_tokens" and "lm_head" name the embedding and the head.
+            in the language model's layers, less Mamba's `out_proj` and an indexer's. "embed_tokens" and "lm_head"
+            name the embedding and the head.
         experts: Whether to adapt each routed expert too.
         tokens: Tokens, as ids or text, whose rows of the embedding and the head train in full.
     """
@@ -161,6 +162,7 @@ def _choose(architecture: Architecture, lora: Lora) -> set[str]:
     if lora.experts and not experts:
         raise ConfigError("lora.experts: this model has no experts")
     of_layers = {name for layer in architecture.layers for name in layer.names.values()}.intersection(linears)
+    of_layers = {name for name in of_layers if "if named" not in adaptable[name].accepts}
     chosen = (of_layers if lora.targets is None else set()) | (experts if lora.experts else set())
     named = [*linears, *tables_of(architecture)]
     for target in lora.targets or ():

@@ -28,7 +28,7 @@ def build(config: Mapping[str, Any]) -> Architecture:
     if not config["layer_types"]:
         config = with_layer_types(config, period=count(config, "sliding_window_pattern"))
     sizes, bias = sandwich_sizes(config, norm_offset=1.0), flag(config, "attention_bias")
-    settings = {"qkv_bias": bias, "out_bias": bias, "qk_norm": True, "two_way_images": True}
+    settings: dict[str, Any] = {"qkv_bias": bias, "out_bias": bias, "qk_norm": True, "two_way_images": True}
     scale = factor(config, "query_pre_attn_scalar") ** -0.5
     windows = dict(zip(config["layer_types"], sizes.windows, strict=True))
     kinds = {

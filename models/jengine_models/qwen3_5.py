@@ -24,12 +24,12 @@ def _language(config: Mapping[str, Any]) -> Architecture:
     return hybrid_decoder(config, decoder(sizes, layers, Rope.partial(config, sizes.head_width)))
 
 
-def families(text_defaults: Mapping[str, Any], build_language: Build) -> tuple[Family, Family]:
+def families(text_defaults: Mapping[str, Any], build_language: Build, **tower_defaults: Any) -> tuple[Family, Family]:
     """The family with images, and the one of its language model alone."""
     tower = {key: x for key, x in qwen3_vl.DEFAULTS["vision_config"].items() if key != "deepstack_visual_indexes"}
     defaults = {
         "text_config": text_defaults,
-        "vision_config": tower,
+        "vision_config": tower | tower_defaults,
         "image_token_id": 248056,
         "video_token_id": 248057,
         "tie_word_embeddings": None,

@@ -30,6 +30,8 @@ KERNELS_OF = {
     "hybrid": {"cudnn-attention", "jla-delta-rule", "hopper-norm", "hopper-mlp"},
     "sinks": {"hopper-logsumexp", "hopper-norm", "hopper-grouped", "hopper-rows"},
     "sandwich": {"hopper-wide-attention", "hopper-norm", "hopper-gelu-mlp"},
+    "mamba": {"jla-state-space", "hopper-attention", "hopper-norm", "hopper-grouped", "hopper-rows"},
+    "streams": OF_EXPERTS - OF_LAYER | {"hopper-indexed-attention", "jla-delta-rule", "hopper-norm", "hopper-mlp"},
     "lora": OF_LAYER - {"hopper-mlp"},
     **dict.fromkeys(("fp8", "fp8-current"), OF_LAYER - {"hopper-mlp"} | {"fp8-product"}),
     **dict.fromkeys(("moe", "lora-experts", "sampling"), OF_EXPERTS),

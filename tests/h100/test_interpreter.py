@@ -23,6 +23,7 @@ TRIALS = {
         Trial(Use("hopper-attention", (2, 1, 128)), 400),
         Trial(Use("hopper-logsumexp", (1, 1, 64)), 200),
         Trial(Use("hopper-wide-attention", (2, 1, 512)), 200),
+        Trial(Use("hopper-indexed-attention", (1, 1, 256)), 200),
         Trial(Use("hopper-norm", (256,)), 32),
         Trial(Use("hopper-rotated-norm", (128,)), 32),
         Trial(Use("hopper-mlp", (320, 256)), 512),
@@ -123,7 +124,7 @@ def test_every_hopper_kernel_has_a_trial():
 
 @pytest.mark.parametrize("name", TRIALS)
 def test_a_kernel_matches_its_twin_and_has_no_race(plgpu, monkeypatch, name):
-    if name in ("hopper-attention", "hopper-logsumexp", "hopper-wide-attention") and jax.__version_info__ < (0, 12):
+    if name.endswith(("-attention", "-logsumexp")) and jax.__version_info__ < (0, 12):
         pytest.skip("the interpreter multiplies operands in registers only from JAX 0.12 on")
     verdict, raced = interpret(TRIALS[name], monkeypatch)
     assert verdict.problem is None and not raced

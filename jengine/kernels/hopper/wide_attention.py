@@ -5,6 +5,8 @@ of its own. A pass holds a tile of rows in shared memory and walks along their c
 makes weights from one or two matrices of scores, and adds the weighted columns to its result.
 
 At 256 the two workers take different rows. At 512 they take the same rows, and each makes half of the features.
+
+An indexer's selection masks single scores and skips no block, since neighbouring queries choose different keys.
 """
 
 import dataclasses
@@ -21,6 +23,7 @@ from jax.experimental import pallas as pl
 from jengine.kernels.hopper import common
 from jengine.kernels.hopper.attention_plan import USUAL_SPAN, Plan, Walk, mask
 from jengine.kernels.hopper.common import BY_COLUMN, BY_ROW, ROWS, WORKERS, Ref, Ring, div, plgpu, rem
+from jengine.kernels.indexer import WORD
 from jengine.kernels.spans import Spans
 
 BLOCK = 64
@@ -34,10 +37,12 @@ def tile_rows(width: int) -> int:
     return WORKERS * ROWS * FEATURES // width
 
 
-def forward(q: jax.Array, k: jax.Array, v: jax.Array, plan: Plan, scale: float) -> tuple[jax.Array, jax.Array]:
+def forward(
+    q: jax.Array, k: jax.Array, v: jax.Array, plan: Plan, selection: Any, scale: float
+) -> tuple[jax.Array, jax.Array]:
     """The output, and [heads, queries] base-2 logarithms of each softmax's denominator."""
     log_sums = jax.ShapeDtypeStruct(q.shape[1::-1], jnp.float32)
-    return _run("forward", functools.partial(_output, scale), [q], [k, v], plan, results=[log_sums])
+    return _run("forward", functools.partial(_output, scale), [q], [k, v], plan, selection, results=[log_sums])
 
 
 def backward(
@@ -48,13 +53,14 @@ def backward(
     log_sums: jax.Array,
     expected: jax.Array,
     plans: Sequence[Plan],
+    selection: Any,
     scale: float,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Gradients of q, k and v. The rows of the first plan are queries, and those of the second are keys."""
     gradient, by_query = functools.partial(_gradient, scale), (log_sums, expected)
-    (dq,) = _run("queries", gradient, [q, d_out], [k, v, k], plans[0], by_query)
-    (dk,) = _run("keys", gradient, [k, v], [q, d_out, q], plans[1], by_query, rows_are_keys=True)
-    (dv,) = _run("values", gradient, [k], [q, d_out], plans[1], by_query, rows_are_keys=True)
+    (dq,) = _run("queries", gradient, [q, d_out], [k, v, k], plans[0], selection, by_query)
+    (dk,) = _run("keys", gradient, [k, v], [q, d_out, q], plans[1], selection, by_query, rows_are_keys=True)
+    (dv,) = _run("values", gradient, [k], [q, d_out], plans[1], selection, by_query, rows_are_keys=True)
     return dq, dk, dv
 
 
@@ -95,6 +101,7 @@ class _Worker:
     first_row: Any  # Within the tile.
     first_chunk: Any  # Of its features.
     plan: Plan
+    selection: Ref | None
     both: Ref  # A barrier for the two workers.
 
     @property
@@ -119,7 +126,23 @@ class _Worker:
         return scores
 
     def masked_scores(self, step: jax.Array, spans: Spans) -> jax.Array:
-        return mask(self.scores(step, 0), self.job.columns(step)[0], self.job.walk, spans)
+        block = self.job.columns(step)[0]
+        scores = mask(self.scores(step, 0), block, self.job.walk, spans)
+        return scores if self.selection is None else jnp.where(self._selected(self.selection, block), scores, -jnp.inf)
+
+    def _selected(self, selection: Ref, block: jax.Array) -> jax.Array:
+        """Its rows and a block's columns are 64 queries and 64 keys, so each query has two words."""
+        if self.job.rows_are_keys:
+            key, query, key_axis, layout = self.row, block * BLOCK, 0, BY_COLUMN
+        else:
+            key, query, key_axis, layout = block * BLOCK, self.row, 1, BY_ROW
+
+        def word(number: int) -> jax.Array:
+            own = plgpu.load(selection.at[div(key, WORD) + number, pl.ds(query, BLOCK)], layout=layout, optimized=False)
+            return lax.broadcast_in_dim(own, (ROWS, BLOCK), [1 - key_axis])
+
+        keys = plgpu.broadcasted_iota(jnp.int32, (ROWS, BLOCK), key_axis, layout=plgpu.Layout.WGMMA)
+        return jnp.where(keys < WORD, word(0), word(1)) & (1 << (keys & (WORD - 1))) != 0
 
     def add(self, step: jax.Array, accs: Sequence[Ref], weights: jax.Array) -> None:
         """A barrier counts every phase, so it also waits for the chunks that only the other worker reads."""
@@ -199,6 +222,7 @@ def _run(
     held: Sequence[jax.Array],
     streamed: Sequence[jax.Array],
     plan: Plan,
+    selection: Any,
     by_query: Sequence[jax.Array] = (),
     *,
     results: Sequence[jax.ShapeDtypeStruct] = (),
@@ -209,7 +233,14 @@ def _run(
     rows, group = tile_rows(width), max(heads, streamed[0].shape[1]) // min(heads, streamed[0].shape[1])
 
     def kernel(
-        held: Sequence[Ref], streamed: Sequence[Ref], plan: Plan, *refs: Ref, tiles: Any, chunks: Ref, barriers: Any
+        held: Sequence[Ref],
+        streamed: Sequence[Ref],
+        plan: Plan,
+        selection: Ref | None,
+        *refs: Ref,
+        tiles: Any,
+        chunks: Ref,
+        barriers: Any,
     ) -> None:
         number, (arrived, both, *of_ring) = lax.axis_index("job"), barriers
         job = _Job(
@@ -220,7 +251,7 @@ def _run(
             row, chunk = (index * ROWS, 0) if width == FEATURES else (0, index * (FEATURES // _CHUNK))
             plgpu.barrier_wait(arrived)
             accs = [plgpu.ACC((ROWS, _CHUNK), jnp.float32)] * (FEATURES // _CHUNK)
-            pl.run_scoped(lambda *accs: work(_Worker(job, row, chunk, plan, both), accs, *refs), *accs)
+            pl.run_scoped(lambda *accs: work(_Worker(job, row, chunk, plan, selection, both), accs, *refs), *accs)
 
         common.specialize(functools.partial(_load, job, held, streamed, arrived), worker)
 
@@ -236,7 +267,7 @@ def _run(
     flops = 2 * len(streamed) * max(held[0].size, streamed[0].size) * USUAL_SPAN
     grid = {"grid": (count // rows * heads,), "grid_names": ("job",)}
     launched = common.launch(f"wide_attention_{name}", kernel, out_type, scratch, flops=flops, **grid)
-    return launched(held, streamed, plan, *by_query)
+    return launched(held, streamed, plan, selection, *by_query)
 
 
 def _load(job: _Job, held: Sequence[Ref], streamed: Sequence[Ref], arrived: Ref) -> None:

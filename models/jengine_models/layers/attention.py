@@ -9,6 +9,7 @@ from jengine.kernels.rotary import rotate
 from jengine.model import AttentionSpec, Context, parameter
 from jengine_models.layers.basic import Linear, RMSNorm, project
 from jengine_models.layers.config import DecoderConfig
+from jengine_models.layers.indexer import Indexer
 
 
 class SelfAttention(nnx.Module):
@@ -24,10 +25,13 @@ class SelfAttention(nnx.Module):
         gated: bool = False,
         sinks: bool = False,
         two_way_images: bool = False,
+        rotary: bool = True,
+        indexer: Indexer | None = None,
     ) -> None:
         """In a `gated` one, each head's rows of `q_proj` are its query and then a sigmoid gate for its output.
 
-        With `sinks`, each head's softmax has one more logit, which is learned and has no value.
+        With `sinks`, each head's softmax has one more logit, which is learned and has no value. An `indexer`
+        chooses the keys that each query sees.
         """
         self.gated = gated
         self.heads = config.heads
@@ -36,6 +40,8 @@ class SelfAttention(nnx.Module):
         self.scale = scale or head_dim**-0.5
         self.window = window
         self.two_way_images = two_way_images
+        self.rotary = rotary
+        self.indexer = indexer
         queries = config.heads * head_dim
         keys = config.kv_heads * head_dim
         rows = 2 * queries if gated else queries
@@ -49,7 +55,8 @@ class SelfAttention(nnx.Module):
 
     @property
     def spec(self) -> AttentionSpec:
-        return AttentionSpec(self.heads, self.kv_heads, self.head_width, self.scale, self.window, self.two_way_images)
+        limits = self.window, self.two_way_images, None if self.indexer is None else self.indexer.spec
+        return AttentionSpec(self.heads, self.kv_heads, self.head_width, self.scale, *limits)
 
     @jax.named_scope("attention")
     def __call__(self, x: jax.Array, context: Context) -> jax.Array:
@@ -57,11 +64,14 @@ class SelfAttention(nnx.Module):
         q, k, v = (y.reshape(len(x), -1, self.head_width) for y in projected)  # [tokens, heads, head_dim]
         if self.gated:
             q, gate = jnp.split(q.reshape(len(x), self.heads, -1), 2, axis=2)
+        rotation = context.positional if self.rotary else None
         if self.q_norm is not None and self.k_norm is not None:
-            q, k = self.q_norm(q, context.positional), self.k_norm(k, context.positional)
-        else:
-            q, k = rotate(q, context.positional), rotate(k, context.positional)
-        if self.sinks is None:
+            q, k = self.q_norm(q, rotation), self.k_norm(k, rotation)
+        elif rotation is not None:
+            q, k = rotate(q, rotation), rotate(k, rotation)
+        if self.indexer is not None:
+            out = context.attend_indexed(q, k, v, self.spec, self.indexer(x, context))
+        elif self.sinks is None:
             out = context.attend(q, k, v, self.spec)
         else:
             out, logsumexp = context.attend_with_logsumexp(q, k, v, self.spec)

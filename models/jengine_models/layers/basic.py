@@ -7,21 +7,38 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jengine.kernels.experts import relu_squared
 from jengine.kernels.matmul import add_bias, fan_out
 from jengine.kernels.mlp import GATES, Gate, gated_mlp
 from jengine.kernels.norm import rms_norm, rms_norm_and_residual
+from jengine.kernels.recompute import keeping_inputs
 from jengine.kernels.rotary import Rotation
 from jengine.model import Context, LayerOutput, apply_linear, parameter
 from jengine.model.linear import is_plain
-from jengine.model.tensors import Axis
+from jengine.model.tensors import Adaptable, Axis
+
+
+class Weight(nnx.Module):
+    """Tensors that a checkpoint names as a module's."""
+
+    def __init__(self, weight: nnx.Param, bias: nnx.Param | None = None) -> None:
+        self.weight, self.bias = weight, bias
 
 
 class Linear(nnx.Module):
     def __init__(
-        self, inputs: int, outputs: int, *, bias: bool, std: float, axes: tuple[Axis, ...] = (), scalable: bool = True
+        self,
+        inputs: int,
+        outputs: int,
+        *,
+        bias: bool,
+        std: float,
+        axes: tuple[Axis, ...] = (),
+        scalable: bool = True,
+        adaptable: Adaptable = True,
     ) -> None:
         """`axes` name the outputs and the inputs. One that is not `scalable` stays out of FP8."""
-        self.weight = parameter(outputs, inputs, std=std, axes=axes, adaptable=True, scalable=scalable)
+        self.weight = parameter(outputs, inputs, std=std, axes=axes, adaptable=adaptable, scalable=scalable)
         self.bias = parameter(outputs, axes=axes[:1]) if bias else None
 
     def __call__(self, x: jax.Array, shared: dict[str, Any] | None = None) -> jax.Array:
@@ -77,3 +94,16 @@ class GatedMLP(nnx.Module):
         if gate.plain and up.plain and down.plain:
             return LayerOutput(gated_mlp(x, gate.weight[...], up.weight[...], down.weight[...], self.activation))
         return LayerOutput(down(GATES[self.activation](*project(x, (gate, up)))))
+
+
+class UngatedMLP(nnx.Module):
+    """Its activation is ReLU²."""
+
+    def __init__(self, width: int, inner: int, *, bias: bool, std: float) -> None:
+        self.up_proj = Linear(width, inner, bias=bias, std=std, axes=("mlp", "embed"))
+        self.down_proj = Linear(inner, width, bias=bias, std=std, axes=("embed", "mlp"))
+
+    @jax.named_scope("mlp")
+    def __call__(self, x: jax.Array, _: Context) -> LayerOutput:
+        activation = keeping_inputs(lambda up: relu_squared(up).astype(up.dtype))
+        return LayerOutput(self.down_proj(activation(self.up_proj(x))))

@@ -40,7 +40,14 @@ _LIMITS = {
     **dict.fromkeys(("num_hidden_layers", "depth"), MAX_LAYERS),
     **dict.fromkeys(("head_dim", "global_head_dim", "qk_rope_head_dim", "num_attention_heads", "num_heads"), 2**14),
     **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim", "linear_num_value_heads"), 2**14),
-    "linear_conv_kernel_dim": 64,  # Each tap is traced.
+    **dict.fromkeys(("mamba_num_heads", "mamba_head_dim", "ssm_state_size"), 2**14),
+    **dict.fromkeys(("indexer_n_heads", "indexer_head_dim", "split_ngram_parts"), 2**14),
+    # Each tap is traced.
+    **dict.fromkeys(("linear_conv_kernel_dim", "conv_kernel", "ple_conv_kernel_size", "indexer_compress_ratio"), 64),
+    **dict.fromkeys(("hc_count", "heads_per_ngram"), 64),
+    "ngram_size": 8,
+    "ngram_vocab_size_base": 2**27,  # The hash's remainders must have four bits to spare.
+    "seed": 2**64 - 1,
     **dict.fromkeys(("max_position_embeddings", "sliding_window"), 2**31 - 1),
     "intermediate_size": 2**48,  # Only a device holds anything of this size, and it reports when it is full.
 }

@@ -88,20 +88,21 @@ def decoder(
     *,
     top_k: int = 0,
     embedding: nnx.Module | None = None,
+    head: nnx.Module | None = None,
 ) -> Architecture:
     """An embedding, the layers and a head. A token runs `top_k` of a layer's experts.
 
-    An `embedding` of your own holds the table as its `weight`.
+    An `embedding` or a `head` of your own holds its table as its `weight`.
     """
     embed = Part.under("model", Blueprint.of(Embedding(config) if embedding is None else embedding))
     blueprints = {layer: Blueprint.of(layer) for layer in dict.fromkeys(layers)}
-    head_names = {"norm.weight": "model.norm.weight", "weight": _EMBEDDING if config.tied else _HEAD}
+    last = Part.under("model", Blueprint.of(Head(config) if head is None else head))
     return Architecture(
         embed=Part(embed.blueprint, {**embed.names, "weight": _EMBEDDING}),
         layers=[Part.under(f"model.layers.{index}", blueprints[layer]) for index, layer in enumerate(layers)],
-        head=Part(Blueprint.of(Head(config)), head_names),
+        head=Part(last.blueprint, {**last.names, "weight": _EMBEDDING if config.tied else _HEAD}),
         positional=rope,
-        sizes=_sizes(config, embed.blueprint, layers, blueprints, top_k),
+        sizes=_sizes(config, embed.blueprint, last.blueprint, layers, blueprints, top_k),
         attends_only=True,
         aliases={_HEAD: _EMBEDDING} if config.tied else {},
     )
@@ -110,6 +111,7 @@ def decoder(
 def _sizes(
     config: DecoderConfig,
     embed: Blueprint,
+    head: Blueprint,
     layers: Sequence[nnx.Module],
     blueprints: dict[nnx.Module, Blueprint],
     top_k: int,
@@ -122,13 +124,22 @@ def _sizes(
     recurrences = [spec for spec in specs if isinstance(spec, RecurrenceSpec)]
     matrices = [spec for layer in layers for _, spec in blueprints[layer].tensors if spec.matrix]
     matrices += [spec for _, spec in embed.tensors if "adapter" in spec.accepts]  # Its linears, and not its tables.
+    matrices += [spec for _, spec in head.tensors if spec.matrix]
     weights = sum(math.prod(spec.shape[1:]) * (top_k if spec.by_expert else spec.shape[0]) for spec in matrices)
-    weights += config.width * config.vocab_size + sum(spec.products for spec in recurrences)
+    weights += sum(spec.products for spec in recurrences)
 
     def flops(keys: float) -> float:
-        return 6 * (weights + sum(2 * spec.heads * spec.head_dim * _keys_seen(keys, spec.window) for spec in attention))
+        return 6 * weights + sum(_attention_flops(spec, keys) for spec in attention)
 
     return Sizes(config.vocab_size, config.width, attention, top_k, flops, recurrences)
+
+
+def _attention_flops(spec: AttentionSpec, keys: float) -> float:
+    """An indexer scores every group of keys, in the forward pass alone. Its budget counts as a window."""
+    if (indexer := spec.indexer) is None:
+        return 12 * spec.heads * spec.head_dim * _keys_seen(keys, spec.window)
+    scores = 2 * indexer.heads * indexer.head_dim * keys / indexer.group
+    return 12 * spec.heads * spec.head_dim * _keys_seen(keys, indexer.budget) + scores
 
 
 def _keys_seen(keys: float, window: int | None) -> float:

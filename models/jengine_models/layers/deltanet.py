@@ -12,9 +12,9 @@ from flax import nnx
 from jengine.errors import ConfigError
 from jengine.kernels import convolution, delta_rule
 from jengine.kernels.delta_rule import DeltaInputs
-from jengine.kernels.norm import gated_rms_norm
+from jengine.kernels.norm import NormGate, gated_rms_norm
 from jengine.model import Context, Recurrence, RecurrenceSpec, parameter
-from jengine_models.layers.basic import Linear, project
+from jengine_models.layers.basic import Linear, Weight, project
 from jengine_models.layers.config import DecoderConfig, count
 
 DELTANET_DEFAULTS = {
@@ -62,21 +62,16 @@ class DeltaNetConfig:
         return [part.reshape(*x.shape[:axis], self.key_heads, -1, *x.shape[axis + 1 :]) for part in parts]
 
 
-class Weight(nnx.Module):
-    """A tensor that a checkpoint names as a module's."""
-
-    def __init__(self, weight: nnx.Param) -> None:
-        self.weight = weight
-
-
 class GatedDeltaNet(nnx.Module):
-    def __init__(self, sizes: DecoderConfig, config: DeltaNetConfig, *, interleaved: bool = False) -> None:
+    def __init__(
+        self, sizes: DecoderConfig, config: DeltaNetConfig, *, interleaved: bool = False, gate: NormGate = "silu"
+    ) -> None:
         """An `interleaved` layer has two input projections in place of four, with each key head's rows together."""
 
         def linear(outputs: int, *, scalable: bool = True) -> Linear:
             return Linear(sizes.width, outputs, bias=False, std=sizes.std, axes=("heads", "embed"), scalable=scalable)
 
-        self.config, self.eps, self.interleaved = config, sizes.eps, interleaved
+        self.config, self.eps, self.interleaved, self.gate = config, sizes.eps, interleaved, gate
         mixed, values = config.key_heads * sum(config.features), config.value_heads * config.value_dim
         # The decay and beta stay out of FP8. They are narrow, and a decay's error grows with every token.
         if interleaved:
@@ -110,7 +105,8 @@ class GatedDeltaNet(nnx.Module):
         states.append((config.group, config.key_dim, config.value_dim))
         out = context.recur(Recurrence(_scan, states, _over_datums), (q, k, v, log_decay, beta), filters)
         out, gate = (y.reshape(len(x), config.value_heads, -1) for y in (out, gate))
-        return self.out_proj(gated_rms_norm(out, gate, self.norm.weight[...], self.eps).reshape(len(x), -1))
+        normed = gated_rms_norm(out, gate, self.norm.weight[...], self.eps, self.gate)
+        return self.out_proj(normed.reshape(len(x), -1))
 
     def _project(self, x: jax.Array) -> list[jax.Array]:
         config = self.config

@@ -42,21 +42,27 @@ def hybrid_sizes(config: Mapping[str, Any]) -> DecoderConfig:
     return dataclasses.replace(sizes, norm_offset=1.0)
 
 
+def linear_layers(config: Mapping[str, Any], depth: int, others: Sequence[str] = (FULL,)) -> list[bool]:
+    """Whether each layer has Gated DeltaNet. `others` are the config's names for the layers with attention."""
+    if (kinds := config["layer_types"]) is None:
+        interval = count(config, "full_attention_interval")
+        return [(layer + 1) % interval > 0 for layer in range(depth)]
+    require_layer_types(kinds, (_LINEAR, *others), depth)
+    return [kind == _LINEAR for kind in kinds]
+
+
 def hybrid_layers(
     config: Mapping[str, Any], sizes: DecoderConfig, mlps: Sequence[Any], *, interleaved: bool = False
 ) -> list[DecoderLayer]:
     """A layer for each of the `mlps`. See `GatedDeltaNet` for `interleaved`."""
     require_fixed(config, _FIXED)
-    if (kinds := config["layer_types"]) is None:
-        interval = count(config, "full_attention_interval")
-        kinds = [_LINEAR if (layer + 1) % interval else FULL for layer in range(sizes.depth)]
-    require_layer_types(kinds, (_LINEAR, FULL), sizes.depth)
+    linear = linear_layers(config, sizes.depth)
     bias = flag(config, "attention_bias")
     attention = SelfAttention(sizes, qkv_bias=bias, out_bias=bias, qk_norm=True, gated=True)
     deltanet = GatedDeltaNet(sizes, DeltaNetConfig.read(config), interleaved=interleaved)
-    layers = {(FULL, mlp): DecoderLayer(sizes, attention, mlp) for mlp in set(mlps)}
-    layers |= {(_LINEAR, mlp): DecoderLayer(sizes, deltanet, mlp, "linear_attn") for mlp in set(mlps)}
-    return [layers[pair] for pair in zip(kinds, mlps, strict=True)]
+    layers = {(False, mlp): DecoderLayer(sizes, attention, mlp) for mlp in set(mlps)}
+    layers |= {(True, mlp): DecoderLayer(sizes, deltanet, mlp, "linear_attn") for mlp in set(mlps)}
+    return [layers[pair] for pair in zip(linear, mlps, strict=True)]
 
 
 def hybrid_decoder(config: Mapping[str, Any], decoder: Architecture) -> Architecture:
@@ -65,5 +71,5 @@ def hybrid_decoder(config: Mapping[str, Any], decoder: Architecture) -> Architec
     return decoder.replace(
         logs=[*decoder.reporting.logs, functools.partial(delta_rule.log_kernel, deltanet.key_dim, deltanet.value_dim)],
         left_out={"mtp.": "the multi-token-prediction layers"},
-        left_out_counts={"mtp_num_hidden_layers": ["mtp."]} if config.get("mtp_num_hidden_layers") else {},
+        left_out_counts={key: ["mtp."] for key in ("mtp_num_hidden_layers", "num_mtp_layers") if config.get(key)},
     )

@@ -46,6 +46,7 @@ class MoEConfig:
     z_coef: float
     scope: Scope
     sigmoid: SigmoidRouting | None = None  # None for softmax scores.
+    latent_width: int | None = None  # Of the rows that the experts take, where it is not the model's.
 
     @classmethod
     def read(

@@ -40,9 +40,12 @@ class ExpertWeights(nnx.Module):
         self.down_proj = stack(sizes.width, config.expert_width, axes=("expert", "embed", "mlp"))
 
     def __call__(self) -> Experts:
-        pairs = ((adapter_of(self, name), getattr(self, name)[...]) for name in ("gate_up_proj", "down_proj"))
-        gate_up, down = (weight if adapter is None else adapter.merged(weight) for adapter, weight in pairs)
-        return Experts(gate_up, down, activation=self.activation)
+        return Experts(adapted(self, "gate_up_proj"), adapted(self, "down_proj"), activation=self.activation)
+
+
+def adapted(experts: nnx.Module, tensor: str) -> jax.Array:
+    adapter, weight = adapter_of(experts, tensor), getattr(experts, tensor)[...]
+    return weight if adapter is None else adapter.merged(weight)
 
 
 def route(router: Router, x: jax.Array, context: Context) -> Routing:
@@ -92,21 +95,24 @@ def moe_decoder(
     rope: Callable[[Tokens], Any],
     *,
     embedding: nnx.Module | None = None,
+    head: nnx.Module | None = None,
 ) -> Architecture:
     paths = {layer: _router_path(layer) for layer in set(layers)}
     sparse = [n for n, layer in enumerate(layers) if paths[layer]]
     routers = [f"model.layers.{n}.{paths[layers[n]]}" for n in sparse]
-    architecture = decoder(sizes, layers, rope, top_k=config.top_k, embedding=embedding)
+    architecture = decoder(sizes, layers, rope, top_k=config.top_k, embedding=embedding, head=head)
     if not routers:
         return architecture
+    routed_width = config.latent_width or sizes.width
     return architecture.replace(
+        routed_width=routed_width,
         auxiliary_gradient=bool(config.balance_coef or config.z_coef),
         layer_inputs={ROUTES: functools.partial(check_routes, config, sparse, len(layers))},
         links={"router_bias": update_router_bias(routers, config.sigmoid.bias_speed)} if config.sigmoid else {},
         post_batch_info=load_info,
         spellings=_spellings,
         warnings=[_POOLED] if config.scope == "microbatch" else [],
-        logs=[functools.partial(log_expert_kernel, (sizes.width, config.expert_width))],
+        logs=[functools.partial(log_expert_kernel, (routed_width, config.expert_width))],
     )
 
 
