@@ -73,6 +73,7 @@ QWEN4 = HYBRID | {
     "hc_count": 3,
     "hc_lowrank": 6,
     "indexer_n_heads": 2,
+    "indexer_kv_heads": 1,
     "indexer_head_dim": 12,
     "indexer_budget": 12,
     "indexer_compress_ratio": 3,

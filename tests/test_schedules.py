@@ -96,6 +96,12 @@ def test_a_slot_holds_one_kind_of_layer():
     assert fill_slots(layers, [3, 3]) == [[0, None], [1, None], [2, 3], [None, 4], [None, 5]]
 
 
+def test_stages_whose_patterns_are_out_of_step_share_slots():
+    """Following the first stage would take seven."""
+    layers = [jengine.model.Part(kind, {}) for kind in "abcd" + "dabc"]
+    assert fill_slots(layers, [4, 4]) == [[None, 4], [0, 5], [1, 6], [2, 7], [3, None]]
+
+
 @pytest.mark.parametrize(
     ("mesh", "settings", "message"),
     [

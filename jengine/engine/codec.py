@@ -24,7 +24,7 @@ class StateCodec:
     The items' names, and the paths within them, are those of checkpoint format 1:
 
     - `step`, `optimizer`, and the masters as `weights` and `derived`;
-    - `base`, for a random base under LoRA, which no file could give again;
+    - `base`, the tensors that have no master, unless they are the base of an adapter and its files can give them again;
     - in the middle of an accumulation, `window`, `auxiliary` and `maxima`.
     """
 
@@ -34,6 +34,7 @@ class StateCodec:
         self._model = runtime.model
         self._layout = runtime.layout
         self._base = self._model.architecture.with_role(Role.BASE)
+        self._saves_base = self._model.source is None or self._model.lora is None
 
     def check(self, state: Any) -> None:
         """Refuse a state that was donated, or that belongs to another model or mesh."""
@@ -53,7 +54,7 @@ class StateCodec:
     def to_items(self, state: TrainState) -> dict[str, Any]:
         programs = self._programs
         items: dict[str, Any] = {"step": state.step, "optimizer": state.opt_state, **self._masters(state)}
-        if self._model.source is None:
+        if self._saves_base:
             items["base"] = {name: self._tensor({}, state.compute, name).astype("float32") for name in self._base}
         if state.status.calls or state.status.planned:
             accumulator = state.accumulator
@@ -80,7 +81,7 @@ class StateCodec:
             "auxiliary": gradients,
             "maxima": {name: like.params[name] for name in layout.observed},
         }
-        if self._model.source is None:
+        if self._saves_base:
             shapes = {name: layout.tensors[name].shape for name in self._base}
             items["base"] = {
                 name: jax.ShapeDtypeStruct(shape, "float32", sharding=layout.logical_sharding(shape))

@@ -160,6 +160,8 @@ def _wanted(checkpoint: Checkpoint, engine: Engine, weights_only: bool) -> dict[
         unread |= {"window", "auxiliary", "maxima"}
     if "auxiliary" not in checkpoint.contents:
         unread.add("auxiliary")
+    if "base" not in checkpoint.contents and engine.model.source is not None:
+        unread.add("base")
     wanted = {item: tree for item, tree in wanted.items() if item not in unread}
     if bool(checkpoint.manifest["lora"]) != (engine.model.lora is not None):
         raise CheckpointError(

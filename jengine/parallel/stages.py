@@ -5,8 +5,11 @@ import math
 from collections.abc import Mapping, Sequence
 
 from jengine.errors import ConfigError
-from jengine.model import Architecture, Part
+from jengine.model import Architecture, Blueprint, Part
 from jengine.parallel.mesh import divisors
+
+_Waiting = tuple[range, ...]  # The layers of each virtual stage that have no slot yet.
+_BEAM_WIDTH = 32
 
 
 def check_stages(architecture: Architecture, sizes: Mapping[str, int], chunks: int) -> None:
@@ -44,10 +47,20 @@ def balance(layers: int, virtual_stages: int, head: float) -> list[int]:
 
 def fill_slots(layers: Sequence[Part], counts: Sequence[int]) -> list[list[int | None]]:
     """For each slot, the layer that each virtual stage runs in it, if any. A slot holds one kind of layer."""
-    ends = list(itertools.accumulate(counts))
-    waiting = [list(range(end - count, end)) for end, count in zip(ends, counts, strict=True)]
-    slots = []
-    while any(waiting):
-        kind = layers[next(filter(None, waiting))[0]].blueprint
-        slots.append([own.pop(0) if own and layers[own[0]].blueprint == kind else None for own in waiting])
-    return slots
+    numbers: dict[Blueprint, int] = {}
+    kinds = [numbers.setdefault(layer.blueprint, len(numbers)) for layer in layers]
+    ends = itertools.accumulate(counts)
+    # Every stage has room for every slot, so a beam search looks for few. It keeps the slots that lead to each state.
+    reached: dict[_Waiting, list[list[int | None]]] = {
+        tuple(range(end - count, end) for end, count in zip(ends, counts, strict=True)): []
+    }
+    while any(best := next(iter(reached))):
+        further: dict[_Waiting, list[list[int | None]]] = {}
+        for waiting, slots in reached.items():
+            for kind in dict.fromkeys(kinds[own[0]] for own in waiting if own):
+                slot = [own[0] if own and kinds[own[0]] == kind else None for own in waiting]
+                left = tuple(own if n is None else own[1:] for own, n in zip(waiting, slot, strict=True))
+                further.setdefault(left, [*slots, slot])
+        nearest = sorted(further, key=lambda waiting: sum(len(own) ** 2 for own in waiting))
+        reached = {waiting: further[waiting] for waiting in nearest[:_BEAM_WIDTH]}
+    return reached[best]

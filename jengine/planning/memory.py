@@ -43,6 +43,7 @@ def memory(run: Run, *, moments: float = 2) -> dict[str, int]:
         "saved activations": round(run.depth * (run.own_tokens * kept + encoded)),
         "working memory": round(_working(run)),
         **({"cuDNN's workspace": workspace} if (workspace := _attention_workspace(run)) else {}),
+        **({"indexers' selections": selections} if (selections := _selection_bytes(run)) else {}),
     }
 
 
@@ -92,6 +93,14 @@ def _attention_workspace(run: Run) -> int:
     return max((split.kernel_for(x.head_dim).workspace(run.own_tokens, x.heads * x.head_dim) for x in specs), default=0)
 
 
+def _selection_bytes(run: Run) -> int:
+    """A bit for each pair of a query and a key: those that layers keep, and two copies of the one in use."""
+    indexed = sum(spec.indexer is not None for spec in run.model.architecture.sizes.attention)
+    kept = 0 if run.recompute == "full" else run.depth * math.ceil(indexed / len(run.layout.counts)) * run.layout.chunks
+    queries = run.tokens if run.split.strategy == "all_to_all" else run.own_tokens
+    return indexed and (kept * run.own_tokens + 2 * queries) * run.tokens // 8
+
+
 def _pixel_bytes(run: Run) -> int:
     """Of the whole call's images."""
     media = run.model.architecture.vision.media
@@ -101,7 +110,8 @@ def _pixel_bytes(run: Run) -> int:
 
 def _expert_working(run: Run, part: Part) -> float:
     """The experts' weight gradients before they are accumulated, and the routed rows of the backward pass."""
-    experts = [key for key in part.names.values() if run.layout.placements[key].spec.by_expert]
+    specs = {key: run.layout.placements[key].spec for key in part.names.values()}
+    experts = [key for key, spec in specs.items() if spec.by_expert and (spec.matrix or spec.trainable)]
     if not experts:
         return 0
     return 4 * run.elements(experts, sharded=False) + 3 * routed_bytes(run)
