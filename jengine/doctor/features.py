@@ -37,9 +37,10 @@ class Feature:
     samples: bool = False  # Whether it trains on its own samples.
     resumes: bool = False  # Whether its second step starts from a checkpoint.
     every_device: bool = False
+    means: Mapping[str, float] = dataclasses.field(default_factory=dict)  # Added to the weights of these names.
 
     def build(self, folder: Path, devices: Sequence[Any]) -> Engine:
-        model = models.random_model(folder, self.config, **{"dtype": "bfloat16", **self.model})
+        model = models.random_model(folder, self.config, self.means, **{"dtype": "bfloat16", **self.model})
         # With a large epsilon an update follows the gradient's size. Its sign alone would magnify rounding.
         # The rate is so large that the second step's gradient differs from the first's by more than any tolerance.
         optimizer = optax.adamw(2e-3 if model.lora is None else 2e-2, eps=1e-2)
@@ -48,7 +49,7 @@ class Feature:
 
     @property
     def reference(self) -> "Feature":
-        return Feature(self.config, {"dtype": "float32", "lora": self.model.get("lora")})
+        return Feature(self.config, {"dtype": "float32", "lora": self.model.get("lora")}, means=self.means)
 
 
 FEATURES = {
@@ -63,7 +64,7 @@ FEATURES = {
     "sinks": Feature(models.SINKS),
     "sandwich": Feature(models.SANDWICH),
     "mamba": Feature(models.MAMBA),
-    "streams": Feature(models.STREAMS),
+    "streams": Feature(models.STREAMS, means=models.STREAM_MEANS),
     "latent-attention": Feature(models.LATENT),
     "float32": Feature(models.LATENT, {"dtype": "float32"}, tolerance=1e-4),
     "lora": Feature(models.DENSE, {"lora": Lora()}),

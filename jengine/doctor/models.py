@@ -96,6 +96,12 @@ STREAMS = HYBRID | {
     "ngram_vocab_size_base": 100,
     "eos_token_id": 0,
 }
+# The n-gram gate takes a square root, whose slope at 0 magnifies rounding. These means keep its scores away from 0.
+STREAM_MEANS = {
+    "model.embed_tokens.weight": 0.01,
+    "model.layers.0.ple.ple_embedding.ngram_embedding.weight": 0.02,
+    "model.layers.0.ple.key_proj.weight": 0.002,
+}
 VISION = {
     "model_type": "qwen3_vl",
     "text_config": DENSE | {"model_type": "qwen3_vl_text"},
@@ -114,7 +120,9 @@ VISION = {
 }
 
 
-def random_model(folder: Path, config: Mapping[str, Any], **settings: Any) -> Model:
+def random_model(
+    folder: Path, config: Mapping[str, Any], means: Mapping[str, float] | None = None, **settings: Any
+) -> Model:
     """Its weights are drawn on the host, so every device gets the same. An adapter's B is random too."""
     (folder / "config.json").write_text(json.dumps(config))
     model, rng = load_model(folder, pretrained=False, **settings), np.random.default_rng(0)
@@ -122,6 +130,8 @@ def random_model(folder: Path, config: Mapping[str, Any], **settings: Any) -> Mo
     weights = {
         name: spec.mean + 0.02 * rng.standard_normal(spec.shape, np.float32) for name, spec in sorted(specs.items())
     }
+    for name, mean in (means or {}).items():
+        weights[name] += mean
     return dataclasses.replace(model, preset=weights)
 
 
