@@ -98,6 +98,52 @@ def test_the_hybrid_mixture_of_experts_fits_eight_cards_and_its_plan_is_within_1
     assert program.gib + workspace < USABLE_GIB and "slow" not in caplog.text
 
 
+NEMOTRON3_NANO = {
+    "model_type": "nemotron_h",
+    "hybrid_override_pattern": "MEMEM*E" * 5 + "MEMEMEM*EMEMEMEME",
+    "num_hidden_layers": 52,
+    "hidden_size": 2688,
+    "num_key_value_heads": 2,
+    "mamba_num_heads": 64,
+    "n_routed_experts": 128,
+    "num_experts_per_tok": 6,
+    "moe_intermediate_size": 1856,
+    "moe_shared_expert_intermediate_size": 3712,
+}
+FLASH_NEXT = {
+    "model_type": "qwen4_moe_text",
+    "num_hidden_layers": 48,
+    "hidden_size": 2560,
+    "num_attention_heads": 24,
+    "partial_rotary_factor": 0.25,
+    "linear_num_value_heads": 48,
+    "output_gate_type": "sigmoid",
+    "indexer_head_dim": 128,
+    "moe_intermediate_size": 640,
+    "shared_expert_intermediate_size": 640,
+    "ple_layer_ids": [2],
+    "eos_token_id": 248044,
+}
+
+
+@NEEDS_JLA
+@pytest.mark.parametrize(
+    ("name", "devices", "model"),
+    [
+        ("nemotron3-nano-30b-a3b-16", 16, cut(NEMOTRON3_NANO, num_hidden_layers=6, hybrid_override_pattern="ME*" * 2)),
+        ("qwen3.8-flash-next-lora-8", 8, cut(FLASH_NEXT, num_hidden_layers=2, full_attention_interval=2)),
+    ],
+    ids=["nemotron", "qwen4"],
+)
+def test_mamba_and_residual_streams_fit_on_the_fast_paths_as_planned(tmp_path, caplog, name, devices, model):
+    config = shipped(name, tmp_path, model)
+    program, parts = compile_step(config, devices), plan(config, devices)["memory_bytes"]
+    planned = sum(parts.values()) / 2**30
+    print(f"{name}: {program.gib:.1f} GiB compiled, {planned:.1f} GiB planned")
+    assert planned == pytest.approx(program.gib, rel=0.15)
+    assert program.gib < USABLE_GIB and "slow" not in caplog.text
+
+
 def test_gpt_oss_20b_fits_eight_cards_on_the_fast_paths_and_its_plan_is_within_15_percent(tmp_path, caplog):
     model = cut({"model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_experts": 32}, num_hidden_layers=2)
     config, layers = shipped("gpt-oss-20b-8", tmp_path, model), model["num_hidden_layers"]
