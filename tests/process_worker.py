@@ -10,6 +10,7 @@ import numpy as np
 import optax
 
 import jengine
+from jengine.parallel.group import gathered, place
 from mixed import mixed_datums, mixed_loss
 
 # The first axis of each crosses the processes.
@@ -84,6 +85,13 @@ def extras(engine, state, own, folder):
     return found
 
 
+def gathered_in_pieces():
+    """Three of a shard's rows at a time, which leaves a remainder, or one where even that is too much."""
+    mesh, whole = jax.sharding.Mesh(np.array(jax.devices()), "all"), np.arange(32 * 8, dtype=np.float32).reshape(32, 8)
+    shardings = [jax.NamedSharding(mesh, spec) for spec in (jax.P("all"), jax.P(None, "all"))]
+    return [gathered(place(whole, x), at_most) for x in shardings for at_most in (3 * 32 * mesh.size, 1)]
+
+
 def main(model_folder, folder):
     jengine.initialize_distributed()
     own, model, found = jax.process_index(), jengine.load_model(model_folder), {}
@@ -91,6 +99,7 @@ def main(model_folder, folder):
         engine = jengine.Engine(model, optax.sgd(0.1), mesh=jengine.make_mesh(**sizes), microbatch_tokens=48)
         state, found[axis] = run_calls(engine, own)
     found |= extras(engine, state, own, folder)
+    found["gathered"] = gathered_in_pieces()
     if own == 1:  # A mesh of one process needs nothing of the other.
         engine = jengine.Engine(model, mesh=jengine.make_mesh(devices=jax.local_devices()[:1]))
         found["alone"] = engine.weights(engine.init())

@@ -9,6 +9,7 @@ import transformers
 from safetensors.numpy import load_file, save_file
 
 import jengine
+from jengine.io.export import export_checkpoint
 from jengine.testing import check_family
 from resharding import assert_continues, save_in_a_window, write_model
 from support import (
@@ -68,10 +69,19 @@ def test_a_config_that_gives_no_size_has_transformers_tensors(tmp_path):
     ],
 )
 def test_transformers_reads_an_export_with_the_layers_that_were_asked_for(tmp_path, stored, overrides, pattern):
-    model = load(tmp_path, CONFIG | stored, **overrides)
+    model = load(tmp_path, CONFIG | {"num_hidden_layers": None} | stored, **overrides)
     exported = jengine.io.model_config.exported_config(model, "float32", untied=False, counts={})
     theirs = transformers.AutoConfig.from_pretrained(write_config(tmp_path, exported))
     assert (theirs.hybrid_override_pattern, len(model.architecture.layers)) == (pattern, len(pattern))
+
+
+def test_a_checkpoint_exports_the_layers_of_an_overridden_depth(tmp_path):
+    config = CONFIG | {"hybrid_override_pattern": "M-", "num_hidden_layers": 2}
+    engine = make_engine(load(tmp_path, config, num_hidden_layers=3))
+    jengine.save_checkpoint(tmp_path / "checkpoint", engine, engine.init())
+    export_checkpoint(tmp_path / "checkpoint", tmp_path / "export")
+    theirs, report = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "export", output_loading_info=True)
+    assert theirs.config.hybrid_override_pattern == "M-M" and not any(report.values())
 
 
 def test_an_adapter_on_the_linears_and_the_experts_matches_peft(base, tmp_path):
@@ -122,7 +132,8 @@ def test_the_blocks_pass_check_family(base):
 
 @pytest.mark.meshes
 def test_fp8_matches_one_datum_at_a_time(tmp_path):
-    wide = {"hybrid_override_pattern": "ME", "n_groups": 2, "mamba_num_heads": 16, "ssm_state_size": 8}
+    wide = {"hybrid_override_pattern": "ME", "num_hidden_layers": 2, "n_groups": 2, "mamba_num_heads": 16}
+    wide |= {"ssm_state_size": 8}
     folder = write_model(tmp_path, CONFIG | wide | {"moe_latent_size": 16, "moe_shared_expert_intermediate_size": 48})
     assert "model.layers.0.mixer.in_proj.weight" in jengine.load_model(folder, fp8="delayed").architecture.casts
     assert_fp8_matches_one_datum_at_a_time(folder, {"context": 2})
@@ -147,7 +158,12 @@ def test_the_flop_count_knows_each_kind_of_layer(base):
     [
         ({"hybrid_override_pattern": "MX"}, "hybrid_override_pattern: expected one of M, E"),
         ({"hybrid_override_pattern": ""}, "hybrid_override_pattern: expected"),
-        ({"hybrid_override_pattern": "M" * 2000}, "num_hidden_layers: expected at most 1,024"),
+        (
+            {"hybrid_override_pattern": "M" * 2000, "num_hidden_layers": None},
+            "num_hidden_layers: expected at most 1,024",
+        ),
+        ({"num_hidden_layers": 6}, "num_hidden_layers: expected the 4 layers of 'ME"),
+        ({"hidden_dropout": 0.1}, "hidden_dropout: only 0"),
         ({"layers_block_type": ["mamba", ["moe"]]}, "layers_block_type: expected a list of 'moe'"),
         ({"n_groups": 4}, "n_groups: expected a divisor of mamba_num_heads=6"),
         ({"mamba_d_conv": 100}, "conv_kernel: expected at most 64"),

@@ -110,6 +110,11 @@ def test_a_one_token_datum_takes_its_layout_from_the_other_process(job):
     assert [found["shapes"]["reward"] for found in job[1]] == [(85, 2, 48)] * 2
 
 
+def test_a_large_array_reaches_every_host_in_pieces(job):
+    for found in job[1]:
+        np.testing.assert_array_equal(found["gathered"], [np.arange(32 * 8).reshape(32, 8)] * 4)
+
+
 def test_the_window_survives_mistakes_a_checkpoint_and_a_users_jit(job, model, plain):
     folder, found = job
     gradients, before = plain(model.preset, ALL_DATUMS).gradients, dict(model.preset)

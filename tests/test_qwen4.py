@@ -102,6 +102,19 @@ def test_a_hash_that_differs_from_the_files_is_refused(base, tmp_path):
         jengine.load_model(tmp_path, pretrained=False, new_tokens=[f"<{number}>" for number in range(4)])
 
 
+def test_an_export_of_random_weights_has_transformers_hash(base, tmp_path):
+    engine = make_engine(load(tmp_path, CONFIG))
+    jengine.export_model(tmp_path / "export", engine, engine.init())
+    ours, theirs = (load_file(folder / "model.safetensors") for folder in (tmp_path / "export", base))
+    integers = [{name: x.tolist() for name, x in held.items() if x.dtype == np.int64} for held in (ours, theirs)]
+    assert len(integers[0]) == 3 and integers[0] == integers[1]
+
+
+def test_a_mesh_that_cannot_split_the_table_is_refused(tmp_path):
+    with pytest.raises(jengine.ConfigError, match="184 rows of a table and 6 experts do not divide over 3 shards"):
+        make_engine(load(tmp_path, CONFIG | {"num_experts": 6}), mesh={"expert": 3})
+
+
 def test_pefts_adapter_on_all_linears_is_read_and_a_new_one_leaves_the_indexer_alone(base, tmp_path):
     adapter = save_random_adapter(base, tmp_path / "start", target_modules="all-linear")
     engine = make_engine(jengine.load_model(base, lora=adapter), optax.sgd(1.0), max_grad_norm=None, donate=False)
@@ -168,6 +181,7 @@ def test_the_plan_counts_a_bit_for_each_query_and_key(base):
         ({"output_gate_type": "relu"}, "output_gate_type"),
         ({"layer_types": ["linear_attention", "sliding_attention"]}, "layer_types: expected .* 'indexed_attention'"),
         ({"ple_layer_ids": [0]}, "ple_layer_ids: expected up to 16 layers from 1 to 2"),
+        ({"ple_layer_ids": [2]}, "ple_layer_ids: expected only layers of linear attention"),
         ({"ple_layer_ids": 1}, "ple_layer_ids: expected"),
         ({"ple_embed_dim": 10}, "ple_embed_dim: expected a multiple of the 4 n-gram heads"),
         ({"eos_token_id": None}, "eos_token_id: n-gram embeddings need a token's id"),

@@ -75,6 +75,7 @@ SANDWICH = DENSE | {
 MAMBA = DENSE | {
     "model_type": "nemotron_h",
     "hybrid_override_pattern": "ME*",
+    "num_hidden_layers": 3,
     "tie_word_embeddings": False,
     "n_groups": 2,
     "mamba_num_heads": 4,

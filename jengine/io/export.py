@@ -116,7 +116,7 @@ def _write_model(
     group.together(lambda: check_export_folder(folder, model))
     write_once(folder, group, lambda: remove_partial(folder))
     with staging(folder, group) as scratch:
-        tensors, copied = _exported_tensors(model), left_out.tensors_of(model)
+        tensors, copied = _exported_tensors(model), {**left_out.tensors_of(model), **left_out.constants_of(model)}
         types = {name: jnp.dtype("float32") if spec.float32 else dtype for name, spec in tensors.items()}
         types |= {name: tensor.written_as(dtype) for name, tensor in copied.items()}
         shapes = {name: spec.shape for name, spec in tensors.items()} | {name: x.shape for name, x in copied.items()}

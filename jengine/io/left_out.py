@@ -27,6 +27,17 @@ def tensors_of(model: Model) -> Mapping[str, LeftOut]:
     return {name: x for name, x in tensors.items() if not name.startswith(uncounted)}
 
 
+def constants_of(model: Model) -> dict[str, LeftOut]:
+    """Each takes the start of its name from a tensor of its module."""
+    found = {}
+    for end, values in model.architecture.checkpoint.constants.items():
+        module = end.rpartition(".")[0]
+        neighbour = next(name for name in model.architecture.tensors if module in name)
+        start = next(iter(model.spelling(neighbour))).partition(module)[0]
+        found[start + end] = LeftOut((len(values),), np.dtype("int64"), functools.partial(np.array, values, "int64"))
+    return found
+
+
 def save(folder: Path, model: Model) -> None:
     """Under LoRA they stay in the base's files, which an export needs anyway."""
     tensors = tensors_of(model) if model.lora is None else {}

@@ -66,7 +66,7 @@ def _trained_rows(model: Model) -> dict[str, TrainedRows]:
 
 def write_files(folder: Path, model: Model, chat_template: str | None) -> None:
     folder.mkdir()
-    write_json(folder / "config.json", dict(model.config))
+    write_json(folder / "config.json", {**model.config, **model.architecture.checkpoint.export_config})
     write_companions(folder, companions_of(model))
     if chat_template is not None:
         (folder / "chat_template.jinja").write_text(chat_template, encoding="utf-8")

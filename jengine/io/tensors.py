@@ -66,7 +66,7 @@ class SafetensorsSource:
             for stored, index in self.spellings[name].items()
         }
         unused = {name for name in self._stored if not name.endswith(_DERIVED)} - {*expected, *checkpoint.aliases}
-        unused -= self._keep_constants(checkpoint.constants, unused)
+        unused -= self._checked_constants(checkpoint.constants, unused)
         for what in dict.fromkeys(checkpoint.left_out.values()):
             prefixes = tuple(prefix for prefix, own in checkpoint.left_out.items() if own == what)
             if names := sorted(name for name in unused if name.startswith(prefixes)):
@@ -92,11 +92,11 @@ class SafetensorsSource:
                     "load with tie_word_embeddings=False"
                 )
 
-    def _keep_constants(self, constants: Mapping[str, tuple[int, ...]], names: set[str]) -> set[str]:
+    def _checked_constants(self, constants: Mapping[str, tuple[int, ...]], names: set[str]) -> set[str]:
         """Those of the `names` that are constants."""
         found = {name: values for end, values in constants.items() for name in sorted(names) if name.endswith(end)}
         for name, values in found.items():
-            self.left_out[name] = tensor = _left_out(name, self._stored[name])
+            tensor = _left_out(name, self._stored[name])
             if tensor.shape != (len(values),) or tuple(tensor.read().tolist()) != values:
                 raise ConfigError(f"tensor {name!r} differs from what the config gives, which is {values!s:.100}")
         return set(found)

@@ -131,11 +131,11 @@ def _mlp(activation: Gate, noise: Noise, tokens: int, width: int, inner: int) ->
     )
 
 
-def _grouped(noise: Noise, tokens: int, width: int, inner: int, ungated: int = 0) -> Results:
-    """An expert with one tile, one with no rows, and one with the rest. See `Experts.widths`."""
+def _grouped(noise: Noise, tokens: int, width: int, inner: int, up_rows: int | None = None) -> Results:
+    """An expert with one tile, one with no rows, and one with the rest. With `up_rows` they have no gate."""
     x, dy, scales = noise.activation(tokens, width), noise.activation(tokens, width), noise.weight(tokens, 1)
-    gate_up, down = noise.weight(3, ungated or 2 * inner, width, std=width**-0.5), noise.weight(3, width, inner)
-    activation = experts.relu_squared if ungated else experts.silu_gated
+    gate_up, down = noise.weight(3, up_rows or 2 * inner, width, std=width**-0.5), noise.weight(3, width, inner)
+    activation = experts.silu_gated if up_rows is None else experts.relu_squared
     weights = experts.Experts(gate_up.astype(x.dtype), down.astype(x.dtype), activation=activation)
     tiling = Tiling.choose(256, weights.widths, x.dtype)
     groups = Groups.ending_at(jnp.array([tiling.rows, tiling.rows, tokens]), tiling)

@@ -50,11 +50,12 @@ class CheckpointMap:
     # Keys of the language model's config that count such layers. Each layer is known by the prefix of some tensor.
     # An export that lacks a prefix's tensors sets the key to the number of prefixes before it.
     left_out_counts: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
-    export_config: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # Keys that an export sets.
+    # Keys that an export and a checkpoint set in their config.
+    export_config: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     # Other prefixes that an adapter's tensors may have, each with the model's own.
     adapter_prefixes: Mapping[str, str] = dataclasses.field(default_factory=dict)
     # Integers that the model derives from its config, by the ends of their names. An import checks any that the files
-    # have, and an export copies them.
+    # have, and an export writes them all.
     constants: Mapping[str, tuple[int, ...]] = dataclasses.field(default_factory=dict)
 
 

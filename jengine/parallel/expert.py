@@ -37,8 +37,10 @@ def expert_sizes(architecture: Architecture, devices: int) -> list[int]:
 def check_experts(architecture: Architecture, sizes: Mapping[str, int]) -> None:
     shards, choices = sizes["expert"], expert_sizes(architecture, math.prod(sizes.values()))
     if shards not in choices:
-        counts = " and ".join(map(str, architecture.expert_counts))
-        problem = f"the model's {counts} experts do not divide over" if counts else "a dense model has no experts for"
+        split = (spec for spec in architecture.tensors.values() if spec.by_expert)
+        things = {f"{spec.shape[0]} {'rows of a table' if 'looked_up' in spec.axes else 'experts'}" for spec in split}
+        listed = " and ".join(sorted(things))
+        problem = f"the model's {listed} do not divide over" if things else "a dense model has no experts for"
         raise ConfigError(f"mesh.expert: {problem} {shards} shards; choose from {choices}")
 
 

@@ -10,7 +10,7 @@ import threading
 import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import jax
 import numpy as np
@@ -24,6 +24,7 @@ Result = TypeVar("Result")
 # Long enough for a model's download. A process that dies is noticed much sooner, by JAX's heartbeats.
 _PATIENCE_SECONDS = 4 * 3600
 _LONGEST_PAUSE_SECONDS = 16  # Between two looks for another member's failure.
+_GATHERED_BYTES = 2**30  # At a time, on each device.
 
 
 class _AbandonedError(errors.JengineError):
@@ -194,8 +195,31 @@ def to_host(x: jax.Array) -> np.ndarray:
 
     Where other processes hold a part of it, they must all call this.
     """
-    if not x.is_fully_addressable:
-        x = jax.device_put(x, NamedSharding(x.sharding.mesh, PartitionSpec()))  # type: ignore[attr-defined]
+    return _copied(x) if x.is_fully_addressable else gathered(x)
+
+
+def gathered(x: jax.Array, at_most: int = _GATHERED_BYTES) -> np.ndarray:
+    """It passes through every device, so a large one comes a few of each shard's rows at a time."""
+    sharding = cast(NamedSharding, x.sharding)
+    everywhere = NamedSharding(sharding.mesh, PartitionSpec())
+    if x.nbytes <= at_most:
+        return _copied(jax.device_put(x, everywhere))
+    rows = sharding.shard_shape(x.shape)[0]
+    step = max(rows * at_most // x.nbytes, 1)
+
+    @jax.jit
+    @jax.shard_map(mesh=sharding.mesh, in_specs=(sharding.spec, PartitionSpec()), out_specs=sharding.spec)
+    def rows_from(shard: jax.Array, start: jax.Array) -> jax.Array:
+        return jax.lax.dynamic_slice_in_dim(shard, start, step)
+
+    by_shard = np.empty((len(x) // rows, rows, *x.shape[1:]), x.dtype)
+    for start in [*range(0, rows - step, step), rows - step]:
+        piece = _copied(jax.device_put(rows_from(x, np.int32(start)), everywhere))
+        by_shard[:, start : start + step] = piece.reshape(-1, step, *x.shape[1:])
+    return by_shard.reshape(x.shape)
+
+
+def _copied(x: jax.Array) -> np.ndarray:
     shards = [shard.data for shard in x.addressable_shards]
     return np.array(jax.make_array_from_single_device_arrays(x.shape, x.sharding, shards))
 

@@ -54,7 +54,8 @@ def fill_slots(layers: Sequence[Part], counts: Sequence[int]) -> list[list[int |
     reached: dict[_Waiting, list[list[int | None]]] = {
         tuple(range(end - count, end) for end, count in zip(ends, counts, strict=True)): []
     }
-    while any(best := next(iter(reached))):
+    finished = tuple(range(0) for _ in counts)
+    while finished not in reached:
         further: dict[_Waiting, list[list[int | None]]] = {}
         for waiting, slots in reached.items():
             for kind in dict.fromkeys(kinds[own[0]] for own in waiting if own):
@@ -63,4 +64,4 @@ def fill_slots(layers: Sequence[Part], counts: Sequence[int]) -> list[list[int |
                 further.setdefault(left, [*slots, slot])
         nearest = sorted(further, key=lambda waiting: sum(len(own) ** 2 for own in waiting))
         reached = {waiting: further[waiting] for waiting in nearest[:_BEAM_WIDTH]}
-    return reached[best]
+    return reached[finished]

@@ -96,9 +96,11 @@ def _attention_workspace(run: Run) -> int:
 def _selection_bytes(run: Run) -> int:
     """A bit for each pair of a query and a key: those that layers keep, and two copies of the one in use."""
     indexed = sum(spec.indexer is not None for spec in run.model.architecture.sizes.attention)
+    if not indexed:
+        return 0
     kept = 0 if run.recompute == "full" else run.depth * math.ceil(indexed / len(run.layout.counts)) * run.layout.chunks
     queries = run.tokens if run.split.strategy == "all_to_all" else run.own_tokens
-    return indexed and (kept * run.own_tokens + 2 * queries) * run.tokens // 8
+    return (kept * run.own_tokens + 2 * queries) * run.tokens // 8
 
 
 def _pixel_bytes(run: Run) -> int:
@@ -124,9 +126,9 @@ def _exchange_bytes(run: Run) -> float:
 
 def routed_bytes(run: Run) -> int:
     sizes = run.model.architecture.sizes
-    return sizes.experts_per_token * (
-        run.own_tokens * sizes.routed_width * run.model.dtype.itemsize or hidden_bytes(run)
-    )
+    if not sizes.routed_width:
+        return sizes.experts_per_token * hidden_bytes(run)
+    return sizes.experts_per_token * run.own_tokens * sizes.routed_width * run.model.dtype.itemsize
 
 
 def hidden_bytes(run: Run) -> int:

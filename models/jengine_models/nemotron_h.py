@@ -26,9 +26,16 @@ from jengine_models.layers.one_mixer import (
     with_pattern,
 )
 
-# transformers ignores the last four of these. Other implementations do not.
-_FIXED = {"mlp_hidden_act": "relu2", "mamba_hidden_act": "silu", "tie_word_embeddings": False}
-_FIXED |= {"attention_bias": False, "sliding_window": None, "n_shared_experts": 1}
+_FIXED = {
+    "mlp_hidden_act": "relu2",
+    "mamba_hidden_act": "silu",
+    # transformers ignores these. Other implementations do not.
+    "tie_word_embeddings": False,
+    "attention_bias": False,
+    "sliding_window": None,
+    "n_shared_experts": 1,
+    "hidden_dropout": 0,
+}
 DEFAULTS = {
     **MAMBA_DEFAULTS,
     **MOE_DEFAULTS,

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from jengine.errors import require_choice
+from jengine.errors import ConfigError, require_choice
 from jengine.model import Architecture
 from jengine_models import qwen3_5
 from jengine_models.layers.attention import SelfAttention
@@ -34,7 +34,7 @@ def stream_layers(
     config: Mapping[str, Any], sizes: DecoderConfig, rope: Rope, mlp: Any, memories: Mapping[int, Block]
 ) -> list[StreamLayer]:
     require_fixed(config, {"attn_output_gate": True})
-    gate: Any = config["output_gate_type"] or "silu"
+    gate: Any = "silu" if config["output_gate_type"] is None else config["output_gate_type"]
     require_choice("output_gate_type", gate, ("silu", "sigmoid"))
     streams, bias = Streams.read(config), flag(config, "attention_bias")
     indexer = Indexer(sizes, config, 2 * len(rope.frequencies))
@@ -48,6 +48,8 @@ def stream_layers(
 
     # The published configs say "full_attention" for a layer with an indexer.
     linear = linear_layers(config, sizes.depth, others=("indexed_attention", FULL))
+    if others := [number + 1 for number in memories if not linear[number]]:
+        raise ConfigError(f"ple_layer_ids: expected only layers of linear attention, which layer {others[0]} is not")
     kinds = [(linear[number], memories.get(number)) for number in range(sizes.depth)]
     layers = {kind: layer(*kind) for kind in set(kinds)}
     return [layers[kind] for kind in kinds]

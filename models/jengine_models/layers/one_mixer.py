@@ -33,7 +33,7 @@ class OneMixerLayer(nnx.Module):
 
 
 def with_pattern(config: Mapping[str, Any]) -> dict[str, Any]:
-    """A `Family.respell`. As in transformers, a list of kinds comes before the pattern, and both before the depth."""
+    """A `Family.respell`. As in transformers, a list of kinds comes before the pattern, and either gives the depth."""
     respelt = {key: x for key, x in config.items() if key not in _LISTS}
     for key in _LISTS:
         if (kinds := config.get(key)) is not None:
@@ -44,6 +44,8 @@ def with_pattern(config: Mapping[str, Any]) -> dict[str, Any]:
         return respelt
     if not isinstance(pattern := respelt[PATTERN], str) or not pattern or not set(pattern) <= set(_LETTERS.values()):
         raise ConfigError(f"{PATTERN}: expected one of M, E, * and - for each layer, got {pattern!r:.200}")
+    if (depth := respelt.get("num_hidden_layers")) not in (None, len(pattern)):
+        raise ConfigError(f"num_hidden_layers: expected the {len(pattern)} layers of {pattern!r:.200}, got {depth!r}")
     return respelt | {"num_hidden_layers": len(pattern)}
 
 
