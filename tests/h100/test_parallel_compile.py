@@ -124,6 +124,7 @@ FLASH_NEXT = {
     "ple_layer_ids": [2],
     "eos_token_id": 248044,
 }
+TWO_LAYERS = {"num_hidden_layers": 2, "full_attention_interval": 2, "ple_layer_ids": [1]}
 
 
 @NEEDS_JLA
@@ -131,7 +132,7 @@ FLASH_NEXT = {
     ("name", "devices", "model"),
     [
         ("nemotron3-nano-30b-a3b-16", 16, cut(NEMOTRON3_NANO, num_hidden_layers=6, hybrid_override_pattern="ME*" * 2)),
-        ("qwen3.8-flash-next-lora-8", 8, cut(FLASH_NEXT, num_hidden_layers=2, full_attention_interval=2)),
+        ("qwen3.8-flash-next-lora-8", 8, cut(FLASH_NEXT, **TWO_LAYERS)),
     ],
     ids=["nemotron", "qwen4"],
 )
