@@ -77,7 +77,8 @@ def build(config: Mapping[str, Any]) -> Architecture:
     pattern, mamba, bias = layer_pattern(config, sizes.depth), MambaConfig.read(config), flag(config, "mlp_bias")
     moe = MoEConfig.read(config, "n_routed_experts", "moe_intermediate_size", layers=pattern.count(EXPERTS))
     latent = None if config["moe_latent_size"] is None else count(config, "moe_latent_size")
-    moe = dataclasses.replace(moe, sigmoid=SigmoidRouting.read(config, moe.experts, moe.top_k), latent_width=latent)
+    sigmoid = SigmoidRouting.read(config, moe.experts, moe.top_k)
+    moe = dataclasses.replace(moe, sigmoid=sigmoid, latent_width=latent, gated=False)
     mixers = {
         MAMBA: Mamba2(sizes, mamba),
         ATTENTION: SelfAttention(sizes, qkv_bias=False, out_bias=False, rotary=False),

@@ -47,6 +47,7 @@ class MoEConfig:
     scope: Scope
     sigmoid: SigmoidRouting | None = None  # None for softmax scores.
     latent_width: int | None = None  # Of the rows that the experts take, where it is not the model's.
+    gated: bool = True
 
     @classmethod
     def read(

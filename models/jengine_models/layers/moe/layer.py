@@ -104,6 +104,8 @@ def moe_decoder(
     if not routers:
         return architecture
     routed_width = config.latent_width or sizes.width
+    # As `Experts.widths` gives them, since the kernel is checked under those.
+    widths = (routed_width, config.expert_width, *([] if config.gated else [config.expert_width]))
     return architecture.replace(
         routed_width=routed_width,
         auxiliary_gradient=bool(config.balance_coef or config.z_coef),
@@ -112,7 +114,7 @@ def moe_decoder(
         post_batch_info=load_info,
         spellings=_spellings,
         warnings=[_POOLED] if config.scope == "microbatch" else [],
-        logs=[functools.partial(log_expert_kernel, (routed_width, config.expert_width))],
+        logs=[functools.partial(log_expert_kernel, widths)],
     )
 
 
