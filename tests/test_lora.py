@@ -201,7 +201,7 @@ def test_an_adapter_that_is_not_plain_lora_of_this_model_is_refused(base, adapte
     for changes, held, message in [
         ({"use_dora": True}, tensors, "only plain LoRA is supported, and use_dora is true"),
         ({"init_lora_weights": "pissa"}, tensors, 'init_lora_weights is "pissa"'),
-        ({"target_parameters": FUSED[:1]}, tensors, "gate_up_proj and down_proj together"),
+        ({"target_parameters": FUSED[:1]}, tensors, "gate_up_proj, or up_proj, and down_proj together"),
         ({"rank_pattern": {r".*\.gate_up_proj": 8}}, tensors, "only plain LoRA is supported, and rank_pattern"),
         ({"r": 8}, tensors, r"expected the shape \(8, 45\), got \(4, 45\)"),
         ({}, {name: x for name, x in tensors.items() if name != first}, f"lacks tensor.s. '{first}'"),
