@@ -31,6 +31,14 @@ def shipped(name, folder, model, *changes):
     return load_config(path, [f"model.name={write_config(folder, model)}", "model.dtype=bfloat16", *changes])
 
 
+def assert_fits_as_planned(program, figures, log):
+    planned = sum(figures["memory_bytes"].values()) / 2**30
+    print(f"{program.gib:.1f} GiB compiled, {planned:.1f} GiB planned")
+    assert program.gib < USABLE_GIB and planned < USABLE_GIB
+    assert planned == pytest.approx(program.gib, rel=0.15)
+    assert "slow" not in log
+
+
 @pytest.mark.parametrize(
     ("name", "devices", "model", "changes"),
     [
@@ -44,11 +52,8 @@ def shipped(name, folder, model, *changes):
 def test_a_step_fits_and_the_plan_is_within_15_percent(tmp_path, caplog, name, devices, model, changes):
     config = shipped(name, tmp_path, model, *changes)
     program = compile_step(config, devices)
-    planned = sum(plan(config, devices)["memory_bytes"].values()) / 2**30
-    print(f"{name} {changes}: {program.gib:.1f} GiB compiled, {planned:.1f} GiB planned")
-    assert program.gib < USABLE_GIB and planned < USABLE_GIB
-    assert planned == pytest.approx(program.gib, rel=0.15)
-    assert "slow" not in caplog.text
+    print(name, changes)
+    assert_fits_as_planned(program, plan(config, devices), caplog.text)
     # No attention scores are written out, and every sum of gradients between devices is float32.
     assert not program.lines(r"\[[\d,]*(16384,131072|131072,131072)[\d,]*\]")
     sums = " ".join(program.matches(r"= (.*?) reduce-scatter(?:-start)?\("))
@@ -76,11 +81,7 @@ def test_the_expert_parallel_step_trades_tokens_and_never_the_experts_weights(tm
     config = shipped("qwen3-30b-a3b-16", tmp_path, QWEN3_30B_A3B)
     program = compile_step(config, 16)
     figures = plan(config, 16)
-    planned = sum(figures["memory_bytes"].values()) / 2**30
-    print(f"{program.gib:.1f} GiB compiled, {planned:.1f} GiB planned")
-    assert program.gib < USABLE_GIB and planned < USABLE_GIB
-    assert planned == pytest.approx(program.gib, rel=0.15)
-    assert "slow" not in caplog.text
+    assert_fits_as_planned(program, figures, caplog.text)
     # A layer's rows travel 6 times with full recomputation, and 5 times in each further round.
     trades = program.lines(r"= bf16\[\d+,2048\]\S* ragged-all-to-all(?:-done)?\(")
     assert trades == 11 * max(figures["layers"])
@@ -138,19 +139,15 @@ TWO_LAYERS = {"num_hidden_layers": 2, "full_attention_interval": 2, "ple_layer_i
 )
 def test_mamba_and_residual_streams_fit_on_the_fast_paths_as_planned(tmp_path, caplog, name, devices, model):
     config = shipped(name, tmp_path, model)
-    program, parts = compile_step(config, devices), plan(config, devices)["memory_bytes"]
-    planned = sum(parts.values()) / 2**30
-    print(f"{name}: {program.gib:.1f} GiB compiled, {planned:.1f} GiB planned")
-    assert planned == pytest.approx(program.gib, rel=0.15)
-    assert program.gib < USABLE_GIB and "slow" not in caplog.text
+    print(name)
+    assert_fits_as_planned(compile_step(config, devices), plan(config, devices), caplog.text)
 
 
 def test_gpt_oss_20b_fits_eight_cards_on_the_fast_paths_and_its_plan_is_within_15_percent(tmp_path, caplog):
     model = cut({"model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_experts": 32}, num_hidden_layers=2)
     config, layers = shipped("gpt-oss-20b-8", tmp_path, model), model["num_hidden_layers"]
-    program, parts = compile_step(config, 8), plan(config, 8)["memory_bytes"]
-    assert sum(parts.values()) / 2**30 == pytest.approx(program.gib, rel=0.15)
-    assert program.gib < USABLE_GIB and "slow" not in caplog.text
+    program = compile_step(config, 8)
+    assert_fits_as_planned(program, plan(config, 8), caplog.text)
     calls = program.matches(MOSAIC_KERNEL)
     assert (calls["attention_backward"], calls["grouped_outer"]) == (layers, 2 * 2 * layers)  # And in further rounds.
 
