@@ -121,6 +121,23 @@ GEMMA4_SHARED = {
     "vocab_size_per_layer_input": VOCAB,
     "initializer_range": 0.02,  # With larger weights, its many norms magnify float32's rounding to over 1e-5.
 }
+GLM = EXPERTS | {"n_routed_experts": 4, "routed_scaling_factor": 2.5, "tie_word_embeddings": False}
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
+MINISTRAL3 = {
+    "max_position_embeddings": 128,
+    "rope_parameters": _YARN | {"rope_theta": 500.0, "llama_4_scaling_beta": 0.3},
+}
+OLMO3 = GEMMA | {"max_position_embeddings": 128, "rope_scaling": _YARN}
+# As Phi-4-mini. A Datum of 33 tokens is the longest that takes the short factors.
+PHI3 = {
+    "pad_token_id": 2,
+    "eos_token_id": 2,
+    "partial_rotary_factor": 0.75,
+    "original_max_position_embeddings": 33,
+    "max_position_embeddings": 256,
+    "rope_theta": 100.0,
+    "rope_scaling": {"type": "longrope", "short_factor": [1.0, 1.2, 1.5], "long_factor": [1.1, 3.0, 8.0]},
+}
 LLAMA3_8B = {
     "model_type": "llama",
     "vocab_size": 128256,

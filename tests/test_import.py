@@ -82,7 +82,7 @@ def test_missing_or_truncated_weight_files_are_named(tmp_path, tensors):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"model_type": "gpt2"}, "'gpt2' is not supported.*llama, mistral, nemotron_h, qwen2, qwen3"),
+        ({"model_type": "gpt2"}, "'gpt2' is not supported.*llama, ministral3, mistral, mistral3, mixtral"),
         ({"hidden_act": "gelu"}, "hidden_act.*'gelu'"),
         ({"attention_dropout": 0.1}, "attention_dropout"),
         ({"use_sliding_window": True}, "use_sliding_window"),

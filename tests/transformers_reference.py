@@ -15,7 +15,7 @@ def save_random_model(folder, model_type, *, dtype=torch.float32, max_shard_size
     """Norms and biases are random too, so that leaving one out shows."""
     torch.manual_seed(0)
     sizes = {key: value for key, value in TINY.items() if key != "model_type"}
-    settings = copy.deepcopy(settings) if "vision_config" in settings else sizes | settings
+    settings = copy.deepcopy(settings if "vision_config" in settings else sizes | settings)
     config = transformers.AutoConfig.for_model(model_type, **settings)
     model = _kind(config).from_config(config)
     with torch.no_grad():

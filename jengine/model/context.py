@@ -82,6 +82,8 @@ class TokenMixer(Protocol):
 
     def total(self, x: jax.Array, segments: jax.Array | None) -> jax.Array: ...
 
+    def lengths(self, tokens: Tokens) -> jax.Array: ...
+
 
 class ExpertMixer(Protocol):
     def apply(self, x: jax.Array, chosen: jax.Array, weights: jax.Array, experts: Experts) -> jax.Array: ...
@@ -167,6 +169,10 @@ class Context:
     def total(self, x: jax.Array, scope: Scope) -> jax.Array:
         """For each token, the sum of `x`, which is 0 on padding, over its Datum or micro-batch. It has no gradient."""
         return self.token_mixer.total(jax.lax.stop_gradient(x), self.tokens.segments if scope == "datum" else None)
+
+    def datum_lengths(self) -> jax.Array:
+        """For each token, the length of its Datum. In sampling, the most that it may reach."""
+        return self.token_mixer.lengths(self.tokens)
 
     def mix_experts(self, x: jax.Array, chosen: jax.Array, weights: jax.Array, experts: Experts) -> jax.Array:
         """For each token, Σ weight · expert(x) over its [tokens, k] distinct `chosen` experts; -1 chooses none."""

@@ -81,6 +81,9 @@ class PlainMixer:
     def total(self, x: jax.Array, segments: jax.Array | None) -> jax.Array:
         return jnp.broadcast_to(x.sum(axis=0), x.shape)
 
+    def lengths(self, tokens: Tokens) -> jax.Array:
+        return self.total(tokens.datum >= 0, None)
+
     def over_spans(self, q: jax.Array, k: jax.Array, v: jax.Array, spans: Spans, scale: float) -> jax.Array:
         keys = jnp.arange(len(k))[None]
         return masked_attention(q, k, v, (spans.first[:, None] <= keys) & (keys <= spans.last[:, None]), scale)[0]

@@ -134,6 +134,9 @@ class ContextSplit:
         first = jnp.zeros(len(x), jnp.int32) if segments is None else Spans.causal(segments, len(x)).first
         return jax.ops.segment_sum(x, first, len(x), indices_are_sorted=True)[self.own(first)]
 
+    def lengths(self, tokens: Tokens) -> jax.Array:
+        return self.total(tokens.datum >= 0, tokens.segments)
+
     def attend(
         self, q: jax.Array, k: jax.Array, v: jax.Array, tokens: Tokens, spec: AttentionSpec, *, logsumexp: bool
     ) -> Any:

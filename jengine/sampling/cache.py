@@ -30,6 +30,7 @@ class Places(NamedTuple):
 
     new: jax.Array  # [new tokens]
     first: jax.Array  # [rows]: where each row begins.
+    end: jax.Array  # No row's input goes as far as this place.
 
 
 @dataclasses.dataclass(eq=False)
@@ -50,7 +51,7 @@ class _CachedMixer:
     def attend_indexed(
         self, q: jax.Array, k: jax.Array, v: jax.Array, tokens: Tokens, spec: AttentionSpec, index: Index
     ) -> jax.Array:
-        new, first = self.places
+        new, first, _ = self.places
         (keys,) = self._extended(index.keys[:, None])
         by_row = Index(self._by_row(index.queries), keys[:, 0])
         chosen = jax.vmap(lambda index, first: indexed_mask(index, spec.indexer, new, first))(by_row, first)
@@ -60,7 +61,7 @@ class _CachedMixer:
         self, q: jax.Array, k: jax.Array, v: jax.Array, spec: AttentionSpec, visible: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
         """The output and the log-sum-exp. `visible` is [rows, new, places], and need not leave out a row's padding."""
-        new, first = self.places
+        new, first, _ = self.places
         k, v = self._extended(k, v)
         grouped = q.reshape(len(first), len(new), k.shape[1], -1, q.shape[2])
         scores = einsum("bqngd,bnkd->bngqk", grouped, k, jnp.float32) * spec.scale
@@ -70,7 +71,7 @@ class _CachedMixer:
         return out, jnp.moveaxis(jax.nn.logsumexp(scores, axis=-1), 3, 1).reshape(q.shape[:2])
 
     def recur(self, recurrence: Recurrence, inputs: Any, weights: Any, segments: jax.Array) -> jax.Array:
-        new, first = self.places
+        new, first, _ = self.places
         empty = recurrence.empty_state(inputs)
         state = self._entry(jax.tree.map(lambda x: jnp.broadcast_to(x, (len(first), *x.shape)), empty))
         starts = new[None] <= first[:, None]
@@ -82,6 +83,10 @@ class _CachedMixer:
     def total(self, x: jax.Array, segments: jax.Array | None) -> jax.Array:
         """Only auxiliary losses read it, and those are dropped."""
         return x.astype(jnp.promote_types(x.dtype, jnp.int32))
+
+    def lengths(self, tokens: Tokens) -> jax.Array:
+        new, first, end = self.places
+        return jnp.repeat(end - first, len(new))
 
     def _extended(self, *arrays: jax.Array) -> list[jax.Array]:
         """The next entry, with these [tokens, heads, head_dim] arrays written to the new places."""

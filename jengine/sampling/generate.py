@@ -53,9 +53,12 @@ def generate(model: Model, layout: WeightLayout, weights: Tensors, rows: Rows, r
 
 
 def _generate(model: CachedModel, rows: Rows, request: Request) -> Written:
+    def places(new: jax.Array) -> Places:
+        return Places(new, rows.first, request.last + request.max_tokens)
+
     def advance(place: jax.Array, count: int, cache: Any, written: Written) -> tuple[jax.Array, Any, Written]:
         ids = lax.dynamic_slice_in_dim(written.tokens, place, count, 1)
-        hidden, cache, choices = model.advance(cache, ids, Places(place + jnp.arange(count), rows.first))
+        hidden, cache, choices = model.advance(cache, ids, places(place + jnp.arange(count)))
         choices = jax.tree.map(
             lambda x, new: lax.dynamic_update_slice_in_dim(x, new, place, 1), written.choices, choices
         )
@@ -79,7 +82,7 @@ def _generate(model: CachedModel, rows: Rows, request: Request) -> Written:
         return step + 1, (step + 1 < request.max_tokens) & unfinished(written), cache, written
 
     shape = rows.tokens.shape
-    _, cache, choices = jax.eval_shape(model.advance, None, rows.tokens[:, :1], Places(jnp.zeros(1, int), rows.first))
+    _, cache, choices = jax.eval_shape(model.advance, None, rows.tokens[:, :1], places(jnp.zeros(1, int)))
     choices = {name: jnp.zeros((*shape, *x.shape[2:]), x.dtype) for name, x in choices.items()}
     written = Written(rows.tokens, jnp.zeros(shape), choices, jnp.zeros(shape[0], int), rows.first > request.last)
     cache, written = lax.fori_loop(

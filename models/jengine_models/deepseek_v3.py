@@ -14,20 +14,27 @@ from jengine_models.layers.moe.config import MOE_DEFAULTS, MoEConfig, SigmoidRou
 from jengine_models.layers.moe.layer import MixtureOfExperts, moe_decoder
 from jengine_models.layers.rope import Rope
 
+SYNONYMS = {"num_local_experts": "n_routed_experts", "num_mtp_layers": "num_nextn_predict_layers"}
 _FIXED = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
-DEFAULTS = {
+# Of every family that has these experts.
+SHARED_DEFAULTS = {
     **DECODER_DEFAULTS,
     **MOE_DEFAULTS,
     **_FIXED,
+    "num_nextn_predict_layers": 1,
+    "attention_bias": False,
+    "n_shared_experts": 1,
+    "norm_topk_prob": True,
+    "router_bias_update_speed": 0.001,
+}
+DEFAULTS = SHARED_DEFAULTS | {
     "vocab_size": 129280,
     "hidden_size": 7168,
     "intermediate_size": 18432,
     "num_hidden_layers": 61,
-    "num_nextn_predict_layers": 1,
     "max_position_embeddings": 4096,
     "num_attention_heads": 128,
     "num_key_value_heads": None,
-    "attention_bias": False,
     "q_lora_rank": 1536,
     "kv_lora_rank": 512,
     "qk_nope_head_dim": 128,
@@ -36,26 +43,26 @@ DEFAULTS = {
     "rope_interleave": True,
     "first_k_dense_replace": 3,
     "n_routed_experts": 256,
-    "n_shared_experts": 1,
     "num_experts_per_tok": 8,
     "moe_intermediate_size": 2048,
     "n_group": 8,
     "topk_group": 4,
-    "norm_topk_prob": True,
     "routed_scaling_factor": 2.5,
-    "router_bias_update_speed": 0.001,
 }
 
 
 def build(config: Mapping[str, Any]) -> Architecture:
-    require_fixed(config, _FIXED)
     if (rotated := count(config, "qk_rope_head_dim")) % 2:
         raise ConfigError(f"qk_rope_head_dim: RoPE needs an even size, got {rotated}")
     # Every head has its own keys, whatever num_key_value_heads says.
     sizes = DecoderConfig.read({**config, "head_dim": rotated, "num_key_value_heads": None})
     rope = Rope.from_config(config, rotated)
-    attention = LatentAttention(sizes, config)
+    return with_experts(config, sizes, LatentAttention(sizes, config), rope)
 
+
+def with_experts(config: Mapping[str, Any], sizes: DecoderConfig, attention: Any, rope: Rope) -> Architecture:
+    """A decoder with this attention in every layer."""
+    require_fixed(config, _FIXED)
     dense = min(count(config, "first_k_dense_replace", least=0), sizes.depth)
     moe = MoEConfig.read(config, "n_routed_experts", "moe_intermediate_size", layers=sizes.depth - dense)
     moe = dataclasses.replace(moe, sigmoid=SigmoidRouting.read(config, moe.experts, moe.top_k))
@@ -70,6 +77,4 @@ def build(config: Mapping[str, Any]) -> Architecture:
     return architecture.replace(left_out=left_out, left_out_counts={"num_nextn_predict_layers": signs})
 
 
-FAMILY = Family(
-    DEFAULTS, build, synonyms={"num_local_experts": "n_routed_experts", "num_mtp_layers": "num_nextn_predict_layers"}
-)
+FAMILY = Family(DEFAULTS, build, synonyms=SYNONYMS)

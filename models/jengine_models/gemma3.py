@@ -11,11 +11,18 @@ import numpy as np
 from jengine.batching.media import Media
 from jengine.errors import ConfigError
 from jengine.model import Architecture, Blueprint, Family
-from jengine.model.checkpoint_map import Spelling, whole
 from jengine_models import gemma3_text
 from jengine_models.layers.config import count, require_fixed
 from jengine_models.layers.vision import processors, siglip
-from jengine_models.layers.vision.compose import LANGUAGE, compose, in_text_config, named, text_config, token_id
+from jengine_models.layers.vision.compose import (
+    LANGUAGE,
+    compose,
+    in_text_config,
+    named,
+    text_config,
+    token_id,
+    with_other_prefixes,
+)
 from jengine_models.layers.vision.images import check_pixels
 from jengine_models.layers.vision.tower import PoolingProjector, TowerConfig
 
@@ -39,7 +46,6 @@ _STORED = {
     "model.multi_modal_projector.": ["multi_modal_projector."],
     "lm_head.": ["language_model.lm_head."],
 }
-_ADAPTED = {other: own for own, others in _STORED.items() for other in others}
 
 
 def build(config: Mapping[str, Any]) -> Architecture:
@@ -52,23 +58,12 @@ def build(config: Mapping[str, Any]) -> Architecture:
     projector = named(Blueprint.of(PoolingProjector(tower, language.sizes.width)), "model", _PROJECTOR)
     composed = compose(language, LANGUAGE, tower, [*siglip.parts(tower, _TOWER), projector])
     read = functools.partial(_read, tower, token_id(config, "image_token_index", language))
-    return composed.replace(
+    composed = composed.replace(
         media=siglip.media_format(tower, ("pixel_values", "token_type_ids"), read),
         processor=processors.gemma3,
-        spellings=_spellings,
-        aliases={stored: name for alias, name in composed.checkpoint.aliases.items() for stored in _names(alias)},
-        left_out=dict.fromkeys(_names(f"{_TOWER}.head."), "the tower's pooling head"),
-        adapter_prefixes={**composed.checkpoint.adapter_prefixes, **_ADAPTED},
+        left_out={f"{_TOWER}.head.": "the tower's pooling head"},
     )
-
-
-def _names(name: str) -> list[str]:
-    prefix = next(prefix for prefix in _STORED if name.startswith(prefix))
-    return [*(other + name.removeprefix(prefix) for other in _STORED[prefix]), name]
-
-
-def _spellings(name: str, _: tuple[int, ...]) -> list[Spelling]:
-    return [whole(stored) for stored in _names(name)]
+    return with_other_prefixes(composed, _STORED)
 
 
 def _read(tower: TowerConfig, image_token: int, ids: np.ndarray, inputs: Mapping[str, np.ndarray]) -> Media | None:

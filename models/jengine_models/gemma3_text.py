@@ -3,12 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from jengine.errors import ConfigError
 from jengine.model import Architecture, Family
 from jengine_models.layers.attention import SelfAttention
-from jengine_models.layers.config import FULL, SLIDING, count, factor, flag, require_fixed, with_layer_types
+from jengine_models.layers.config import FULL, count, factor, flag, require_fixed, with_layer_types
 from jengine_models.layers.decoder import decoder
-from jengine_models.layers.rope import Rope, RopeByType
+from jengine_models.layers.rope import Rope, RopeByType, without_window_rope
 from jengine_models.layers.sandwich import SANDWICH_DEFAULTS, SandwichLayer, ScaledEmbedding, sandwich_sizes
 
 DEFAULTS = SANDWICH_DEFAULTS | {
@@ -41,15 +40,8 @@ def build(config: Mapping[str, Any]) -> Architecture:
 
 
 def as_published(config: Mapping[str, Any]) -> Mapping[str, Any]:
-    """transformers 5 saves an entry of `rope_parameters` for each type of layer."""
-    nested = config.get("rope_parameters")
-    if not isinstance(nested, Mapping) or nested.keys().isdisjoint((FULL, SLIDING)):
-        return config
-    local = nested.get(SLIDING) or {}
-    if not isinstance(local, Mapping) or local.get("rope_type", "default") != "default":
-        raise ConfigError(f"rope_parameters: expected {SLIDING!r} to have the default RoPE, got {local!r:.200}")
-    theta = {"rope_local_base_freq": local["rope_theta"]} if "rope_theta" in local else {}
-    return {**config, **theta, "rope_parameters": nested.get(FULL)}
+    config, theta = without_window_rope(config)
+    return config if theta is None else {**config, "rope_local_base_freq": theta}
 
 
 FAMILY = Family(DEFAULTS, build, respell=as_published)

@@ -60,15 +60,10 @@ class SelfAttention(nnx.Module):
 
     @jax.named_scope("attention")
     def __call__(self, x: jax.Array, context: Context) -> jax.Array:
-        projected = project(x, (self.q_proj, self.k_proj, self.v_proj))
-        q, k, v = (y.reshape(len(x), -1, self.head_width) for y in projected)  # [tokens, heads, head_dim]
+        q, k, v = (y.reshape(len(x), -1, self.head_width) for y in self.project(x))  # [tokens, heads, head_dim]
         if self.gated:
             q, gate = jnp.split(q.reshape(len(x), self.heads, -1), 2, axis=2)
-        rotation = context.positional if self.rotary else None
-        if self.q_norm is not None and self.k_norm is not None:
-            q, k = self.q_norm(q, rotation), self.k_norm(k, rotation)
-        elif rotation is not None:
-            q, k = rotate(q, rotation), rotate(k, rotation)
+        q, k = self.position(q, k, context)
         if self.indexer is not None:
             out = context.attend_indexed(q, k, v, self.spec, self.indexer(x, context))
         elif self.sinks is None:
@@ -79,3 +74,14 @@ class SelfAttention(nnx.Module):
         if self.gated:
             out = sigmoid_gated(out, gate)
         return self.o_proj(out.reshape(len(x), -1))
+
+    def project(self, x: jax.Array) -> list[jax.Array]:
+        """Queries, keys and values, each [tokens, heads · head_dim]."""
+        return project(x, (self.q_proj, self.k_proj, self.v_proj))
+
+    def position(self, q: jax.Array, k: jax.Array, context: Context) -> tuple[jax.Array, jax.Array]:
+        """Rotate them, after each head's norm if there is one."""
+        rotation = context.positional if self.rotary else None
+        if self.q_norm is not None and self.k_norm is not None:
+            return self.q_norm(q, rotation), self.k_norm(k, rotation)
+        return (q, k) if rotation is None else (rotate(q, rotation), rotate(k, rotation))

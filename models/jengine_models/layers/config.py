@@ -115,11 +115,29 @@ def factor(config: Mapping[str, Any], key: str) -> float:
     return float(config[key])
 
 
+def strength(config: Mapping[str, Any], key: str) -> float:
+    """A coefficient, which null or 0 switches off."""
+    value = config[key]
+    if value is None or (value == 0 and not isinstance(value, bool)):
+        return 0.0
+    try:
+        return factor(config, key)
+    except ConfigError:
+        raise ConfigError(f"{key}: expected a number of at least 0, got {value!r}") from None
+
+
 def require_fixed(config: Mapping[str, Any], fixed: Mapping[str, Any]) -> None:
     for key, only in fixed.items():
         other_names = ("swish",) if only == "silu" else ()
         if config[key] not in (only, None, *other_names):
             raise ConfigError(f"{key}: only {only!r} is supported, got {config[key]!r}")
+
+
+def with_one_window(config: Mapping[str, Any]) -> tuple[DecoderConfig, int | None]:
+    """The sizes of a family whose `sliding_window` holds for every layer, and that window."""
+    require_fixed(config, {"layer_types": None})
+    sizes = DecoderConfig.read(config, sliding=True)
+    return sizes, sizes.windows[0]
 
 
 def with_layer_types(config: Mapping[str, Any], *, period: int) -> dict[str, Any]:

@@ -11,6 +11,7 @@ import numpy as np
 from jengine.batching.batch import Tokens
 from jengine.errors import ConfigError, require_choice, require_positive, suggest
 from jengine.kernels.rotary import Rotation
+from jengine_models.layers.config import FULL, SLIDING
 
 _ORIGINAL = "original_max_position_embeddings"
 _SHARE = "partial_rotary_factor"
@@ -60,13 +61,7 @@ class Rope:
     @classmethod
     def partial(cls, config: Mapping[str, Any], head_width: int) -> "Rope":
         """On the first `partial_rotary_factor` of each head's features."""
-        scaling = dict(config["rope_scaling"] or {"rope_type": "default"})
-        # As in transformers, the scaling's own value comes first.
-        share = scaling.pop(_SHARE, config[_SHARE])
-        require_positive(_SHARE, share)
-        width = int(head_width * min(share, 2))
-        if width % 2 or not 0 < width <= head_width:
-            raise ConfigError(f"{_SHARE}: expected a share of head_dim={head_width} that is an even size, got {share}")
+        scaling, width = rotated_part(config, head_width)
         return cls.from_config({**config, "rope_scaling": scaling}, width)
 
     @classmethod
@@ -121,6 +116,32 @@ class RopeByType:
 
     def __call__(self, tokens: Tokens) -> dict[str, Rotation]:
         return {kind: rope(tokens) for kind, rope in self.ropes.items()}
+
+
+def rotated_part(config: Mapping[str, Any], head_width: int) -> tuple[dict[str, Any], int]:
+    """The scaling without its `partial_rotary_factor`, and how many of a head's features turn."""
+    scaling = dict(config["rope_scaling"] or {"rope_type": "default"})
+    # As in transformers, the scaling's own value comes first.
+    share = scaling.pop(_SHARE, config[_SHARE])
+    require_positive(_SHARE, share)
+    width = int(head_width * min(share, 2))
+    if width % 2 or not 0 < width <= head_width:
+        raise ConfigError(f"{_SHARE}: expected a share of head_dim={head_width} that is an even size, got {share}")
+    return scaling, width
+
+
+def without_window_rope(config: Mapping[str, Any]) -> tuple[Mapping[str, Any], Any]:
+    """transformers 5 saves an entry of `rope_parameters` for each type of layer.
+
+    Gives the config with only that of the full layers, and the theta of the sliding ones if it has any.
+    """
+    nested = config.get("rope_parameters")
+    if not isinstance(nested, Mapping) or nested.keys().isdisjoint((FULL, SLIDING)):
+        return config, None
+    local = nested.get(SLIDING) or {}
+    if not isinstance(local, Mapping) or local.get("rope_type", "default") != "default":
+        raise ConfigError(f"rope_parameters: expected {SLIDING!r} to have the default RoPE, got {local!r:.200}")
+    return {**config, "rope_parameters": nested.get(FULL)}, local.get("rope_theta")
 
 
 def _check_scaling(given: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:

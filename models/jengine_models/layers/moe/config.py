@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, get_args
 
 from jengine.errors import ConfigError, require_choice
 from jengine.model import Scope
-from jengine_models.layers.config import count, factor, flag
+from jengine_models.layers.config import count, factor, flag, strength
 
 # Keys of every MoE family. All but the first are jengine's own.
 MOE_DEFAULTS: dict[str, Any] = {
@@ -33,7 +33,7 @@ class SigmoidRouting(NamedTuple):
             raise ConfigError(f"n_group: expected equal groups of at least 2 of the {experts} experts, got {groups}")
         if not (least := -(-top_k * groups // experts)) <= kept <= groups:
             raise ConfigError(f"topk_group: expected {least} to {groups}, to choose {top_k} experts from, got {kept}")
-        return cls(groups, kept, factor(config, "routed_scaling_factor"), _strength(config, "router_bias_update_speed"))
+        return cls(groups, kept, factor(config, "routed_scaling_factor"), strength(config, "router_bias_update_speed"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,16 +69,16 @@ class MoEConfig:
             raise ConfigError(f"{top_k_key}: expected at most {experts_key}={experts}, got {top_k}")
         require_choice("router_loss_scope", config["router_loss_scope"], get_args(Scope))
         # transformers does not divide by top-k, and averages over the layers where jengine adds them up.
-        balance = _strength(config, "router_aux_loss_coef") * top_k / max(layers, 1)
+        balance = strength(config, "router_aux_loss_coef") * top_k / max(layers, 1)
         if config["router_balance_loss_coef"] is not None:
-            balance = _strength(config, "router_balance_loss_coef")
+            balance = strength(config, "router_balance_loss_coef")
         return cls(
             experts,
             top_k,
             count(config, width_key),
             flag(config, "norm_topk_prob"),
             balance,
-            _strength(config, "router_z_loss_coef"),
+            strength(config, "router_z_loss_coef"),
             config["router_loss_scope"],
         )
 
@@ -90,13 +90,3 @@ def sparse_layers(config: Mapping[str, Any], depth: int) -> list[bool]:
     if not isinstance(dense, list | tuple) or any(type(layer) is not int for layer in dense):
         raise ConfigError(f"mlp_only_layers: expected a list of layer numbers, got {dense!r}")
     return [layer not in dense and (layer + 1) % step == 0 for layer in range(depth)]
-
-
-def _strength(config: Mapping[str, Any], key: str) -> float:
-    value = config[key]
-    if value is None or (value == 0 and not isinstance(value, bool)):
-        return 0.0
-    try:
-        return factor(config, key)
-    except ConfigError:
-        raise ConfigError(f"{key}: expected a number of at least 0, got {value!r}") from None

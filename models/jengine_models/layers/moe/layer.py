@@ -127,11 +127,15 @@ def _spellings(name: str, shape: tuple[int, ...]) -> list[Spelling]:
     prefix, _, tensor = name.rpartition(".")
     if not prefix.endswith(".experts"):
         return [whole(name)]
-    rows = shape[1] // 2 if tensor == "gate_up_proj" else shape[1]
     parts = ("gate_proj", "up_proj") if tensor == "gate_up_proj" else (tensor,)
-    apart = {
+    return [by_expert(prefix, parts, shape), whole(name)]
+
+
+def by_expert(prefix: str, parts: Sequence[str], shape: tuple[int, ...]) -> Spelling:
+    """Each expert's rows are those of the named `parts`, in turn."""
+    rows = shape[1] // len(parts)
+    return {
         f"{prefix}.{expert}.{part}.weight": (expert, slice(n * rows, (n + 1) * rows))
         for expert in range(shape[0])
         for n, part in enumerate(parts)
     }
-    return [apart, whole(name)]

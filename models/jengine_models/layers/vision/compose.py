@@ -12,7 +12,7 @@ from jengine.batching.batch import Batch
 from jengine.errors import ConfigError
 from jengine.kernels.attention import Attention
 from jengine.model import Architecture, Blueprint, Part
-from jengine.model.checkpoint_map import Spelling
+from jengine.model.checkpoint_map import Spelling, whole
 from jengine.model.info import ComposeDataBatchInfo, token_totals
 from jengine_models.layers.config import count
 from jengine_models.layers.vision.tower import PerToken, TowerConfig
@@ -71,11 +71,39 @@ def _moved_keys(prefix: str, named: Mapping[str, str]) -> dict[str, str]:
     return {moved(prefix, name): x for name, x in named.items()}
 
 
-def compose(language: Architecture, prefix: str, tower: TowerConfig, encoder: Sequence[Part]) -> Architecture:
+def within(prefix: str, language: Architecture) -> Architecture:
     """The checkpoint has the language model's "model." tensors under `prefix`. It may have no Optax links."""
 
     def move(part: Part) -> Part:
         return Part(part.blueprint, {path: moved(prefix, name) for path, name in part.names.items()})
+
+    return language.map_parts(move).replace(
+        aliases={alias: moved(prefix, name) for alias, name in language.checkpoint.aliases.items()},
+        left_out=_moved_keys(prefix, language.checkpoint.left_out),
+        export_config={"tie_word_embeddings": bool(language.checkpoint.aliases)},
+        # transformers can load a language model without its tower, and an adapter may have been made on that.
+        adapter_prefixes={short: moved(prefix, short) for short in ("model.layers.", "model.embed_tokens.")},
+    )
+
+
+def with_other_prefixes(whole_model: Architecture, others: Mapping[str, Sequence[str]]) -> Architecture:
+    """`others` are what files may have in place of each prefix of the model's names, the published one first."""
+
+    def names(name: str) -> list[str]:
+        prefix = next(prefix for prefix in others if name.startswith(prefix))
+        return [*(other + name.removeprefix(prefix) for other in others[prefix]), name]
+
+    checkpoint = whole_model.checkpoint
+    return whole_model.replace(
+        spellings=lambda name, _: [whole(stored) for stored in names(name)],
+        aliases={stored: name for alias, name in checkpoint.aliases.items() for stored in names(alias)},
+        left_out={stored: what for prefix, what in checkpoint.left_out.items() for stored in names(prefix)},
+        adapter_prefixes={**checkpoint.adapter_prefixes, **{x: own for own in others for x in others[own]}},
+    )
+
+
+def compose(language: Architecture, prefix: str, tower: TowerConfig, encoder: Sequence[Part]) -> Architecture:
+    """The `encoder` in front of a language model that lies `within` the prefix."""
 
     def flops(totals: ComposeDataBatchInfo) -> float:
         attention = 4 * tower.depth * tower.width * float(totals.squared_image_patches)
@@ -89,14 +117,9 @@ def compose(language: Architecture, prefix: str, tower: TowerConfig, encoder: Se
         for path, spec in part.blueprint.tensors
         if len(spec.shape) > 1 and path != "table"
     )
-    return language.map_parts(move).replace(
+    return within(prefix, language).replace(
         encoder=encoder,
         encoder_flops=flops,
-        aliases={alias: moved(prefix, name) for alias, name in language.checkpoint.aliases.items()},
-        left_out=_moved_keys(prefix, language.checkpoint.left_out),
-        export_config={"tie_word_embeddings": bool(language.checkpoint.aliases)},
-        # transformers can load a language model without its tower, and an adapter may have been made on that.
-        adapter_prefixes={short: moved(prefix, short) for short in ("model.layers.", "model.embed_tokens.")},
         pre_batch_info=image_totals,
         logs=[*language.reporting.logs, _log_attention],
     )
