@@ -126,7 +126,7 @@ def by_apply(
     trained = {stored: weights[stored] for name in model.architecture.trainable for stored in model.spelling(name)}
 
     def loss(trained: Any, inputs: Any, targets: Any, token_weights: Any, padding: Any) -> tuple[jax.Array, jax.Array]:
-        logits, _, layers = run(model, {**weights, **trained}, inputs, token_weights, padding)
+        logits, _, layers = run(model, {**weights, **trained}, inputs, token_weights, padding, targets)
         logprobs = jnp.take_along_axis(jax.nn.log_softmax(logits), jnp.maximum(targets, 0)[:, None], axis=1)[:, 0]
         auxiliary = sum(x for layer in layers for x in layer.losses.values())
         return auxiliary - jnp.sum(token_weights * logprobs), jnp.where(targets >= 0, logprobs, 0)

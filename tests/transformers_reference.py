@@ -43,13 +43,13 @@ def _kind(config):
     return transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
 
 
-def _media(model, inputs):
+def media(model, inputs):
     """With the batch axis that the processor gives."""
-    media = {name: torch.tensor(x) for name, x in inputs.items() if name.startswith(("pixel", "image"))}
-    if not media or model.config.model_type == "idefics3":
-        return {name: x[None] for name, x in media.items()}
+    given = {name: torch.tensor(x) for name, x in inputs.items() if name.startswith(("pixel", "image"))}
+    if not given or model.config.model_type == "idefics3":
+        return {name: x[None] for name, x in given.items()}
     types = "token_type_ids" if model.config.model_type == "gemma3" else "mm_token_type_ids"
-    return media | {types: torch.tensor(inputs["input_ids"] == model.config.image_token_id).int()[None]}
+    return given | {types: torch.tensor(inputs["input_ids"] == model.config.image_token_id).int()[None]}
 
 
 def load(folder):
@@ -83,7 +83,7 @@ def score(folder, datums, *, backward=True, fused=False, balance=0.0, adapter=No
         )
         if hasattr(inner, "rope_deltas"):  # Qwen3-VL would carry an image's positions over to the next text.
             inner.rope_deltas = None
-        options = _media(model, datum.model_inputs) | ({"output_router_logits": True} if balance else {})
+        options = media(model, datum.model_inputs) | ({"output_router_logits": True} if balance else {})
         with torch.set_grad_enabled(backward):
             output = model(ids[None].long(), **options)
         # PyTorch's float32 softmax over a real vocabulary rounds enough to move gradients by several times 1e-4.
@@ -93,7 +93,8 @@ def score(folder, datums, *, backward=True, fused=False, balance=0.0, adapter=No
             ((losses * torch.tensor(datum.loss_fn_inputs["weights"])).sum() / weight_sum).backward()
         logprobs[index] = picked.detach().numpy()
     trained = {name: x for name, x in model.named_parameters() if backward and x.requires_grad}
-    gradients = {name: x.grad for name, x in trained.items() if x.grad is not None or ".indexer." not in name}
+    unused = (".indexer.", *(("vision_tower", "projector") if model.config.model_type == "mistral3" else ()))
+    gradients = {name: x.grad for name, x in trained.items() if x.grad is not None or not any(map(name.count, unused))}
     if (
         backward and not fused and adapter is None
     ):  # transformers fuses experts as it loads them, and takes them apart to save them.

@@ -117,10 +117,13 @@ def _write_model(
     write_once(folder, group, lambda: remove_partial(folder))
     with staging(folder, group) as scratch:
         tensors, copied = _exported_tensors(model), {**left_out.tensors_of(model), **left_out.constants_of(model)}
+        repeats = _repeats(model, tensors, copied)
+        spellings = {name: whole(name) if name in copied else model.spelling(name) for name in (*tensors, *copied)}
+        tensors |= {name: tensors[own] for name, own in repeats.items()}
+        copied = {name: tensor for name, tensor in copied.items() if name not in repeats}
         types = {name: jnp.dtype("float32") if spec.float32 else dtype for name, spec in tensors.items()}
         types |= {name: tensor.written_as(dtype) for name, tensor in copied.items()}
         shapes = {name: spec.shape for name, spec in tensors.items()} | {name: x.shape for name, x in copied.items()}
-        spellings = {name: whole(name) if name in copied else model.spelling(name) for name in shapes}
         files, size = _plan_files(shapes, types)
         _write_heads(folder, scratch, group, read, heads)
 
@@ -128,7 +131,7 @@ def _write_model(
             if len(files) > 1:
                 homes = {stored: file for file in files for name in files[file] for stored in spellings[name]}
                 write_json(scratch / INDEX, {"metadata": {"total_size": size}, "weight_map": homes})
-            untied = not tensors.keys() <= model.architecture.tensors.keys()
+            untied = not tensors.keys() <= {*model.architecture.tensors, *repeats}
             config = exported_config(model, dtype.name, untied=untied, counts=left_out.true_counts(model, copied))
             write_json(scratch / "config.json", config)
             _write_companions(scratch, model, tokenizer)
@@ -149,7 +152,8 @@ def _write_model(
                 if name in copied:
                     write_once(folder, group, functools.partial(copy, file, name))
                     continue
-                pieces = model.as_stored(name, _merged(model, read, name).astype(types[name], copy=False))
+                own = repeats.get(name, name)
+                pieces = model.as_stored(own, _merged(model, read, own).astype(types[name], copy=False))
                 write_once(folder, group, functools.partial(append_tensors, scratch / file, pieces.values()))
                 del pieces
 
@@ -239,6 +243,13 @@ def _exported_tensors(model: Model) -> dict[str, TensorSpec]:
         if any(changes.get(name) != changes.get(table.tensor) for changes in (tuning.adapters, tuning.trained_rows)):
             tensors[name] = tensors[table.tensor]
     return tensors
+
+
+def _repeats(model: Model, tensors: Collection[str], copied: Collection[str]) -> dict[str, str]:
+    """The second names that the source's files have, each with the one of the `tensors` that is written there."""
+    checkpoint = model.architecture.checkpoint
+    held = {name: own for name, own in checkpoint.repeats.items() if name in copied}
+    return {name: own if own in tensors else checkpoint.aliases[own] for name, own in held.items()}
 
 
 def _plan_files(shapes: dict[str, tuple[int, ...]], types: dict[str, jnp.dtype]) -> tuple[dict[str, list[str]], int]:

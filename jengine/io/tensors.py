@@ -67,6 +67,9 @@ class SafetensorsSource:
         }
         unused = {name for name in self._stored if not name.endswith(_DERIVED)} - {*expected, *checkpoint.aliases}
         unused -= self._checked_constants(checkpoint.constants, unused)
+        repeated = sorted(unused & checkpoint.repeats.keys())
+        self.left_out |= {name: _left_out(name, self._stored[name]) for name in repeated}
+        unused -= set(repeated)
         for what in dict.fromkeys(checkpoint.left_out.values()):
             prefixes = tuple(prefix for prefix, own in checkpoint.left_out.items() if own == what)
             if names := sorted(name for name in unused if name.startswith(prefixes)):

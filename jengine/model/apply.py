@@ -44,10 +44,12 @@ def run(
     model_inputs: Mapping[str, Any],
     token_weights: Any = None,
     padding: Any = 0,
+    targets: Any = None,
 ) -> tuple[jax.Array, jax.Array, list[LayerOutput]]:
     """The logits, the final hidden states, and each layer's output.
 
-    Auxiliary losses read the `token_weights`. The last `padding` tokens count in no loss or statistic.
+    Auxiliary losses read the `token_weights`. Given `targets`, the last layer's include the `lookahead` ones.
+    The last `padding` tokens count in no loss or statistic.
     """
     if not isinstance(model, Model):
         raise ConfigError(f"model: expected the result of jengine.load_model, got {model!r:.80}")
@@ -69,6 +71,10 @@ def run(
         activations, output = run_layer(layer.bind(tensors), activations, context, number)
         outputs.append(output)
     head = architecture.head.bind(tensors)
+    for name, coef in architecture.traits.lookahead.items() if targets is not None else ():
+        logprobs = jax.nn.log_softmax(head.logits(activations.carried[name]).astype(jnp.float32))
+        picked = logprobs[jnp.arange(count), context.following(jnp.asarray(targets))]
+        outputs[-1].losses[name] = -coef * jnp.sum(context.following(tokens.weights) * picked)
     hidden = head(activations.hidden)
     return head.logits(hidden).astype(jnp.float32), hidden, outputs
 

@@ -44,6 +44,10 @@ class Traits:
     layer_inputs: LayerInputs = dataclasses.field(default_factory=dict)
     auxiliary_gradient: bool = True  # False where the layers' auxiliary losses are all switched off.
     attends_only: bool = False  # Whether tokens meet only through the Context, so that sampling can cache.
+    # Auxiliary losses by name, each with its coefficient. It is the cross-entropy of the head's logits against the next
+    # token's target, for the normalised hidden states that are carried under that name. Each has one of the last
+    # layers to itself, which sampling leaves out.
+    lookahead: Mapping[str, float] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -84,6 +84,9 @@ class TokenMixer(Protocol):
 
     def lengths(self, tokens: Tokens) -> jax.Array: ...
 
+    def roll(self, x: jax.Array) -> jax.Array:
+        """For each token, the row of the next one in the micro-batch. The last gets the first's."""
+
 
 class ExpertMixer(Protocol):
     def apply(self, x: jax.Array, chosen: jax.Array, weights: jax.Array, experts: Experts) -> jax.Array: ...
@@ -173,6 +176,11 @@ class Context:
     def datum_lengths(self) -> jax.Array:
         """For each token, the length of its Datum. In sampling, the most that it may reach."""
         return self.token_mixer.lengths(self.tokens)
+
+    def following(self, x: jax.Array) -> jax.Array:
+        """For each token, the row of the next one in its Datum, or 0. Only for a `lookahead` loss: it is not causal."""
+        continues = self.token_mixer.roll(jnp.where(self.tokens.datum >= 0, self.tokens.positions, 0)) > 0
+        return jnp.where(jnp.expand_dims(continues, range(1, x.ndim)), self.token_mixer.roll(x), 0)
 
     def mix_experts(self, x: jax.Array, chosen: jax.Array, weights: jax.Array, experts: Experts) -> jax.Array:
         """For each token, Σ weight · expert(x) over its [tokens, k] distinct `chosen` experts; -1 chooses none."""

@@ -84,6 +84,9 @@ class PlainMixer:
     def lengths(self, tokens: Tokens) -> jax.Array:
         return self.total(tokens.datum >= 0, None)
 
+    def roll(self, x: jax.Array) -> jax.Array:
+        return jnp.roll(x, -1, axis=0)
+
     def over_spans(self, q: jax.Array, k: jax.Array, v: jax.Array, spans: Spans, scale: float) -> jax.Array:
         keys = jnp.arange(len(k))[None]
         return masked_attention(q, k, v, (spans.first[:, None] <= keys) & (keys <= spans.last[:, None]), scale)[0]

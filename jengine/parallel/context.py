@@ -137,6 +137,18 @@ class ContextSplit:
     def lengths(self, tokens: Tokens) -> jax.Array:
         return self.total(tokens.datum >= 0, tokens.segments)
 
+    def roll(self, x: jax.Array) -> jax.Array:
+        """See `TokenMixer.roll`. Only the first row of each piece travels."""
+        if self.shards == 1:
+            return jnp.roll(x, -1, axis=0)
+        pieces = self.pieces(len(x) * self.shards)
+        own = x.reshape(pieces.shape[1], -1, *x.shape[1:])
+        firsts = lax.all_gather(own[:, :1], "context", tiled=True)
+        # Where the piece after each one lies among those that were gathered.
+        after = np.argsort(pieces, axis=None)[(pieces + 1) % pieces.size]
+        nexts = firsts[jnp.asarray(after)[lax.axis_index("context")]]
+        return jnp.concatenate([own[:, 1:], nexts], axis=1).reshape(x.shape)
+
     def attend(
         self, q: jax.Array, k: jax.Array, v: jax.Array, tokens: Tokens, spec: AttentionSpec, *, logsumexp: bool
     ) -> Any:

@@ -29,6 +29,7 @@ def check_stages(architecture: Architecture, sizes: Mapping[str, int], chunks: i
 def head_cost(architecture: Architecture, keys: float = 0) -> float:
     """The head's FLOPs, in layers. The cut leaves attention out, so that a state fits whatever the data's lengths."""
     head = 6 * sum(math.prod(spec.shape) for _, spec in architecture.head.blueprint.tensors if len(spec.shape) > 1)
+    head *= 1 + len(architecture.traits.lookahead)
     return head * len(architecture.layers) / (architecture.sizes.flops_per_token(keys) - head)
 
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jengine.batching.batch import Tokens
+from jengine.errors import ConfigError
 from jengine.kernels.indexer import Index
 from jengine.kernels.matmul import einsum
 from jengine.model import Architecture, AttentionSpec, Blueprint, Context, LayerOutput, Part, Tensors
@@ -88,6 +89,9 @@ class _CachedMixer:
         new, first, end = self.places
         return jnp.repeat(end - first, len(new))
 
+    def roll(self, x: jax.Array) -> jax.Array:
+        raise ConfigError("sample: a layer reads later tokens, which do not exist yet")
+
     def _extended(self, *arrays: jax.Array) -> list[jax.Array]:
         """The next entry, with these [tokens, heads, head_dim] arrays written to the new places."""
         new = [self._by_row(x).swapaxes(1, 2) for x in arrays]
@@ -139,7 +143,7 @@ class CachedModel:
         embedding_context = dataclasses.replace(context, token_mixer=embedding_mixer)
         activations = run_embedding(self._bound(self.architecture.embed), None, embedding_context)
         choices = []
-        for number in range(len(self.architecture.layers)):
+        for number in range(len(self.architecture.layers) - len(self.architecture.traits.lookahead)):
             activations, output = run_layer(functools.partial(call, number), activations, context, number)
             choices.append(output.choices)
         stacked = {

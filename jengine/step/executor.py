@@ -28,6 +28,7 @@ class LossSums(NamedTuple):
     loss_sum: jax.Array
     weight_sum: jax.Array
     statistics: dict[str, Statistic | Mean]
+    lookahead: Tensors  # The sums of those auxiliary losses.
 
 
 class Sums(NamedTuple):
@@ -224,17 +225,24 @@ class Executor:
         # It closes over no `self`, which would make a cycle that keeps the trace alive.
         batch, head, split, weights = self.batch, self.head, self.split, self.weights
         settings: Any = {"loss_fn": self.loss_fn, "outputs": self.outputs, "backward": self.backward}
+        lookahead, trains_ahead = self.model.architecture.traits.lookahead, self.backward and self.auxiliary
 
         @jax.jit
         def score(gradients: Tensors, activations: Activations, context: Context, microbatch: jax.Array) -> Any:
             per_token = jax.tree.map(lambda x: split.own(x[microbatch, 0]), batch.token_inputs)
             inputs = LossInputs(per_token, batch.pad_values, batch.replicated_inputs)
             summed, rows = head.score(weights, gradients, activations.hidden, context.tokens, inputs, **settings)
-            loss = LossSums(summed.loss_sum, context.tokens.weights.sum(), summed.statistics)
-            d_activations = None
+            loss = LossSums(summed.loss_sum, context.tokens.weights.sum(), summed.statistics, {})
+            gradients, d_activations = summed.d_weights, None
             if rows.d_hidden is not None:
                 d_activations = jax.tree.map(jnp.zeros_like, activations)._replace(hidden=rows.d_hidden)
-            return loss, rows.outputs, summed.d_weights, d_activations
+            for name, coef in lookahead.items():
+                own, hidden = gradients if trains_ahead else {}, activations.carried[name]
+                summed, ahead = head.score_ahead(weights, own, hidden, context, inputs, coef, backward=trains_ahead)
+                loss.lookahead[name] = summed.loss_sum
+                if d_activations is not None and trains_ahead:
+                    gradients, d_activations.carried[name] = summed.d_weights, ahead.d_hidden
+            return loss, rows.outputs, gradients, d_activations
 
         return score
 

@@ -14,8 +14,9 @@ from jax import lax
 
 from jengine.batching.batch import Tokens
 from jengine.batching.statistics import Mean, Statistic, fold, neutral
+from jengine.errors import DatumError
 from jengine.losses import LossFn, ModelOutput
-from jengine.model import Part, Tensors
+from jengine.model import Context, Part, Tensors
 from jengine.parallel import fsdp
 from jengine.parallel.layout import WeightLayout
 from jengine.step.loss_call import ChunkOutputs, call_loss
@@ -65,6 +66,7 @@ class Head:
     part: Part
     own: Mapping[str, Part]  # The user's heads.
     chunks: tuple[int, ...]  # Sizes in tokens, largest first. The smaller ones take what the larger leave over.
+    normalises: bool = True  # False for hidden states that go straight to the logits.
 
     @property
     def keys(self) -> list[str]:
@@ -137,9 +139,33 @@ class Head:
         }
         return summed._replace(d_weights=added), per_token
 
+    def score_ahead(
+        self,
+        weights: Tensors,
+        gradients: Tensors,
+        hidden: jax.Array,
+        context: Context,
+        inputs: LossInputs,
+        coef: float,
+        *,
+        backward: bool,
+    ) -> Scores:
+        """One of an architecture's `lookahead` losses. Each token takes the next one's target and weight."""
+        targets = inputs.per_token.get("target_tokens")
+        if targets is None or targets.ndim != 1:
+            raise DatumError("multi-token prediction needs 'target_tokens' in loss_fn_inputs, with one id a token")
+        tokens = dataclasses.replace(context.tokens, weights=context.following(context.tokens.weights))
+        ahead = LossInputs({"target_tokens": context.following(targets)}, {}, {})
+
+        def loss(output: ModelOutput, _: Any) -> jax.Array:
+            return -coef * output.logprobs
+
+        head = dataclasses.replace(self, normalises=False)
+        return head.score(weights, gradients, hidden, tokens, ahead, loss, outputs=False, backward=backward)
+
     def _output(self, weights: Tensors, rows: jax.Array, inputs: Tensors) -> ModelOutput:
         head = self.part.bind(weights)
-        hidden = head(rows)
+        hidden = head(rows) if self.normalises else rows
 
         def guard(x: jax.Array) -> jax.Array:
             # A loss may be NaN or infinite on a token of weight 0, and 0 times that would poison the gradient.

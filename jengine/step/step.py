@@ -108,8 +108,9 @@ class Step:
             check_vma=False,
         )(weights, gradients, batch, loss_fn)
         data = self.model.pre_batch_info(batch)
-        loss_sum, weight_sum, statistics = sums.loss
-        totals = Totals(loss_sum, weight_sum, weight_sum, *self.stage.by_layer(sums.reports), data)
+        loss_sum, weight_sum, statistics, lookahead = sums.loss
+        of_layers = self.stage.by_layer(sums.reports)
+        totals = Totals(loss_sum, weight_sum, weight_sum, of_layers.losses | lookahead, of_layers.statistics, data)
         return Call(gradients, totals, statistics, TokenOutputs(values, datum, batch.datum_counts))
 
     def abstract_totals(self, batch: Batch) -> Totals:

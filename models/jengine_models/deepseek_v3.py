@@ -12,6 +12,7 @@ from jengine_models.layers.decoder import DecoderLayer
 from jengine_models.layers.latent_attention import LatentAttention
 from jengine_models.layers.moe.config import MOE_DEFAULTS, MoEConfig, SigmoidRouting
 from jengine_models.layers.moe.layer import MixtureOfExperts, moe_decoder
+from jengine_models.layers.prediction import PREDICTION_DEFAULTS, PredictionLayer, predicts, with_prediction
 from jengine_models.layers.rope import Rope
 
 SYNONYMS = {"num_local_experts": "n_routed_experts", "num_mtp_layers": "num_nextn_predict_layers"}
@@ -20,6 +21,7 @@ _FIXED = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq"
 SHARED_DEFAULTS = {
     **DECODER_DEFAULTS,
     **MOE_DEFAULTS,
+    **PREDICTION_DEFAULTS,
     **_FIXED,
     "num_nextn_predict_layers": 1,
     "attention_bias": False,
@@ -67,9 +69,27 @@ def with_experts(config: Mapping[str, Any], sizes: DecoderConfig, attention: Any
     moe = MoEConfig.read(config, "n_routed_experts", "moe_intermediate_size", layers=sizes.depth - dense)
     moe = dataclasses.replace(moe, sigmoid=SigmoidRouting.read(config, moe.experts, moe.top_k))
     plain = DecoderLayer(sizes, attention, GatedMLP(sizes.width, sizes.mlp_width, bias=False, std=sizes.std))
-    mixed = DecoderLayer(sizes, attention, MixtureOfExperts(sizes, moe, shared=count(config, "n_shared_experts")))
-    architecture = moe_decoder(sizes, moe, [plain] * dense + [mixed] * (sizes.depth - dense), rope)
+    mixture = MixtureOfExperts(sizes, moe, shared=count(config, "n_shared_experts"))
+    layers = [plain] * dense + [DecoderLayer(sizes, attention, mixture)] * (sizes.depth - dense)
+    if predicts(config, "num_nextn_predict_layers"):
+        layers.append(PredictionLayer(sizes, attention, mixture))
+        return _training_predictor(config, sizes, moe_decoder(sizes, moe, layers, rope))
+    return _copying_predictors(config, sizes, moe_decoder(sizes, moe, layers, rope))
 
+
+def _training_predictor(config: Mapping[str, Any], sizes: DecoderConfig, architecture: Architecture) -> Architecture:
+    own = f"model.layers.{sizes.depth}"
+    # The layer shares the model's tables, which most files hold a second time under its name.
+    repeats = {
+        f"{own}.embed_tokens.weight": architecture.embed.names["weight"],
+        f"{own}.shared_head.head.weight": "lm_head.weight",
+    }
+    return with_prediction(config, sizes, architecture, own, {"norm": f"{own}.shared_head.norm"}).replace(
+        repeats=repeats
+    )
+
+
+def _copying_predictors(config: Mapping[str, Any], sizes: DecoderConfig, architecture: Architecture) -> Architecture:
     predictors = range(sizes.depth, sizes.depth + min(count(config, "num_nextn_predict_layers", least=0), sizes.depth))
     left_out = {f"model.layers.{layer}.": "a multi-token-prediction layer" for layer in predictors}
     # An ordinary layer has such a number too, in a model that an override has cut short.

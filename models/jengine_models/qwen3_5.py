@@ -8,12 +8,19 @@ from jengine.model import Architecture, Family
 from jengine_models import qwen3_vl
 from jengine_models.layers.basic import GatedMLP
 from jengine_models.layers.decoder import decoder
-from jengine_models.layers.hybrid import HYBRID_DEFAULTS, hybrid_decoder, hybrid_layers, hybrid_sizes
+from jengine_models.layers.hybrid import HYBRID_DEFAULTS, hybrid_layers, hybrid_sizes, with_predictor
+from jengine_models.layers.prediction import PREDICTION_DEFAULTS
 from jengine_models.layers.rope import Rope
 from jengine_models.layers.vision.compose import LANGUAGE, also_within, text_config
 
 Build = Callable[[Mapping[str, Any]], Architecture]
-TEXT_DEFAULTS = HYBRID_DEFAULTS | {"vocab_size": 248320, "intermediate_size": 12288, "num_key_value_heads": 4}
+TEXT_DEFAULTS = {
+    **HYBRID_DEFAULTS,
+    **PREDICTION_DEFAULTS,
+    "vocab_size": 248320,
+    "intermediate_size": 12288,
+    "num_key_value_heads": 4,
+}
 _MROPE_SECTION = (11, 11, 10)
 
 
@@ -21,7 +28,7 @@ def _language(config: Mapping[str, Any]) -> Architecture:
     sizes = hybrid_sizes(config)
     mlp = GatedMLP(sizes.width, sizes.mlp_width, bias=False, std=sizes.std)
     layers = hybrid_layers(config, sizes, [mlp] * sizes.depth)
-    return hybrid_decoder(config, decoder(sizes, layers, Rope.partial(config, sizes.head_width)))
+    return with_predictor(config, sizes, decoder(sizes, layers, Rope.partial(config, sizes.head_width)))
 
 
 def families(text_defaults: Mapping[str, Any], build_language: Build, **tower_defaults: Any) -> tuple[Family, Family]:

@@ -19,6 +19,7 @@ from jengine_models.layers.config import (
 )
 from jengine_models.layers.decoder import DecoderLayer
 from jengine_models.layers.deltanet import DELTANET_DEFAULTS, DeltaNetConfig, GatedDeltaNet
+from jengine_models.layers.prediction import PredictionLayer, predicts, with_prediction
 
 # Published configs have these keys. transformers ignores them, and vLLM does not.
 _FIXED = {"attn_output_gate": True, "output_gate_type": "silu"}
@@ -34,6 +35,13 @@ HYBRID_DEFAULTS: dict[str, Any] = {
     "full_attention_interval": 4,
 }
 _LINEAR = "linear_attention"
+_PREDICTOR_COUNTS = ("mtp_num_hidden_layers", "num_mtp_layers")
+_PREDICTOR_NAMES = {
+    "enorm": "mtp.pre_fc_norm_embedding",
+    "hnorm": "mtp.pre_fc_norm_hidden",
+    "eh_proj": "mtp.fc",
+    "norm": "mtp.norm",
+}
 
 
 def hybrid_sizes(config: Mapping[str, Any]) -> DecoderConfig:
@@ -54,7 +62,7 @@ def linear_layers(config: Mapping[str, Any], depth: int, others: Sequence[str] =
 def hybrid_layers(
     config: Mapping[str, Any], sizes: DecoderConfig, mlps: Sequence[Any], *, interleaved: bool = False
 ) -> list[DecoderLayer]:
-    """A layer for each of the `mlps`. See `GatedDeltaNet` for `interleaved`."""
+    """A layer for each of the `mlps`, and the predictor if it trains. See `GatedDeltaNet` for `interleaved`."""
     require_fixed(config, _FIXED)
     linear = linear_layers(config, sizes.depth)
     bias = flag(config, "attention_bias")
@@ -62,14 +70,24 @@ def hybrid_layers(
     deltanet = GatedDeltaNet(sizes, DeltaNetConfig.read(config), interleaved=interleaved)
     layers = {(False, mlp): DecoderLayer(sizes, attention, mlp) for mlp in set(mlps)}
     layers |= {(True, mlp): DecoderLayer(sizes, deltanet, mlp, "linear_attn") for mlp in set(mlps)}
-    return [layers[pair] for pair in zip(linear, mlps, strict=True)]
+    predictors = [PredictionLayer(sizes, attention, mlps[0])] if predicts(config, *_PREDICTOR_COUNTS) else []
+    return [*(layers[pair] for pair in zip(linear, mlps, strict=True)), *predictors]
+
+
+def with_predictor(config: Mapping[str, Any], sizes: DecoderConfig, decoder: Architecture) -> Architecture:
+    """A `hybrid_decoder` of `hybrid_layers`, which trains its predictor if the config asks for that."""
+    decoder = hybrid_decoder(config, decoder)
+    if not predicts(config, *_PREDICTOR_COUNTS):
+        return decoder
+    decoder = with_prediction(config, sizes, decoder, "mtp.layers.0", _PREDICTOR_NAMES)
+    return decoder.replace(left_out={}, left_out_counts={})
 
 
 def hybrid_decoder(config: Mapping[str, Any], decoder: Architecture) -> Architecture:
-    """A decoder of `hybrid_layers` names its kernel at start-up, and leaves out its checkpoint's predictor."""
+    """A decoder with Gated DeltaNet names its kernel at start-up, and leaves out its checkpoint's predictor."""
     deltanet = DeltaNetConfig.read(config)
     return decoder.replace(
         logs=[*decoder.reporting.logs, functools.partial(delta_rule.log_kernel, deltanet.key_dim, deltanet.value_dim)],
         left_out={"mtp.": "the multi-token-prediction layers"},
-        left_out_counts={key: ["mtp."] for key in ("mtp_num_hidden_layers", "num_mtp_layers") if config.get(key)},
+        left_out_counts={key: ["mtp."] for key in _PREDICTOR_COUNTS if config.get(key)},
     )

@@ -26,6 +26,7 @@ from jengine_models.layers.moe.config import MoEConfig
 from jengine_models.layers.moe.losses import router_losses
 from jengine_models.layers.moe.replay import ROUTES, check_routes
 from jengine_models.layers.moe.router import Router, Routing
+from jengine_models.layers.prediction import PredictionLayer
 
 _POOLED = "router_loss_scope=microbatch: the router losses and their gradient depend on how Datums share micro-batches"
 
@@ -103,13 +104,17 @@ def moe_decoder(
     architecture = decoder(sizes, layers, rope, top_k=config.top_k, embedding=embedding, head=head)
     if not routers:
         return architecture
+    # A sampler runs no predictor, and so records no route for it.
+    sampled = sum(not isinstance(layer, PredictionLayer) for layer in layers)
+    recorded = [n for n in sparse if n < sampled]
+    check = functools.partial(check_routes, config, recorded, sampled, len(layers))
     routed_width = config.latent_width or sizes.width
     # As `Experts.widths` gives them, since the kernel is checked under those.
     widths = (routed_width, config.expert_width, *([] if config.gated else [config.expert_width]))
     return architecture.replace(
         routed_width=routed_width,
         auxiliary_gradient=bool(config.balance_coef or config.z_coef),
-        layer_inputs={ROUTES: functools.partial(check_routes, config, sparse, len(layers))},
+        layer_inputs={ROUTES: check} if recorded else {},
         links={"router_bias": update_router_bias(routers, config.sigmoid.bias_speed)} if config.sigmoid else {},
         post_batch_info=load_info,
         spellings=_spellings,
