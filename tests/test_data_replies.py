@@ -173,6 +173,22 @@ def test_where_the_template_closes_no_reply_eos_is_trained_and_stops_the_export(
     assert generation_settings(model, render.tokenizer)["eos_token_id"] == [5, 258]
 
 
+def test_where_the_model_stops_by_opening_the_next_message_that_token_is_trained(tmp_path, caplog):
+    """As GLM does."""
+    opener = "{{ {'user': '<|start|>', 'tool': '<|call|>', 'assistant': '<|end|>'}[m.role] }}"
+    calls = "{% for call in m.tool_calls %}{{ call.function.name }}{% endfor %}"
+    template = "{% for m in messages %}" + opener + "{{ m.content }}" + calls + "{% endfor %}"
+    render = renderer(tmp_path, template, stop_tokens=[256, 259])
+    assert shown(render, chat(*"qbpd")) == ["<|start|>q<|end|>«b<|start|>»p<|end|>«d<|start|>»"]
+    call = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f", "arguments": {}}}]}
+    messages = [*chat("q")["messages"], call, {"role": "tool", "content": "r"}, call]
+    assert shown(render, {"messages": messages}) == ["<|start|>q<|end|>«f<|call|>»r<|end|>«f<|call|>»"]
+    assert not caplog.text
+    write_config(tmp_path, TINY | {"eos_token_id": [258, 256]})
+    for model in (tmp_path, jengine.load_model(tmp_path, pretrained=False)):
+        assert jengine.chat_datums(model, [chat("q", "b")])[0].loss_fn_inputs["target_tokens"][-1] == 256
+
+
 def test_an_end_token_that_the_tokenizer_lacks_is_named(tmp_path, caplog):
     shown(renderer(tmp_path, CHATML.replace("<|end|>", "<|im_end|>")), chat("q", "b"))
     assert "ends a reply with <|im_end|>, which is no token; see model.new_tokens" in caplog.text

@@ -39,8 +39,9 @@ class Renderer:
         processor: Processor | None = None,
         date: datetime.date | None = None,
         arguments: Mapping[str, Any] | None = None,
+        stop_tokens: Sequence[int] = (),
     ) -> None:
-        """`arguments` are the run's for the chat template."""
+        """`arguments` are the run's for the chat template, and `stop_tokens` are the model's."""
         self.tokenizer = tokenizer
         self.processor = processor
         self.template = Template(tokenizer, date or datetime.date.today(), arguments or {})
@@ -50,6 +51,9 @@ class Renderer:
         tokens = (processor.token, processor.filler, *processor.reserved) if processor else ()
         vocabulary = tokenizer.get_added_vocab()
         self._placeholders = {token: vocabulary[token] for token in tokens if token in vocabulary}
+        # Some models end a reply by opening the next message, and their templates have no closing token.
+        openers = {} if self.template.closer else {role: self.template.opener(role) for role in ("user", "tool")}
+        self._stopping = {role: token for role, token in openers.items() if token and vocabulary[token] in stop_tokens}
         self._shown_keys: dict[tuple[str, str], bool] = {}
         self._framing = Framing(self.template, tokenizer)
         self._plain = PlainText(tokenizer, self._framing.end_tokens)
@@ -122,7 +126,7 @@ class Renderer:
             encoded = encode(self.tokenizer, chat.text, wanted)
             read = int(encoded.starts[wanted]) if len(encoded.ids) > wanted else read
         turns = list(itertools.takewhile(lambda turn: turn.start <= read, chat.trained_turns()))
-        served = self._with_end_token(as_served(chat, turns), len(messages))
+        served = self._with_end_token(self._with_next_opener(as_served(chat, turns), messages), len(messages))
         whole = read == len(chat.text)
         count = len(messages) if whole else max((turn.message + 1 for turn in turns), default=0)
         notes = [*served.notes, *self._notes(messages[:count])]
@@ -138,6 +142,17 @@ class Renderer:
             trained[first:stop] = messages[turn.message].get("weight", 1)
         image_spans = expanded.image_spans(starts, ends) if expanded else ()
         return Rendered(ids, trained, dropped(chat, served.text, count), image_spans, notes, complete=whole)
+
+    def _with_next_opener(self, served: Served, messages: list[Message]) -> Served:
+        """A reply takes the next message's first token, if the model stops at that. The last reply is given one."""
+        text, turns = served.text, []
+        for turn in served.turns:
+            next_role = "tool" if messages[turn.message].get("tool_calls") else "user"
+            if turn.message + 1 == len(messages) and next_role in self._stopping:
+                text = text[: turn.end] + self._stopping[next_role]
+            opener = next((token for token in self._stopping.values() if text.startswith(token, turn.end)), "")
+            turns.append(turn._replace(end=turn.end + len(opener)))
+        return Served(text, turns, served.notes)
 
     def _with_end_token(self, served: Served, message_count: int) -> Served:
         """Where the template closes a reply with no special token, nothing would teach the model to stop."""

@@ -85,6 +85,12 @@ class Template:
         marks = [token for token in self._tokenizer.encode(between, add_special_tokens=False) if token in special]
         return max((at + 1 for at, token in enumerate(reply) if token in marks[-1:]), default=0)
 
+    def opener(self, role: str) -> str | None:
+        """The added token that stands right after a reply, when a message of this role follows."""
+        asked = {"role": "user", "content": _ASKED}
+        gap = self._probe([asked, STAND_IN, asked | {"role": role}]).partition(MARK)[2]
+        return next(filter(gap.startswith, self.added_tokens), None)
+
     def _probe(self, messages: list[Message], *, prompt: bool = False) -> str:
         """A template that fails here may still take the user's chats, and rows of plain text need none."""
         try:

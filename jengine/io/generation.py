@@ -1,22 +1,33 @@
 """A model's generation settings."""
 
-from typing import Any
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from jengine.io.hub import read_json
 from jengine.io.tokenizer import end_of_turn
-from jengine.model import Model
+
+if TYPE_CHECKING:  # Reading data needs no JAX.
+    from jengine.model import Model
 
 GENERATION_FILE = "generation_config.json"
 
 
-def generation_settings(model: Model, tokenizer: Any = None) -> dict[str, Any]:
-    """With a tokenizer, the token that closes a turn is a stop token: a tuned model would otherwise run on for ever."""
-    text = model.config.get("text_config") or {}
+def stored_settings(folder: Path, config: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of the model's own file, or else of its config. They always have the key `eos_token_id`."""
+    text = config.get("text_config") or {}
     keys = ("bos_token_id", "eos_token_id", "pad_token_id")
-    from_config = {key: text.get(key) if model.config.get(key) is None else model.config[key] for key in keys}
-    file = model.folder / GENERATION_FILE
+    from_config = {key: text.get(key) if config.get(key) is None else config[key] for key in keys}
+    file = folder / GENERATION_FILE
     settings = read_json(file) if file.exists() else from_config
-    stops = listed(settings.setdefault("eos_token_id", from_config["eos_token_id"]))
+    settings.setdefault("eos_token_id", from_config["eos_token_id"])
+    return settings
+
+
+def generation_settings(model: "Model", tokenizer: Any = None) -> dict[str, Any]:
+    """With a tokenizer, the token that closes a turn is a stop token: a tuned model would otherwise run on for ever."""
+    settings = stored_settings(model.folder, model.config)
+    stops = listed(settings["eos_token_id"])
     stop = None if tokenizer is None else end_of_turn(tokenizer)
     if stop is None and tokenizer is not None:  # Training then ends a reply with the tokenizer's own end token.
         stop = tokenizer.eos_token_id

@@ -2,10 +2,12 @@
 
 import datetime
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from jengine.data.chat import Renderer
+from jengine.io.generation import listed, stored_settings
 from jengine.io.hub import locate, read_json
 from jengine.io.tokenizer import has_processor, load_processor, load_tokenizer
 from jengine.recipes.config.data import RowConfig
@@ -13,22 +15,27 @@ from jengine.recipes.config.data import RowConfig
 
 def model_renderer(model: Any, config: RowConfig, tokenizer: Any, date: datetime.date | None = None) -> Renderer:
     processor = load_processor(model.architecture.vision.processor, model.folder, tokenizer, config.max_pixels)
-    return Renderer(tokenizer, processor, date, config.template_args)
+    return Renderer(tokenizer, processor, date, config.template_args, _stop_tokens(model.folder, model.config))
 
 
 def folder_renderer(name: str | os.PathLike[str], config: RowConfig) -> tuple[Renderer, int | None]:
     """With the size of the vocabulary, if the folder tells. Only a model with images takes the time to import JAX."""
     folder = locate(name)
     tokenizer = load_tokenizer(folder, config.chat_template)
+    stored = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
     if not has_processor(folder):
-        return Renderer(tokenizer, arguments=config.template_args), _vocab_size(folder)
+        stop_tokens = _stop_tokens(folder, stored)
+        return Renderer(tokenizer, arguments=config.template_args, stop_tokens=stop_tokens), _vocab_size(stored)
     from jengine.io.load import load_model
 
-    return model_renderer(load_model(folder, dtype="float32", pretrained=False), config, tokenizer), _vocab_size(folder)
+    return model_renderer(load_model(folder, dtype="float32", pretrained=False), config, tokenizer), _vocab_size(stored)
 
 
-def _vocab_size(folder: Path) -> int | None:
-    config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
+def _stop_tokens(folder: Path, config: Mapping[str, Any]) -> list[int]:
+    return listed(stored_settings(folder, config)["eos_token_id"])
+
+
+def _vocab_size(config: Mapping[str, Any]) -> int | None:
     if isinstance(config.get("text_config"), dict):
         config = config["text_config"]
     size = config.get("vocab_size")
