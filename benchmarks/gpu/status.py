@@ -31,6 +31,8 @@ FEATURES = [
     Feature("Gemma's layers, with heads of 256 and 512", "yes", "H100", ("sandwich",)),
     Feature("Mamba-2, and ungated experts", "yes, the portable kernel", "H100", ("mamba", "jla-state-space")),
     Feature("Qwen4's streams, indexer and n-grams", "yes", "H100", ("streams",)),
+    Feature("Phi-3's fused projections, and LongRoPE", "yes", "H100", ("fused-projections",)),
+    Feature("Multi-token prediction", "yes", "H100", ("prediction",)),
     Feature("Vision", "yes", "H100", ("vision",), ("vlm",)),
     Feature("LoRA", "yes", "H100", ("lora", "lora-experts"), ("lora",)),
     Feature("FP8", "emulated", "H100", ("fp8", "fp8-current", "fp8-product"), ("dense-fp8",)),

@@ -56,6 +56,8 @@ CASES = {
         Case("dense-cudnn", "features", "hopper", variables=_WITHOUT_HOPPER),
         Case("dense-unpacked", "features", "cudnn", variables=_WITHOUT_HOPPER),
         Case("latent-attention", "features"),
+        Case("prediction", "features"),
+        Case("fused-projections", "features"),
         Case("float32", "features", "gpu"),
         Case("lora-experts", "features"),
         Case("fp8-current", "features"),

@@ -66,6 +66,8 @@ FEATURES = {
     "mamba": Feature(models.MAMBA),
     "streams": Feature(models.STREAMS, means=models.STREAM_MEANS),
     "latent-attention": Feature(models.LATENT),
+    "prediction": Feature(models.PREDICTION),
+    "fused-projections": Feature(models.FUSED),
     "float32": Feature(models.LATENT, {"dtype": "float32"}, tolerance=1e-4),
     "lora": Feature(models.DENSE, {"lora": Lora()}),
     "lora-experts": Feature(models.MOE, {"lora": Lora(experts=True)}),

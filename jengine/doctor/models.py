@@ -52,6 +52,24 @@ LATENT = DENSE | {
     "topk_group": 1,
     "moe_intermediate_size": 128,
 }
+PREDICTION = DENSE | {
+    "model_type": "glm4_moe",
+    "n_routed_experts": 3,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 128,
+    "mtp_loss_coef": 1.0,
+}
+# The heads have Phi-3's own width, and only the longest Datum takes the long factors.
+FUSED = DENSE | {
+    "model_type": "phi3",
+    "hidden_size": 768,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 8,
+    "head_dim": 96,
+    "pad_token_id": None,
+    "original_max_position_embeddings": 768,
+    "rope_scaling": {"rope_type": "longrope", "short_factor": [1.0] * 48, "long_factor": [4.0] * 48},
+}
 # The heads have Qwen3.5's own widths.
 HYBRID = DENSE | {
     "model_type": "qwen3_5_text",

@@ -143,6 +143,52 @@ def test_mamba_and_residual_streams_fit_on_the_fast_paths_as_planned(tmp_path, c
     assert_fits_as_planned(compile_step(config, devices), plan(config, devices), caplog.text)
 
 
+PHI4_MINI = {
+    "model_type": "phi3",
+    "vocab_size": 200064,
+    "num_attention_heads": 24,
+    "num_key_value_heads": 8,
+    "partial_rotary_factor": 0.75,
+    "max_position_embeddings": 131072,
+    "rope_scaling": {"type": "longrope", "short_factor": [1.0] * 48, "long_factor": [2.0] * 48},
+    "sliding_window": 262144,
+    "tie_word_embeddings": True,
+}
+GRANITE_8B = {"vocab_size": 49159, "intermediate_size": 12800, "num_hidden_layers": 40, "num_key_value_heads": 8}
+GRANITE_8B |= {
+    "embedding_multiplier": 12,
+    "residual_multiplier": 0.22,
+    "logits_scaling": 16,
+    "tie_word_embeddings": True,
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "model", "attention"),
+    [
+        # Where no size is given, the family's default is this model's.
+        ("ministral3-8b-8", {"model_type": "ministral3"}, "Hopper"),
+        ("granite3.3-8b-8", {"model_type": "granite"} | GRANITE_8B, "Hopper"),
+        ("olmo3-7b-8", {"model_type": "olmo3", "vocab_size": 100278}, "Hopper"),
+        ("phi4-mini-8", PHI4_MINI, "Hopper"),
+        ("smollm3-3b-lora-1", {"model_type": "smollm3"}, "Hopper"),
+        ("mixtral-8x7b-lora-8", {"model_type": "mixtral"}, "Hopper"),
+        ("glm4.5-air-lora-8", {"model_type": "glm4_moe", "head_dim": 128, "attention_bias": True}, "Hopper"),
+        ("glm4.7-flash-lora-8", {"model_type": "glm4_moe_lite"}, "cuDNN"),
+        pytest.param("qwen3.5-9b-8", {"model_type": "qwen3_5_text", "mtp_loss_coef": 0.1}, "cuDNN", marks=NEEDS_JLA),
+    ],
+    ids=lambda x: x.get("model_type") if isinstance(x, dict) else x,
+)
+def test_a_familys_config_fits_on_the_fast_paths_as_planned(tmp_path, caplog, name, model, attention):
+    config, devices = shipped(name, tmp_path, cut(model, num_hidden_layers=4)), int(name[-1])
+    program, figures = compile_step(config, devices), plan(config, devices)
+    workspace = figures["memory_bytes"].pop("cuDNN's workspace", 0) / 2**30
+    print(name, f"workspace {workspace:.1f}")
+    assert_fits_as_planned(program, figures, caplog.text)
+    assert program.gib + workspace < USABLE_GIB
+    assert ("attention_backward" in program.matches(MOSAIC_KERNEL)) == (attention == "Hopper")
+
+
 def test_gpt_oss_20b_fits_eight_cards_on_the_fast_paths_and_its_plan_is_within_15_percent(tmp_path, caplog):
     model = cut({"model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_experts": 32}, num_hidden_layers=2)
     config, layers = shipped("gpt-oss-20b-8", tmp_path, model), model["num_hidden_layers"]

@@ -1,0 +1,16 @@
+# Granite 3.3 8B on eight H100s.
+model:
+  name: ibm-granite/granite-3.3-8b-instruct
+data:
+  train: train.jsonl
+  max_length: 8192
+train:
+  batch_size: 128
+  microbatch_tokens: 8192
+optimizer:
+  learning_rate: 1e-5
+mesh:
+  data: 8
+checkpoint:
+  every: 200
+output_dir: runs/granite3.3-8b
