@@ -94,6 +94,12 @@ def test_mistral3_trains_on_text_and_its_tower_reaches_both_exports(tmp_path, te
         engine.collate([jengine.Datum({"input_ids": [1], "pixel_values": [[0.0]]}, {"weights": [1]})])
 
 
+def test_mistral3s_stored_sizes_survive_an_override_of_its_language_models_type(tmp_path):
+    write_config(tmp_path, {"model_type": "mistral3", "text_config": TINY | MINISTRAL3 | {"model_type": "ministral3"}})
+    model = jengine.load_model(tmp_path, pretrained=False, text_config={"model_type": "ministral3"})
+    assert (len(model.architecture.layers), model.architecture.sizes.vocab_size) == (2, TINY["vocab_size"])
+
+
 def test_ministral3_in_fp8_as_published_is_decoded(tmp_path):
     source = save_mistral3(tmp_path, MINISTRAL3 | {"model_type": "ministral3"})
     held = load_file(source / "model.safetensors")
@@ -134,9 +140,12 @@ def test_longrope_goes_by_a_datums_own_length_when_padded_and_when_sampled(tmp_p
     state, datums = engine.init(), random_datums(0, [33, 34, 5])
     found = logprobs_by_datum(engine.forward(state, datums).outputs)
     assert_matches(found, score(tmp_path, datums, backward=False)[0], 1e-4)
-    # Their Datums have 33 and 34 tokens, since the last sampled token is no input.
-    completions = jengine.sample(engine, state, [[7] * 26, [9] * 27], max_tokens=8, stop_tokens=[])
+    # The first one's Datum has 33 tokens, since the last sampled token is no input.
+    completions = jengine.sample(engine, state, [[7] * 26, [9] * 34], max_tokens=8, stop_tokens=[])
     assert_rescored_alike(engine, state, completions, 1.0)
+    for length, most in ((27, 7), (33, 1)):
+        with pytest.raises(jengine.DatumError, match=rf"prompts\[1\]: .* over 33 tokens .* set max_tokens={most}$"):
+            jengine.sample(engine, state, [[7], [9] * length], max_tokens=8)
 
 
 @pytest.mark.parametrize(
@@ -198,6 +207,7 @@ def long_rope(**changes):
         ("phi3", long_rope(type="yarn"), "rope_type"),
         ("phi3", long_rope(long_factor=[1.0]), "long_factor: expected a list of 3 numbers"),
         ("phi3", long_rope(short_factor=[1.0, 0, 1.0]), "short_factor"),
+        ("phi3", long_rope(original_max_position_embeddings=64), "conflicting values: original_max.* 33, and 64"),
         ("phi3", long_rope(long_mscale=1.2), "longrope takes no 'long_mscale'"),
     ],
 )

@@ -33,6 +33,7 @@ from support import (
 )
 from test_gemma import assert_fp8_matches_one_datum_at_a_time
 from test_hybrid import WITH_IMAGES, rewrite
+from test_lora import assert_exports_score_alike
 from transformers_reference import load, media
 from vision_support import TINY_QWEN3_5
 
@@ -171,9 +172,10 @@ def test_a_run_logs_the_loss_and_its_exports_repeat_the_trained_tables(tmp_path,
     rows, run = write_rows(tmp_path / "rows.jsonl", [chat("Hi", "Hello")] * 8), tmp_path / "run"
     model = {"name": source, "overrides": COEF, "lora": lora, "new_tokens": [f"<{n}>" for n in range(4)]}
     settings = {"optimizer.learning_rate": 0.02, "train": {"batch_size": 2, "epochs": 1}}
-    jengine.train({"model": model, "data.train": rows, "output_dir": run, **settings})
-    losses = [json.loads(line)["mtp_loss"] for line in (run / "metrics.jsonl").read_text().splitlines()]
-    assert losses[-1] < losses[0] - 0.3
+    jengine.train({"model": model, "data": {"train": rows, "eval": rows}, "output_dir": run, **settings})
+    first, *_, last = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+    assert first["initial_eval_mtp_loss"] == pytest.approx(first["mtp_loss"], rel=1e-5)
+    assert last["eval_mtp_loss"] < last["mtp_loss"] < first["mtp_loss"] - 0.3
     assert main(["export", str(run), str(tmp_path / "later")]) == 0
     before = load_file(source / "model.safetensors")
     for folder in (run / "model", tmp_path / "later"):
@@ -182,7 +184,38 @@ def test_a_run_logs_the_loss_and_its_exports_repeat_the_trained_tables(tmp_path,
         assert (after["model.layers.2.eh_proj.weight"] != before["model.layers.2.eh_proj.weight"]).any()
         for name, own in REPEATS.items():
             np.testing.assert_array_equal(after[name], after[own])
-        assert json.loads((folder / "config.json").read_text()).get("num_nextn_predict_layers", 1) == 1
+        config = json.loads((folder / "config.json").read_text())
+        assert config.get("num_nextn_predict_layers", 1) == 1 and "mtp_loss_coef" not in config
+
+
+def test_peft_opens_an_adapter_without_the_predictors_part_and_jengine_with_it(tmp_path):
+    source = write_random(tmp_path / "source", DEEPSEEK_V3)
+    model = jengine.load_model(source, lora=jengine.Lora(rank=2, experts=True))
+    engine = make_engine(model, optax.sgd(1.0), donate=False)
+    state, _ = engine.optim_step(engine.forward_backward(engine.init(), DATUMS)[0])
+    assert_exports_score_alike(engine, state, tmp_path)
+    assert "layers.2." not in (tmp_path / "adapter/adapter_config.json").read_text()
+    assert not any("layers.2." in name for name in load_file(tmp_path / "adapter/adapter_model.safetensors"))
+    again = jengine.load_model(source, lora=tmp_path / "adapter").preset
+    assert again["model.layers.2.eh_proj.lora_B.weight"].any()
+    np.testing.assert_equal(again, {name: np.asarray(state.params[name]) for name in model.architecture.trainable})
+
+
+def test_a_repeated_table_that_differs_gets_a_warning(tmp_path, caplog):
+    jengine.load_model(write_random(tmp_path, DEEPSEEK_V3, REPEATS))
+    assert "differs" not in caplog.text
+    head = "model.layers.2.shared_head.head.weight"
+    rewrite(tmp_path, lambda held: held | {head: 2 * held[head]})
+    jengine.load_model(tmp_path)
+    assert f"'{head}' differs from 'lm_head.weight'" in caplog.text
+
+
+def test_a_run_on_pairs_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("jengine.recipes.setup.make_mesh", lambda **_: make_mesh())
+    source = write_tokenizer(write_model(tmp_path / "source", QWEN3_5))
+    rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "a", "chosen": "y", "rejected": "n"}] * 2)
+    with pytest.raises(jengine.ConfigError, match="mtp_loss would teach the rejected replies"):
+        jengine.train({"model.name": source, "data.train": rows, "train.batch_size": 2, "output_dir": tmp_path / "run"})
 
 
 def test_the_flop_count_has_one_more_layer_the_projection_and_the_head_again(tmp_path):

@@ -21,7 +21,7 @@ from jengine.io.hub import locate, read_json
 from jengine.io.load import load_model
 from jengine.model import Model
 from jengine.parallel.mesh import make_mesh
-from jengine.sampling.sample import check_settings, sample
+from jengine.sampling.sample import check_settings, most_tokens, sample
 from jengine.transforms.lora import as_base
 
 logger = logging.getLogger(__name__)
@@ -44,14 +44,16 @@ def chat(name: str, *, system: str | None, seed: int | None, **settings: Any) ->
     messages = [] if system is None else [{"role": "system", "content": system}]
     for key, line in enumerate(_lines(), secrets.randbits(31) if seed is None else seed):
         messages.append({"role": "user", "content": line})
-        [reply] = sample(engine, state, [renderer.prompt(messages)], stop_tokens=stops, key=key, **settings)
+        prompt = renderer.prompt(messages)
+        limited = settings | {"max_tokens": most_tokens(model, len(prompt), settings["max_tokens"])}
+        [reply] = sample(engine, state, [prompt], stop_tokens=stops, key=key, **limited)
         tokens = reply.tokens[: -1 if reply.stopped else None].tolist()
         # Some models mark off their reasoning with special tokens alone, and it would run into the answer.
         text = tokenizer.decode(tokens[renderer.template.answer_start(tokens) :], skip_special_tokens=True)
         messages.append({"role": "assistant", "content": text})
         print(plain(text), flush=True)
         if not reply.stopped:
-            logger.warning("the reply was cut at --max-tokens=%d", settings["max_tokens"])
+            logger.warning("the reply was cut at --max-tokens=%d", limited["max_tokens"])
 
 
 def _open(name: str) -> tuple[Model, Path | None]:

@@ -171,7 +171,7 @@ def _write_adapter(
     group.together(lambda: _refuse_other_kind(folder, "config.json", "a whole model"))
     write_once(folder, group, lambda: remove_partial(folder))
     with staging(folder, group) as scratch:
-        weights = peft.adapter_tensors(model.architecture, read)
+        weights, predictors = peft.adapter_tensors(model.architecture, read)
         _write_heads(folder, scratch, group, read, heads)
 
         def finish() -> None:
@@ -187,8 +187,13 @@ def _write_adapter(
             if model.overrides:
                 write_json(scratch / peft.OVERRIDES, dict(model.overrides))
                 logger.warning("PEFT and vLLM do not read %s: give them its settings yourself", folder / peft.OVERRIDES)
+            if predictors:
+                write_tensors(scratch / peft.PREDICTOR_WEIGHTS, predictors)
+                logger.info("PEFT and vLLM do not read %s: a merged export has it", folder / peft.PREDICTOR_WEIGHTS)
             write_tensors(scratch / peft.WEIGHTS, weights, **file_notes(scratch, [peft.WEIGHTS]))
-            move_into_place(scratch, folder, (HEADS, peft.TEMPLATE, peft.OVERRIDES, *TOKENIZER_FILES))
+            move_into_place(
+                scratch, folder, (HEADS, peft.PREDICTOR_WEIGHTS, peft.TEMPLATE, peft.OVERRIDES, *TOKENIZER_FILES)
+            )
 
         write_once(folder, group, finish)
 

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -52,7 +52,8 @@ def stretched(config: Mapping[str, Any], overrides: Mapping[str, Any], family: F
 def exported_config(model: Model, dtype: str, *, untied: bool, counts: Mapping[str, int]) -> dict[str, Any]:
     """`counts` are those of the language model's left-out layers that the export lacks."""
     types = {"dtype": dtype, "torch_dtype": dtype}
-    config = _for_export({**model.config, **model.architecture.checkpoint.export_config, **types}, types)
+    checkpoint = model.architecture.checkpoint
+    config = _for_export({**model.config, **checkpoint.export_config, **types}, types, checkpoint.training_keys)
     tying = {"tie_word_embeddings": False} if untied else {}
     language = tying | (stretched(config, model.overrides, _family(config["model_type"])) if model.overrides else {})
     language |= counts
@@ -62,10 +63,10 @@ def exported_config(model: Model, dtype: str, *, untied: bool, counts: Mapping[s
     return config | language
 
 
-def _for_export(config: Mapping[str, Any], types: Mapping[str, str]) -> dict[str, Any]:
+def _for_export(config: Mapping[str, Any], types: Mapping[str, str], dropped: Sequence[str]) -> dict[str, Any]:
     """Sections repeat the type. `auto_map` names Python files of the model's repository, which an export lacks."""
-    kept = {key: types.get(key, x) for key, x in config.items() if key != "auto_map"}
-    return {key: _for_export(x, types) if isinstance(x, Mapping) else x for key, x in kept.items()}
+    kept = {key: types.get(key, x) for key, x in config.items() if key not in ("auto_map", *dropped)}
+    return {key: _for_export(x, types, dropped) if isinstance(x, Mapping) else x for key, x in kept.items()}
 
 
 def _section(config: Mapping[str, Any], name: str) -> dict[str, Any]:

@@ -21,7 +21,10 @@ from jengine.transforms.lora import Lora, with_adapters
 from jengine.transforms.tables import tables_of, trained_ids
 
 logger = logging.getLogger(__name__)
+Arrays = dict[str, np.ndarray]
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+# The updates of layers that PEFT and vLLM do not run, and for whose names they would refuse the adapter.
+PREDICTOR_WEIGHTS = "predictor/predictor.safetensors"
 # What the adapter was trained with, in place of the base's own.
 TEMPLATE, OVERRIDES = "chat_template.jinja", "base_overrides.json"
 # Each of these makes the adapter something other than W + scale · B·A.
@@ -39,7 +42,7 @@ def read_overrides(name_or_folder: Any) -> dict[str, Any]:
 
 
 def locate_adapter(name_or_folder: Any) -> Path:
-    return locate(name_or_folder, (CONFIG, WEIGHTS, TEMPLATE, *TOKENIZER_FILES))
+    return locate(name_or_folder, (CONFIG, WEIGHTS, PREDICTOR_WEIGHTS, TEMPLATE, *TOKENIZER_FILES))
 
 
 def vocab_size(folder: Path, base: Architecture) -> int:
@@ -54,9 +57,11 @@ def read_adapter(
 ) -> tuple[Architecture, Lora, dict[str, np.ndarray]]:
     """The base with the adapter, its settings, and its weights. What it adapts is told by its tensors."""
     rank, alpha, doubled = _settings(folder / CONFIG)
-    config, file = read_json(folder / CONFIG), TensorFile(folder / WEIGHTS)
-    with file.open() as content:
-        stored = {_in_whole(base, name): content.get_tensor(name) for name in content.keys()}  # noqa: SIM118
+    config = read_json(folder / CONFIG)
+    stored: Arrays = {}
+    for path in (folder / WEIGHTS, *folder.glob(PREDICTOR_WEIGHTS)):
+        with TensorFile(path).open() as content:
+            stored |= {_in_whole(base, name): content.get_tensor(name) for name in content.keys()}  # noqa: SIM118
     for name, x in stored.items():
         require_finite(folder, name, x)
     if unrun := {name for name in stored if name.removeprefix(PREFIX).startswith(tuple(base.checkpoint.left_out))}:
@@ -100,16 +105,26 @@ def own_template(adapter: str) -> Path | None:
     return template if template.exists() else None
 
 
-def adapter_tensors(architecture: Architecture, read: Callable[[str], np.ndarray]) -> dict[str, np.ndarray]:
-    names = _stored_names(architecture)
-    pairs = {names[name]: np.ascontiguousarray(_folded(names[name], read(name))) for name in names}
-    return pairs | peft_tables.rows_tensors(architecture, read)
+def adapter_tensors(architecture: Architecture, read: Callable[[str], np.ndarray]) -> tuple[Arrays, Arrays]:
+    """Those for `WEIGHTS`, and those for `PREDICTOR_WEIGHTS`."""
+    apart = _of_predictors(architecture)
+    usual: Arrays = {}
+    predictors: Arrays = {}
+    for name, key in _stored_names(architecture).items():
+        (predictors if name in apart else usual)[key] = np.ascontiguousarray(_folded(key, read(name)))
+    return usual | peft_tables.rows_tensors(architecture, read), predictors
+
+
+def _of_predictors(architecture: Architecture) -> set[str]:
+    return {name for part in architecture.layers[len(architecture.sampled_layers) :] for name in part.names.values()}
 
 
 def adapter_config(model: Model) -> dict[str, Any]:
     architecture, lora = model.architecture, model.lora
     assert lora is not None
-    experts = [name for name in architecture.tuning.adapters if _of_experts(architecture, name)]
+    apart = _of_predictors(architecture)
+    adapted = [name for name in architecture.tuning.adapters if name not in apart]
+    experts = [name for name in adapted if _of_experts(architecture, name)]
     ranks = {architecture.tensors[a].shape[-2] for a, _ in architecture.tuning.adapters.values()}
     return {
         "peft_type": "LORA",
@@ -121,9 +136,7 @@ def adapter_config(model: Model) -> dict[str, Any]:
         "lora_dropout": 0.0,
         "bias": "none",
         # Whole names, because PEFT takes a bare "down_proj" for the experts' too.
-        "target_modules": [
-            name.removesuffix(".weight") for name in architecture.tuning.adapters if name not in experts
-        ],
+        "target_modules": [name.removesuffix(".weight") for name in adapted if name not in experts],
         **({"target_parameters": [_in_transformers(architecture, name) for name in experts]} if experts else {}),
         **({} if ranks == {lora.rank} else _doubled(lora.rank, lora.alpha)),
         **peft_tables.rows_config(architecture),

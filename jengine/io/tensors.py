@@ -94,6 +94,10 @@ class SafetensorsSource:
                     f"the config ties {alias!r} to {name!r}, but the checkpoint's two tensors differ; "
                     "load with tie_word_embeddings=False"
                 )
+        for name in repeated:
+            own = next(iter(self.spellings[aliases.get(checkpoint.repeats[name], checkpoint.repeats[name])]))
+            if self._stored[name].shape != self._stored[own].shape or not self._equal(name, own):
+                logger.warning("%r differs from %r, which takes its place in training and in an export", name, own)
 
     def _checked_constants(self, constants: Mapping[str, tuple[int, ...]], names: set[str]) -> set[str]:
         """Those of the `names` that are constants."""

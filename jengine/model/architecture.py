@@ -48,6 +48,7 @@ class Traits:
     # token's target, for the normalised hidden states that are carried under that name. Each has one of the last
     # layers to itself, which sampling leaves out.
     lookahead: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    switch_length: int | None = None  # A longer Datum is computed differently, from its first token on.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -195,6 +196,11 @@ class Architecture:
     def head_tensors(self) -> frozenset[str]:
         """Of the user's own heads."""
         return frozenset(name for part in self.tuning.heads.values() for name in part.names.values())
+
+    @property
+    def sampled_layers(self) -> Sequence[Part]:
+        """Those that the model's own logits depend on."""
+        return self.layers[: len(self.layers) - len(self.traits.lookahead)]
 
     @functools.cached_property
     def expert_counts(self) -> list[int]:

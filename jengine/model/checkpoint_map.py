@@ -54,6 +54,8 @@ class CheckpointMap:
     left_out_counts: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
     # Keys that an export and a checkpoint set in their config.
     export_config: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    # Keys of the language model's config that an export leaves out, so that a later run does not inherit them.
+    training_keys: Sequence[str] = ()
     # Other prefixes that an adapter's tensors may have, each with the model's own.
     adapter_prefixes: Mapping[str, str] = dataclasses.field(default_factory=dict)
     # Integers that the model derives from its config, by the ends of their names. An import checks any that the files

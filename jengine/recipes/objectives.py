@@ -55,9 +55,11 @@ class Supervised:
 
     def score(self, state: TrainState, prepared: Batch) -> Sums:
         result = jax.device_get(self.engine.forward(state, prepared, held_out_loss, outputs=False))
+        weight_sum, ahead = float(result.weight_sum), self.engine.model.architecture.traits.lookahead
         return {
-            "loss": (float(result.loss_sum), float(result.weight_sum)),
+            "loss": (float(result.loss_sum), weight_sum),
             "token_accuracy": (float(result.statistics["correct"]), float(result.statistics["targets"])),
+            **{name: (float(result.info[name]) * weight_sum, weight_sum) for name in ahead},
         }
 
 

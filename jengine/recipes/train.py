@@ -6,6 +6,7 @@ from typing import Any
 
 from jengine.engine.engine import Engine
 from jengine.engine.state import TrainState
+from jengine.errors import ConfigError
 from jengine.io.checkpoint import load_checkpoint, restore
 from jengine.io.export import check_export_folder, export_adapter, export_model
 from jengine.io.manifest import Checkpoint
@@ -103,6 +104,8 @@ def _start(
     config: Config, engine: Engine, saved: Checkpoint | None, pairs: bool, group: Group
 ) -> tuple[TrainState, Objective]:
     """The state to train from, and the objective. A resumed DPO run needs its first state again, as the reference."""
+    if pairs and (ahead := list(engine.model.architecture.traits.lookahead)):
+        raise ConfigError(f"{ahead[0]} would teach the rejected replies too; for pairs, set its coefficient to 0")
     state: Any = None
     if saved is None or pairs:
         given = config.checkpoint.weights_from

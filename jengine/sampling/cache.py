@@ -143,7 +143,7 @@ class CachedModel:
         embedding_context = dataclasses.replace(context, token_mixer=embedding_mixer)
         activations = run_embedding(self._bound(self.architecture.embed), None, embedding_context)
         choices = []
-        for number in range(len(self.architecture.layers) - len(self.architecture.traits.lookahead)):
+        for number in range(len(self.architecture.sampled_layers)):
             activations, output = run_layer(functools.partial(call, number), activations, context, number)
             choices.append(output.choices)
         stacked = {

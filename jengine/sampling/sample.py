@@ -145,7 +145,19 @@ def _check_prompts(prompts: Any, model: Model, max_tokens: int) -> list[np.ndarr
                 raise DatumError(f"prompts[{number}]: sample takes text only, and {error}") from None
     if (length := max(map(len, checked)) + max_tokens) > MAX_LENGTH:
         raise DatumError(f"prompts: expected at most {MAX_LENGTH:,} tokens with max_tokens, got {length:,}")
+    for number, ids in enumerate(checked):
+        if (most := most_tokens(model, len(ids), max_tokens)) < max_tokens:
+            raise DatumError(
+                f"prompts[{number}]: this model computes a text of over {model.architecture.traits.switch_length:,} "
+                f"tokens differently from its start, so a completion cannot cross that length; set max_tokens={most}"
+            )
     return checked
+
+
+def most_tokens(model: Model, prompt_length: int, max_tokens: int) -> int:
+    """`max_tokens`, or as many as keep a completion from crossing the model's `switch_length`."""
+    limit = model.architecture.traits.switch_length
+    return max_tokens if limit is None or prompt_length > limit else min(max_tokens, limit - prompt_length + 1)
 
 
 def _stop_mask(stop_tokens: Any, model: Model) -> np.ndarray:

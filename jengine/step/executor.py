@@ -227,21 +227,31 @@ class Executor:
         settings: Any = {"loss_fn": self.loss_fn, "outputs": self.outputs, "backward": self.backward}
         lookahead, trains_ahead = self.model.architecture.traits.lookahead, self.backward and self.auxiliary
 
+        def score_ahead(gradients: Tensors, activations: Activations, context: Context, inputs: LossInputs) -> Any:
+            """The sums of the `lookahead` losses, `gradients` with theirs added, and the carried values' gradients."""
+            sums, d_carried = {}, {}
+            for name, coef in lookahead.items():
+                added_to = gradients if trains_ahead else {}
+                summed, rows = head.score_ahead(
+                    weights, added_to, activations.carried[name], context, inputs, coef, backward=trains_ahead
+                )
+                sums[name] = summed.loss_sum
+                if trains_ahead:
+                    gradients, d_carried[name] = summed.d_weights, rows.d_hidden
+            return sums, gradients, d_carried
+
         @jax.jit
         def score(gradients: Tensors, activations: Activations, context: Context, microbatch: jax.Array) -> Any:
             per_token = jax.tree.map(lambda x: split.own(x[microbatch, 0]), batch.token_inputs)
             inputs = LossInputs(per_token, batch.pad_values, batch.replicated_inputs)
             summed, rows = head.score(weights, gradients, activations.hidden, context.tokens, inputs, **settings)
-            loss = LossSums(summed.loss_sum, context.tokens.weights.sum(), summed.statistics, {})
-            gradients, d_activations = summed.d_weights, None
+            weight_sum = context.tokens.weights.sum()
+            ahead, gradients, d_carried = score_ahead(summed.d_weights, activations, context, inputs)
+            loss = LossSums(summed.loss_sum, weight_sum, summed.statistics, ahead)
+            d_activations = None
             if rows.d_hidden is not None:
-                d_activations = jax.tree.map(jnp.zeros_like, activations)._replace(hidden=rows.d_hidden)
-            for name, coef in lookahead.items():
-                own, hidden = gradients if trains_ahead else {}, activations.carried[name]
-                summed, ahead = head.score_ahead(weights, own, hidden, context, inputs, coef, backward=trains_ahead)
-                loss.lookahead[name] = summed.loss_sum
-                if d_activations is not None and trains_ahead:
-                    gradients, d_activations.carried[name] = summed.d_weights, ahead.d_hidden
+                zeros = jax.tree.map(jnp.zeros_like, activations)
+                d_activations = zeros._replace(hidden=rows.d_hidden, carried=zeros.carried | d_carried)
             return loss, rows.outputs, gradients, d_activations
 
         return score

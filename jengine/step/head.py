@@ -153,7 +153,10 @@ class Head:
         """One of an architecture's `lookahead` losses. Each token takes the next one's target and weight."""
         targets = inputs.per_token.get("target_tokens")
         if targets is None or targets.ndim != 1:
-            raise DatumError("multi-token prediction needs 'target_tokens' in loss_fn_inputs, with one id a token")
+            raise DatumError(
+                "multi-token prediction needs 'target_tokens' in loss_fn_inputs, with one id a token; "
+                "for other Datums, load the model without it"
+            )
         tokens = dataclasses.replace(context.tokens, weights=context.following(context.tokens.weights))
         ahead = LossInputs({"target_tokens": context.following(targets)}, {}, {})
 

@@ -16,8 +16,8 @@ from jengine_models.layers.decoder import DecoderLayer, decoder
 from jengine_models.layers.rope import Rope
 
 _BETA, _ORIGINAL = "llama_4_scaling_beta", "original_max_position_embeddings"
-# Where they differ from Mistral's, RoPE's aside.
-OWN_DEFAULTS = {
+_YARN = {"rope_type": "yarn", "factor": 16.0, "mscale": 1.0, "mscale_all_dim": 1.0, _ORIGINAL: 16384, _BETA: 0.1}
+DEFAULTS = mistral.DEFAULTS | {
     "vocab_size": 131072,
     "num_hidden_layers": 34,
     "head_dim": 128,
@@ -25,9 +25,9 @@ OWN_DEFAULTS = {
     "rms_norm_eps": 1e-5,
     "pad_token_id": 11,
     "sliding_window": None,
+    "rope_theta": 1e6,
+    "rope_scaling": _YARN,
 }
-_YARN = {"rope_type": "yarn", "factor": 16.0, "mscale": 1.0, "mscale_all_dim": 1.0, _ORIGINAL: 16384, _BETA: 0.1}
-DEFAULTS = mistral.DEFAULTS | OWN_DEFAULTS | {"rope_theta": 1e6, "rope_scaling": _YARN}
 
 
 class GrowingQueries(SelfAttention):

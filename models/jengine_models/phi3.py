@@ -71,9 +71,11 @@ def build(config: Mapping[str, Any]) -> Architecture:
     sizes, window = with_one_window({**config, "partial_rotary_factor": 1})
     scaling, width = rotated_part(config, sizes.head_width)
     require_choice("rope_type", scaling["rope_type"], ("default", "longrope", "su"))  # The last is its old name.
-    plain = scaling["rope_type"] == "default"
-    rope = Rope.partial(config, sizes.head_width) if plain else LongRope.read(config, scaling, width)
-    return decoder(sizes, [DecoderLayer(sizes, FusedAttention(sizes, window), FusedMLP(sizes))] * sizes.depth, rope)
+    layers = [DecoderLayer(sizes, FusedAttention(sizes, window), FusedMLP(sizes))] * sizes.depth
+    if scaling["rope_type"] == "default":
+        return decoder(sizes, layers, Rope.partial(config, sizes.head_width))
+    rope = LongRope.read(config, scaling, width)
+    return decoder(sizes, layers, rope).replace(switch_length=rope.original)
 
 
 FAMILY = Family(DEFAULTS, build)

@@ -16,7 +16,7 @@ from jengine.io.generation import generation_settings, listed
 from jengine.model import Model
 from jengine.parallel.group import Group
 from jengine.recipes.loader import HeldOut
-from jengine.sampling.sample import sample
+from jengine.sampling.sample import most_tokens, sample
 
 logger = logging.getLogger(__name__)
 MAX_TOKENS = 128
@@ -67,4 +67,5 @@ def _prompts(samples: Iterable[Sample], model: Model) -> Iterator[np.ndarray]:
                 media.read(prompt, {})
         except DatumError:  # It holds an image's placeholders, and `sample` takes text only.
             continue
-        yield prompt
+        if most_tokens(model, len(prompt), MAX_TOKENS) == MAX_TOKENS:
+            yield prompt

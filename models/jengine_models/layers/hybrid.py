@@ -62,7 +62,10 @@ def linear_layers(config: Mapping[str, Any], depth: int, others: Sequence[str] =
 def hybrid_layers(
     config: Mapping[str, Any], sizes: DecoderConfig, mlps: Sequence[Any], *, interleaved: bool = False
 ) -> list[DecoderLayer]:
-    """A layer for each of the `mlps`, and the predictor if it trains. See `GatedDeltaNet` for `interleaved`."""
+    """A layer for each of the `mlps`, and a predictor that trains, for `with_predictor` to wire up.
+
+    See `GatedDeltaNet` for `interleaved`.
+    """
     require_fixed(config, _FIXED)
     linear = linear_layers(config, sizes.depth)
     bias = flag(config, "attention_bias")

@@ -16,7 +16,8 @@ from jengine_models.layers.config import count, factor
 from jengine_models.layers.rope import Rope
 
 _ORIGINAL = "original_max_position_embeddings"
-_KEYS = ("rope_type", "short_factor", "long_factor", "factor", "attention_factor", _ORIGINAL)
+_FACTORS = ("short_factor", "long_factor")
+_KEYS = ("rope_type", *_FACTORS, "factor", "attention_factor", _ORIGINAL)
 
 
 @jax.tree_util.register_dataclass
@@ -44,12 +45,16 @@ class LongRope:
         if unknown := sorted(scaling.keys() - set(_KEYS)):
             raise ConfigError(f"longrope takes no {unknown[0]!r}; {suggest(unknown[0], _KEYS)}")
         original = count(config, _ORIGINAL, least=2)
+        if scaling.get(_ORIGINAL, original) != original:
+            raise ConfigError(
+                f"conflicting values: {_ORIGINAL} is {original}, and {scaling[_ORIGINAL]!r} in the scaling"
+            )
         given = {"factor": config["max_position_embeddings"] / original}
         given |= {key: x for key, x in scaling.items() if x is not None}
         usual = math.sqrt(1 + math.log(max(factor(given, "factor"), 1)) / math.log(original))
         amplitude = factor({"attention_factor": usual} | given, "attention_factor")
         base = Rope.from_config({**config, "rope_scaling": None}, width).frequencies
-        short, long = (Rope(base / _factors(scaling, key, len(base)), amplitude) for key in _KEYS[1:3])
+        short, long = (Rope(base / _factors(scaling, key, len(base)), amplitude) for key in _FACTORS)
         return cls(short, long, original)
 
     def __call__(self, tokens: Tokens) -> TwoRotations:

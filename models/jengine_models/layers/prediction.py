@@ -76,5 +76,6 @@ def with_prediction(
         layers=[*layers, Part(last.blueprint, {path: stored(path) for path in last.names})],
         lookahead={_LOSS: strength(config, _COEF)},
         auxiliary_gradient=True,
+        training_keys=[_COEF],
         flops_per_token=lambda keys: decoder.sizes.flops_per_token(keys) + 6 * sizes.vocab_size * sizes.width,
     )
