@@ -68,6 +68,8 @@ def _working(run: Run) -> float:
     head, embed = (part.names.values() for part in (architecture.head, architecture.embed))
     logits = min(max(GPU_SIZES.head_chunks), run.own_tokens) * architecture.sizes.vocab_size * itemsize
     in_head = itemsize * run.elements(head, sharded=True) + 4 * run.elements(run.trained(head)) + 2 * logits
+    # Each further pass through the head has an unreduced gradient of its own.
+    in_head += 4 * len(architecture.traits.lookahead) * run.elements(run.trained(head), sharded=True)
     selective = bytes_per_token(run, "selective")
     in_layer = max(
         # Two layers' gathered weights and unreduced gradients; activations, made again, and their gradients.

@@ -32,7 +32,7 @@ def _weights(run: Run, stage: int) -> float:
     if stage == 0:
         parts.append((architecture.embed, 1))
     if stage == layout.stages - 1:
-        parts.append((architecture.head, 1))
+        parts += [(architecture.head, 1)] * (1 + len(architecture.traits.lookahead))
     return run.microbatches * sum(
         (gathers * at.spec.held_type(run.model.dtype).itemsize + 4 * at.spec.trainable)
         * run.elements([key])
