@@ -3,6 +3,7 @@
 import dataclasses
 import json
 
+import jax
 import numpy as np
 import optax
 import pytest
@@ -22,6 +23,7 @@ from support import (
     VOCAB,
     assert_matches,
     chat,
+    equations,
     logprobs_by_datum,
     make_engine,
     make_mesh,
@@ -137,6 +139,13 @@ def test_fp8_matches_one_datum_at_a_time_and_a_checkpoint_goes_on_under_another_
     folder = write_model(tmp_path / "source", DEEPSEEK_V3 | {"intermediate_size": 48, "v_head_dim": 8})
     assert_fp8_matches_one_datum_at_a_time(folder, {"expert": 2})
     assert_continues(save_in_a_window(jengine.load_model(folder), tmp_path / "saved"), {})
+
+
+def test_a_pipeline_on_cpus_sends_one_message_each_way(tmp_path):
+    """The carried gradient alone would leave early, while its device still waits in a gather, and hang the mesh."""
+    engine = make_engine(jengine.load_model(write_model(tmp_path, DEEPSEEK_V3)), mesh={"pipeline": 2})
+    traced = jax.make_jaxpr(engine.forward_backward)(engine.init(), engine.collate(DATUMS))
+    assert sum(len(x.invars) for x in equations(traced.jaxpr) if x.primitive.name == "ppermute") == 2
 
 
 def test_it_changes_no_log_probability_sample_or_route(tmp_path):

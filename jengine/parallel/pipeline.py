@@ -1,5 +1,6 @@
 """What a stage does in a tick, and what it sends, inside the step's shard_map."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -50,6 +51,18 @@ def send(tree: Tree, step: int) -> Tree:
     """To the stage `step` further on. The stages form a ring, which a micro-batch circles once a chunk."""
     stages = lax.axis_size("pipeline")
     return lax.ppermute(tree, "pipeline", [(stage, (stage + step) % stages) for stage in range(stages)])
+
+
+def send_as_one(tree: Tree, step: int) -> Tree:
+    """As `send`, in one message, which waits until every array is ready."""
+    leaves, structure = jax.tree.flatten(tree)
+    if len(leaves) == 1:
+        return send(tree, step)
+    as_bytes = [x.ravel().view(jnp.uint8) for x in leaves]
+    ends = list(itertools.accumulate(map(len, as_bytes)))
+    parts = jnp.split(send(jnp.concatenate(as_bytes), step), ends[:-1])
+    received = [part.view(x.dtype).reshape(x.shape) for part, x in zip(parts, leaves, strict=True)]
+    return jax.tree.unflatten(structure, received)
 
 
 def from_stage(x: jax.Array, stage: int) -> jax.Array:

@@ -54,6 +54,14 @@ def compiler_options(mesh: Mesh) -> dict[str, Any]:
     return {name: value for name, value in options.items() if not flags & {name, f"no{name}"}}
 
 
+def collectives_race(mesh: Mesh) -> bool:
+    """Whether a device starts a collective as soon as its input is ready.
+
+    A CPU does. One that waits in two at once takes the thread of another device, and all of them hang.
+    """
+    return mesh.devices.flat[0].platform == "cpu"
+
+
 class Throttle:
     """Keeps the host a few calls ahead of a CPU mesh: before JAX 0.12, collectives deadlock behind a long queue."""
 

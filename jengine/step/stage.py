@@ -18,6 +18,7 @@ from jengine.model.activations import Activations, run_embedding, run_layer
 from jengine.parallel import fsdp, pipeline
 from jengine.parallel.layout import Split, WeightLayout
 from jengine.parallel.mesh import weight_shards
+from jengine.step import platform
 from jengine.step.saved import Saved
 
 Recompute = Literal["none", "selective", "full"]
@@ -122,7 +123,8 @@ class Stage:
     def send(self, activations: Activations, step: int) -> Activations:
         """Activations or their gradient, to a neighbouring stage. Additions that are used up do not travel."""
         used = self._layout.counts[0]
-        sent = pipeline.send(activations._replace(additions=activations.additions[used:]), step)
+        send = pipeline.send_as_one if platform.collectives_race(self._layout.mesh) else pipeline.send
+        sent = send(activations._replace(additions=activations.additions[used:]), step)
         return sent._replace(additions=(*map(jnp.zeros_like, activations.additions[:used]), *sent.additions))
 
     def by_layer(self, reports: Reports) -> Report:
