@@ -82,7 +82,11 @@ def test_missing_or_truncated_weight_files_are_named(tmp_path, tensors):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"model_type": "gpt2"}, "'gpt2' is not supported.*llama, ministral3, mistral, mistral3, mixtral"),
+        (
+            {"model_type": "gpt2"},
+            "'gpt2' is not supported.*llama, ministral3, mistral, mistral3, mixtral, "
+            "nemotron_h, olmo3, phi3, qwen2, qwen3",
+        ),
         ({"hidden_act": "gelu"}, "hidden_act.*'gelu'"),
         ({"attention_dropout": 0.1}, "attention_dropout"),
         ({"use_sliding_window": True}, "use_sliding_window"),

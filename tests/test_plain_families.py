@@ -26,7 +26,7 @@ from support import (
     random_datums,
     write_config,
 )
-from test_families import CASES
+from test_families import CASES, assert_agrees_with_transformers
 from test_gemma import assert_fp8_matches_one_datum_at_a_time
 from test_hybrid import assert_both_exports_match_transformers, rewrite
 from test_lora import FUSED, assert_exports_score_alike, assert_moved_by_pefts_gradient, save_random_adapter
@@ -82,13 +82,11 @@ def test_mistral3_trains_on_text_and_its_tower_reaches_both_exports(tmp_path, te
     write_config(source, config)
     datums = [*DATUMS, jengine.Datum.from_tokens([1, 11, 5, 11, 2])]
     engine = make_engine(jengine.load_model(source), optax.sgd(0.5))
-    logprobs, gradients = score(source, datums, fused=fused)
-    state, result = engine.forward_backward(engine.init(), datums)
-    assert_matches(logprobs_by_datum(result.outputs), logprobs, 1e-4)
-    assert_matches(engine.gradients(state), gradients, 1e-4)
+    state, _ = assert_agrees_with_transformers(engine, datums, fused=fused)
+    tower = before.keys() - engine.gradients(state).keys()
     assert_both_exports_match_transformers(engine, state, datums, tmp_path)
     after = load_file(tmp_path / "later/model.safetensors")
-    for name in before.keys() - gradients.keys():
+    for name in tower:
         np.testing.assert_array_equal(after[name], before[name], strict=True)
     with pytest.raises(jengine.DatumError, match="takes only 'input_ids', got 'pixel_values'"):
         engine.collate([jengine.Datum({"input_ids": [1], "pixel_values": [[0.0]]}, {"weights": [1]})])

@@ -145,6 +145,8 @@ class Renderer:
 
     def _with_next_opener(self, served: Served, messages: list[Message]) -> Served:
         """A reply takes the next message's first token, if the model stops at that. The last reply is given one."""
+        if not self._stopping:
+            return served
         text, turns = served.text, []
         for turn in served.turns:
             next_role = "tool" if messages[turn.message].get("tool_calls") else "user"

@@ -45,7 +45,7 @@ class CheckpointMap:
     spellings: Callable[[str, tuple[int, ...]], Sequence[Spelling]] = lambda name, _: [whole(name)]
     # Tensors that a checkpoint may hold twice: the second name, and the name in use.
     aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    # The same, but the second is not read. Where the files have it, an export writes the trained tensor there again.
+    # The same, but the second is not used. Where the files have it, an export writes the trained tensor there again.
     repeats: Mapping[str, str] = dataclasses.field(default_factory=dict)
     # Prefixes of a checkpoint's tensors that the model leaves out, with what they are. An export copies them.
     left_out: Mapping[str, str] = dataclasses.field(default_factory=dict)

@@ -5,9 +5,9 @@ from typing import Any
 
 from jengine.model import Architecture, Family
 from jengine_models.layers.attention import SelfAttention
-from jengine_models.layers.config import FULL, count, factor, flag, require_fixed, with_layer_types
+from jengine_models.layers.config import count, factor, flag, require_fixed, with_layer_types
 from jengine_models.layers.decoder import decoder
-from jengine_models.layers.rope import Rope, RopeByType, without_window_rope
+from jengine_models.layers.rope import RopeByType, without_window_rope
 from jengine_models.layers.sandwich import SANDWICH_DEFAULTS, SandwichLayer, ScaledEmbedding, sandwich_sizes
 
 DEFAULTS = SANDWICH_DEFAULTS | {
@@ -34,8 +34,7 @@ def build(config: Mapping[str, Any]) -> Architecture:
         kind: SandwichLayer(sizes, kind, SelfAttention(sizes, scale=scale, window=window, **settings))
         for kind, window in windows.items()
     }
-    local = {**config, "rope_theta": factor(config, "rope_local_base_freq"), "rope_scaling": None}
-    rope = RopeByType({kind: Rope.from_config(config if kind == FULL else local, sizes.head_width) for kind in kinds})
+    rope = RopeByType.unscaled_in_windows(config, sizes.head_width, factor(config, "rope_local_base_freq"))
     return decoder(sizes, [kinds[kind] for kind in config["layer_types"]], rope, embedding=ScaledEmbedding(sizes))
 
 

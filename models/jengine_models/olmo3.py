@@ -12,9 +12,9 @@ from jengine.kernels.rotary import rotate
 from jengine.model import Architecture, Context, Family, LayerOutput
 from jengine_models.layers.attention import SelfAttention
 from jengine_models.layers.basic import GatedMLP, RMSNorm
-from jengine_models.layers.config import DECODER_DEFAULTS, FULL, DecoderConfig, flag, require_fixed, with_layer_types
+from jengine_models.layers.config import DECODER_DEFAULTS, DecoderConfig, flag, require_fixed, with_layer_types
 from jengine_models.layers.decoder import decoder
-from jengine_models.layers.rope import Rope, RopeByType, without_window_rope
+from jengine_models.layers.rope import RopeByType, without_window_rope
 
 # Versions of transformers disagree on whether another value holds for the layers with a window.
 _THETA = 500000
@@ -67,8 +67,7 @@ def build(config: Mapping[str, Any]) -> Architecture:
     sizes, bias = DecoderConfig.read(config, sliding=True), flag(config, "attention_bias")
     windows = dict(zip(config["layer_types"], sizes.windows, strict=True))
     kinds = {kind: PostNormLayer(sizes, kind, JointNormAttention(sizes, x, bias=bias)) for kind, x in windows.items()}
-    local = {**config, "rope_scaling": None}  # Only the layers without a window are stretched.
-    rope = RopeByType({kind: Rope.from_config(config if kind == FULL else local, sizes.head_width) for kind in kinds})
+    rope = RopeByType.unscaled_in_windows(config, sizes.head_width, _THETA)
     return decoder(sizes, [kinds[kind] for kind in config["layer_types"]], rope)
 
 

@@ -114,6 +114,12 @@ class RopeByType:
             ropes[kind] = read(config, head_width)
         return cls(ropes)
 
+    @classmethod
+    def unscaled_in_windows(cls, config: Mapping[str, Any], head_width: int, window_theta: float) -> "RopeByType":
+        """The config's RoPE is that of the full layers. The sliding ones have the default RoPE."""
+        configs = {FULL: config, SLIDING: {**config, "rope_theta": window_theta, "rope_scaling": None}}
+        return cls({kind: Rope.from_config(configs[kind], head_width) for kind in dict.fromkeys(config["layer_types"])})
+
     def __call__(self, tokens: Tokens) -> dict[str, Rotation]:
         return {kind: rope(tokens) for kind, rope in self.ropes.items()}
 
