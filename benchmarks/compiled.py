@@ -1,4 +1,4 @@
-"""Compile workloads of `jengine bench` for H100s, and print their kernels, collectives and memory as JSON.
+"""Compile workloads of `jengine bench` for a kind of GPU, and print their kernels, collectives and memory as JSON.
 
 It needs JAX's CUDA plugin (the cuda12 extra) and no GPU. Run it on two commits to see what a change does to the step.
 The memory leaves out cuDNN's workspace and NCCL's buffers, which only a real card reports.
@@ -20,18 +20,49 @@ import optax
 from jax.experimental import topologies
 
 import jengine
+from jengine.cards import CARDS, GIB
 from jengine.cli.workloads import WORKLOADS, Workload
 
 TARGET = Path(__file__).parent / "gpu/h100.txtpb"
 COLLECTIVES = ("all-gather", "reduce-scatter", "all-reduce", "collective-permute", "all-to-all", "ragged-all-to-all")
 MOSAIC_KERNEL = r'custom_call_target="mosaic_gpu.*?op_name="[^"]*?(\w+)/\w+"'
+# For each other card: its multiprocessors, and the KiB of shared memory and the threads of one.
+_PROCESSORS = {
+    "h200": (132, 228, 2048),
+    "b200": (148, 228, 2048),
+    "a100": (108, 164, 2048),
+    "a100-40gb": (108, 164, 2048),
+    "l40s": (142, 100, 1536),
+    "rtx4090": (128, 100, 1536),
+    "rtx5090": (170, 100, 1536),
+}
 
 
-def cards(count: int) -> list[Any]:
-    """H100s that can only be compiled for, in nodes of eight."""
-    target = TARGET.read_text()
-    nodes = math.ceil(count / 8)
-    return topologies.get_topology_desc("h100", "cuda", target_config=target, topology=f"1x{nodes}x8").devices[:count]
+def target(name: str) -> str:
+    """XLA's description of a card. Another card's is the H100's, with what decides whether a program fits it."""
+    text = TARGET.read_text()
+    if name == "h100":
+        return text
+    card, (cores, shared_kib, threads) = CARDS[name], _PROCESSORS[name]
+    major, minor = card.compute_capability.split(".")
+    extension = "" if major == "8" else " feature_extension: ACCELERATED_FEATURES"
+    fields = {
+        "core_count": cores,
+        "threads_per_core_limit": threads,
+        "shared_memory_per_core": shared_kib * 1024,
+        "shared_memory_per_block_optin": (shared_kib - 1) * 1024,
+        "device_memory_size": round(card.memory_gib * GIB),
+    }
+    for field, value in fields.items():
+        text = re.sub(rf"\b{field}: \d+", f"{field}: {value}", text)
+    text = text.replace("major: 9 feature_extension: ACCELERATED_FEATURES", f"major: {major} minor: {minor}{extension}")
+    return text.replace(CARDS["h100"].device_kind, card.device_kind)
+
+
+def cards(count: int, card: str = "h100") -> list[Any]:
+    """GPUs that can only be compiled for, in nodes of eight."""
+    topology = f"1x{math.ceil(count / 8)}x8"
+    return topologies.get_topology_desc(card, "cuda", target_config=target(card), topology=topology).devices[:count]
 
 
 def abstract(tree: Any, sharding: jax.sharding.Sharding) -> Any:
@@ -121,15 +152,16 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["dense", "moe"])
     parser.add_argument("--layers", type=int, help="in place of a text model's own depth")
+    parser.add_argument("--gpu", choices=CARDS, default="h100")
     axes = ("replica", "pipeline", "data", "context", "expert")
     for axis in axes:
         parser.add_argument(f"--{axis}", type=int, default=1, metavar="CARDS", help="the size of this axis of the mesh")
     args = parser.parse_args(argv)
     jax.config.update("jax_platforms", "cpu")  # The plugin would otherwise look for a card.
     sizes = {axis: getattr(args, axis) for axis in axes}
-    mesh = jengine.make_mesh(**sizes, devices=cards(math.prod(sizes.values())))
+    mesh = jengine.make_mesh(**sizes, devices=cards(math.prod(sizes.values()), args.gpu))
     workloads = {name: describe_workload(WORKLOADS[name], mesh, args.layers) for name in args.workloads}
-    report = {"jax": jax.__version__, "mesh": sizes, "layers": args.layers, "workloads": workloads}
+    report = {"jax": jax.__version__, "gpu": args.gpu, "mesh": sizes, "layers": args.layers, "workloads": workloads}
     print(json.dumps(report, indent=1, sort_keys=True))
 
 
