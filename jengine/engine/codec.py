@@ -14,6 +14,7 @@ from jengine.engine.runtime import Runtime
 from jengine.engine.state import GradAccumulator, TrainState, check_usable
 from jengine.engine.weights import as_key, base_view, initial_tensor
 from jengine.errors import ConfigError
+from jengine.kernels.quantise import dequantise
 from jengine.model import Role, Tensors
 from jengine.parallel.group import place, to_host
 
@@ -25,6 +26,7 @@ class StateCodec:
 
     - `step`, `optimizer`, and the masters as `weights` and `derived`;
     - `base`, the tensors that have no master, unless they are the base of an adapter and its files can give them again;
+      a quantised one is saved as its words;
     - in the middle of an accumulation, `window`, `auxiliary` and `maxima`.
     """
 
@@ -55,7 +57,8 @@ class StateCodec:
         programs = self._programs
         items: dict[str, Any] = {"step": state.step, "optimizer": state.opt_state, **self._masters(state)}
         if self._saves_base:
-            items["base"] = {name: self._tensor({}, state.compute, name).astype("float32") for name in self._base}
+            like = self._layout.abstract_tensors()
+            items["base"] = {name: self._held({}, state.compute, name).astype(like[name].dtype) for name in self._base}
         if state.status.calls or state.status.planned:
             accumulator = state.accumulator
             items["window"] = {
@@ -82,17 +85,23 @@ class StateCodec:
             "maxima": {name: like.params[name] for name in layout.observed},
         }
         if self._saves_base:
-            shapes = {name: layout.tensors[name].shape for name in self._base}
+            tensors = layout.abstract_tensors()
             items["base"] = {
-                name: jax.ShapeDtypeStruct(shape, "float32", sharding=layout.logical_sharding(shape))
-                for name, shape in shapes.items()
+                name: tensors[name].update(sharding=layout.logical_sharding(tensors[name].shape)) for name in self._base
             }
         return items
 
     def reader(self, state: TrainState) -> Callable[[str], np.ndarray]:
         """Gives a float32 copy of the weight of a name, on the host."""
         self.check(state)
-        return lambda name: to_host(self._tensor(state.params, state.compute, name)).astype(np.float32, copy=False)
+
+        def read(name: str) -> np.ndarray:
+            spec, held = self._layout.tensors[name], to_host(self._held(state.params, state.compute, name))
+            if spec.form is None:
+                return held.astype(np.float32, copy=False)
+            return dequantise(spec.form, spec.shape, held, self._layout.dtype)
+
+        return read
 
     def gradients(self, state: TrainState) -> Tensors:
         """The normalised gradients, on the mesh. It reads none of the state's weights."""
@@ -131,7 +140,11 @@ class StateCodec:
 
     def _first_derived(self, weights: Tensors, base: Tensors) -> Tensors:
         layout = self._layout
-        read = functools.partial(self._tensor, weights, base)
+
+        def read(name: str) -> jax.Array:
+            spec, held = layout.tensors[name], self._held(weights, base, name)
+            return held if spec.form is None else spec.form.decode(held, *spec.shape[-2:]).astype(layout.dtype)
+
         with self._runtime.kernels.in_force():
             values = self._model.architecture.upkeep.derive(layout.mesh, layout.dtype, read)
         return {name: place(x, layout.logical_sharding(x.shape)) for name, x in values.items()}
@@ -141,5 +154,5 @@ class StateCodec:
         weights = {name: x for name, x in state.params.items() if name not in derived}
         return {"weights": weights, "derived": {name: state.params[name] for name in derived}}
 
-    def _tensor(self, params: Tensors, compute: Tensors, name: str) -> jax.Array:
+    def _held(self, params: Tensors, compute: Tensors, name: str) -> jax.Array:
         return params[name] if name in params else self._layout.copies[name][0].read(compute)

@@ -12,16 +12,24 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from jengine.errors import ConfigError
+from jengine.kernels.codes import WORD
+from jengine.kernels.quantise import Box, in_pieces, quantise
 from jengine.model import Model, Role, Tensors, TensorSpec
 from jengine.model.loaded import require_finite
+from jengine.parallel.group import to_host
 from jengine.parallel.layout import WeightLayout, stack_rows
 
 
 def initial_tensor(
     model: Model, layout: WeightLayout, key: jax.Array, faults: list[ConfigError], name: str
 ) -> jax.Array:
-    """In float32, in the logical view. A fault is only noted, since other processes read other shards and go on."""
+    """In the logical view, as float32 or as a quantised tensor's words.
+
+    A fault is only noted, since other processes read other shards and go on.
+    """
     spec = layout.tensors[name]
+    if spec.form is not None:
+        return _initial_words(model, layout, key, faults, name)
     sharding = layout.logical_sharding(spec.shape)
     if name in model.preset:
         return jax.make_array_from_callback(spec.shape, sharding, lambda index: model.preset[name][index].copy())
@@ -39,8 +47,46 @@ def initial_tensor(
 
         # Copies to a device do not wait, and each holds its host array until it is done.
         return jax.block_until_ready(jax.make_array_from_callback(spec.shape, sharding, read))
-    # Keyed by name, so a tensor's values depend on neither the mesh nor the other tensors.
-    return _sampler(spec, sharding)(key, jnp.uint32(zlib.crc32(name.encode())))
+    return _random_tensor(layout, key, name)
+
+
+def _initial_words(
+    model: Model, layout: WeightLayout, key: jax.Array, faults: list[ConfigError], name: str
+) -> jax.Array:
+    """Only the words reach a device, and only a few rows of a file's tensor are ever in float32."""
+    spec, source = layout.tensors[name], model.source
+    form, shape = spec.form, spec.held.shape
+    assert form is not None
+    sharding = layout.logical_sharding(shape)
+
+    def from_files(box: Box) -> np.ndarray:
+        assert source is not None
+        rows = source.read(name, box)
+        require_finite(model.name, name, rows)
+        return rows
+
+    if name in model.preset:
+        words = functools.partial(quantise, form, spec.shape, model.preset[name].__getitem__)
+    elif model.words is not None:
+        words = functools.partial(in_pieces, form, spec.shape, functools.partial(model.words.read, name, form))
+    else:
+        rows = to_host(_random_tensor(layout, key, name)).__getitem__ if source is None else from_files
+        words = functools.partial(quantise, form, spec.shape, rows)
+
+    def read(index: Any) -> np.ndarray:
+        try:
+            return words(index)
+        except ConfigError as error:
+            faults.append(error.with_traceback(None))
+            return np.zeros(sharding.shard_shape(shape), WORD)
+
+    return jax.block_until_ready(jax.make_array_from_callback(shape, sharding, read))
+
+
+def _random_tensor(layout: WeightLayout, key: jax.Array, name: str) -> jax.Array:
+    """Keyed by name, so a tensor's values depend on neither the mesh nor the other tensors."""
+    spec = layout.tensors[name]
+    return _sampler(spec, layout.logical_sharding(spec.shape))(key, jnp.uint32(zlib.crc32(name.encode())))
 
 
 def base_view(layout: WeightLayout, read: Callable[[str], jax.Array]) -> Tensors:
@@ -48,7 +94,7 @@ def base_view(layout: WeightLayout, read: Callable[[str], jax.Array]) -> Tensors
     view = {}
     for key, at in layout.placements.items():
         if at.spec.role is Role.BASE:
-            stack = _placer(NamedSharding(layout.mesh, at.partition), layout.dtype, at.staged)
+            stack = _placer(NamedSharding(layout.mesh, at.partition), at.spec.held_type(layout.dtype), at.staged)
             view[key] = stack([None if name is None else read(name) for name in at.members]).block_until_ready()
     return view
 

@@ -2,29 +2,25 @@
 
 import functools
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from jengine.errors import ConfigError
 from jengine.io.quantisation_config import Block, Scheme
-from jengine.io.stored import FLOATS, TYPES, Box, Stored
+from jengine.io.stored import FLOATS, TYPES, Box, Coded, Read, Stored
+from jengine.kernels.codes import TABLES, Values
 
 Shape = tuple[int, ...]
-Read = Callable[[Box], np.ndarray]
 
-_FP8 = ("F8_E4M3", "F8_E5M2")
+_FP8: dict[str, Values] = {"F8_E4M3": "e4m3", "F8_E5M2": "e5m2"}
 _EXPONENTS = ("F8_E8M0", "U8")  # A byte that stands for 2 ** (byte - 127).
 # Activations and the cache are not quantised in training, so their scales have no use.
 _OF_ACTIVATIONS = (
     "activation_scale",
     *(f".{of}_{what}" for of in ("input", "output", "q", "k", "v", "kv") for what in ("scale", "zero_point")),
 )
-# The value of each code of four bits.
-_E2M1 = np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(np.float32)
-_INT4 = np.arange(-8, 8, dtype=np.float32)
 
 
 def dequantised(tensors: Mapping[str, Stored], schemes: Sequence[Scheme]) -> dict[str, Stored]:
@@ -56,9 +52,13 @@ def looks_quantised(tensors: Mapping[str, Stored]) -> bool:
 
 
 class _Scales(NamedTuple):
-    read: Read  # The scale of each value in a box.
+    read: Read  # The scale of each block in a box of the grid.
     block: Shape
+    exponents: bool
     symmetric: bool  # Whether the config lets the weight do without zero points.
+
+    def of(self, values: Values, codes: Read, zero_points: Read | None = None) -> Coded:
+        return Coded(values, codes, self.block, self.read, self.exponents, zero_points)
 
 
 class _Pieces:
@@ -94,9 +94,8 @@ class _Pieces:
         if len({blocks[scheme] for scheme in fitting}) > 1:
             sizes = " and ".join(str(scheme.block) for scheme in fitting)
             raise ConfigError(f"tensor {self.weight + suffix!r}: its shape fits the config's blocks of both {sizes}")
-        block = blocks[fitting[0]]
-        read = functools.partial(_spread, _as_grid(scales, grids[fitting[0]]), block)
-        return _Scales(read, block, any(scheme.symmetric for scheme in fitting))
+        read, symmetric = _as_grid(scales, grids[fitting[0]]), any(scheme.symmetric for scheme in fitting)
+        return _Scales(read, blocks[fitting[0]], scales.dtype in _EXPONENTS, symmetric)
 
     def error(self, suffix: str, expected: str, got: object) -> ConfigError:
         return ConfigError(f"tensor {self.weight + suffix!r}: expected {expected}, got {got}")
@@ -106,21 +105,15 @@ def _fp8(pieces: _Pieces, schemes: Sequence[Scheme]) -> Stored:
     codes = pieces.take("", _FP8, least_axes=2)
     # Both names hold a factor, whatever the second suggests.
     suffix = "_scale" if pieces.has("_scale") else "_scale_inv"
-    scales = pieces.scales(suffix, (*FLOATS, *_EXPONENTS), codes.shape, schemes).read
-    return _product(codes.shape, lambda box: _fp8_values(codes.dtype)[codes.read(box).view(np.uint8)], scales)
-
-
-@functools.cache
-def _fp8_values(dtype: str) -> np.ndarray:
-    """Looking a byte up is several times faster than casting it."""
-    return np.arange(256, dtype=np.uint8).view(TYPES[dtype]).astype(np.float32)
+    scales = pieces.scales(suffix, (*FLOATS, *_EXPONENTS), codes.shape, schemes)
+    return _decoded(codes.shape, scales.of(_FP8[codes.dtype], lambda box: codes.read(box).view(np.uint8)))
 
 
 def _mxfp4(pieces: _Pieces, schemes: Sequence[Scheme]) -> Stored:
     packed = pieces.take("_packed", ("U8",), least_axes=2)
     shape = (*packed.shape[:-1], 2 * packed.shape[-1])
-    scales = pieces.scales("_scale", _EXPONENTS, shape, schemes).read
-    return _product(shape, functools.partial(_unpack, packed.read, 2, _E2M1), scales)
+    scales = pieces.scales("_scale", _EXPONENTS, shape, schemes)
+    return _decoded(shape, scales.of("e2m1", functools.partial(_unpack, packed.read, 2)))
 
 
 def _mxfp4_experts(pieces: _Pieces, schemes: Sequence[Scheme]) -> Stored:
@@ -129,9 +122,13 @@ def _mxfp4_experts(pieces: _Pieces, schemes: Sequence[Scheme]) -> Stored:
     if len(blocks.shape) != 4 or blocks.shape[-1] != 16:
         raise pieces.error("_blocks", "the shape (experts, rows, blocks, 16)", blocks.shape)
     experts, rows, columns = shape = (*blocks.shape[:2], 32 * blocks.shape[2])
-    scales = pieces.scales("_scales", _EXPONENTS, shape, schemes).read
-    as_held = _product(shape, functools.partial(_unpack, blocks.read, 32, _E2M1), scales)
-    return _decoded((experts, columns, rows), lambda box: as_held.read((box[0], box[2], box[1])).swapaxes(1, 2))
+    scales = pieces.scales("_scales", _EXPONENTS, shape, schemes)
+    coded = scales.of("e2m1", functools.partial(_unpack, blocks.read, 32))
+
+    def read(box: Box) -> np.ndarray:
+        return _product(coded, (box[0], box[2], box[1])).swapaxes(1, 2)
+
+    return _decoded((experts, columns, rows), coded.transposed(), read)
 
 
 def _int4(pieces: _Pieces, schemes: Sequence[Scheme]) -> Stored:
@@ -139,12 +136,10 @@ def _int4(pieces: _Pieces, schemes: Sequence[Scheme]) -> Stored:
     shape = tuple(size.read(()).reshape(-1).tolist())
     if len(shape) != len(packed.shape) or (*shape[:-1], -(-shape[-1] // 8)) != packed.shape:
         raise pieces.error("_shape", f"a shape that packs, eight values a word, into {packed.shape}", f"{shape!s:.80}")
-    scales, block, symmetric = pieces.scales("_scale", FLOATS, shape, schemes)
-    values = functools.partial(_unpack, packed.read, 8, _INT4)
-    if not pieces.has("_zero_point") and symmetric:
-        return _product(shape, values, scales)
-    zeros = _zero_points(pieces, shape, block)
-    return _product(shape, lambda box: values(box) - zeros(box), scales)
+    scales = pieces.scales("_scale", FLOATS, shape, schemes)
+    without_zeros = scales.symmetric and not pieces.has("_zero_point")
+    zeros = None if without_zeros else _zero_points(pieces, shape, scales.block)
+    return _decoded(shape, scales.of("int4", functools.partial(_unpack, packed.read, 8), zeros))
 
 
 def _zero_points(pieces: _Pieces, shape: Shape, block: Shape) -> Read:
@@ -154,25 +149,31 @@ def _zero_points(pieces: _Pieces, shape: Shape, block: Shape) -> Read:
     if _squeezed(zeros.shape) != _squeezed(wanted):
         raise pieces.error("_zero_point", f"the shape {wanted}", zeros.shape)
     if zeros.dtype == "I8":
-        return functools.partial(_spread, _as_grid(zeros, grid), block)
+        return functools.partial(_as_int4_codes, pieces, _as_grid(zeros, grid))
 
     def words(box: Box) -> np.ndarray:
         return zeros.read(()).reshape(wanted).swapaxes(-1, -2)[box]
 
     def unpacked(box: Box) -> np.ndarray:
-        return _unpack(words, 8, _INT4, (*box[:-2], box[-1], box[-2])).swapaxes(-1, -2)
+        return _unpack(words, 8, (*box[:-2], box[-1], box[-2])).swapaxes(-1, -2)
 
-    return functools.partial(_spread, unpacked, block)
+    return unpacked
 
 
-def _unpack(read: Read, per_entry: int, values: np.ndarray, box: Box) -> np.ndarray:
+def _as_int4_codes(pieces: _Pieces, read: Read, box: Box) -> np.ndarray:
+    zeros = read(box)
+    if (outside := zeros[(zeros < -8) | (zeros > 7)]).size:
+        raise pieces.error("_zero_point", "values from -8 to 7", int(outside[0]))
+    return (zeros + 8).astype(np.uint8)
+
+
+def _unpack(read: Read, per_entry: int, box: Box) -> np.ndarray:
     """Each entry along the box's last axis holds `per_entry` codes of four bits, the lowest bits first."""
     *outer, columns = box
     first = columns.start // per_entry
     entries = np.ascontiguousarray(read((*outer, slice(first, -(-columns.stop // per_entry)))))
-    codes = entries.reshape(*entries.shape[: len(outer)], -1).view(np.uint8)
-    pairs = np.stack([np.tile(values, 16), np.repeat(values, 16)], axis=1)  # The two values of each byte.
-    found = pairs.take(codes, axis=0).reshape(*codes.shape[:-1], -1)
+    pairs = entries.reshape(*entries.shape[: len(outer)], -1).view(np.uint8).astype("<u2")
+    found = ((pairs | pairs << 4) & 0x0F0F).view(np.uint8)  # Each half of a byte gets a byte of its own.
     return found[..., columns.start - first * per_entry : columns.stop - first * per_entry]
 
 
@@ -196,17 +197,18 @@ def _spread(read: Read, block: Shape, box: Box) -> np.ndarray:
     return found
 
 
-def _product(shape: Shape, values: Read, scales: Read) -> Stored:
-    def read(box: Box) -> np.ndarray:
-        found = values(box)
-        with np.errstate(invalid="ignore", over="ignore"):  # The engine names a tensor that is not finite.
-            return np.multiply(found, scales(box), out=found)
+def _product(coded: Coded, box: Box) -> np.ndarray:
+    table = TABLES[coded.values]  # Looking a byte up is several times faster than casting it.
+    found = table[coded.codes(box)]
+    if coded.zero_points is not None:
+        found -= table[_spread(coded.zero_points, coded.block, box)]
+    with np.errstate(invalid="ignore", over="ignore"):  # The engine names a tensor that is not finite.
+        return np.multiply(found, _spread(coded.scales, coded.block, box), out=found)
 
-    return _decoded(shape, read)
 
-
-def _decoded(shape: Shape, read: Read) -> Stored:
-    """`read` is given a start and a stop for every axis, and no box that is empty."""
+def _decoded(shape: Shape, coded: Coded, own_read: Read | None = None) -> Stored:
+    """`own_read` is given a start and a stop for every axis, and no box that is empty."""
+    read = own_read or functools.partial(_product, coded)
 
     def read_any(box: Box) -> np.ndarray:
         axes = [range(size)[at] for size, at in zip(shape, (*box, *[slice(None)] * len(shape)), strict=False)]
@@ -215,7 +217,7 @@ def _decoded(shape: Shape, read: Read) -> Stored:
         found = read(tuple(slice(axis.start, axis.stop) for axis in axes))
         return found[tuple(slice(None, None, axis.step) for axis in axes)]
 
-    return Stored(shape, "F32", read_any, decoded=True)
+    return Stored(shape, "F32", read_any, decoded=True, coded=coded)
 
 
 def _block_sizes(shape: Shape, block: Block, scales: Shape) -> Shape:

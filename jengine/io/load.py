@@ -17,15 +17,18 @@ from jengine.io import peft, vocabulary, yarn
 from jengine.io.companions import read_companions, tokenizer_in, with_named_tokenizer, with_tokenizer, with_tokenizer_of
 from jengine.io.hub import locate, locate_weights
 from jengine.io.model_config import build, read_config, stretched
-from jengine.io.quantisation_config import schemes_beside, split_quantisation
+from jengine.io.quantisation_config import Scheme, schemes_beside, split_quantisation
+from jengine.io.stored_forms import forms_in_config
 from jengine.io.tensors import SafetensorsSource
 from jengine.kernels import transformer_engine
+from jengine.kernels.codes import Form
 from jengine.kernels.fp8 import Recipe, product
-from jengine.model import Model
-from jengine.model.loaded import WeightSource
+from jengine.model import Architecture, Model
+from jengine.model.loaded import WeightSource, WordSource
 from jengine.transforms.freeze import with_frozen
 from jengine.transforms.heads import with_heads
 from jengine.transforms.lora import Lora, with_adapters
+from jengine.transforms.quantise import QUANTIZE, own_forms, quantisable, with_forms
 
 logger = logging.getLogger(__name__)
 
@@ -37,6 +40,7 @@ def load_model(
     pretrained: bool = True,
     fp8: str | None = None,
     lora: Lora | str | os.PathLike[str] | None = None,
+    quantize: str | None = None,
     heads: Mapping[str, Any] | None = None,
     freeze: str | Sequence[str] = (),
     kernels: str = "auto",
@@ -49,11 +53,13 @@ def load_model(
 
     Args:
         name_or_folder: A name on the Hub, or a folder with config.json and safetensors. Weights that are
-            quantised as FP8, MXFP4 or INT4 are decoded.
+            quantised as FP8, MXFP4 or INT4 are decoded, unless `quantize` is "stored".
         dtype: The compute type. By default, bfloat16 on a GPU and float32 on a CPU.
         pretrained: False gives random weights, and needs only config.json.
         fp8: "delayed" or "current" runs the layers' linears in FP8, with that scaling.
         lora: Freezes the model and adds an adapter: a new one for a `Lora`, or PEFT's from a folder or the Hub.
+        quantize: Holds the frozen linears and experts under `lora` as "nf4" (QLoRA), as "int8", or as they are
+            "stored" in a quantised checkpoint.
         heads: Flax NNX modules on the final hidden states, by name.
         freeze: Patterns of the names of tensors that do not train.
         kernels: "te" selects Transformer Engine.
@@ -72,6 +78,8 @@ def load_model(
         require_choice("fp8", fp8, RECIPES)
     if not isinstance(lora, Lora | str | os.PathLike | None):
         raise ConfigError(f"lora: expected a jengine.Lora or an adapter's folder, got {lora!r}")
+    if quantize is not None:
+        _check_quantize(quantize, lora, fp8)
     if dtype is None:
         dtype = "float32" if jax.default_backend() == "cpu" else "bfloat16"
     dtype = float_type(dtype, ("float32", "bfloat16"))
@@ -88,6 +96,11 @@ def load_model(
     config, family = read_config(folder, overrides)
     config, schemes = split_quantisation(config)
     schemes = schemes or schemes_beside(folder)
+    if quantize == "stored" and not schemes:
+        raise ConfigError(
+            f'quantize="stored": {name_or_folder} has no quantization_config, so its weights are not stored quantised; '
+            'use "nf4" or "int8"'
+        )
     stored = base = build(family, config)
     companions, stored_size = read_companions(folder), stored.sizes.vocab_size
     if tokenizer is not None:
@@ -123,12 +136,15 @@ def load_model(
         base = base.replace(logs=[*base.reporting.logs, functools.partial(yarn.log_stretch, stretch)])
 
     @functools.cache
-    def source() -> WeightSource | None:
+    def files() -> SafetensorsSource:
         """It downloads the weights, so it is called as late as can be: once the settings are known to be usable."""
+        return SafetensorsSource(locate_weights(name_or_folder, commit), stored, schemes)
+
+    @functools.cache
+    def source() -> WeightSource | None:
         if not pretrained:
             return None
-        files = SafetensorsSource(locate_weights(name_or_folder, commit), stored, schemes)
-        return vocabulary.WithNewRows(files, tables, new_rows, stored_size) if new_rows else files
+        return vocabulary.WithNewRows(files(), tables, new_rows, stored_size) if new_rows else files()
 
     architecture = base
     preset: dict[str, Any] = {}
@@ -144,6 +160,9 @@ def load_model(
         delayed = fp8 == "delayed"
         recipe = transformer_engine.recipe(delayed) if kernels == "te" else Recipe(delayed, product)
         architecture = with_fp8(architecture, recipe, config.get("text_config", config).get("bos_token_id"))
+    words = files().words if quantize == "stored" and pretrained else None
+    if quantize is not None:
+        architecture = with_forms(architecture, _forms(architecture, quantize, words, schemes))
     if commit is not None and pretrained:
         logger.info("%s is at commit %s", name_or_folder, commit)
     return Model(
@@ -152,7 +171,27 @@ def load_model(
         local=local,
         companions=companions,
         new_rows=new_rows,
+        quantize=quantize,
+        words=words,
     )
+
+
+def _check_quantize(quantize: Any, lora: Any, fp8: str | None) -> None:
+    require_choice("quantize", quantize, QUANTIZE)
+    if lora is None:
+        raise ConfigError("quantize: a quantised weight cannot be trained, so it needs lora; set lora, or leave it out")
+    if fp8 is not None:
+        raise ConfigError("quantize and fp8: FP8 would round the quantised base a second time; choose one of them")
+
+
+def _forms(
+    architecture: Architecture, quantize: str, words: WordSource | None, schemes: Sequence[Scheme]
+) -> dict[str, Form]:
+    if quantize != "stored":
+        return own_forms(architecture, quantize)
+    if words is None:
+        return forms_in_config(architecture, schemes)
+    return {name: form for name in quantisable(architecture) if (form := words.form(name)) is not None}
 
 
 def float_type(dtype: Any, choices: tuple[str, ...]) -> jnp.dtype:

@@ -22,6 +22,9 @@ class Scheme(NamedTuple):
     values: Literal["fp8", "mxfp4", "int4"]
     block: Block
     symmetric: bool = True
+    # Which weights have it by the config's account. These are read only for a model without files.
+    experts_only: bool = False
+    exempt: tuple[str, ...] = ()
 
 
 def split_quantisation(config: Mapping[str, Any]) -> tuple[dict[str, Any], list[Scheme]]:
@@ -29,7 +32,8 @@ def split_quantisation(config: Mapping[str, Any]) -> tuple[dict[str, Any], list[
     plain, schemes = dict(config), []
     for key in _KEYS:
         if plain.get(key):
-            schemes += _schemes(_mapping(key, plain.pop(key)))
+            settings = _mapping(key, plain.pop(key))
+            schemes += [scheme._replace(exempt=_exempt(settings)) for scheme in _schemes(settings)]
     if isinstance(plain.get("text_config"), Mapping):
         plain["text_config"], of_text = split_quantisation(plain["text_config"])
         schemes += of_text
@@ -50,13 +54,18 @@ def _schemes(settings: Mapping[str, Any]) -> list[Scheme]:
     if method == "fp8":
         return _fp8(settings)
     if method == "mxfp4":
-        return [Scheme("mxfp4", MX_BLOCK)]
+        return [Scheme("mxfp4", MX_BLOCK, experts_only=True)]
     if method in ("compressed-tensors", "compressed_tensors"):
         return _compressed_tensors(settings)
     if settings.get("quant_algo") == "FP8":  # As NVIDIA's Model Optimizer writes it.
         return [Scheme("fp8", (None, None))]
     algorithm = f" with quant_algo {settings['quant_algo']!r}" if settings.get("quant_algo") else ""
     _refuse(f"quant_method {settings.get('quant_method')!r}{algorithm}")
+
+
+def _exempt(settings: Mapping[str, Any]) -> tuple[str, ...]:
+    lists = (settings.get(key) for key in ("modules_to_not_convert", "ignore", "ignored_layers"))
+    return tuple(name for names in lists if isinstance(names, list) for name in names if isinstance(name, str))
 
 
 def _fp8(settings: Mapping[str, Any]) -> list[Scheme]:

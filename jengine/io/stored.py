@@ -15,8 +15,10 @@ import safetensors
 
 from jengine.errors import ConfigError
 from jengine.io.hub import refuse_lfs_pointer
+from jengine.kernels.codes import Form, Values
 
 Box = tuple[slice, ...]
+Read = Callable[[Box], np.ndarray]
 FLOATS = ("F64", "F32", "F16", "BF16")
 # By the names that a file's header gives them.
 TYPES: dict[str, np.dtype] = {
@@ -31,11 +33,37 @@ TYPES: dict[str, np.dtype] = {
 }
 
 
+class Coded(NamedTuple):
+    """A quantised tensor's pieces. Each reader is given a start and a stop for every axis."""
+
+    values: Values
+    codes: Read  # A byte for each value.
+    block: tuple[int, ...]  # The values along each axis that share a scale.
+    scales: Read  # A float32 for each block.
+    exponents: bool  # Whether the files hold the scales as powers of two.
+    zero_points: Read | None = None  # A code for each block.
+
+    @property
+    def form(self) -> Form:
+        return Form(self.values, self.block[-1], self.exponents, self.zero_points is not None)
+
+    def transposed(self) -> "Coded":
+        """With the last two axes swapped."""
+
+        def swapped(read: Read) -> Read:
+            return lambda box: read((*box[:-2], box[-1], box[-2])).swapaxes(-1, -2)
+
+        block = (*self.block[:-2], self.block[-1], self.block[-2])
+        zero_points = self.zero_points and swapped(self.zero_points)
+        return Coded(self.values, swapped(self.codes), block, swapped(self.scales), self.exponents, zero_points)
+
+
 class Stored(NamedTuple):
     shape: tuple[int, ...]
     dtype: str  # As a header names it.
     read: Callable[[Box], np.ndarray]  # Gives an array of its own. Axes that the box lacks are read whole.
     decoded: bool = False  # Whether the files hold it in another form.
+    coded: Coded | None = None  # That form, if it is a quantised one.
 
 
 class TensorFile:

@@ -14,6 +14,7 @@ from jengine.io.dequantise import dequantised, looks_quantised
 from jengine.io.hub import weight_files
 from jengine.io.quantisation_config import WAY_OUT, Scheme
 from jengine.io.stored import FLOATS, TYPES, Box, Stored, stored_tensors
+from jengine.io.stored_forms import StoredForms
 from jengine.model import Architecture
 from jengine.model.checkpoint_map import CheckpointMap, Encoded, Spelling, Transposed, assemble, piece_shape
 from jengine.model.loaded import LeftOut
@@ -44,6 +45,10 @@ class SafetensorsSource:
             undeclared = not schemes and looks_quantised(in_files)
             hint = f"; the files look quantised, and config.json has no quantization_config; {WAY_OUT}"
             raise ConfigError(f"{folder}: {error}{hint if undeclared else ''}") from None
+
+    @property
+    def words(self) -> StoredForms:
+        return StoredForms(self._stored, self.spellings, self._shapes)
 
     def read(self, name: str, index: tuple[slice, ...]) -> np.ndarray:
         (stored, part), *others = self.spellings[name].items()

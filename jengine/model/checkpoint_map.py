@@ -68,11 +68,15 @@ def piece_shape(shape: tuple[int, ...], index: Index) -> tuple[int, ...]:
 
 
 def assemble(
-    spelling: Spelling, shape: tuple[int, ...], wanted: Index, read: Callable[[str, tuple[slice, ...]], np.ndarray]
+    spelling: Spelling,
+    shape: tuple[int, ...],
+    wanted: Index,
+    read: Callable[[str, tuple[slice, ...]], np.ndarray],
+    dtype: Any = np.float32,
 ) -> np.ndarray:
     """The `wanted` slices of a tensor, reading only what overlaps them."""
     box = _ranges(wanted, shape)
-    out = np.empty([len(axis) for axis in box], np.float32)
+    out = np.empty([len(axis) for axis in box], dtype)
     for name, index in spelling.items():
         held = _ranges(index, shape)
         common = [range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(box, held, strict=True)]

@@ -14,6 +14,7 @@ import numpy as np
 from jengine.batching.batch import Batch
 from jengine.batching.statistics import Statistic
 from jengine.errors import ConfigError
+from jengine.kernels.codes import Form
 from jengine.model.architecture import Architecture
 from jengine.model.checkpoint_map import Spelling, oriented, piece_shape, whole
 from jengine.model.info import BatchForwardInfo, DataBatchInfo
@@ -52,6 +53,15 @@ class WeightSource(Protocol):
         """A slice of one of the model's tensors, in float32."""
 
 
+class WordSource(Protocol):
+    """The tensors that the files hold quantised."""
+
+    def form(self, name: str) -> Form | None: ...
+
+    def read(self, name: str, form: Form, box: tuple[slice, ...]) -> np.ndarray:
+        """Whole rows of a tensor's words."""
+
+
 class Companions(NamedTuple):
     """The tokenizer's, the processor's and the generation settings' files, as they were when the model was opened."""
 
@@ -80,6 +90,8 @@ class Model:
     companions: Companions | None = dataclasses.field(default=None, repr=False)
     # For each new token's id, the ids whose mean row it starts from.
     new_rows: Mapping[int, Sequence[int]] = dataclasses.field(default_factory=dict, repr=False)
+    quantize: str | None = None  # How LoRA's base is held: "nf4", "int8" or "stored".
+    words: WordSource | None = dataclasses.field(default=None, repr=False)  # Under "stored", for weights from files.
 
     @property
     def origin(self) -> str:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jengine.kernels.widen import widen
 from jengine.model.tensors import Tensors, TensorSpec
 
 
@@ -28,6 +29,15 @@ class Blueprint:
     def bind(self, values: Mapping[str, Any]) -> Any:
         """The module, holding the values given for its own tensor paths."""
         return nnx.merge(self.graph, jax.tree.unflatten(self.structure, [values[path] for path, _ in self.tensors]))
+
+    def bind_held(self, held: Tensors, *inputs: Any) -> Any:
+        """The module that will be called with `inputs`, from whole tensors as a state holds them."""
+        wide = {}
+        for path, spec in self.tensors:
+            if spec.form is not None:
+                hidden, context = inputs  # Only layers are quantised.
+                wide[path] = widen(held[path], hidden, spec.form, spec.shape, context.dtype)
+        return self.bind({path: x.astype(jnp.float32) for path, x in (held | wide).items()})
 
     def unbound(self) -> Any:
         """The module as it was declared, to build another from."""

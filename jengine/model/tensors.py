@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jengine.errors import ConfigError
+from jengine.kernels.codes import WORD, Form
 
 Tensors = dict[str, jax.Array]
 # What an axis counts. Only "expert" affects sharding. FSDP splits the first axis that divides, whatever its name.
@@ -27,7 +28,7 @@ class Role(enum.Enum):
 
     TRAINED = enum.auto()  # The optimizer.
     FROZEN = enum.auto()  # Nothing, because `freeze` names it. Its master keeps an export from rounding it.
-    BASE = enum.auto()  # Nothing, because it lies under LoRA. It is held in the compute type alone.
+    BASE = enum.auto()  # Nothing, because it lies under LoRA. It is held only in the compute type, or quantised.
     BUFFER = enum.auto()  # The model's own Optax links, if any.
     DERIVED = enum.auto()  # The model's own Optax links. No model file holds it.
     OBSERVED = enum.auto()  # As DERIVED. The backward pass returns a maximum for it, in place of a gradient.
@@ -43,6 +44,7 @@ class TensorSpec(NamedTuple):
     axes: tuple[Axis, ...] = ()  # The names of its leading axes.
     dtype: jnp.dtype | None = None  # Of the copy that the step reads; None for the compute type.
     accepts: frozenset[str] = frozenset()  # The kinds of LinearOp that its module applies.
+    form: Form | None = None  # Of a quantised base.
 
     @property
     def trainable(self) -> bool:
@@ -64,6 +66,13 @@ class TensorSpec(NamedTuple):
     @property
     def by_expert(self) -> bool:
         return self.axes[:1] == ("expert",)
+
+    @property
+    def held(self) -> "TensorSpec":
+        """The array that a state holds for it. A quantised tensor's is one of words, with its codes and scales."""
+        if self.form is None:
+            return self
+        return self._replace(shape=self.form.held_shape(self.shape), dtype=WORD, form=None)
 
     def held_type(self, compute_type: jnp.dtype) -> jnp.dtype:
         return compute_type if self.dtype is None else self.dtype

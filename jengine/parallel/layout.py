@@ -4,6 +4,7 @@ The logical view has one tensor for each of the model's names, in its own shape,
 see only that. The compute view is what the step reads: the encoder, embedding and head under their names, and the
 layers as slots, each tensor with a leading axis over the pipeline's stages and, within a stage, its chunks. LoRA's
 base lies in the compute view alone. A tensor that a layer shares with another part has a copy for each use.
+A quantised tensor lies there as its words, whose shape and type its Placement has.
 """
 
 import dataclasses
@@ -125,7 +126,7 @@ class WeightLayout:
             self._place(part.names[path], spec, members, staged=True)
 
     def _place(self, key: str, spec: TensorSpec, members: tuple[str | None, ...], *, staged: bool) -> None:
-        self.placements[key] = Placement(spec, members, staged, Split.of(spec, self.mesh))
+        self.placements[key] = Placement(spec.held, members, staged, Split.of(spec.held, self.mesh))
 
     def logical_sharding(self, shape: tuple[int, ...]) -> NamedSharding:
         """Where a master weight lies. It depends on the shape alone, so it places any optimizer's state too."""
@@ -151,7 +152,11 @@ class WeightLayout:
         return copies
 
     def abstract_tensors(self) -> dict[str, Any]:
-        return {name: jax.ShapeDtypeStruct(spec.shape, jnp.float32) for name, spec in self.tensors.items()}
+        """In float32, or as the words of a quantised tensor."""
+        return {
+            name: jax.ShapeDtypeStruct(spec.held.shape, jnp.float32 if spec.form is None else spec.held.dtype)
+            for name, spec in self.tensors.items()
+        }
 
     def partitions(self) -> dict[str, P]:
         return {key: at.partition for key, at in self.placements.items()}
@@ -170,7 +175,7 @@ class WeightLayout:
         def cast(name: str) -> jax.Array:
             if name in self._casts:
                 return self._casts[name](masters)
-            return masters[name].astype(self.tensors[name].held_type(self.dtype))
+            return masters[name].astype(self.tensors[name].held.held_type(self.dtype))
 
         held = {name: cast(name) for name in masters}
         return self._view(held, lambda name, _: held[name])

@@ -157,7 +157,7 @@ class CachedModel:
         return head.logits(head(hidden)).astype(jnp.float32)
 
     def _bound(self, part: Part) -> Any:
-        return part.bind({name: self._whole(name) for name in part.names.values()})
+        return part.bind({name: self._whole(name).astype(jnp.float32) for name in part.names.values()})
 
     def _whole(self, name: str) -> jax.Array:
         """Every device runs every layer on its own rows, so a stage lends its weights to the others."""
@@ -166,7 +166,7 @@ class CachedModel:
         if row is not None:
             stage, chunk = divmod(row, self.layout.chunks)
             shard = pipeline.from_stage(shard[chunk], stage)
-        return fsdp.gather(shard, self.layout.placements[key].split).astype(jnp.float32)
+        return fsdp.gather(shard, self.layout.placements[key].split)
 
 
 # The jit traces equal layers once.
@@ -181,5 +181,5 @@ def _with_cache(
     cache: LayerCache | None,
 ) -> tuple[LayerOutput, LayerCache]:
     mixer = _CachedMixer(places, size, cache)
-    output = blueprint.bind(weights)(hidden, dataclasses.replace(context, token_mixer=mixer))
+    output = blueprint.bind_held(weights, hidden, context)(hidden, dataclasses.replace(context, token_mixer=mixer))
     return output, mixer.after

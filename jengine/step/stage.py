@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jengine.batching.statistics import Statistic, map_statistics
 from jengine.kernels import cudnn
 from jengine.kernels.matmul import EXPENSIVE
+from jengine.kernels.widen import WIDEN_PRIMITIVE
 from jengine.model import Architecture, Blueprint, Context, Part, Role, Tensors
 from jengine.model.activations import Activations, run_embedding, run_layer
 from jengine.parallel import fsdp, pipeline
@@ -28,7 +29,7 @@ _MOVES = ("convert_element_type", "broadcast_in_dim", "reshape", "transpose", "g
 
 def _all_but_weights(primitive: Any, *_: Any, **__: Any) -> bool:
     # Weights, and other shards' keys, reach a layer through a gather and then casts and moves, which are cheap to redo.
-    return primitive.name not in (fsdp.GATHER_PRIMITIVE, *_MOVES)
+    return primitive.name not in (fsdp.GATHER_PRIMITIVE, WIDEN_PRIMITIVE, *_MOVES)
 
 
 def _matmuls_and_attention(primitive: Any, *_: Any, **params: Any) -> bool:
@@ -212,10 +213,10 @@ def _gather_and_call(
         whole = {
             path: fsdp.gather_trainable(weights[path], grad_slots[path], split)
             if path in grad_slots
-            else fsdp.gather(weights[path], split).astype(jnp.float32)
+            else fsdp.gather(weights[path], split)
             for path, split in splits
         }
-        return blueprint.bind(whole)(*inputs)
+        return blueprint.bind_held(whole, *inputs)(*inputs)
 
     return run(weights, grad_slots, inputs)
 

@@ -29,6 +29,7 @@ class ModelConfig(Section):
     pretrained: bool = True
     lora: LoraConfig | None = None
     adapter: Name | None = None
+    quantize: Literal["nf4", "int8", "stored"] | None = None
     freeze: Annotated[list[str], BeforeValidator(as_list)] = Field(default_factory=list)
     new_tokens: Annotated[list[str], BeforeValidator(as_list)] = Field(default_factory=list)
     overrides: dict[str, Any] = Field(default_factory=dict)
