@@ -48,6 +48,7 @@ FEATURES = [
         "H100",
         ("cudnn-attention", "cudnn-attention-unpacked", "dense-cudnn", "dense-unpacked"),
     ),
+    Feature("Experts as batched products", "yes", "H100, A100, RTX 4090, B200", ("batched-grouped", "moe-batched")),
     Feature("Portable kernels", "yes", "H100", ("blockwise-attention", "portable-kernels")),
     Feature("Transformer Engine", "a stand-in", "no", ("te-attention", "te-fp8-product", "te-fp8")),
     Feature(

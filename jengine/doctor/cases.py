@@ -55,6 +55,8 @@ CASES = {
         Case("cudnn-attention-unpacked", "kernels", "cudnn"),
         Case("dense-cudnn", "features", "hopper", variables=_WITHOUT_HOPPER),
         Case("dense-unpacked", "features", "cudnn", variables=_WITHOUT_HOPPER),
+        Case("batched-grouped", "kernels", "gpu"),
+        Case("moe-batched", "features", "hopper", variables=_WITHOUT_HOPPER),
         Case("latent-attention", "features"),
         Case("prediction", "features"),
         Case("fused-projections", "features"),

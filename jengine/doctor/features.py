@@ -60,6 +60,7 @@ FEATURES = {
     "resume": Feature(models.DENSE, engine={"recompute": "none"}, resumes=True),
     "window": Feature(models.WINDOWED, engine={"recompute": "full"}),
     "moe": Feature(models.MOE),
+    "moe-batched": Feature(models.MOE),
     "hybrid": Feature(models.HYBRID),
     "sinks": Feature(models.SINKS),
     "sandwich": Feature(models.SANDWICH),

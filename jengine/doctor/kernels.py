@@ -31,6 +31,8 @@ _SIZES: dict[str, list] = {
         ((2816, 704), None),
         ((2688, 1856, 1856), None),
     ],
+    # The first two take several batches, and the last is an adapter's.
+    "batched-grouped": [((1536, 2048), 8320), ((2880, 5760), None), ((16, 2048), None)],
     "hopper-rows": [((2048, 8), None), ((2048, 1), None), ((256, 3), 9), ((1280, 2), 4100)],
     # The library cuts a sequence into pieces when it has few heads.
     "jla-delta-rule": [((16, 32, 128, 128), None), ((16, 16, 128, 128), 4096), ((2, 6, 64, 128), 200)],

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jengine.kernels import chunks, delta_rule, experts, fp8, indexer, jla, state_space, transformer_engine
+from jengine.kernels import chunks, delta_rule, experts, fp8, grouped, indexer, jla, state_space, transformer_engine
 from jengine.kernels.attention import CUDNN, HOPPER, HOPPER_WIDE, INDEXED_CHECK_NAME, TRANSFORMER_ENGINE, Attention
 from jengine.kernels.grouped import Groups, Tiling
 from jengine.kernels.mlp import CHECK_NAMES, Gate, gated_mlp
@@ -150,6 +150,20 @@ def _grouped(noise: Noise, tokens: int, width: int, inner: int, up_rows: int | N
     }
 
 
+def _batched(noise: Noise, tokens: int, narrow: int, wide: int) -> Results:
+    """A group with one tile, one with no rows, one with the rest, and a last tile that is not in use."""
+    tiling = Tiling(128, on_hopper=False, batched=True)
+    used = (tokens // tiling.rows - 1) * tiling.rows
+    groups = Groups.ending_at(jnp.array([tiling.rows, tiling.rows, used]), tiling)
+    x, y = (noise.activation(tokens, width).at[used:].set(jnp.nan) for width in (narrow, wide))
+    weights = noise.activation(3, wide, narrow)
+    return {
+        "the product": grouped.matmul(y, weights, groups, transposed=False)[:used],
+        "the transposed product": grouped.matmul(x, weights, groups, transposed=True)[:used],
+        "the weights' gradient": grouped.outer(y, x, groups),
+    }
+
+
 def _rows(noise: Noise, tokens: int, width: int, terms: int) -> Results:
     """The backward pass is the same kernel. Some indices lie past the end, as those of padding do."""
     index = np.random.default_rng(0).integers(9 * tokens // 8, size=(3 * tokens // 4, terms))
@@ -215,6 +229,7 @@ KERNELS = {
     "hopper-rotated-norm": Kernel(_rotated_norm, 4096),
     **{name: Kernel(functools.partial(_mlp, activation), 768) for activation, name in CHECK_NAMES.items()},
     "hopper-grouped": Kernel(_grouped, 3072),
+    grouped.BATCHED_CHECK_NAME: Kernel(_batched, 1408),
     "hopper-rows": Kernel(_rows, 1000),
     jla.DELTA_RULE: Kernel(_delta_rule, 2100, 2**-5),
     jla.STATE_SPACE: Kernel(_state_space, 2100, 2**-5),

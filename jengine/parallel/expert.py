@@ -45,13 +45,14 @@ def check_experts(architecture: Architecture, sizes: Mapping[str, int]) -> None:
 
 
 def log_expert_kernel(widths: tuple[int, ...], device: Any, dtype: jnp.dtype, *_: Any) -> None:
-    if Tiling.choose(1, widths, dtype, device).on_hopper:
+    tiling = Tiling.choose(1, widths, dtype, device)
+    if tiling.on_hopper:
         logger.info("experts run on the Hopper grouped matmul")
+    elif tiling.batched:
+        logger.info("experts run as batched products over tiles")
     elif device.platform == "gpu":
-        logger.warning(
-            "experts run on the slow portable grouped matmul: the fast one needs the Hopper kernels, bfloat16 and "
-            "widths from 128 in steps of 64"
-        )
+        reason = "the Hopper kernel failed its check" if dtype == jnp.bfloat16 else "the fast ones need bfloat16"
+        logger.warning("experts run on the slow portable grouped matmul, because %s", reason)
 
 
 @dataclasses.dataclass(frozen=True)

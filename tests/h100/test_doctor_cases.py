@@ -24,6 +24,7 @@ OF_EXPERTS = OF_LAYER - {"hopper-mlp"} | {"hopper-grouped", "hopper-rows"}
 KERNELS_OF = {
     "dense-cudnn": {"cudnn-attention"},
     "dense-unpacked": {"cudnn-attention-unpacked"},
+    "moe-batched": {"cudnn-attention", "batched-grouped"},
     "float32": set(),
     **dict.fromkeys(("window", "fused-projections"), OF_LAYER - {"hopper-rotated-norm"}),
     "prediction": (OF_LAYER | OF_EXPERTS) - {"hopper-rotated-norm"},
@@ -54,7 +55,8 @@ def compilable(names):
 def test_a_kernels_trials_reach_it_and_its_twin_does_not(name):
     card = cards(8)[3]  # On a cluster, only the first process has card 0.
     options = platform.compiler_options(jengine.make_mesh(devices=[card]))
-    call = {"cudnn": "__cudnn$fmha", "fp8": "__cublas$lt$matmul$f8"}.get(name.partition("-")[0], "mosaic_gpu")
+    calls = {"cudnn": "__cudnn$fmha", "fp8": "__cublas$lt$matmul$f8", "batched": "trm,trn->tmn"}
+    call = calls.get(name.partition("-")[0], "mosaic_gpu")
     for trial in kernels.TRIALS[name]:
         twin = recorded.Program(functools.partial(compare.lower_twin, trial, card), options)
         fast = recorded.Program(functools.partial(compare.lower_fast, trial, card, twin.out_info), options)
