@@ -80,7 +80,7 @@ FAULTS = {
     ),
     "experts-adapter-unscaled": (
         "jengine/transforms/lora.py",
-        ("weight + self.scale * einsum", "weight + einsum"),
+        ("self.b[...], self.scale)", "self.b[...], 1.0)"),
         "lora",
     ),
     "skipped-step-counts": ("jengine/engine/programs.py", ("step + ~skipped", "step + 1"), "optim_step"),

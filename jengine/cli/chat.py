@@ -62,7 +62,7 @@ def _open(name: str) -> tuple[Model, Path | None]:
     if not (folder / peft.CONFIG).exists():
         return load_model(name), None
     base = read_json(folder / peft.CONFIG).get("base_model_name_or_path", "")
-    return load_model(base, lora=name), peft.own_template(name)
+    return load_model(base, lora=name, quantize=peft.read_quantize(name)), peft.own_template(name)
 
 
 def _lines() -> Iterator[str]:

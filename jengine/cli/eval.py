@@ -42,6 +42,7 @@ def eval_config(settings: dict[str, Any]) -> Config:
         model["adapter"] = model.pop("name")
     if isinstance(model.get("adapter"), str):
         model["lora"] = None  # The config of the run that made the adapter asks for a new one.
+        model.setdefault("quantize", peft.read_quantize(model["adapter"]))
         if model.get("name") is None:
             about = read_json(locate(model["adapter"], (peft.CONFIG,)) / peft.CONFIG)
             model["name"] = about.get("base_model_name_or_path")
@@ -65,6 +66,7 @@ def _completed_by(checkpoint: Checkpoint, settings: dict[str, Any]) -> dict[str,
         tokens = sorted({token for _, ids in about.get("trained_rows", {}).values() for token in ids})
         model = origin | {
             "overrides": about["overrides"],
+            "quantize": about.get("quantize"),
             "lora": about["adapter"] and about["adapter"] | {"tokens": tokens},
         }
         return settings | {"model": model | settings["model"]}

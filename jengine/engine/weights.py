@@ -13,7 +13,7 @@ from jax.sharding import NamedSharding
 
 from jengine.errors import ConfigError
 from jengine.kernels.codes import WORD
-from jengine.kernels.quantise import Box, in_pieces, quantise
+from jengine.kernels.quantise import quantise
 from jengine.model import Model, Role, Tensors, TensorSpec
 from jengine.model.loaded import require_finite
 from jengine.parallel.group import to_host
@@ -53,25 +53,15 @@ def initial_tensor(
 def _initial_words(
     model: Model, layout: WeightLayout, key: jax.Array, faults: list[ConfigError], name: str
 ) -> jax.Array:
-    """Only the words reach a device, and only a few rows of a file's tensor are ever in float32."""
-    spec, source = layout.tensors[name], model.source
-    form, shape = spec.form, spec.held.shape
-    assert form is not None
+    """The host quantises each shard, so only words reach a device."""
+    spec = layout.tensors[name]
+    shape = spec.held.shape
     sharding = layout.logical_sharding(shape)
-
-    def from_files(box: Box) -> np.ndarray:
-        assert source is not None
-        rows = source.read(name, box)
-        require_finite(model.name, name, rows)
-        return rows
-
-    if name in model.preset:
-        words = functools.partial(quantise, form, spec.shape, model.preset[name].__getitem__)
-    elif model.words is not None:
-        words = functools.partial(in_pieces, form, spec.shape, functools.partial(model.words.read, name, form))
-    else:
-        rows = to_host(_random_tensor(layout, key, name)).__getitem__ if source is None else from_files
-        words = functools.partial(quantise, form, spec.shape, rows)
+    words = functools.partial(model.read_words, name)
+    if name in model.preset or model.source is None:
+        assert spec.form is not None
+        values = model.preset[name] if name in model.preset else to_host(_random_tensor(layout, key, name))
+        words = functools.partial(quantise, spec.form, spec.shape, values.__getitem__)
 
     def read(index: Any) -> np.ndarray:
         try:

@@ -5,6 +5,7 @@ good state survives a failure at any moment.
 """
 
 import contextlib
+import logging
 import os
 import shutil
 import uuid
@@ -23,6 +24,8 @@ from jengine.io.folders import remove_partial, staging, sync, write_once, writin
 from jengine.io.manifest import ARRAYS, MANIFEST, Checkpoint, describe_files, write_manifest
 from jengine.io.user_state import decode, encode
 from jengine.parallel.group import Group
+
+logger = logging.getLogger(__name__)
 
 
 def save_checkpoint(
@@ -130,6 +133,8 @@ def load_checkpoint(folder: str | os.PathLike[str], engine: Engine, *, weights_o
     background.wait()
     checkpoint = group.together(lambda: Checkpoint.find(folder))
     wanted = _wanted(checkpoint, engine, weights_only)
+    if change := _quantize_change(checkpoint, engine):
+        logger.warning("%s; the adapter now runs on the base in that form", change)
     checkpoint.verify(group, [item for item, tree in wanted.items() if tree is not None])
     return restore(checkpoint, engine, weights_only=weights_only)
 
@@ -168,11 +173,22 @@ def _wanted(checkpoint: Checkpoint, engine: Engine, weights_only: bool) -> dict[
             f"{checkpoint.folder} does not fit this engine, as only one of them has LoRA; "
             "export it, and load that model"
         )
+    # A random base is saved in its form, so it cannot be read in another.
+    if (change := _quantize_change(checkpoint, engine)) and (not weights_only or "base" in checkpoint.contents):
+        way_out = "" if "base" in checkpoint.contents else ", or start a new run from its weights alone"
+        raise CheckpointError(f"{change}; load the model as it was saved{way_out}")
     _compare(checkpoint, "lora", checkpoint.manifest["lora"], saved_model.relied_on(engine.model))
     for item, tree in wanted.items():
         if tree is not None:
             _compare(checkpoint, item, checkpoint.contents.get(item, {}), arrays.describe(arrays.flatten(tree)))
     return wanted
+
+
+def _quantize_change(checkpoint: Checkpoint, engine: Engine) -> str | None:
+    saved, now = checkpoint.manifest["model"].get("quantize"), engine.model.quantize
+    return (
+        None if saved == now else f"{checkpoint.folder} was saved with quantize={saved!r}, and this model has {now!r}"
+    )
 
 
 def _compare(checkpoint: Checkpoint, item: str, saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:

@@ -54,7 +54,8 @@ def export_model(
 ) -> None:
     """Write the weights, config, tokenizer, processor, chat template and stop tokens, for transformers and vLLM.
 
-    An adapter is merged into the weights. Every process must call it.
+    An adapter is merged into the weights that it was trained on: under `quantize`, the dequantised ones. Every
+    process must call it.
 
     Args:
         folder: Where to write. An earlier export there is replaced.
@@ -114,6 +115,11 @@ def _write_model(
     dtype = model.dtype if dtype is None else float_type(dtype, ("float32", "bfloat16", "float16"))
     group.together(lambda: _check_tokenizer(tokenizer, model))
     group.together(lambda: check_export_folder(folder, model))
+    if model.quantize is not None:
+        logger.info(
+            "merging the adapter into the dequantised base (quantize=%s), which it was trained on, and writing %s",
+            *(model.quantize, dtype.name),
+        )
     write_once(folder, group, lambda: remove_partial(folder))
     with staging(folder, group) as scratch:
         tensors, copied = _exported_tensors(model), {**left_out.tensors_of(model), **left_out.constants_of(model)}
@@ -187,13 +193,14 @@ def _write_adapter(
             if model.overrides:
                 write_json(scratch / peft.OVERRIDES, dict(model.overrides))
                 logger.warning("PEFT and vLLM do not read %s: give them its settings yourself", folder / peft.OVERRIDES)
+            if model.quantize is not None:
+                write_json(scratch / peft.QUANTIZE, {"quantize": model.quantize})
             if predictors:
                 write_tensors(scratch / peft.PREDICTOR_WEIGHTS, predictors)
                 logger.info("PEFT and vLLM do not read %s: a merged export has it", folder / peft.PREDICTOR_WEIGHTS)
             write_tensors(scratch / peft.WEIGHTS, weights, **file_notes(scratch, [peft.WEIGHTS]))
-            move_into_place(
-                scratch, folder, (HEADS, peft.PREDICTOR_WEIGHTS, peft.TEMPLATE, peft.OVERRIDES, *TOKENIZER_FILES)
-            )
+            optional = (HEADS, peft.PREDICTOR_WEIGHTS, peft.TEMPLATE, peft.OVERRIDES, peft.QUANTIZE, *TOKENIZER_FILES)
+            move_into_place(scratch, folder, optional)
 
         write_once(folder, group, finish)
 

@@ -28,7 +28,7 @@ from jengine.model.loaded import WeightSource, WordSource
 from jengine.transforms.freeze import with_frozen
 from jengine.transforms.heads import with_heads
 from jengine.transforms.lora import Lora, with_adapters
-from jengine.transforms.quantise import QUANTIZE, own_forms, quantisable, with_forms
+from jengine.transforms.quantise import CHOICES, own_forms, quantisable, with_forms
 
 logger = logging.getLogger(__name__)
 
@@ -120,6 +120,7 @@ def load_model(
             lora = dataclasses.replace(lora, tokens=list(dict.fromkeys(ids)))
     elif not isinstance(lora, Lora | None):
         lora = peft.locate_adapter(lora)
+        _warn_of_other_base(peft.read_quantize(lora), quantize)
         companions = with_tokenizer_of(lora, companions)
         if (size := peft.vocab_size(lora, stored)) > stored_size:
             new_rows = {size - 1: ()}
@@ -177,11 +178,17 @@ def load_model(
 
 
 def _check_quantize(quantize: Any, lora: Any, fp8: str | None) -> None:
-    require_choice("quantize", quantize, QUANTIZE)
+    require_choice("quantize", quantize, CHOICES)
     if lora is None:
         raise ConfigError("quantize: a quantised weight cannot be trained, so it needs lora; set lora, or leave it out")
     if fp8 is not None:
         raise ConfigError("quantize and fp8: FP8 would round the quantised base a second time; choose one of them")
+
+
+def _warn_of_other_base(trained: str | None, now: str | None) -> None:
+    """A stored base has the same values whether or not it is decoded at once."""
+    if trained not in (None, "stored", now):
+        logger.warning("the adapter was trained with quantize=%r; with %r, its base has other values", trained, now)
 
 
 def _forms(

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from jengine.errors import ConfigError, require_positive
+from jengine.errors import ConfigError, require_choice, require_positive
 from jengine.io import peft_tables
 from jengine.io.hub import TOKENIZER_FILES, locate, read_json
 from jengine.io.peft_tables import PREFIX
@@ -18,6 +18,7 @@ from jengine.io.tensors import listing
 from jengine.model import Architecture, Model
 from jengine.model.loaded import WeightSource, require_finite
 from jengine.transforms.lora import Lora, with_adapters
+from jengine.transforms.quantise import CHOICES
 from jengine.transforms.tables import tables_of, trained_ids
 
 logger = logging.getLogger(__name__)
@@ -27,6 +28,7 @@ CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 PREDICTOR_WEIGHTS = "predictor/predictor.safetensors"
 # What the adapter was trained with, in place of the base's own.
 TEMPLATE, OVERRIDES = "chat_template.jinja", "base_overrides.json"
+QUANTIZE = "base_quantize.json"  # How the base was held.
 # Each of these makes the adapter something other than W + scale · B·A.
 _VARIANTS = (
     *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "fan_in_fan_out", "rank_pattern", "alpha_pattern"),
@@ -41,8 +43,18 @@ def read_overrides(name_or_folder: Any) -> dict[str, Any]:
     return read_json(file) if file.exists() else {}
 
 
+def read_quantize(name_or_folder: Any) -> str | None:
+    """The `quantize` that an adapter was trained with."""
+    file = locate(name_or_folder, (CONFIG, QUANTIZE)) / QUANTIZE
+    if not file.exists():
+        return None
+    quantize = read_json(file).get("quantize")
+    require_choice(f"{file}: quantize", quantize, CHOICES)
+    return quantize
+
+
 def locate_adapter(name_or_folder: Any) -> Path:
-    return locate(name_or_folder, (CONFIG, WEIGHTS, PREDICTOR_WEIGHTS, TEMPLATE, *TOKENIZER_FILES))
+    return locate(name_or_folder, (CONFIG, WEIGHTS, PREDICTOR_WEIGHTS, TEMPLATE, QUANTIZE, *TOKENIZER_FILES))
 
 
 def vocab_size(folder: Path, base: Architecture) -> int:

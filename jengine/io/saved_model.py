@@ -18,6 +18,8 @@ from jengine.io.folders import write_json
 from jengine.io.hub import PROCESSOR_TEMPLATE, read_json
 from jengine.io.load import load_model
 from jengine.io.manifest import Checkpoint
+from jengine.kernels.codes import Form
+from jengine.kernels.quantise import dequantise
 from jengine.model import Model
 from jengine.model.architecture import TrainedRows
 from jengine.model.checkpoint_map import Spelling, Transposed, whole
@@ -42,9 +44,16 @@ def notes(model: Model) -> dict[str, Any]:
         "commit": model.commit,
         "new_rows": list(model.new_rows.items()),
         "trained_rows": _trained_rows(model),
+        "quantize": model.quantize,
+        # A random base is saved as its words, and no files tell their form.
+        "forms": {name: dataclasses.asdict(x) for name, x in _forms(model).items()} if model.source is None else None,
         "transposed": [name for name in stored if _is_transposed(model.spelling(name))],
     }
     return {"model": about | {key: value for key, value in added.items() if value}, "lora": relied_on(model)}
+
+
+def _forms(model: Model) -> dict[str, Form]:
+    return {name: spec.form for name, spec in model.architecture.tensors.items() if spec.form is not None}
 
 
 def _is_transposed(spelling: Spelling) -> bool:
@@ -95,6 +104,7 @@ def open_saved(checkpoint: Checkpoint, base: str | os.PathLike[str] | None = Non
         raise ConfigError(f"{checkpoint.folder} holds a whole model, which needs no base")
     name = about["name"] if base is None else str(base)
     model = dataclasses.replace(model, name=name, overrides=about["overrides"], local=False)
+    model = dataclasses.replace(model, quantize=about.get("quantize"))
     commit = about.get("commit") if name == about["name"] else None
     model = dataclasses.replace(model, commit=commit, new_rows=dict(about.get("new_rows", ())))
     return dataclasses.replace(model, source=_Weights(checkpoint, model))
@@ -121,14 +131,23 @@ class _Weights:
     def left_out(self) -> Mapping[str, LeftOut]:
         if self._model.lora is None or "base" in self._checkpoint.contents:
             return left_out.saved_in(self._checkpoint)
-        return self._base.left_out
+        assert self._base.source is not None
+        return self._base.source.left_out
 
     def read(self, name: str, index: tuple[slice, ...]) -> np.ndarray:
+        """A frozen weight has the values that the engine gave it: rounded to the compute type, or dequantised."""
+        dtype = self._model.dtype
         for item in ("weights", "base"):
             if name in self._checkpoint.contents.get(item, ()):
-                return arrays.read_on_host(self._checkpoint.path(item), name)[index]
-        # Rounded, as the engine holds it.
-        return self._base.read(name, index).astype(self._model.dtype).astype(np.float32, copy=False)
+                saved = arrays.read_on_host(self._checkpoint.path(item), name)
+                if form := self._checkpoint.manifest["model"].get("forms", {}).get(name):
+                    saved = dequantise(Form(**form), self._model.architecture.tensors[name].shape, saved, dtype)
+                return saved[index]
+        base = self._base
+        if form := _forms(base).get(name):
+            return dequantise(form, base.architecture.tensors[name].shape, base.read_words(name, ()), dtype)[index]
+        assert base.source is not None
+        return base.source.read(name, index).astype(dtype).astype(np.float32, copy=False)
 
     def _spelling(self, name: str) -> Spelling:
         about = self._checkpoint.manifest["model"]
@@ -137,10 +156,15 @@ class _Weights:
         return next((x for x in choices if first in x and _is_transposed(x) == transposed), whole(name))
 
     @functools.cached_property
-    def _base(self) -> Any:
+    def _base(self) -> Model:
         model = self._model
+        settings: dict[str, Any] = dict(model.overrides)
+        if model.quantize is not None:
+            assert isinstance(model.lora, Lora)
+            # Without its tokens, which may be new ones that the base lacks.
+            settings |= {"lora": dataclasses.replace(model.lora, tokens=None), "quantize": model.quantize}
         try:
-            base = load_model(model.name, revision=model.commit, **model.overrides)
+            base = load_model(model.name, revision=model.commit, **settings)
         except ConfigError as error:
             raise CheckpointError(f"the adapter's base cannot be read; give its place with --base: {error}") from None
         source = base.source
@@ -152,4 +176,4 @@ class _Weights:
             raise CheckpointError(
                 f"{model.name} is not the adapter's base: expected the checksum {saved['base']}, got {found['base']}"
             )
-        return source
+        return dataclasses.replace(base, source=source)

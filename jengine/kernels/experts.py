@@ -5,7 +5,8 @@ A row's routing weight scales its hidden values and not its result, so the backw
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Container
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -36,11 +37,26 @@ def _halves(projected: jax.Array) -> list[jax.Array]:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
+class LowRank:
+    """Each expert's [out, in] weight acts as W + scale · B·A. The sum is never formed."""
+
+    a: jax.Array  # [experts, rank, in]
+    b: jax.Array  # [experts, out, rank]
+    scale: float = dataclasses.field(metadata={"static": True})
+
+    def scaled(self, x: jax.Array) -> jax.Array:
+        return (self.scale * x.astype(jnp.float32)).astype(x.dtype)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
 class Experts:
     gate_up: jax.Array  # [experts, 2 * inner, width], in the order that the activation reads.
     down: jax.Array  # [experts, width, inner]
     gate_up_bias: jax.Array | None = None  # [experts, 2 * inner]
     activation: Activation = dataclasses.field(default=silu_gated, metadata={"static": True})
+    gate_up_update: LowRank | None = None
+    down_update: LowRank | None = None
 
     @property
     def widths(self) -> tuple[int, ...]:
@@ -51,22 +67,52 @@ class Experts:
 
 def project(x: jax.Array, experts: Experts, groups: Groups) -> jax.Array:
     """Without the bias, which XLA adds inside the activation's pass."""
-    return matmul(x, experts.gate_up, groups, transposed=True)
+    return _product(x, experts.gate_up, experts.gate_up_update, groups)
 
 
 def finish(projected: jax.Array, scales: jax.Array, experts: Experts, groups: Groups) -> jax.Array:
-    return matmul(_hidden(experts, groups, projected, scales), experts.down, groups, transposed=True)
+    return _product(_hidden(experts, groups, projected, scales), experts.down, experts.down_update, groups)
 
 
 def gradients(
-    x: jax.Array, projected: jax.Array, scales: jax.Array, dy: jax.Array, experts: Experts, groups: Groups
+    x: jax.Array,
+    projected: jax.Array,
+    scales: jax.Array,
+    dy: jax.Array,
+    experts: Experts,
+    groups: Groups,
+    frozen: Container[str] = (),
 ) -> tuple[jax.Array, jax.Array, Experts]:
-    """Of `x`, of the [rows, 1] `scales`, and in float32 of the experts."""
+    """Of `x`, of the [rows, 1] `scales`, and in float32 of the experts. Their `frozen` fields get None."""
     hidden, pull_back = jax.vjp(functools.partial(_hidden, experts, groups), projected, scales)
-    d_projected, d_scales = pull_back(matmul(dy, experts.down, groups, transposed=False))
-    dx = matmul(d_projected, experts.gate_up, groups, transposed=False)
-    d_bias = None if experts.gate_up_bias is None else sums(d_projected, groups)
-    return dx, d_scales, Experts(outer(d_projected, x, groups), outer(dy, hidden, groups), d_bias, experts.activation)
+    d_hidden, d_down_update = _product_gradients(hidden, dy, experts.down, experts.down_update, groups)
+    d_projected, d_scales = pull_back(d_hidden)
+    dx, d_gate_up_update = _product_gradients(x, d_projected, experts.gate_up, experts.gate_up_update, groups)
+    d_bias = None if experts.gate_up_bias is None or "gate_up_bias" in frozen else sums(d_projected, groups)
+    d_gate_up: Any = None if "gate_up" in frozen else outer(d_projected, x, groups)
+    d_down: Any = None if "down" in frozen else outer(dy, hidden, groups)
+    return dx, d_scales, Experts(d_gate_up, d_down, d_bias, experts.activation, d_gate_up_update, d_down_update)
+
+
+def _product(x: jax.Array, weight: jax.Array, update: LowRank | None, groups: Groups) -> jax.Array:
+    y = matmul(x, weight, groups, transposed=True)
+    return y if update is None else y + matmul(_narrowed(x, update, groups), update.b, groups, transposed=True)
+
+
+def _narrowed(x: jax.Array, update: LowRank, groups: Groups) -> jax.Array:
+    return update.scaled(matmul(x, update.a, groups, transposed=True))
+
+
+def _product_gradients(
+    x: jax.Array, dy: jax.Array, weight: jax.Array, update: LowRank | None, groups: Groups
+) -> tuple[jax.Array, LowRank | None]:
+    """Of `x` and of the update."""
+    dx = matmul(dy, weight, groups, transposed=False)
+    if update is None:
+        return dx, None
+    d_narrow = update.scaled(matmul(dy, update.b, groups, transposed=False))
+    d_update = LowRank(outer(d_narrow, x, groups), outer(dy, _narrowed(x, update, groups), groups), update.scale)
+    return dx + matmul(d_narrow, update.a, groups, transposed=False), d_update
 
 
 def _hidden(experts: Experts, groups: Groups, projected: jax.Array, scales: jax.Array) -> jax.Array:

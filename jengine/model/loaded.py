@@ -15,6 +15,7 @@ from jengine.batching.batch import Batch
 from jengine.batching.statistics import Statistic
 from jengine.errors import ConfigError
 from jengine.kernels.codes import Form
+from jengine.kernels.quantise import Box, in_pieces, quantise
 from jengine.model.architecture import Architecture
 from jengine.model.checkpoint_map import Spelling, oriented, piece_shape, whole
 from jengine.model.info import BatchForwardInfo, DataBatchInfo
@@ -58,7 +59,7 @@ class WordSource(Protocol):
 
     def form(self, name: str) -> Form | None: ...
 
-    def read(self, name: str, form: Form, box: tuple[slice, ...]) -> np.ndarray:
+    def read(self, name: str, form: Form, box: Box) -> np.ndarray:
         """Whole rows of a tensor's words."""
 
 
@@ -113,6 +114,21 @@ class Model:
     def base_checksum(self) -> str:
         """Of LoRA's base as first found, so that files which are replaced during a run cannot pass for it."""
         return "random" if self.source is None else self.checksum(self.architecture.with_role(Role.BASE))
+
+    def read_words(self, name: str, index: Box) -> np.ndarray:
+        """A slice of a quantised tensor's words, from the files. Only a few rows are ever in float32."""
+        spec, source = self.architecture.tensors[name], self.source
+        assert spec.form is not None
+        if self.words is not None:
+            return in_pieces(spec.form, spec.shape, functools.partial(self.words.read, name, spec.form), index)
+
+        def read(box: Box) -> np.ndarray:
+            assert source is not None
+            rows = source.read(name, box)
+            require_finite(self.name, name, rows)
+            return rows
+
+        return quantise(spec.form, spec.shape, read, index)
 
     def spelling(self, name: str) -> Spelling:
         """How the source checkpoint stores a tensor, which is how it is shown and exported."""

@@ -11,7 +11,7 @@ from jengine.batching.batch import Tokens
 from jengine.batching.media import MediaWriter
 from jengine.batching.samples import check_model_inputs
 from jengine.errors import DatumError
-from jengine.kernels.experts import Experts
+from jengine.kernels.experts import Experts, LowRank
 from jengine.kernels.indexer import Index, IndexerSpec
 from jengine.kernels.matmul import einsum
 from jengine.kernels.spans import Spans
@@ -102,13 +102,22 @@ class PlainExperts:
     def apply(self, x: jax.Array, chosen: jax.Array, weights: jax.Array, experts: Experts) -> jax.Array:
         shares = (jax.nn.one_hot(chosen, len(experts.down)) * weights[..., None]).sum(axis=1)  # [tokens, experts]
         projected = einsum("tw,eiw->tei", x, experts.gate_up.astype(x.dtype), jnp.float32)
+        if experts.gate_up_update is not None:
+            projected += _updates(jnp.broadcast_to(x[:, None], (*shares.shape, x.shape[1])), experts.gate_up_update)
         if experts.gate_up_bias is not None:
             projected += experts.gate_up_bias[None]
-        inner = experts.activation(projected) * shares[..., None]
-        return einsum("tei,ewi->tw", inner.astype(x.dtype), experts.down.astype(x.dtype))
+        inner = (experts.activation(projected) * shares[..., None]).astype(x.dtype)
+        y = einsum("tei,ewi->tw", inner, experts.down.astype(x.dtype))
+        return y if experts.down_update is None else y + _updates(inner, experts.down_update).sum(1).astype(x.dtype)
 
     def look_up(self, table: jax.Array, ids: jax.Array) -> jax.Array:
         return table[ids]
+
+
+def _updates(x: jax.Array, update: LowRank) -> jax.Array:
+    """From [tokens, experts, in] to float32 [tokens, experts, out]."""
+    narrow = update.scaled(einsum("tei,eri->ter", x, update.a.astype(x.dtype)))
+    return einsum("ter,eor->teo", narrow, update.b.astype(x.dtype), jnp.float32)
 
 
 def one_sample(

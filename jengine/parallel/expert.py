@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from jengine.batching.statistics import Tree
 from jengine.errors import ConfigError
@@ -135,15 +136,31 @@ def _forward(
     return routes.combine(rows), (x, weights, experts, routes, counts, kept)
 
 
+@jax.tree_util.register_static
+class _Frozen(frozenset[str]):
+    """The fields of the Experts that no gradient is asked for."""
+
+
+def _forward_noting_frozen(plan: _Plan, *inputs: Any) -> tuple[jax.Array, Any]:
+    """A frozen weight's gradient is left out here, since the loop over rounds would keep it from being pruned."""
+    fields = vars(inputs[2]).items()
+    frozen = _Frozen(name for name, x in fields if not getattr(x, "perturbed", True))
+    y, saved = _forward(plan, *custom_vjp_primal_tree_values(inputs))
+    return y, (*saved, frozen)
+
+
 def _backward(plan: _Plan, saved: Any, dy: jax.Array) -> tuple[Any, ...]:
-    x, weights, experts, routes, counts, kept = saved
+    if isinstance(dy, SymbolicZero):
+        return (None,) * 5
+    x, weights, experts, routes, counts, kept, frozen = saved
     d_results = routes.dispatch(dy)
 
     def run(now: _Round, total: tuple[Any, ...], kept: Any = None) -> tuple[Any, ...]:
         rows, scales, earlier = total
         arrived = now.send(rows)
         projected, own_scales = kept or (kernel.project(arrived, experts, now.groups), now.send(scales))
-        dx, d_scales, added = kernel.gradients(arrived, projected, own_scales, now.send(d_results), experts, now.groups)
+        d_arrived = now.send(d_results)
+        dx, d_scales, added = kernel.gradients(arrived, projected, own_scales, d_arrived, experts, now.groups, frozen)
         d_experts = added if earlier is None else jax.tree.map(jnp.add, earlier, added)
         return now.bring_back(dx, rows), now.bring_back(d_scales, scales), d_experts
 
@@ -153,4 +170,4 @@ def _backward(plan: _Plan, saved: Any, dy: jax.Array) -> tuple[Any, ...]:
     return routes.combine(d_rows), routes.to_choices(d_scales), d_experts, None, None
 
 
-_mix.defvjp(_forward, _backward)
+_mix.defvjp(_forward_noting_frozen, _backward, symbolic_zeros=True)

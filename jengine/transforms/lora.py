@@ -13,6 +13,7 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
 from jengine.errors import ConfigError, require_positive, suggest
+from jengine.kernels.experts import LowRank
 from jengine.kernels.matmul import EXPENSIVE, Multiply, einsum, linear, product
 from jengine.model import Architecture, Blueprint, Part, parameter
 from jengine.model.architecture import TrainedRows
@@ -98,7 +99,12 @@ class Adapter(nnx.Module):
     def linear(self, x: jax.Array, weight: jax.Array, multiply: Multiply | None = None) -> jax.Array:
         return linear(x, weight, functools.partial(self.multiply, multiply or product, {}))
 
+    def low_rank(self) -> LowRank:
+        """For `Experts`."""
+        return LowRank(self.a[...], self.b[...], self.scale)
+
     def merged(self, weight: jax.Array) -> jax.Array:
+        """For a module that cannot use `low_rank`. It costs a float32 copy of the experts, and their gradient."""
         return weight + self.scale * einsum("eor,eri->eoi", self.b[...], self.a[...], jnp.float32)
 
 

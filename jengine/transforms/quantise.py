@@ -11,7 +11,7 @@ from jengine.kernels.codes import WORD, Form
 from jengine.model import Architecture, Blueprint, Part, Role, TensorSpec
 
 logger = logging.getLogger(__name__)
-QUANTIZE = ("nf4", "int8", "stored")
+CHOICES = ("nf4", "int8", "stored")
 _NF4_BLOCK = 64
 
 

@@ -19,6 +19,7 @@ OTHER_NAMES = {
     "model.lora.tokens": "trainable_token_indices modules_to_save lora_modules_to_save",
     "model.new_tokens": "special_tokens additional_special_tokens add_special_tokens new_special_tokens",
     "model.adapter": "lora_model_dir adapter_name_or_path",
+    "model.quantize": "quantise quantization load_in_4bit load_in_8bit bnb_4bit_quant_type quantization_bit",
     "model.freeze": "unfrozen_parameters frozen_parameters",
     "model.overrides": "model_init_kwargs overrides_of_model_config",
     "data.train": "dataset datasets dataset_name dataset_path train_dataset train_file data_files",

@@ -54,7 +54,8 @@ def check_same_run(before: Record | None, now: Record, steps: int) -> None:
         raise ConfigError(f"{where} holds a checkpoint that `jengine train` did not write; {advice}")
     advice += ", with checkpoint.weights_from to start from this run's weights"
     respelt = {key: now["identity"][key] for key in _FOLDER_KEYS if _same_folder(before, now, key)}
-    if changes := _changes(before["identity"] | respelt, now["identity"]):
+    # A run from before this key was not quantised.
+    if changes := _changes({"model.quantize": None} | before["identity"] | respelt, now["identity"]):
         raise ConfigError(f"{where} holds a different run ({changes}); {advice}")
     if before["step"] > steps:
         raise ConfigError(f"{where} holds a run of {before['step']} steps, past the {steps} asked for")
@@ -102,6 +103,7 @@ def _identity(config: Config, model: Model, loader: DataLoader) -> Record:
         "model.pretrained": config.model.pretrained,
         "model.lora": config.model.lora and config.model.lora.model_dump(),
         "model.adapter": config.model.adapter,
+        "model.quantize": config.model.quantize,
         "model.freeze": sorted(config.model.freeze),
         "model.new_tokens": config.model.new_tokens,
         "the model's config": dict(model.config),

@@ -11,7 +11,7 @@ from flax import nnx
 
 from jengine.batching.batch import Tokens
 from jengine.batching.statistics import Statistic
-from jengine.kernels.experts import Activation, Experts, silu_gated
+from jengine.kernels.experts import Activation, Experts, LowRank, silu_gated
 from jengine.kernels.mlp import sigmoid_gated
 from jengine.model import Architecture, Context, LayerOutput, parameter
 from jengine.model.checkpoint_map import Spelling, whole
@@ -41,12 +41,18 @@ class ExpertWeights(nnx.Module):
         self.down_proj = stack(sizes.width, config.expert_width, axes=("expert", "embed", "mlp"))
 
     def __call__(self) -> Experts:
-        return Experts(adapted(self, "gate_up_proj"), adapted(self, "down_proj"), activation=self.activation)
+        return experts_of(self, "gate_up_proj", "down_proj", self.activation)
 
 
-def adapted(experts: nnx.Module, tensor: str) -> jax.Array:
-    adapter, weight = adapter_of(experts, tensor), getattr(experts, tensor)[...]
-    return weight if adapter is None else adapter.merged(weight)
+def experts_of(module: nnx.Module, gate_up: str, down: str, activation: Activation) -> Experts:
+    """From the module's two tensors of these names, and their adapters."""
+
+    def update(tensor: str) -> LowRank | None:
+        adapter = adapter_of(module, tensor)
+        return None if adapter is None else adapter.low_rank()
+
+    weights = getattr(module, gate_up)[...], getattr(module, down)[...]
+    return Experts(*weights, activation=activation, gate_up_update=update(gate_up), down_update=update(down))
 
 
 def route(router: Router, x: jax.Array, context: Context) -> Routing:

@@ -12,7 +12,7 @@ from jengine.model import Context, LayerOutput, parameter
 from jengine_models.layers.basic import Linear, UngatedMLP
 from jengine_models.layers.config import DecoderConfig
 from jengine_models.layers.moe.config import MoEConfig
-from jengine_models.layers.moe.layer import adapted, route, with_routing
+from jengine_models.layers.moe.layer import experts_of, route, with_routing
 from jengine_models.layers.moe.router import Router
 
 
@@ -23,7 +23,7 @@ class _UngatedExperts(nnx.Module):
         self.down_proj = stack(width, config.expert_width, axes=("expert", "embed", "mlp"))
 
     def __call__(self) -> Experts:
-        return Experts(adapted(self, "up_proj"), adapted(self, "down_proj"), activation=relu_squared)
+        return experts_of(self, "up_proj", "down_proj", relu_squared)
 
 
 class UngatedMixture(nnx.Module):
