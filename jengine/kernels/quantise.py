@@ -15,7 +15,7 @@ Box = tuple[slice, ...]
 _VALUES_AT_ONCE = 2**20
 _THREADS = min(8, os.cpu_count() or 1)
 _FP8 = {"e4m3": ml_dtypes.float8_e4m3fn, "e5m2": ml_dtypes.float8_e5m2}
-_TINY = np.float32(1e-36)  # A block of zeros is divided by this.
+_TINY = np.float32(1e-30)  # A block of zeros is divided by this.
 
 
 def quantise(form: Form, shape: Shape, read: Callable[[Box], np.ndarray], index: Box = ()) -> np.ndarray:

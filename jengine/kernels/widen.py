@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Primitive
-from jax.interpreters import mlir
+from jax.interpreters import ad, mlir
 
 from jengine.kernels.codes import Form
 
@@ -20,7 +20,7 @@ def widen(words: jax.Array, after: jax.Array, form: Form, shape: tuple[int, ...]
 
     They wait for `after`, the layer's input. XLA could otherwise widen every layer at once, or outside a loop.
     """
-    return _widen_p.bind(words, lax.stop_gradient(after), form=form, sides=tuple(shape[-2:]), dtype=jnp.dtype(dtype))
+    return _widen_p.bind(words, after, form=form, sides=tuple(shape[-2:]), dtype=jnp.dtype(dtype))
 
 
 def _widen(words: jax.Array, after: jax.Array, *, form: Form, sides: tuple[int, int], dtype: jnp.dtype) -> jax.Array:
@@ -34,4 +34,5 @@ def _result_type(words: Any, _: Any, *, form: Form, sides: tuple[int, int], dtyp
 
 _widen_p.def_impl(_widen)
 _widen_p.def_abstract_eval(_result_type)
+ad.defjvp(_widen_p, None, None)
 mlir.register_lowering(_widen_p, mlir.lower_fun(_widen, multiple_results=False))
