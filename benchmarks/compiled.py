@@ -6,6 +6,7 @@ The memory leaves out cuDNN's workspace and NCCL's buffers, which only a real ca
 
 import argparse
 import collections
+import dataclasses
 import json
 import math
 import re
@@ -22,6 +23,7 @@ from jax.experimental import topologies
 import jengine
 from jengine.cards import CARDS, GIB
 from jengine.cli.workloads import WORKLOADS, Workload
+from jengine.step import offload
 
 TARGET = Path(__file__).parent / "gpu/h100.txtpb"
 COLLECTIVES = ("all-gather", "reduce-scatter", "all-reduce", "collective-permute", "all-to-all", "ragged-all-to-all")
@@ -70,7 +72,17 @@ def abstract(tree: Any, sharding: jax.sharding.Sharding) -> Any:
 
 
 def abstract_state(engine: jengine.Engine) -> jengine.TrainState:
-    return engine._programs.abstract_state
+    state = engine._programs.abstract_state
+    if not engine._programs.offload:
+        return state
+
+    def on_host(x: Any) -> Any:
+        # A card that is not there has no host memory, so JAX keeps the kind only in a sharding without devices.
+        sharding = jax.NamedSharding(engine.mesh.abstract_mesh, x.sharding.spec, memory_kind=offload.HOST)
+        return abstract(x, sharding) if offload.worth_moving(x) else x
+
+    params, opt_state = jax.tree.map(on_host, (state.params, state.opt_state))
+    return dataclasses.replace(state, params=params, opt_state=opt_state)
 
 
 def abstract_batch(engine: jengine.Engine, datums: Sequence[jengine.Datum]) -> jengine.Batch:

@@ -27,6 +27,7 @@ from .model.apply import apply as apply
 from .model.info import BatchForwardInfo as BatchForwardInfo
 from .model.info import ComposeDataBatchInfo as ComposeDataBatchInfo
 from .model.info import DataBatchInfo as DataBatchInfo
+from .optim.moments import bfloat16_moments as bfloat16_moments
 from .optim.skip import SkipReason as SkipReason
 from .parallel.launch import initialize_distributed as initialize_distributed
 from .parallel.mesh import make_mesh as make_mesh

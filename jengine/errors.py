@@ -6,6 +6,8 @@ import numbers
 from collections.abc import Iterable
 from typing import Any
 
+HOST_LIMIT = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
+
 
 class JengineError(Exception):
     """A call was rejected before it changed anything."""
@@ -31,9 +33,15 @@ def memory_advice(error: BaseException) -> str | None:
     """What to change, if `error` is XLA's report that a device is full."""
     if "RESOURCE_EXHAUSTED" not in str(error):
         return None
+    if HOST_LIMIT in str(error):
+        return (
+            f"The host ran out of pinned memory. XLA takes 64 GiB at most, unless {HOST_LIMIT} is set before JAX "
+            "starts. `jengine plan` shows how much offload needs."
+        )
     return (
         "A device ran out of memory. Lower microbatch_tokens, or set recompute to full. Split long samples with the "
-        "context axis, and a large model over more devices. `jengine plan` shows what takes the room."
+        "context axis, and a large model over more devices. `jengine plan` shows what takes the room, and whether "
+        "LoRA, quantize or offload would make it fit."
     )
 
 

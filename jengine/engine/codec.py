@@ -45,7 +45,9 @@ class StateCodec:
     def initial(self, key: Any) -> TrainState:
         with self._reading(key) as read:
             derived = self._model.architecture.derived
-            weights = {name: read(name) for name in self._layout.masters if name not in derived}
+            # Each goes to its place as it is read, since offloaded masters may not fit the devices all at once.
+            homes = self._programs.shardings.params
+            weights = {name: jax.device_put(read(name), homes[name]) for name in homes if name not in derived}
             return self._assemble({"weights": weights}, read)
 
     def from_items(self, items: Mapping[str, Any]) -> TrainState:
@@ -75,14 +77,14 @@ class StateCodec:
     def abstract_items(self) -> dict[str, Any]:
         """The shapes and shardings of every item that `to_items` may give."""
         like, layout = self._programs.abstract_state, self._layout
-        gradients = {name: like.params[name] for name in layout.trainable}
+        gradients = self._programs.abstract_sums(layout.trainable)
         items = {
             **self._masters(like),
             "step": like.step,
             "optimizer": like.opt_state,
             "window": {"gradients": gradients, "totals": like.accumulator.totals, "ledger": like.status},
             "auxiliary": gradients,
-            "maxima": {name: like.params[name] for name in layout.observed},
+            "maxima": self._programs.abstract_sums(layout.observed),
         }
         if self._saves_base:
             tensors = layout.abstract_tensors()
@@ -147,7 +149,7 @@ class StateCodec:
 
         with self._runtime.kernels.in_force():
             values = self._model.architecture.upkeep.derive(layout.mesh, layout.dtype, read)
-        return {name: place(x, layout.logical_sharding(x.shape)) for name, x in values.items()}
+        return {name: place(x, self._programs.shardings.params[name]) for name, x in values.items()}
 
     def _masters(self, state: TrainState) -> dict[str, Tensors]:
         derived = self._model.architecture.derived
@@ -155,4 +157,7 @@ class StateCodec:
         return {"weights": weights, "derived": {name: state.params[name] for name in derived}}
 
     def _held(self, params: Tensors, compute: Tensors, name: str) -> jax.Array:
-        return params[name] if name in params else self._layout.copies[name][0].read(compute)
+        """On the devices, wherever the masters lie."""
+        if name in params:
+            return jax.device_put(params[name], self._layout.logical_sharding(params[name].shape))
+        return self._layout.copies[name][0].read(compute)

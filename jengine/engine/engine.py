@@ -1,7 +1,7 @@
 """The engine: three pure verbs over a TrainState, which are `forward`, `forward_backward` and `optim_step`."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, get_args
 
 import jax
@@ -34,6 +34,7 @@ from jengine.planning.run import Run
 from jengine.planning.search import with_fitting_tokens
 from jengine.step import platform
 from jengine.step.loss_call import as_pytree
+from jengine.step.offload import Offload, as_offload
 from jengine.step.stage import POLICIES, Recompute
 from jengine.step.step import Step
 
@@ -58,6 +59,8 @@ class Engine:
         pipeline_chunks: Virtual stages on each pipeline stage. Above 1, the schedule is interleaved.
         context_strategy: How attention crosses context shards: "all_to_all", "all_gather" or "auto".
         learning_rate_scales: For patterns of tensor names, a factor on the optimizer's rate.
+        offload: What waits in host memory between its uses: "optimizer" (its state, and the float32 master weights),
+            "activations" (what the layers save for the backward pass), or a list of both.
 
     Raises:
         ConfigError: If a setting, or a combination of them, cannot work.
@@ -78,6 +81,7 @@ class Engine:
         pipeline_chunks: int = 1,
         context_strategy: Strategy = "auto",
         learning_rate_scales: Mapping[str, float] | None = None,
+        offload: Offload | Collection[Offload] | None = (),
     ) -> None:
         mesh = make_mesh() if mesh is None else mesh
         check_mesh(mesh)
@@ -85,6 +89,7 @@ class Engine:
         _check_settings(model, optimizer, max_grad_norm, skip_grad_norm, microbatch_tokens, recompute)
         require_positive("pipeline_chunks", pipeline_chunks, integer=True)
         require_choice("context_strategy", context_strategy, get_args(Strategy))
+        on_host = as_offload(offload, mesh.shape["pipeline"])
         architecture = model.architecture
         layout = WeightLayout(architecture, mesh, model.dtype, int(pipeline_chunks))
         chain = None
@@ -93,13 +98,22 @@ class Engine:
 
         use_hopper = hopper.read_switch()
         with hopper.switched(use_hopper):
-            step = Step.build(model, layout, recompute, context_strategy, packing=packing, alone=group.alone)
+            step = Step.build(
+                model,
+                layout,
+                recompute,
+                context_strategy,
+                packing=packing,
+                alone=group.alone,
+                offload="activations" in on_host,
+            )
             planner = step.planner(packing, None if microbatch_tokens is None else int(microbatch_tokens))
             totals, verdicts = first_use.probe(step, planner, group)
 
+        options = platform.compiler_options(mesh, on_host - {"optimizer"})
         # jengine's own sampler and checkpoints work through these two. They are not part of the stable API.
-        self.runtime = Runtime(model, layout, group, platform.compiler_options(mesh), Kernels(use_hopper, verdicts))
-        self._programs = Programs(self.runtime, step, chain, totals, donate)
+        self.runtime = Runtime(model, layout, group, options, Kernels(use_hopper, verdicts))
+        self._programs = Programs(self.runtime, step, chain, totals, donate, offload="optimizer" in on_host)
         self.codec = StateCodec(self.runtime, self._programs)
 
         if planner.budget is None and (limit := platform.memory_limit(mesh)):
@@ -123,7 +137,7 @@ class Engine:
     @property
     def compiler_options(self) -> dict[str, Any]:
         """The XLA options of eager calls. Pass them to a `jax.jit` of your own."""
-        return dict(self.runtime.options)
+        return dict(self._programs.options)
 
     def init(self, key: jax.Array | int | None = None) -> TrainState:
         """Read the weights onto the mesh, and make the first state.

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -23,6 +23,8 @@ from jengine.model import Role, Tensors
 from jengine.model.info import BatchInfo
 from jengine.optim.chain import Chain, Settings
 from jengine.optim.normalize import divide
+from jengine.step import offload as host
+from jengine.step import platform
 from jengine.step.loss_call import as_pytree
 from jengine.step.step import NO_LOSS, Call, Step, Totals
 
@@ -39,7 +41,11 @@ def in_use(auxiliary: Tensors) -> bool:
 class Programs:
     """Each program takes only the parts of the state that it needs, and donates only those that it replaces."""
 
-    def __init__(self, runtime: Runtime, step: Step, chain: Chain | None, totals: Totals, donate: bool) -> None:
+    def __init__(
+        self, runtime: Runtime, step: Step, chain: Chain | None, totals: Totals, donate: bool, *, offload: bool = False
+    ) -> None:
+        """With `offload`, the masters and the optimizer's state lie in host memory, and visit a device for its step."""
+        self.offload = offload
         self.layout = layout = runtime.layout
         self._step = step
         self._chain = chain
@@ -53,10 +59,13 @@ class Programs:
         self.abstract_state = self._abstract_state()
         self.shardings = to = jax.tree.map(lambda x: x.sharding, self.abstract_state)
         program = functools.partial(Program, runtime)
+        # Of the programs that read or write the masters and the optimizer's state.
+        self.options = platform.compiler_options(layout.mesh, ["optimizer"]) if offload else runtime.options
+        on_state = functools.partial(Program, dataclasses.replace(runtime, options=self.options))
         donated = (lambda *positions: positions) if donate else (lambda *_: ())
         to_copies = self.changing(to.compute)
         to_sums = to.accumulator.gradients
-        to_gradients = {name: to.params[name] for name in layout.trainable}
+        to_gradients = {name: x.sharding for name, x in self.abstract_sums(layout.trainable).items()}
 
         self.forward = program(self._forward, static_argnames="outputs")
         self.forward_backward = program(
@@ -67,7 +76,7 @@ class Programs:
         )
         self.auxiliary_backward = program(self._auxiliary_backward, donate_argnums=donated(1), out_shardings=to_sums)
         # The old compute copy and accumulator are only overwritten. jit would drop them, and not reuse their memory.
-        self.optim_step = program(
+        self.optim_step = on_state(
             self._optim_step,
             donate_argnums=donated(0, 1, 2, 3, 4),
             out_shardings=((to.step, to.params, to.opt_state, to_copies, to.accumulator), self._replicated),
@@ -84,12 +93,19 @@ class Programs:
         self.copy = program(lambda compute: jax.tree.map(jnp.copy, compute), out_shardings=to_copies)
 
         # These move a state between the two views of the weights.
-        self.start = program(self._start, out_shardings=(to.opt_state, to_copies, to.accumulator))
-        self.resume = program(self._resume, out_shardings=(to_copies, to.accumulator))
+        self.start = on_state(self._start, out_shardings=(to.opt_state, to_copies, to.accumulator))
+        self.resume = on_state(self._resume, out_shardings=(to_copies, to.accumulator))
         self.gradients = program(self._gradients, out_shardings=to_gradients)
         self.gradient_sums = program(layout.sums_to_logical, out_shardings=to_gradients)
-        self.maxima = program(layout.sums_to_logical, out_shardings={name: to.params[name] for name in layout.observed})
+        to_maxima = {name: x.sharding for name, x in self.abstract_sums(layout.observed).items()}
+        self.maxima = program(layout.sums_to_logical, out_shardings=to_maxima)
         self.to_accumulator = program(layout.sums_to_compute, out_shardings=to_sums)
+
+    def abstract_sums(self, names: Iterable[str]) -> dict[str, Any]:
+        """Gradients or maxima in the logical view. They lie on the devices, wherever the masters do."""
+        shapes = {name: self.layout.tensors[name].shape for name in names}
+        sharding = self.layout.logical_sharding
+        return {name: jax.ShapeDtypeStruct(x, jnp.float32, sharding=sharding(x)) for name, x in shapes.items()}
 
     def changing(self, compute: Mapping[str, Any]) -> dict[str, Any]:
         """The part of the compute view that is rebuilt from the masters."""
@@ -135,7 +151,7 @@ class Programs:
         params = {name: tensors[name] for name in layout.masters}
         compute = jax.eval_shape(layout.compute_copy, tensors)
         opt_state, _, accumulator = jax.eval_shape(self._start, params)
-        params, opt_state = jax.tree.map(lambda x: placed(x, layout.logical_sharding(x.shape)), (params, opt_state))
+        params, opt_state = jax.tree.map(lambda x: placed(x, self._home(x)), (params, opt_state))
         small = np.int32(0), accumulator.totals, AccumulationStatus.empty()
         step, totals, status = jax.tree.map(lambda x: placed(x, self._replicated), small)
         accumulator = GradAccumulator(
@@ -146,13 +162,26 @@ class Programs:
             auxiliary = dict.fromkeys(auxiliary, placed(np.zeros(0, np.float32), self._replicated))
         return TrainState(step, params, opt_state, in_compute_view(compute), accumulator, status, auxiliary)
 
+    def _home(self, x: Any) -> NamedSharding:
+        """Of a master, or of a leaf of the optimizer's state."""
+        sharding = self.layout.logical_sharding(x.shape)
+        return sharding.with_memory_kind(host.HOST) if self.offload and host.worth_moving(x) else sharding
+
+    def _fetched(self, tree: Any) -> Any:
+        return host.to_device(tree) if self.offload else tree
+
+    def _stored(self, tree: Any) -> Any:
+        """A user's jit learns from this, and not from the program's shardings, where the results belong."""
+        return host.to_host(tree) if self.offload else tree
+
     def _start(self, params: Tensors) -> tuple[Any, Tensors, GradAccumulator]:
+        params = self._fetched(params)
         opt_state = None if self._chain is None else self._chain.init(params)
-        return opt_state, self.layout.compute_copy(params), self._empty_accumulator()
+        return self._stored(opt_state), self.layout.compute_copy(params), self._empty_accumulator()
 
     def _resume(self, params: Tensors, accumulator: GradAccumulator | None) -> tuple[Tensors, GradAccumulator]:
         """The compute views of restored weights, and of a restored accumulator, whose maxima may be missing."""
-        layout = self.layout
+        layout, params = self.layout, self._fetched(params)
         empty = self._empty_accumulator()
         if accumulator is None:
             return layout.compute_copy(params), empty
@@ -217,8 +246,7 @@ class Programs:
         loss = ratio(totals.loss_sum, totals.weight_sum)
         gradients, divisor = self._sums_and_divisor(accumulator, auxiliary, denominator)
         update = self._chain.update(
-            params,
-            opt_state,
+            *self._fetched((params, opt_state)),
             gradients,
             loss=loss,
             weight_sum=divisor,
@@ -227,6 +255,7 @@ class Programs:
             fault=fault,
             overrides=overrides,
             settings=settings,
+            streamed=self.offload,
         )
         skipped = update.skip_reason != 0
         result = OptimStepResult(
@@ -239,7 +268,8 @@ class Programs:
             self._info(totals),
         )
         compute = self.layout.compute_copy(update.params)
-        return (step + ~skipped, update.params, update.opt_state, compute, self._empty_accumulator()), result
+        params, opt_state = self._stored((update.params, update.opt_state))
+        return (step + ~skipped, params, opt_state, compute, self._empty_accumulator()), result
 
     def _gradients(self, accumulator: GradAccumulator, auxiliary: Tensors, denominator: jax.Array) -> Tensors:
         return divide(*self._sums_and_divisor(accumulator, auxiliary, denominator))

@@ -55,7 +55,8 @@ class ScaledLayer(nnx.Module):
             for path, scales in zip(self.paths, self.scales[...], strict=True)
         }
         attach(self.layer, "scaling", scalings)
-        return self.layer(x, context)
+        # A scale covers the whole micro-batch, and the maxima of tiles would be added up.
+        return self.layer(x, dataclasses.replace(context, tile=None))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -13,6 +13,7 @@ from jengine.errors import ConfigError
 from jengine.kernels.experts import Experts
 from jengine.kernels.indexer import Index, IndexerSpec
 from jengine.kernels.spans import Spans
+from jengine.kernels.tiles import by_tiles, tile_size
 from jengine.model.tensors import Tensors
 
 Scope = Literal["datum", "microbatch"]
@@ -128,6 +129,7 @@ class Context:
     patches: Patches | None = None  # For the encoder, in a batch that has images.
     carried: Tensors = dataclasses.field(default_factory=dict)  # See `LayerOutput`.
     encoded: jax.Array | None = None  # For the embedding, in a batch that has images: the encoder's row for each token.
+    tile: int | None = dataclasses.field(default=None, metadata={"static": True})  # See `by_tiles`.
 
     def with_images(self, embedded: jax.Array) -> jax.Array:
         """The first layer's input, for an embedding that needs it: the encoder's rows in place of the placeholders'."""
@@ -182,9 +184,22 @@ class Context:
         continues = self.token_mixer.roll(jnp.where(self.tokens.datum >= 0, self.tokens.positions, 0)) > 0
         return jnp.where(jnp.expand_dims(continues, range(1, x.ndim)), self.token_mixer.roll(x), 0)
 
+    @property
+    def tiled(self) -> bool:
+        """Whether the micro-batch is long enough for `by_tiles` to split it."""
+        tokens = len(self.tokens.input_ids)
+        return tile_size(tokens, self.tile) < tokens
+
+    def by_tiles(self, function: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array:
+        """`function(*arrays)`, for a function that treats each token of its [tokens, ...] arrays alone.
+
+        Under full recomputation, a long micro-batch goes through it `tile` tokens at a time.
+        """
+        return by_tiles(function, self.tile, *arrays)
+
     def mix_experts(self, x: jax.Array, chosen: jax.Array, weights: jax.Array, experts: Experts) -> jax.Array:
         """For each token, Σ weight · expert(x) over its [tokens, k] distinct `chosen` experts; -1 chooses none."""
-        return self.expert_mixer.apply(x, chosen, weights, experts)
+        return self.by_tiles(lambda *rows: self.expert_mixer.apply(*rows, experts), x, chosen, weights)
 
     def look_up_sharded(self, table: jax.Array, ids: jax.Array) -> jax.Array:
         """`table[ids]`, for a table too large for a device. Declared `by_expert`, it has its rows on that axis."""

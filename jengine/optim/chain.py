@@ -1,5 +1,6 @@
 """One optimizer step. It runs under plain jit, where a norm spans every shard."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -90,14 +91,16 @@ class Chain:
         fault: jax.Array,
         overrides: Mapping[str, jax.Array],
         settings: Settings,
+        streamed: bool = False,
     ) -> Update:
-        """`gradients` are sums, which `weight_sum` divides. A skipped step changes nothing."""
+        """`gradients` are sums, which `weight_sum` divides. A skipped step changes nothing.
+
+        A state that is `streamed` from the host is too large to be on the device at once.
+        """
         grad_norm = optax.tree.norm(divide(gradients, weight_sum))
-        update = with_scheduled_overrides(self._chain, overrides)
-        updates, new_state = update(
+        update = functools.partial(
+            with_scheduled_overrides(self._chain, overrides),
             gradients,
-            hyperparameters.override(opt_state, overrides),
-            params,
             value=loss,
             weight_sum=weight_sum,
             grad_norm=grad_norm,
@@ -107,6 +110,8 @@ class Chain:
             maxima=maxima,
             trainable=self._trainable,
         )
+        overridden = hyperparameters.override(opt_state, overrides)
+        updates, new_state = update(overridden, params)
         learning_rate = hyperparameters.learning_rate(new_state)
         new_state = hyperparameters.undo_override(new_state, opt_state, overrides)
 
@@ -116,7 +121,13 @@ class Chain:
         new_params |= {name: params[name] for name in self._frozen}  # Adding 0 would turn -0.0 into 0.0.
 
         # A rate that is not finite spoils every entry of an update, so it is enough to check the first.
-        first_entries = jnp.stack([updates[name][(0,) * updates[name].ndim] for name in gradients])
+        # Every tensor's step waits for this answer, so it must not wait for a streamed one. Ones stand in for those.
+        checked = update(*jax.tree.map(_ones_for_matrix, (overridden, params)))[0] if streamed else updates
+        first_entries = jnp.stack([checked[name][(0,) * checked[name].ndim] for name in gradients])
         reason = skip_reason(fault, grad_norm, weight_sum, jnp.isfinite(first_entries).all(), settings.skip_grad_norm)
         params, opt_state = keep_if(reason != 0, (params, opt_state), (new_params, new_state))
         return Update(params, opt_state, grad_norm, learning_rate, reason)
+
+
+def _ones_for_matrix(x: jax.Array) -> jax.Array:
+    return jnp.ones(x.shape, x.dtype) if x.ndim > 1 else x

@@ -10,6 +10,7 @@ import optax
 
 from jengine.model import Architecture, Tensors
 from jengine.optim.chain import TunableOptimizer
+from jengine.optim.moments import bfloat16_moments
 from jengine.recipes.config.schema import OptimizerConfig
 
 # The size of AdamW's usual update. Scaled to it, Muon takes AdamW's rate and weight decay (arXiv:2502.16982).
@@ -57,6 +58,8 @@ def make_optimizer(config: OptimizerConfig, steps: int, architecture: Architectu
             adamw = optax.adamw(learning_rate, b1, b2, eps, weight_decay=weight_decay, mask=matrices)
             if config.name == "adamw":
                 return adamw
+            if config.name == "adamw_bf16":
+                return bfloat16_moments(adamw)
             muon = _muon(learning_rate, weight_decay, architecture)
             return optax.partition({"muon": muon, "adamw": adamw}, _labels(architecture))
 

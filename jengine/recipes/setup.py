@@ -83,6 +83,7 @@ def build_engine(config: Config, model: Model, mesh: Mesh, optimizer: optax.Grad
         microbatch_tokens=config.train.microbatch_tokens,
         packing=config.train.packing,
         recompute=config.train.recompute,
+        offload=config.train.offload,
         pipeline_chunks=config.train.pipeline_chunks,
         context_strategy=config.train.context_strategy,
     )

@@ -65,6 +65,7 @@ class Executor:
     outputs: bool
     backward: bool
     auxiliary: bool  # Whether the layers' own losses get a gradient.
+    tile: int | None
 
     def run(self, schedule: Schedule, gradients: Tensors) -> tuple[Tensors, Sums, dict[str, Any]]:
         """`gradients` with the batch's added, the sums of the losses and statistics, and the per-token outputs."""
@@ -197,7 +198,7 @@ class Executor:
         patches = None if spans is None else Patches(arrays, spans, self.split.in_runs)
         experts = ExpertSplit(self.head.layout.mesh.shape["expert"])
         positional = self.model.architecture.positional(tokens)
-        return Context(tokens, positional, self.model.dtype, self.split, experts, patches)
+        return Context(tokens, positional, self.model.dtype, self.split, experts, patches, tile=self.tile)
 
     def _of_head(self, gradients: Tensors) -> Tensors:
         return {key: x for key, x in gradients.items() if key in self.head.keys}

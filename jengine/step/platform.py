@@ -2,6 +2,7 @@
 
 import collections
 import os
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import jax
@@ -13,9 +14,10 @@ from jengine.batching.shapes import GPU_TOKENS
 class Sizes(NamedTuple):
     microbatch_tokens: int
     head_chunks: tuple[int, ...]
+    tile: int = 512  # The tokens that an MLP takes at a time, where a long micro-batch is computed again in full.
 
 
-GPU_SIZES = Sizes(GPU_TOKENS, (4096, 1024))
+GPU_SIZES = Sizes(GPU_TOKENS, (4096, 1024), GPU_TOKENS)
 
 
 def default_sizes(mesh: Mesh) -> Sizes:
@@ -36,8 +38,8 @@ def memory_limit(mesh: Mesh) -> int | None:
     return min(((device.memory_stats() or {}).get("bytes_limit", 0) for device in _present(mesh)), default=0) or None
 
 
-def compiler_options(mesh: Mesh) -> dict[str, Any]:
-    """Options for the engine's programs, less any that the user set in XLA_FLAGS."""
+def compiler_options(mesh: Mesh, offload: Collection[str] = ()) -> dict[str, Any]:
+    """Options for a program that moves these things to and from the host, less any that the user set in XLA_FLAGS."""
     platform = mesh.devices.flat[0].platform
     options: dict[str, Any] = {}
     if platform == "gpu":
@@ -45,8 +47,12 @@ def compiler_options(mesh: Mesh) -> dict[str, Any]:
         options["xla_gpu_enable_triton_gemm"] = False
         # Merging the key and value projections costs more in slices and concatenations than it saves.
         options["xla_gpu_dot_merger_threshold_mb"] = 0
-        if mesh.size > 1:
-            options["xla_gpu_enable_latency_hiding_scheduler"] = True
+        if mesh.size > 1 or offload:
+            # It would fetch the optimizer's state long before its use, until the device is full.
+            options["xla_gpu_enable_latency_hiding_scheduler"] = "optimizer" not in offload
+        if offload:
+            # This pass takes host buffers for the device's, and repeats work to make room that is not needed.
+            options["xla_disable_hlo_passes"] = "rematerialization"
     elif platform == "cpu" and mesh.size > 1:
         # Before JAX 0.12 this scheduler lets collectives race, which aborts the process.
         options["xla_cpu_enable_concurrency_optimized_scheduler"] = False

@@ -20,6 +20,7 @@ from jengine.parallel import fsdp, pipeline
 from jengine.parallel.layout import Split, WeightLayout
 from jengine.parallel.mesh import weight_shards
 from jengine.step import platform
+from jengine.step.offload import saving_on_host
 from jengine.step.saved import Saved
 
 Recompute = Literal["none", "selective", "full"]
@@ -74,7 +75,11 @@ class Stage:
     float32 stand-in, its grad slot, which the forward pass never reads and to which the gradient goes.
     """
 
-    def __init__(self, layout: WeightLayout, architecture: Architecture, recompute: Recompute) -> None:
+    def __init__(
+        self, layout: WeightLayout, architecture: Architecture, recompute: Recompute, *, offload: bool = False
+    ) -> None:
+        """With `offload`, what the layers save waits in host memory."""
+        self._offload = offload
         self._layout = layout
         self._recompute = recompute
         encoder = architecture.vision.encoder
@@ -158,7 +163,10 @@ class Stage:
         parts = {slot: part for slot, part in block.parts.items() if slot >= EMBEDDING or has_images}
         reports = {}
         for (slot, part), next_part in itertools.zip_longest(parts.items(), list(parts.values())[1:]):
-            if next_part is not None and weight_shards(self._layout.mesh) > 1:
+            if context.tiled:
+                # Here a layer's activations outweigh its weights, so each layer ends before the next one begins.
+                activations, weights, grad_slots = self._prefetch_barrier(part, activations, weights, grad_slots)
+            elif next_part is not None and weight_shards(self._layout.mesh) > 1:
                 activations, weights, grad_slots = self._prefetch_barrier(next_part, activations, weights, grad_slots)
             call = functools.partial(self._call, part, weights, grad_slots)
             if slot < EMBEDDING:
@@ -195,7 +203,9 @@ class Stage:
         splits = tuple((path, self._layout.placements[key].split) for path, key in part.names.items())
         own_weights = {path: weights[key] for path, key in part.names.items()}
         own_slots = {path: grad_slots[key] for path, key in part.names.items() if key in grad_slots}
-        return _gather_and_call(part.blueprint, splits, self._recompute, own_weights, own_slots, inputs)
+        # The embedding's only input is the context, and it saves nothing else of any size.
+        call = _call_saving_on_host if self._offload and len(inputs) > 1 else _gather_and_call
+        return call(part.blueprint, splits, self._recompute, own_weights, own_slots, inputs)
 
 
 # The jit traces equal layers once; XLA still inlines and unrolls them.
@@ -219,6 +229,18 @@ def _gather_and_call(
         return blueprint.bind_held(whole, *inputs)(*inputs)
 
     return run(weights, grad_slots, inputs)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _call_saving_on_host(
+    blueprint: Blueprint, splits: Any, recompute: Recompute, weights: Tensors, grad_slots: Tensors, inputs: Any
+) -> Any:
+    def run(hidden: Any, shared: Any) -> Any:
+        weights, grad_slots, context = shared
+        return _gather_and_call(blueprint, splits, recompute, weights, grad_slots, (hidden, context))
+
+    hidden, context = inputs
+    return saving_on_host(run, hidden, (weights, grad_slots, context))
 
 
 def _by_name(records: list[dict[str, Any]]) -> dict[str, list[Any]]:

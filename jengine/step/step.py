@@ -59,18 +59,30 @@ class Step:
     stage: Stage
     head: Head
     alone: bool  # Whether one process holds the whole mesh.
+    tile: int | None  # See `Context.by_tiles`.
 
     @classmethod
     def build(
-        cls, model: Model, layout: WeightLayout, recompute: Recompute, strategy: Strategy, *, packing: bool, alone: bool
+        cls,
+        model: Model,
+        layout: WeightLayout,
+        recompute: Recompute,
+        strategy: Strategy,
+        *,
+        packing: bool,
+        alone: bool,
+        offload: bool = False,
     ) -> "Step":
         architecture, mesh = model.architecture, layout.mesh
         kernel_for = functools.partial(
             choose_attention, mesh.devices.flat[0], model.dtype, packing=packing, kernels=model.kernels
         )
         split = ContextSplit.choose(kernel_for, architecture.sizes.attention, mesh, strategy)
-        head = Head(layout, architecture.head, architecture.tuning.heads, platform.default_sizes(mesh).head_chunks)
-        return cls(model, layout, split, Stage(layout, architecture, recompute), head, alone)
+        sizes = platform.default_sizes(mesh)
+        head = Head(layout, architecture.head, architecture.tuning.heads, sizes.head_chunks)
+        stage = Stage(layout, architecture, recompute, offload=offload)
+        # Tiles keep nothing for the backward pass, so they cost no extra work only where nothing is kept anyway.
+        return cls(model, layout, split, stage, head, alone, sizes.tile if recompute == "full" else None)
 
     def planner(self, packing: bool, microbatch_tokens: int | None) -> Planner:
         """What packs Datums into shapes that this step can run."""
@@ -145,6 +157,7 @@ class Step:
             outputs=outputs,
             backward=bool(gradients),
             auxiliary=auxiliary,
+            tile=self.tile,
         )
         gradients, sums, token_outputs = executor.run(schedule, gradients)
 

@@ -58,7 +58,11 @@ class PostNormLayer(nnx.Module):
     def __call__(self, x: jax.Array, context: Context) -> LayerOutput:
         attended = self.self_attn(x, dataclasses.replace(context, positional=context.positional[self.kind]))
         x += self.post_attention_layernorm(attended)
-        return LayerOutput(x + self.post_feedforward_layernorm(self.mlp(x, context).hidden))
+
+        def second_half(x: jax.Array) -> jax.Array:
+            return x + self.post_feedforward_layernorm(self.mlp(x, context).hidden)
+
+        return LayerOutput(context.by_tiles(second_half, x))
 
 
 def build(config: Mapping[str, Any]) -> Architecture:

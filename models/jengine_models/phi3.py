@@ -6,13 +6,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 
 from jengine.errors import require_choice
 from jengine.kernels.mlp import gated_mlp, swiglu
-from jengine.model import Architecture, Context, Family, LayerOutput
+from jengine.model import Architecture, Context, Family
 from jengine_models.layers.attention import SelfAttention
-from jengine_models.layers.basic import Linear
+from jengine_models.layers.basic import MLP, Linear
 from jengine_models.layers.config import DECODER_DEFAULTS, DecoderConfig, require_fixed, with_one_window
 from jengine_models.layers.decoder import DecoderLayer, decoder
 from jengine_models.layers.long_rope import LongRope, TwoRotations
@@ -52,18 +51,17 @@ class FusedAttention(SelfAttention):
         return super().position(q, k, context)
 
 
-class FusedMLP(nnx.Module):
+class FusedMLP(MLP):
     def __init__(self, sizes: DecoderConfig) -> None:
         width, inner = sizes.width, sizes.mlp_width
         self.gate_up_proj = Linear(width, 2 * inner, bias=False, std=sizes.std, axes=("gate_up", "embed"))
         self.down_proj = Linear(inner, width, bias=False, std=sizes.std, axes=("embed", "mlp"))
 
-    @jax.named_scope("mlp")
-    def __call__(self, x: jax.Array, _: Context) -> LayerOutput:
+    def transform(self, x: jax.Array) -> jax.Array:
         if self.gate_up_proj.plain and self.down_proj.plain:
             gate, up = jnp.split(self.gate_up_proj.weight[...], 2)
-            return LayerOutput(gated_mlp(x, gate, up, self.down_proj.weight[...]))
-        return LayerOutput(self.down_proj(swiglu(*jnp.split(self.gate_up_proj(x), 2, axis=1))))
+            return gated_mlp(x, gate, up, self.down_proj.weight[...])
+        return self.down_proj(swiglu(*jnp.split(self.gate_up_proj(x), 2, axis=1)))
 
 
 def build(config: Mapping[str, Any]) -> Architecture:

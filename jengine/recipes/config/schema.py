@@ -35,12 +35,15 @@ class TrainConfig(Section):
     microbatch_tokens: Annotated[Count, AfterValidator(_possible_microbatch)] | None = None
     packing: bool = True
     recompute: Literal["none", "selective", "full"] = "selective"
+    offload: Annotated[list[Literal["optimizer", "activations"]], BeforeValidator(as_list)] = Field(
+        default_factory=list
+    )
     pipeline_chunks: Count = 1
     context_strategy: Literal["auto", "all_to_all", "all_gather"] = "auto"
 
 
 class OptimizerConfig(Section):
-    name: Literal["adamw", "muon"] = "adamw"
+    name: Literal["adamw", "adamw_bf16", "muon"] = "adamw"
     learning_rate: Annotated[Number, IN_FLOAT32] = 2e-5
     learning_rate_scales: dict[str, Annotated[Positive, IN_FLOAT32]] = Field(default_factory=dict)
     warmup_steps: Annotated[Integer, Field(ge=0, le=MAX_WARMUP_STEPS)] | None = None

@@ -81,29 +81,38 @@ def scaled(x: jax.Array, scale: float) -> jax.Array:
     return x if scale == 1 else (x.astype(jnp.float32) * scale).astype(x.dtype)
 
 
-class GatedMLP(nnx.Module):
+class MLP(nnx.Module):
+    """A block that treats each token alone."""
+
+    @jax.named_scope("mlp")
+    def __call__(self, x: jax.Array, context: Context) -> LayerOutput:
+        return LayerOutput(context.by_tiles(self.transform, x))
+
+    def transform(self, x: jax.Array) -> jax.Array:
+        raise NotImplementedError
+
+
+class GatedMLP(MLP):
     def __init__(self, width: int, inner: int, *, bias: bool, std: float, activation: Gate = "silu") -> None:
         self.activation = activation
         self.gate_proj = Linear(width, inner, bias=bias, std=std, axes=("mlp", "embed"))
         self.up_proj = Linear(width, inner, bias=bias, std=std, axes=("mlp", "embed"))
         self.down_proj = Linear(inner, width, bias=bias, std=std, axes=("embed", "mlp"))
 
-    @jax.named_scope("mlp")
-    def __call__(self, x: jax.Array, _: Context) -> LayerOutput:
+    def transform(self, x: jax.Array) -> jax.Array:
         gate, up, down = self.gate_proj, self.up_proj, self.down_proj
         if gate.plain and up.plain and down.plain:
-            return LayerOutput(gated_mlp(x, gate.weight[...], up.weight[...], down.weight[...], self.activation))
-        return LayerOutput(down(GATES[self.activation](*project(x, (gate, up)))))
+            return gated_mlp(x, gate.weight[...], up.weight[...], down.weight[...], self.activation)
+        return down(GATES[self.activation](*project(x, (gate, up))))
 
 
-class UngatedMLP(nnx.Module):
+class UngatedMLP(MLP):
     """Its activation is ReLU²."""
 
     def __init__(self, width: int, inner: int, *, bias: bool, std: float) -> None:
         self.up_proj = Linear(width, inner, bias=bias, std=std, axes=("mlp", "embed"))
         self.down_proj = Linear(inner, width, bias=bias, std=std, axes=("embed", "mlp"))
 
-    @jax.named_scope("mlp")
-    def __call__(self, x: jax.Array, _: Context) -> LayerOutput:
+    def transform(self, x: jax.Array) -> jax.Array:
         activation = keeping_inputs(lambda up: relu_squared(up).astype(up.dtype))
-        return LayerOutput(self.down_proj(activation(self.up_proj(x))))
+        return self.down_proj(activation(self.up_proj(x)))

@@ -25,7 +25,7 @@ from jengine.model import (
     parameter,
 )
 from jengine.model.architecture import Sizes
-from jengine_models.layers.basic import RMSNorm, scaled
+from jengine_models.layers.basic import MLP, RMSNorm, scaled
 from jengine_models.layers.config import DecoderConfig
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -62,6 +62,11 @@ class DecoderLayer(nnx.Module):
         attended = getattr(self, self.attention_name)(normed, context)
         # The sum is kept instead of the projection, which lets the matrix product do the adding.
         x = checkpoint_name(x + scaled(attended, self.scale), EXPENSIVE)
+        if isinstance(self.mlp, MLP):
+            return LayerOutput(context.by_tiles(lambda rows: self._second_half(rows, context).hidden, x))
+        return self._second_half(x, context)
+
+    def _second_half(self, x: jax.Array, context: Context) -> LayerOutput:
         normed, x = self.post_attention_layernorm.with_residual(x)
         added = self.mlp(normed, context)
         return dataclasses.replace(added, hidden=x + scaled(added.hidden, self.scale))

@@ -74,6 +74,7 @@ class ScaledLayer(SandwichLayer):
         super().__init__(config, attention.kind, attention)
         self.layer_scalar = buffer(1, value=1.0)
         self.has_input, self.moe = table is not None, moe
+        self.dense = moe is None
         if table is not None:
             self.per_layer_input_gate = Linear(config.width, table.width, bias=False, std=config.std)
             self.per_layer_projection = Linear(table.width, config.width, bias=False, std=config.std)

@@ -57,6 +57,7 @@ class SandwichLayer(nnx.Module):
     ) -> None:
         """`kind` is its entry of `layer_types`, which picks its rotation from a `RopeByType`."""
         self.kind = kind
+        self.dense = True  # Whether `feed_forward` treats each token alone.
         self.self_attn = attention
         self.mlp = GatedMLP(config.width, config.mlp_width, bias=False, std=config.std, activation="gelu")
         self.input_layernorm = RMSNorm(config.width, config.eps, config.norm_offset)
@@ -70,11 +71,16 @@ class SandwichLayer(nnx.Module):
         if not isinstance(attended, LayerOutput):
             attended = LayerOutput(attended)
         x += self.post_attention_layernorm(attended.hidden)
+        if self.dense:
+            output = LayerOutput(context.by_tiles(lambda rows: self._second_half(rows, context).hidden, x))
+        else:
+            output = self._second_half(x, context)
+        return dataclasses.replace(output, carried=attended.carried)
+
+    def _second_half(self, x: jax.Array, context: Context) -> LayerOutput:
         normed, x = self.pre_feedforward_layernorm.with_residual(x)
         added = self.feed_forward(normed, x, context)
-        return dataclasses.replace(
-            added, hidden=x + self.post_feedforward_layernorm(added.hidden), carried=attended.carried
-        )
+        return dataclasses.replace(added, hidden=x + self.post_feedforward_layernorm(added.hidden))
 
     def feed_forward(self, normed: jax.Array, residual: jax.Array, context: Context) -> LayerOutput:
         return self.mlp(normed, context)
