@@ -23,7 +23,12 @@ MOE = TINY | DEEPSEEK | {"model_type": "deepseek_v3", "router_aux_loss_coef": 0.
 RUNS = {
     "dense": (TINY, {"context": 2, "data": 2}, "full", None),
     "experts": (MOE, {"expert": 2}, "full", None),
-    "keys for later layers, with LoRA": (TINY | GEMMA4_SHARED | {"model_type": "gemma4_text"}, {}, "selective", jengine.Lora(2)),
+    "keys for later layers, with LoRA": (
+        TINY | GEMMA4_SHARED | {"model_type": "gemma4_text"},
+        {},
+        "selective",
+        jengine.Lora(2),
+    ),
 }
 
 
@@ -123,4 +128,4 @@ def test_bfloat16_moments_decay_as_float32_ones_do():
     assert (moment["matrix"].dtype, moment["vector"].dtype) == (jnp.bfloat16, jnp.float32)
     # Rounded to nearest, it would be e = 2.7 times this. The noise of 1,000 roundings has a deviation of 7%.
     ratios = np.float32(moment["matrix"]) / (0.001 * params["matrix"] ** 2 * 0.999**1000)
-    assert 0.75 < ratios.min() and ratios.max() < 1.25
+    assert ratios.min() > 0.75 and ratios.max() < 1.25

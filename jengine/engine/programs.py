@@ -246,7 +246,8 @@ class Programs:
         loss = ratio(totals.loss_sum, totals.weight_sum)
         gradients, divisor = self._sums_and_divisor(accumulator, auxiliary, denominator)
         update = self._chain.update(
-            *self._fetched((params, opt_state)),
+            self._fetched(params),
+            self._fetched(opt_state),
             gradients,
             loss=loss,
             weight_sum=divisor,

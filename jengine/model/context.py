@@ -1,6 +1,7 @@
 """What a layer is told about its micro-batch, the ways in which its tokens may meet, and what it returns."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -199,7 +200,7 @@ class Context:
 
     def mix_experts(self, x: jax.Array, chosen: jax.Array, weights: jax.Array, experts: Experts) -> jax.Array:
         """For each token, Σ weight · expert(x) over its [tokens, k] distinct `chosen` experts; -1 chooses none."""
-        return self.by_tiles(lambda *rows: self.expert_mixer.apply(*rows, experts), x, chosen, weights)
+        return self.by_tiles(functools.partial(self.expert_mixer.apply, experts=experts), x, chosen, weights)
 
     def look_up_sharded(self, table: jax.Array, ids: jax.Array) -> jax.Array:
         """`table[ids]`, for a table too large for a device. Declared `by_expert`, it has its rows on that axis."""
