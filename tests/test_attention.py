@@ -10,6 +10,7 @@ import optax
 import pytest
 from jax.sharding import PartitionSpec as P
 
+import cudnn_stand_in as stand_in
 import jengine
 from jengine import private_jax
 from jengine.batching.batch import Tokens
@@ -64,25 +65,7 @@ def check_kernel(kernel, lengths, dtype, tolerance, window=None):
 
 @pytest.fixture
 def cudnn_stand_in(monkeypatch):
-    """cuDNN's documented behaviour, behind JAX's own conversion of the lengths and offsets."""
-    fused = private_jax.cudnn_attention()
-
-    def stand_in(q, k, v, *, scale, mask_type, q_seqlen=None, kv_seqlen=None, q_offsets=None, kv_offsets=None):
-        rows, length, heads, width = q.shape
-        if mask_type == fused.MaskType.CAUSAL:
-            starts, sizes = jnp.arange(rows) * length, jnp.full(rows, length)
-        else:
-            sizes, _, offsets, _ = fused._fix_seqlen_offsets(q_seqlen, kv_seqlen, q_offsets, kv_offsets, q, k)
-            sizes = jnp.minimum(sizes.reshape(-1), length)
-            starts = offsets.reshape(-1)[: len(sizes)] // (heads * width)
-        token = jnp.arange(rows * length)[:, None]
-        inside = (starts[None] <= token) & (token < (starts + sizes)[None])
-        segment = inside.argmax(-1)
-        flat = (x.reshape(rows * length, -1, width) for x in (q, k, v))
-        out = dense_attention(*flat, jnp.tril(segment[:, None] == segment[None, :]), scale)
-        return jnp.where(inside.any(-1)[:, None, None], out, jnp.nan).reshape(q.shape).astype(q.dtype)
-
-    monkeypatch.setattr(fused, "dot_product_attention", stand_in)
+    return stand_in.install(monkeypatch)
 
 
 @pytest.mark.parametrize("lengths", LENGTHS[2:5], ids=len)
@@ -90,10 +73,10 @@ def test_blockwise_attention_matches_the_reference(lengths):
     check_kernel(BLOCKWISE_CPU, lengths, jnp.float32, 1e-5)
 
 
-@pytest.mark.parametrize(("window", "slow"), [(1, True), (100, True), (2**40, False)])
-def test_a_window_hides_older_keys_and_leaves_cudnn_only_if_it_can_matter(cudnn_stand_in, caplog, window, slow):
+@pytest.mark.parametrize(("window", "passed"), [(1, 1), (100, 100), (2**40, None)])
+def test_a_window_hides_older_keys_and_reaches_cudnn_only_if_it_can_matter(cudnn_stand_in, caplog, window, passed):
     check_kernel(CUDNN, LENGTHS[3], jnp.float32, 1e-5, window)
-    assert ("slow blockwise" in caplog.text) == slow
+    assert {call.window for call in cudnn_stand_in} == {passed} and not caplog.text
 
 
 @pytest.mark.parametrize("strategy", ["all_to_all", "all_gather"])
@@ -195,7 +178,11 @@ def test_a_step_laid_out_for_cudnn_matches_the_portable_one(tiny_folder, cudnn_s
     [
         ({}, None),
         ({"capability": "8.0", "packing": False}, None),
-        ({"capability": "8.0"}, "packing=False runs on cuDNN"),
+        ({"capability": "8.0"}, None),
+        ({"capability": "8.9", "cudnn": (9, 18, 0)}, "not 9.18.0; packing=False runs on cuDNN"),
+        ({"capability": "12.0", "cudnn": (9, 10, 2)}, "needs cuDNN 9.18.1"),
+        ({"capability": "10.0", "cudnn": (9, 10, 2)}, None),
+        ({"capability": "8.0", "width": 192}, "head size"),
         ({"capability": "7.5", "packing": False}, "from Ampere on"),
         ({"dtype": "float32"}, "needs bfloat16"),
         ({"width": 100}, "head size"),
@@ -205,6 +192,7 @@ def test_a_step_laid_out_for_cudnn_matches_the_portable_one(tiny_folder, cudnn_s
 def test_a_gpu_gets_cudnn_or_is_told_why_not(monkeypatch, caplog, change, reason):
     case = {"capability": "9.0", "packing": True, "dtype": "bfloat16", "width": 128, "version": (0, 11, 2)} | change
     monkeypatch.setattr(attention.jax, "__version_info__", case["version"])
+    monkeypatch.setattr(private_jax, "cudnn_version", lambda: case.get("cudnn", (9, 18, 1)))
     device = types.SimpleNamespace(platform="gpu", compute_capability=case["capability"], device_kind="a card")
     chosen = choose_attention(device, jnp.dtype(case["dtype"]), case["width"], packing=case["packing"])
     assert chosen == (BLOCKWISE_GPU if reason else CUDNN if case["packing"] else CUDNN.without_packing())

@@ -52,7 +52,9 @@ def test_every_kernel_feature_and_collective_has_a_case():
     def of(module):
         return {name for name, case in CASES.items() if case.module == module}
 
-    assert of("kernels") == set(kernels.TRIALS) == set(KERNELS) - {"te-attention-unpacked"}  # A part of te-attention.
+    tried = {trial.use.kernel for trials in kernels.TRIALS.values() for trial in trials}
+    assert of("kernels") == set(kernels.TRIALS)
+    assert tried == set(KERNELS) - {"te-attention-unpacked"}  # A part of te-attention.
     assert of("features") == set(features.FEATURES) and of("collectives") == set(collectives.COLLECTIVES)
 
 
@@ -174,8 +176,9 @@ def test_as_many_cases_run_as_the_cores_and_the_card_hold(change, workers):
     ("kind", "capability", "lacking"),
     [
         ("H100 80GB HBM3", "9.0", set()),
-        ("A100-SXM4-80GB", "8.0", {"hopper", "packed cudnn", "fp8"}),
-        ("L40S", "8.9", {"hopper", "packed cudnn"}),
+        ("A100-SXM4-80GB", "8.0", {"hopper", "wide cudnn", "latent cudnn", "fp8"}),
+        ("L40S", "8.9", {"hopper", "wide cudnn", "latent cudnn"}),
+        ("B200", "10.0", {"hopper", "wide cudnn"}),
     ],
 )
 def test_a_card_skips_what_it_lacks(monkeypatch, kind, capability, lacking):

@@ -166,13 +166,15 @@ def test_without_a_card_nothing_is_checked(narrow, checks, cache):
     assert make_engine(narrow).runtime.kernels.verdicts is None and not checks and not cache.exists()
 
 
-@pytest.mark.parametrize(("attention", "tower"), [(HOPPER, [(3, 3, 8)]), (CUDNN, [])], ids=["hopper", "cudnn"])
+@pytest.mark.parametrize(
+    ("attention", "tower"), [(HOPPER, "hopper-attention"), (CUDNN, "cudnn-images")], ids=["hopper", "cudnn"]
+)
 def test_the_towers_heads_and_each_shards_heads_are_checked(tmp_path, monkeypatch, checks, attention, tower):
     monkeypatch.setattr(first_use.platform, "local_card", lambda mesh: mesh.local_devices[0])
     monkeypatch.setattr("jengine.step.step.choose_attention", lambda *_, **__: attention)
     model = jengine.load_model(write_config(tmp_path, TINY_QWEN3_VL), pretrained=False)
     make_engine(model)
-    assert checks == [Use(attention.check_name, widths) for widths in [*tower, (4, 2, 16)]]
+    assert checks == sorted([Use(tower, (3, 3, 8)), Use(attention.check_name, (4, 2, 16))])
     make_engine(model, mesh={"context": 2, "pipeline": 2})
     assert Use(attention.check_name, (2, 1, 16)) in checks
 

@@ -92,6 +92,7 @@ def test_transformer_engine_is_refused_with_what_is_missing(tiny_folder, monkeyp
     refused("needs dtype bfloat16", dtype="float32")
     refused("A100 has no FP8 hardware", fp8="delayed")
     refused("needs jengine's te extra")
+    monkeypatch.setattr(jax, "__version_info__", (0, 11, 2))
     with pytest.raises(jengine.ConfigError, match="kernels='te' runs attention on cuDNN, and .* from Hopper on"):
         choose_attention(card, jnp.dtype("bfloat16"), 128, packing=True, kernels="te")
     chosen = choose_attention(card, jnp.dtype("bfloat16"), 128, packing=False, kernels="te")

@@ -119,7 +119,7 @@ def test_the_plan_counts_cudnns_workspace_for_wide_heads(tmp_path, capsys, words
     settings = [f"model.name={write_config(tmp_path, TINY | {'head_dim': 256})}", "train.microbatch_tokens=2048"]
     assert main(["plan", *settings, *words, "train.batch_size=64", "--devices", "1", "--json"]) == 0
     parts = json.loads(capsys.readouterr().out)["memory_bytes"]
-    assert parts.get("cuDNN's workspace", 0) == 4 * slots * 2048 * 4 * 256
+    assert parts.get("cuDNN's workspace", 0) == 13 * slots * 2048 * 4 * 256
 
 
 def test_an_engine_leaves_room_for_its_kernels_workspace(tmp_path, monkeypatch):

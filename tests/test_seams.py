@@ -1,6 +1,7 @@
 """What newer models need of the contract: shared tensors, attention sinks, a recurrence, carried values, decoding."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +13,9 @@ from safetensors.numpy import save_file
 
 import jengine
 from jengine.batching.batch import Tokens
+from jengine.cards import H100
 from jengine.io.tensors import SafetensorsSource
-from jengine.kernels.attention import BLOCKWISE_CPU, CUDNN, CUDNN_ON_HOPPER, HOPPER_WIDE, attention_on_h100
+from jengine.kernels.attention import BLOCKWISE_CPU, CUDNN, CUDNN_ON_HOPPER, HOPPER_WIDE, attention_on
 from jengine.model import AttentionSpec, Blueprint, Encoded, LayerOutput, Part, Recurrence, buffer, derived, parameter
 from jengine.parallel.context import ContextSplit
 from jengine.testing import by_apply
@@ -172,14 +174,15 @@ def test_each_head_size_gets_its_own_kernel():
 )
 def test_on_an_h100_cudnn_takes_heads_of_256_only_if_all_are_plainly_causal(settings, strategy, expected):
     specs = [AttentionSpec(4, 2, 256), AttentionSpec(4, 2, 256, **settings)]
-    assert ContextSplit.choose(attention_on_h100, specs, make_mesh(context=2), strategy).kernel is expected
+    kernel_for = functools.partial(attention_on, H100)
+    assert ContextSplit.choose(kernel_for, specs, make_mesh(context=2), strategy).kernel is expected
 
 
-def test_sinks_beside_cudnn_are_said_to_be_slow(caplog):
+def test_any_log_sum_exp_beside_cudnn_is_said_to_be_slow(caplog):
     split, x = ContextSplit(CUDNN, 1, "all_to_all"), jnp.zeros((8, 2, 8))
     spec, tokens = AttentionSpec(2, 2, 8), Tokens.of_sample(np.zeros(8, int))
     jax.eval_shape(lambda: split.attend(x, x, x, tokens, spec, logsumexp=True))
-    assert "slow blockwise kernel, because cuDNN has no sinks" in caplog.text
+    assert "slow blockwise kernel, because cuDNN has no log-sum-exp but that of sinks" in caplog.text
 
 
 class CarriesTheUnknown(nnx.Module):

@@ -73,10 +73,12 @@ def fill(global_batch: GlobalBatch, arrangement: Arrangement, planner: Planner, 
     layer_inputs = {name: filled(-1, *form) for name, form in forms.items()}
     counting = np.arange(max(lengths))
     starts = {}
+    one_each = planner.slot_counts is None and shape.slots == shape.tokens
     for number, members in enumerate(arrangement.bins):
         cell = divmod(number, shards)  # The micro-batch and the shard.
+        padded_length = None if arrangement.padded_lengths is None else arrangement.padded_lengths[number]
         start = 0
-        for slot, (size, index) in enumerate(_segments(members, lengths, arrangement)):
+        for slot, (size, index) in enumerate(_segments(members, lengths, shape, padded_length, one_each)):
             segments[(*cell, slot)] = size
             if index != _PADDING:
                 place = (*cell, slice(start, start + lengths[index]))
@@ -135,12 +137,13 @@ def shape_of(batch: Any, shards: int) -> Shape:
     return Shape(size[0], size[2], rows, slots, 0 if batch.patch_spans is None else batch.patch_spans.first.shape[2])
 
 
-def _segments(members: list[int], lengths: list[int], arrangement: Arrangement) -> list[tuple[int, int]]:
+def _segments(
+    members: list[int], lengths: list[int], shape: Shape, padded_length: int | None, one_each: bool
+) -> list[tuple[int, int]]:
     """(size, Datum) pairs, longest first, that cover a micro-batch. cuDNN leaves uncovered tokens undefined."""
-    shape = arrangement.shape
-    segments = [(arrangement.padded_length or lengths[index], index) for index in members]
-    row = arrangement.padded_length or shape.tokens // shape.rows
-    if shape.slots == shape.tokens:
+    segments = [(padded_length or lengths[index], index) for index in members]
+    row = padded_length or shape.tokens // shape.rows
+    if one_each:
         row = 1  # With a slot for every token, padding needs no attention among itself.
     whole, rest = divmod(shape.tokens - sum(size for size, _ in segments), row)
     segments += [(row, _PADDING)] * whole

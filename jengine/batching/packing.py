@@ -2,7 +2,7 @@
 
 import bisect
 import heapq
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 Bins = list[list[int]]
@@ -29,6 +29,29 @@ def pack(
     tight += [[] for _ in range(-len(tight) % shards)]
     bins = packer.spread(order, len(tight)) or tight
     return sorted(bins, key=lambda members: -sum(lengths[index] ** 2 for index in members))
+
+
+def bucket(
+    lengths: Sequence[int], *, tokens: int, row_for: Callable[[int], int], shards: int, patching: Patching
+) -> Bins:
+    """As `pack`, for bins of equal rows. `row_for(length)` is the row of a bin whose longest Datum has that length.
+
+    Datums go longest first to the first bin that has room, so each bin holds Datums of about one length.
+    """
+    bins: Bins = []
+    room: dict[int, tuple[int, int]] = {}  # The free rows and patches of each bin that has a free row.
+    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+        patches = patching.counts[index]
+        number = next((number for number, (_, spare) in room.items() if spare >= patches), len(bins))
+        if number == len(bins):
+            bins.append([])
+            room[number] = tokens // row_for(lengths[index]), patching.limit
+        bins[number].append(index)
+        rows, spare = room[number]
+        room[number] = rows - 1, spare - patches
+        if rows == 1:
+            del room[number]
+    return bins + [[] for _ in range(-len(bins) % shards)]
 
 
 class _Packer(NamedTuple):

@@ -4,14 +4,16 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from jengine.batching.media import PIXELS, MediaFormat
-from jengine.batching.packing import Bins, Patching, pack
+from jengine.batching.packing import Bins, Patching, bucket, pack
 from jengine.errors import DatumError
+from jengine.kernels import cudnn
 
 GPU_TOKENS = 8192  # The usual size of a micro-batch.
 # Shorter rows would only add shapes to compile.
-_SHORTEST_PACKED_ROW, _SHORTEST_PADDED_ROW = 1024, 128
+_SHORTEST_PACKED_ROW = 1024
 # A micro-batch has room for this many patches for each token of its budget, or for the largest Datum's.
 PATCHES_PER_TOKEN = 4
 # Beyond this many pixel values, unused capacity is worth a smaller shape.
@@ -34,7 +36,7 @@ class Shape:
 class Arrangement:
     shape: Shape
     bins: Bins  # For each micro-batch of each shard, its Datums.
-    padded_length: int | None  # The length that every Datum is padded to; None when they are packed.
+    padded_lengths: list[int] | None  # For each bin, the length that its Datums are padded to; None if packed.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,13 +62,16 @@ class Planner:
         arrange = functools.partial(self._arrange, lengths, patching, tokens)
         if self.slot_counts is None:
             return arrange(rows=1, slots=tokens)
-        padded = arrange(_even_rows(tokens, max(*lengths, _SHORTEST_PADDED_ROW)), slots=1)
-        if not self.packing:
-            return padded
+        padded = arrange(_even_rows(tokens, max(*lengths, cudnn.SHORTEST_ROW)), slots=1)
+        most_slots = self._context_shards * cudnn.MOST_CELLS // tokens
         rows = _even_rows(tokens, max(*lengths, _SHORTEST_PACKED_ROW))
-        packed = [arrange(rows, slots) for slots in self.slot_counts if slots > 1]
-        # Fewer slots are faster, and `min` keeps the first of equals.
+        packed = [arrange(rows, slots) for slots in self.slot_counts if self._packs(slots) and slots <= most_slots]
         options = [padded, *packed] if padded.shape.rows == rows else packed
+        if len(packed) < len(cudnn.PACKED_SLOTS):
+            # Buckets start from the longest rows that still halve down to the shortest, so new lengths keep the shape.
+            rows = _even_rows(tokens, max(*lengths, cudnn.BUCKET_SLOTS * cudnn.SHORTEST_ROW))
+            options = [padded, *packed, arrange(rows, cudnn.BUCKET_SLOTS)]
+        # Earlier options are faster, and `min` keeps the first of equals.
         return min(options, key=lambda option: len(option.bins))
 
     def check_lengths(self, lengths: Sequence[int], like: Shape | None = None) -> None:
@@ -82,6 +87,11 @@ class Planner:
             raise DatumError("this Batch was collated for another model; collate with this engine")
         if shape.tokens % self.multiple or shape.patches % self._patch_multiple:
             raise DatumError("this Batch was collated for another context size; collate with this engine")
+
+    @property
+    def _context_shards(self) -> int:
+        """`multiple` is twice their number, if there are several."""
+        return max(self.multiple // 2, 1)
 
     @property
     def _patch_multiple(self) -> int:
@@ -102,17 +112,9 @@ class Planner:
         self, lengths: Sequence[int], patching: Patching, tokens: int, rows: int, slots: int, fixed: bool = False
     ) -> Arrangement:
         """If `fixed`, a micro-batch has the patches that `patching` has room for, and otherwise about that at most."""
-        if self.packing and slots > 1:
-            # Padding takes up to one segment a row.
-            max_datums = rows * (slots - 1) if self.slot_counts else tokens
-            padded_length = None
-        else:
-            max_datums = rows if self.slot_counts else _rows(tokens, max(lengths))
-            padded_length = tokens // max_datums
 
         def packed(limit: int) -> Bins:
-            limited = patching._replace(limit=limit)
-            return pack(lengths, tokens=tokens, max_datums=max_datums, shards=self.shards, patching=limited)
+            return self._assign(lengths, patching._replace(limit=limit), tokens, rows, slots)
 
         bins = packed(patching.limit)
         patches = 0
@@ -123,7 +125,30 @@ class Planner:
             while len(bins := packed(patches)) > fewest and patches < patching.limit:
                 patches = self._patches(patches + 1)
         capacity = self._capacity(len(bins) // self.shards, tokens, patches)
-        return Arrangement(Shape(capacity, tokens, rows, slots, patches), bins, padded_length)
+        shape = Shape(capacity, tokens, rows, slots, patches)
+        if self._packs(slots):
+            return Arrangement(shape, bins, None)
+        longest = (max((lengths[index] for index in members), default=1) for members in bins)
+        return Arrangement(shape, bins, [self._row(tokens, rows, slots, length) for length in longest])
+
+    def _assign(self, lengths: Sequence[int], patching: Patching, tokens: int, rows: int, slots: int) -> Bins:
+        common: dict[str, Any] = {"tokens": tokens, "shards": self.shards, "patching": patching}
+        if self._packs(slots):
+            # Padding takes up to one segment a row.
+            return pack(lengths, max_datums=rows * (slots - 1) if self.slot_counts else tokens, **common)
+        row_for = functools.partial(self._row, tokens, rows, slots)
+        # Where it takes no more bins, room for the longest in every row spreads the Datums evenly over the shards.
+        even = pack(lengths, max_datums=tokens // row_for(max(lengths)), **common)
+        return even if slots == 1 else min(even, bucket(lengths, row_for=row_for, **common), key=len)
+
+    def _packs(self, slots: int) -> bool:
+        return self.packing and (slots > 1 if self.slot_counts is None else slots in cudnn.PACKED_SLOTS)
+
+    def _row(self, tokens: int, rows: int, slots: int, longest: int) -> int:
+        """The length that Datums are padded to, in a micro-batch whose longest is given."""
+        if slots == cudnn.BUCKET_SLOTS and self.slot_counts is not None:
+            return min(length for length in cudnn.bucket_lengths(tokens, rows) if length >= longest)
+        return longest if slots == tokens and self.slot_counts is None else tokens // rows
 
     def _patches(self, needed: int) -> int:
         """The encoder runs on padding too, so large sizes have steps between the powers of two."""

@@ -5,9 +5,10 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from jengine.cards import H100
 from jengine.cli.terminal import plain
 from jengine.errors import ConfigError
-from jengine.kernels.attention import attention_on_h100
+from jengine.kernels.attention import attention_on
 from jengine.parallel.mesh import describe, resolve_sizes
 from jengine.planning.memory import memory
 from jengine.planning.run import Run
@@ -45,7 +46,7 @@ def plan(config: Config, devices: int) -> dict[str, Any]:
     without_gpu = {"dtype": config.model.dtype or "bfloat16", "kernels": "auto"}
     model = open_model(config.model.model_copy(update=without_gpu), pretrained=False)
     settings = train.microbatch_tokens, train.recompute, train.pipeline_chunks, train.context_strategy
-    kernel_for = functools.partial(attention_on_h100, packing=train.packing)
+    kernel_for = functools.partial(attention_on, H100, packing=train.packing)
     # A sample's last token is only a target.
     run = Run(model, sizes, train.batch_size, config.data.max_length - 1, *settings, kernel_for=kernel_for)
     fitting = alternatives(run, devices, USABLE_BYTES)[:_LISTED]

@@ -63,6 +63,7 @@ FEATURES = {
     "moe-batched": Feature(models.MOE),
     "hybrid": Feature(models.HYBRID),
     "sinks": Feature(models.SINKS),
+    "sinks-cudnn": Feature(models.SINKS),
     "sandwich": Feature(models.SANDWICH),
     "mamba": Feature(models.MAMBA),
     "streams": Feature(models.STREAMS, means=models.STREAM_MEANS),
@@ -76,6 +77,7 @@ FEATURES = {
     "fp8-current": Feature(models.DENSE, {"fp8": "current"}, tolerance=0.3),
     "te-fp8": Feature(models.DENSE, {"fp8": "delayed", "kernels": "te"}, tolerance=0.3),
     "vision": Feature(models.VISION),
+    "vision-cudnn": Feature(models.VISION),
     "sampling": Feature(models.SPARSE_MOE, samples=True),
 }
 

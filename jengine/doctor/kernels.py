@@ -37,13 +37,22 @@ _SIZES: dict[str, list] = {
     # The library cuts a sequence into pieces when it has few heads.
     "jla-delta-rule": [((16, 32, 128, 128), None), ((16, 16, 128, 128), 4096), ((2, 6, 64, 128), 200)],
     "jla-state-space": [((8, 64, 128, 64), None), ((1, 4, 256, 80), 4096)],
-    "cudnn-attention": [*_ATTENTION, ((8, 2, 256), None)],
+    # The last is so large that its backward pass takes the key heads in two turns.
+    "cudnn-attention": [*_ATTENTION, ((32, 8, 128), 5376)],
     "cudnn-attention-unpacked": [((16, 8, 128), None), ((9, 3, 64), 2044)],
+    "cudnn-window": [((16, 8, 128), None)],
+    "cudnn-window-unpacked": [((9, 3, 64), 2044)],
+    "cudnn-sinks": [((16, 2, 64), None)],
+    "cudnn-sinks-unpacked": [((16, 2, 64), 512)],
+    "cudnn-images": [((16, 16, 64), None), ((4, 2, 72), 2500)],
     "te-attention": _ATTENTION,
     "fp8-product": _FP8,
     "te-fp8-product": _FP8,
 }
 TRIALS = {name: [Trial(Use(name, widths), *rest) for widths, *rest in sizes] for name, sizes in _SIZES.items()}
+# Only some cards take these widths, so they are cases of their own.
+TRIALS["cudnn-wide-heads"] = [Trial(Use("cudnn-attention", (8, 2, 256)))]
+TRIALS["cudnn-latent-heads"] = [Trial(Use("cudnn-attention-unpacked", (8, 8, 192, 128)))]
 
 
 def check(name: str) -> Figures:

@@ -14,9 +14,16 @@ from jengine.doctor.cases import Figures
 from jengine.engine import installation
 from jengine.errors import require
 from jengine.kernels import fp8, hopper, jla
-from jengine.kernels.attention import cudnn_obstacle
+from jengine.kernels.attention import cudnn_obstacle, te_obstacle
 
 _LIBRARIES = ("nvidia-nccl-cu12", "nvidia-nccl-cu13", "flax", "optax", "orbax-checkpoint", "transformers", "jengine")
+# The width of the heads, and whether they are packed.
+_CUDNN_NEEDS = {
+    "cudnn": (128, False),
+    "packed cudnn": (128, True),
+    "wide cudnn": (256, True),
+    "latent cudnn": (192, False),
+}
 
 
 def describe() -> Figures:
@@ -47,22 +54,22 @@ def lacks(device: Any, listed: dict[str, str]) -> dict[str, str]:
     if device.platform != "gpu":
         # A card that JAX was not told to leave alone, and does not use, is the fault that `card` reports.
         unused = listed and os.environ.get("JAX_PLATFORMS") != "cpu" and os.environ.get("CUDA_VISIBLE_DEVICES") != ""
-        needs = ["gpu", "hopper", "cudnn", "packed cudnn", "fp8", "te", "deltanet"] + ([] if unused else ["driver"])
+        needs = ["gpu", "hopper", *_CUDNN_NEEDS, "fp8", "te", "deltanet"] + ([] if unused else ["driver"])
         return found | dict.fromkeys(needs, "needs an NVIDIA GPU")
     bfloat16 = jnp.dtype(jnp.bfloat16)
     if not (hopper.read_switch() and hopper.serves(bfloat16, device)):
         found["hopper"] = f"needs a Hopper card, JAX 0.11.2 or later, and {hopper.SWITCH} other than 0"
     if obstacle := found.get("hopper") or jla.delta_rule_obstacle(bfloat16, 128, 128, device):
         found["deltanet"] = obstacle
-    for need, packing in (("cudnn", False), ("packed cudnn", True)):
-        if obstacle := cudnn_obstacle(device, bfloat16, 128, packing):
+    for need, (head_dim, packing) in _CUDNN_NEEDS.items():
+        if obstacle := cudnn_obstacle(device, bfloat16, head_dim, packing):
             found[need] = obstacle
     if not fp8.has_hardware(device):
         found["fp8"] = "needs a GPU from Ada on"
     if not importlib.util.find_spec("transformer_engine_jax"):
         found["te"] = "needs the te extra"
-    elif "packed cudnn" in found:
-        found["te"] = found["packed cudnn"]
+    elif obstacle := te_obstacle(device, bfloat16, 128, packing=True):
+        found["te"] = obstacle
     return found
 
 

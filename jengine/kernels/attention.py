@@ -9,12 +9,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jengine import private_jax
+from jengine.cards import Card
 from jengine.errors import ConfigError
-from jengine.kernels import blockwise, cudnn, gate, hopper, transformer_engine
+from jengine.kernels import blockwise, cudnn, cudnn_graph, cudnn_images, gate, hopper, transformer_engine
 from jengine.kernels.spans import Spans
 
 logger = logging.getLogger(__name__)
 _CUDNN_WIDEST_ON_HOPPER = 256
+# The widths of DeepSeek's keys and values, which are the only ones above 128 that cuDNN trains on a B200.
+_LATENT_KEYS, _LATENT_VALUES = 192, 128
+WINDOW_CHECK_NAME, SINKS_CHECK_NAME, IMAGES_CHECK_NAME = "cudnn-window", "cudnn-sinks", "cudnn-images"
 WIDE_CHECK_NAME, INDEXED_CHECK_NAME = "hopper-wide-attention", "hopper-indexed-attention"
 _PORTABLE = functools.partial(blockwise.attention, block=1024)
 _PORTABLE_WITH_LOGSUMEXP = functools.partial(blockwise.with_logsumexp, block=1024)
@@ -31,10 +36,11 @@ class Attention:
     `apply(q, k, v, segments, scale, window)` is causal within packed segments, and a query sees at most `window` keys,
     its own among them. `segments` is [rows, slots]: the lengths of consecutive segments, longest first and 0 where
     unused, that cover every token, padding included. None is longer than tokens / rows. `slot_counts` are the sizes of
-    the last axis that the kernel takes, or None when its cost does not depend on the table's shape.
+    the last axis that the kernel takes (see `cudnn`), or None when its cost does not depend on the table's shape.
 
     `check_name` is the name under which a fast kernel is checked, and `packs` says whether that check covers packing.
     A kernel that is fast only on whole causal segments gives way to `for_spans`, if any, where a model needs more.
+    One with a `value_dim` takes values of only that width, which is not that of its queries.
     """
 
     name: str
@@ -46,26 +52,65 @@ class Attention:
     with_logsumexp: Callable[..., tuple[jax.Array, jax.Array]] = _PORTABLE_WITH_LOGSUMEXP
     for_spans: "Attention | None" = None
     over_selection: Callable[..., jax.Array] = _PORTABLE
+    images_on_cudnn: bool = False
+    value_dim: int | None = None
 
     def without_packing(self) -> "Attention":
         """cuDNN runs unpacked Datums on more cards than packed ones, so they have a check of their own."""
         return dataclasses.replace(self, check_name=f"{self.check_name}-unpacked", packs=False)
 
-    def workspace(self, tokens: int, features: int) -> int:
-        """The most bytes that a call takes beside its arrays: cuDNN gives each slot float32 queries of a whole row."""
+    def variant_check_name(self, name: str) -> str:
+        """The name under which cuDNN's windows or sinks are checked for this kernel."""
+        return name if self.packs else f"{name}-unpacked"
+
+    def workspace(self, tokens: int, features: int, key_heads: int = 1) -> int:
+        """The most bytes that a call takes beside its arrays, in any micro-batch of up to `tokens` tokens a device.
+
+        `features` are those of all query heads. `key_heads` are those that one device attends with.
+        """
         if self.slot_counts is None:
             return 0
-        return 4 * (max(self.slot_counts) if self.packs else 1) * tokens * features
+        cells = max(tokens, min(max(cudnn.PACKED_SLOTS) * tokens, cudnn.MOST_CELLS)) if self.packs else tokens
+        in_turns = self.over_segments is not transformer_engine.attention
+        return cudnn_graph.workspace(cells, features, key_heads if in_turns else 1)
 
     def apply(
         self, q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array, scale: float, window: int | None = None
     ) -> jax.Array:
-        checked_layout = self.packs or segments.shape[1] == 1
-        if self.over_segments is not None and checked_layout and gate.allows(self.check_name, *_head_shape(q, k)):
-            if window is None or window >= len(q) // len(segments):
-                return self.over_segments(q, k, v, segments, scale)
-            logger.warning("attention runs on the slow blockwise kernel, because Datums may outgrow its window")
-        return self.over_spans(q, k, v, Spans.causal(segments, len(q), window), scale)
+        checks = [self.check_name] if window is None else [self.check_name, self.variant_check_name(WINDOW_CHECK_NAME)]
+        if self.over_segments is None or not self._cudnn_allowed(checks, q, k, v, segments):
+            return self.over_spans(q, k, v, Spans.causal(segments, len(q), window), scale)
+        if segments.shape[1] == cudnn.BUCKET_SLOTS or (window is not None and window < len(q) // len(segments)):
+            return cudnn.attention(q, k, v, segments, scale, window)
+        return self.over_segments(q, k, v, segments, scale)
+
+    def apply_for_sinks(
+        self, q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array, scale: float, window: int | None = None
+    ) -> tuple[jax.Array, jax.Array]:
+        """As `apply`, and the log-sum-exp. Its gradient is right only where it does nothing but scale the output."""
+        checks = [self.variant_check_name(SINKS_CHECK_NAME)]
+        if self.over_segments is None or not self._cudnn_allowed(checks, q, k, v, segments):
+            return self.with_logsumexp(q, k, v, Spans.causal(segments, len(q), window), scale)
+        return cudnn.for_sinks(q, k, v, segments, scale, window)
+
+    def within_images(self, q: jax.Array, k: jax.Array, v: jax.Array, spans: Spans, scale: float) -> jax.Array:
+        """As `over_spans`, where each query sees all of its own run of patches."""
+        suits = self.images_on_cudnn and q.shape == (len(k), q.shape[1], v.shape[2])
+        if suits and q.shape[2] > cudnn_images.WIDEST:
+            logger.warning("the encoder's attention runs on the slow blockwise kernel, because its heads are too wide")
+        elif suits and gate.allows(IMAGES_CHECK_NAME, *_head_shape(q, k)):
+            return cudnn_images.attention(q, k, v, spans, scale)
+        return self.over_spans(q, k, v, spans, scale)
+
+    def _cudnn_allowed(self, checks: list[str], q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array) -> bool:
+        if not self.packs and segments.shape[1] not in (1, cudnn.BUCKET_SLOTS):
+            return False  # Another engine packed this batch.
+        if v.shape[2] != (self.value_dim or q.shape[2]):
+            return False
+        widths = _head_shape(q, k) if self.value_dim is None else (*_head_shape(q, k), self.value_dim)
+        # A list, so that the trace at start-up asks for every check.
+        answers = [gate.allows(name, *widths) for name in checks]
+        return all(answers)
 
 
 BLOCKWISE_CPU = Attention(
@@ -75,9 +120,17 @@ BLOCKWISE_CPU = Attention(
     over_selection=functools.partial(blockwise.attention, block=64),
 )
 BLOCKWISE_GPU = Attention("blockwise", _PORTABLE)
-# cuDNN's time and workspace grow with the slots.
 CUDNN = Attention(
-    "cuDNN", BLOCKWISE_GPU.over_spans, cudnn.attention, slot_counts=(1, 4, 16, 32), check_name="cudnn-attention"
+    "cuDNN",
+    BLOCKWISE_GPU.over_spans,
+    cudnn.attention,
+    slot_counts=(1, *cudnn.PACKED_SLOTS, cudnn.BUCKET_SLOTS),
+    check_name="cudnn-attention",
+    images_on_cudnn=True,
+)
+# XLA gives keys and values one list of offsets, so these cannot be packed.
+CUDNN_LATENT = dataclasses.replace(
+    CUDNN.without_packing(), slot_counts=(1, cudnn.BUCKET_SLOTS), value_dim=_LATENT_VALUES
 )
 TRANSFORMER_ENGINE = dataclasses.replace(
     CUDNN, name="Transformer Engine", over_segments=transformer_engine.attention, check_name="te-attention"
@@ -128,11 +181,37 @@ HOPPER = Attention(
 )
 HOPPER_WIDE = dataclasses.replace(HOPPER, check_name=WIDE_CHECK_NAME)
 # cuDNN makes fewer products than the kernel for wide heads, so it takes those that are plainly causal.
-CUDNN_ON_HOPPER = dataclasses.replace(CUDNN, over_spans=_hopper_if_narrow, for_spans=HOPPER_WIDE)
+CUDNN_ON_HOPPER = dataclasses.replace(CUDNN, over_spans=_hopper_if_narrow, for_spans=HOPPER_WIDE, images_on_cudnn=False)
 
 
-def attention_on_h100(head_dim: int, *, packing: bool = True) -> Attention:
-    """What `choose_attention` gives there in bfloat16, for a plan that is made on any machine."""
+def attention_on(card: Card, head_dim: int, *, packing: bool = True) -> Attention:
+    """What `choose_attention` gives on a card in bfloat16 with current libraries, for a plan made on any machine."""
+    if _major(card) == 9:
+        return _on_hopper(head_dim, packing)
+    return BLOCKWISE_GPU if _width_obstacle(card, head_dim) else _on_cudnn(card, head_dim, packing)
+
+
+def choose_attention(
+    device: Any, dtype: jnp.dtype, head_dim: int, *, packing: bool, kernels: str = "auto"
+) -> Attention:
+    if kernels == "te":
+        if obstacle := te_obstacle(device, dtype, head_dim, packing):
+            raise ConfigError(f"kernels='te' runs attention on cuDNN, and {obstacle}")
+        kernel = TRANSFORMER_ENGINE if packing else TRANSFORMER_ENGINE.without_packing()
+    elif device.platform != "gpu":
+        return BLOCKWISE_CPU
+    elif hopper.serves(dtype, device) and head_dim <= hopper.WIDE_HEADS:
+        return _on_hopper(head_dim, packing)
+    elif obstacle := cudnn_obstacle(device, dtype, head_dim, packing and not _is_latent(device, head_dim)):
+        logger.warning("attention runs on the slow blockwise kernel, because %s", obstacle)
+        return BLOCKWISE_GPU
+    else:
+        kernel = _on_cudnn(device, head_dim, packing)
+    # Images are packed, whether or not Datums are.
+    return dataclasses.replace(kernel, images_on_cudnn=False) if _packing_obstacle(device) else kernel
+
+
+def _on_hopper(head_dim: int, packing: bool) -> Attention:
     if head_dim <= hopper.NARROW_HEADS:
         return HOPPER
     if head_dim <= _CUDNN_WIDEST_ON_HOPPER and head_dim % 8 == 0:
@@ -140,35 +219,52 @@ def attention_on_h100(head_dim: int, *, packing: bool = True) -> Attention:
     return HOPPER_WIDE if head_dim <= hopper.WIDE_HEADS else BLOCKWISE_GPU
 
 
-def choose_attention(
-    device: Any, dtype: jnp.dtype, head_dim: int, *, packing: bool, kernels: str = "auto"
-) -> Attention:
-    if kernels == "te":
-        if obstacle := cudnn_obstacle(device, dtype, head_dim, packing):
-            raise ConfigError(f"kernels='te' runs attention on cuDNN, and {obstacle}")
-        return TRANSFORMER_ENGINE if packing else TRANSFORMER_ENGINE.without_packing()
-    if device.platform != "gpu":
-        return BLOCKWISE_CPU
-    if hopper.serves(dtype, device) and head_dim <= hopper.WIDE_HEADS:
-        return attention_on_h100(head_dim, packing=packing)
-    if obstacle := cudnn_obstacle(device, dtype, head_dim, packing):
-        logger.warning("attention runs on the slow blockwise kernel, because %s", obstacle)
-        return BLOCKWISE_GPU
+def _on_cudnn(device: Any, head_dim: int, packing: bool) -> Attention:
+    if _is_latent(device, head_dim):
+        return CUDNN_LATENT
     return CUDNN if packing else CUDNN.without_packing()
 
 
 def cudnn_obstacle(device: Any, dtype: jnp.dtype, head_dim: int, packing: bool) -> str | None:
-    major = str(getattr(device, "compute_capability", "")).partition(".")[0]
-    if not major.isdigit() or int(major) < 8:
+    if _major(device) < 8:
         return f"cuDNN attention needs an NVIDIA GPU from Ampere on, not {device.device_kind}"
     if dtype != jnp.bfloat16:
         return f"cuDNN attention needs bfloat16, not {dtype}"
-    widest = _CUDNN_WIDEST_ON_HOPPER if major == "9" else 128
-    if head_dim % 8 or head_dim > widest:
+    return _width_obstacle(device, head_dim) or (_packing_obstacle(device) if packing else None)
+
+
+def te_obstacle(device: Any, dtype: jnp.dtype, head_dim: int, packing: bool) -> str | None:
+    if _is_latent(device, head_dim):
+        return f"Transformer Engine is not given heads of {head_dim} on {device.device_kind}"
+    if packing and _major(device) == 8:
+        # It packs the log-sum-exp too, which cuDNN's backward pass refuses there.
+        return "Transformer Engine packs only from Hopper on; use packing=False, or kernels='auto'"
+    return cudnn_obstacle(device, dtype, head_dim, packing)
+
+
+def _width_obstacle(device: Any, head_dim: int) -> str | None:
+    widest = _CUDNN_WIDEST_ON_HOPPER if _major(device) == 9 else 128
+    if (head_dim % 8 or head_dim > widest) and not _is_latent(device, head_dim):
         return f"cuDNN attention needs a head size of 8 to {widest} in steps of 8, not {head_dim}"
-    if packing and int(major) < 9:
-        return "packed cuDNN attention needs a GPU from Hopper on; packing=False runs on cuDNN"
-    if packing and jax.__version_info__ < (0, 11, 2):
-        # JAX 0.10.2 scales the key offsets by the number of query heads, which is silently wrong for grouped heads.
-        return f"packed cuDNN attention needs JAX 0.11.2 or later, not {jax.__version__}"
     return None
+
+
+def _packing_obstacle(device: Any) -> str | None:
+    if jax.__version_info__ < (0, 11, 2):
+        # JAX 0.10.2 scales the key offsets by the number of query heads, which is silently wrong for grouped heads.
+        return f"packed cuDNN attention needs JAX 0.11.2 or later, not {jax.__version__}; packing=False runs on cuDNN"
+    # An RTX 50 runs Ampere's kernels.
+    if _major(device) in (8, 12) and (version := private_jax.cudnn_version()) and version < (9, 18, 1):
+        found = ".".join(map(str, version))
+        return f"packed attention needs cuDNN 9.18.1 or later on this card, not {found}; packing=False runs on cuDNN"
+    return None
+
+
+def _is_latent(device: Any, head_dim: int) -> bool:
+    return _major(device) == 10 and head_dim == _LATENT_KEYS
+
+
+def _major(device: Any) -> int:
+    """Of the compute capability of a device or a Card. 0 for any that is not NVIDIA's."""
+    major = str(getattr(device, "compute_capability", "")).partition(".")[0]
+    return int(major) if major.isdigit() else 0

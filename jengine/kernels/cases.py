@@ -5,14 +5,36 @@ A case calls the function that a model would call, so the gate decides whether i
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jengine.kernels import chunks, delta_rule, experts, fp8, grouped, indexer, jla, state_space, transformer_engine
-from jengine.kernels.attention import CUDNN, HOPPER, HOPPER_WIDE, INDEXED_CHECK_NAME, TRANSFORMER_ENGINE, Attention
+from jengine.kernels import (
+    chunks,
+    cudnn,
+    delta_rule,
+    experts,
+    fp8,
+    grouped,
+    indexer,
+    jla,
+    state_space,
+    transformer_engine,
+)
+from jengine.kernels.attention import (
+    CUDNN,
+    CUDNN_LATENT,
+    HOPPER,
+    HOPPER_WIDE,
+    IMAGES_CHECK_NAME,
+    INDEXED_CHECK_NAME,
+    SINKS_CHECK_NAME,
+    TRANSFORMER_ENGINE,
+    WINDOW_CHECK_NAME,
+    Attention,
+)
 from jengine.kernels.grouped import Groups, Tiling
 from jengine.kernels.mlp import CHECK_NAMES, Gate, gated_mlp
 from jengine.kernels.noise import Noise
@@ -22,6 +44,7 @@ from jengine.kernels.spans import Spans
 
 Results = dict[str, jax.Array]
 _EPS = 0.01
+_WINDOW = 77
 
 
 class Kernel(NamedTuple):
@@ -90,17 +113,52 @@ def _over_selection(noise: Noise, tokens: int, heads: int, key_heads: int, width
     return _with_gradients(attend, noise, **_attention_inputs(noise, len(spans.first), tokens, heads, key_heads, width))
 
 
-def _over_segments(attention: Attention, noise: Noise, tokens: int, heads: int, key_heads: int, width: int) -> Results:
-    """An engine that packs also makes micro-batches with one Datum a row, which take another graph."""
-    layouts = {"unpacked": jnp.full((2, 1), tokens // 2)}
-    if attention.packs:
+def _in_each_layout(attend: Callable[..., jax.Array], packs: bool, noise: Noise, inputs: Results) -> Results:
+    """An engine that packs also makes micro-batches with one Datum a row, which take other graphs."""
+    tokens = len(inputs["q"])
+    length = cudnn.bucket_lengths(tokens, 2)[-1]
+    bucket = np.where(np.arange(2 * cudnn.BUCKET_SLOTS) < tokens // length, length, 0).reshape(2, -1)
+    layouts = {"unpacked": jnp.full((2, 1), tokens // 2), "in a bucket": jnp.asarray(bucket)}
+    if packs:
         layouts["packed"] = _awkward_segments(tokens)
-    inputs = _attention_inputs(noise, tokens, tokens, heads, key_heads, width)
     results: Results = {}
     for layout, segments in layouts.items():
-        attend = functools.partial(attention.apply, segments=segments, scale=width**-0.5)
-        results |= {f"{name}, {layout},": x for name, x in _with_gradients(attend, noise, **inputs).items()}
+        found = _with_gradients(functools.partial(attend, segments=segments), noise, **inputs)
+        results |= {f"{name}, {layout},": x for name, x in found.items()}
     return results
+
+
+def _over_segments(attention: Attention, window: int | None, noise: Noise, tokens: int, *widths: int) -> Results:
+    """The widths are the heads, the key heads and a head's, and then the values' if that differs."""
+    heads, key_heads, width, *of_values = widths
+    inputs = _attention_inputs(noise, tokens, tokens, heads, key_heads, width)
+    if of_values:
+        attention, inputs["v"] = CUDNN_LATENT, inputs["v"][:, :, : of_values[0]]
+    attend = functools.partial(attention.apply, scale=width**-0.5, window=window)
+    return _in_each_layout(attend, attention.packs, noise, inputs)
+
+
+def _with_sinks(attention: Attention, noise: Noise, tokens: int, heads: int, key_heads: int, width: int) -> Results:
+    """Without a window and with one. Each sink takes about half of a typical query's attention."""
+
+    def attend(q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array) -> jax.Array:
+        outs = []
+        for window, sink in ((None, 6.0), (_WINDOW, 4.0)):
+            out, logsumexp = attention.apply_for_sinks(q, k, v, segments, width**-0.5, window)
+            outs.append(out * jax.nn.sigmoid(logsumexp - sink)[..., None])
+        return jnp.concatenate(outs, axis=1)
+
+    inputs = _attention_inputs(noise, tokens, tokens, heads, key_heads, width)
+    return _in_each_layout(attend, attention.packs, noise, inputs)
+
+
+def _within_images(noise: Noise, tokens: int, heads: int, key_heads: int, width: int) -> Results:
+    """Images of several classes of size in no order, and lone patches."""
+    ends = np.append(np.cumsum([65, 2 * tokens // 5, 1, 7, tokens // 8, 33, 32, tokens // 5, 1]), tokens)
+    sizes = np.diff(ends, prepend=0)
+    spans = Spans(jnp.asarray(np.repeat(ends - sizes, sizes)), jnp.asarray(np.repeat(ends - 1, sizes)))
+    attend = functools.partial(CUDNN.within_images, spans=spans, scale=width**-0.5)
+    return _with_gradients(attend, noise, **_attention_inputs(noise, tokens, tokens, heads, key_heads, width))
 
 
 def _norm(noise: Noise, tokens: int, width: int) -> Results:
@@ -211,8 +269,8 @@ def _fp8_linear(recipe: fp8.Recipe, noise: Noise, tokens: int, outputs: int, inp
     return _with_gradients(linear, noise, x=noise.activation(tokens, inputs), weight=noise.weight(outputs, inputs))
 
 
-def _on_cudnn(attention: Attention) -> tuple[str, Kernel]:
-    return attention.check_name, Kernel(functools.partial(_over_segments, attention), 2048, 2e-2)
+def _on_cudnn(name: str, case: Callable[..., Results], *settings: Any) -> tuple[str, Kernel]:
+    return name, Kernel(functools.partial(case, *settings), 2048, 2e-2)
 
 
 def _in_fp8(recipe: fp8.Recipe) -> tuple[str, Kernel]:
@@ -220,6 +278,7 @@ def _in_fp8(recipe: fp8.Recipe) -> tuple[str, Kernel]:
     return recipe.check_name, Kernel(functools.partial(_fp8_linear, recipe), 512, 2**-4)
 
 
+_CUDNN, _TRANSFORMER_ENGINE = ((x, x.without_packing()) for x in (CUDNN, TRANSFORMER_ENGINE))
 KERNELS = {
     HOPPER.check_name: Kernel(_over_spans, 2500),
     "hopper-logsumexp": Kernel(_with_logsumexp, 2500),
@@ -235,7 +294,10 @@ KERNELS = {
     jla.STATE_SPACE: Kernel(_state_space, 2100, 2**-5),
 } | dict(
     [
-        *map(_on_cudnn, (CUDNN, CUDNN.without_packing(), TRANSFORMER_ENGINE, TRANSFORMER_ENGINE.without_packing())),
+        *(_on_cudnn(x.check_name, _over_segments, x, None) for x in (*_CUDNN, *_TRANSFORMER_ENGINE)),
+        *(_on_cudnn(x.variant_check_name(WINDOW_CHECK_NAME), _over_segments, x, _WINDOW) for x in _CUDNN),
+        *(_on_cudnn(x.variant_check_name(SINKS_CHECK_NAME), _with_sinks, x) for x in _CUDNN),
+        _on_cudnn(IMAGES_CHECK_NAME, _within_images),
         *map(_in_fp8, (fp8.Recipe(True, fp8.product), transformer_engine.recipe(True))),
     ]
 )

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from jengine.errors import ConfigError
-from jengine.kernels import cudnn, fp8
+from jengine.kernels import cudnn_graph, fp8
 from jengine.kernels.matmul import EXPENSIVE
 
 
@@ -62,7 +62,7 @@ def _attend(segments: jax.Array, scale: float, q: jax.Array, k: jax.Array, v: ja
     else:
         layout, mask = te.QKVLayout.THD_THD_THD, te.AttnMaskType.PADDING_CAUSAL_MASK
         # It reads the offsets as JAX's own cuDNN binding does.
-        sequences = te.SequenceDescriptor.from_seqlens_and_offsets(*cudnn.ragged_layout(segments, tokens))
+        sequences = te.SequenceDescriptor.from_seqlens_and_offsets(*cudnn_graph.ragged_layout(segments, tokens))
     out = te.fused_attn(
         tuple(x.reshape(rows, tokens // rows, *x.shape[1:]) for x in (q, k, v)),
         bias=None,

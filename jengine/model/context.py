@@ -31,6 +31,9 @@ class AttentionSpec:
     window: int | None = None  # How many keys a query sees, its own among them; None for all.
     two_way_images: bool = False  # Whether a token of an image also sees the later tokens of that image.
     indexer: IndexerSpec | None = None  # For `Context.attend_indexed`.
+    # Whether the log-sum-exp does nothing but scale its own query's output. cuDNN has its gradient only then.
+    sinks: bool = False
+    value_dim: int | None = None  # The values' own width, if they are padded with zeros to `head_dim`.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -155,7 +158,7 @@ class Context:
     ) -> tuple[jax.Array, jax.Array]:
         """As `attend`, and the log-sum-exp of each query's scores: [tokens, heads], float32 and differentiable.
 
-        With it, an attention sink is `out * sigmoid(logsumexp - sink)`.
+        With it, an attention sink is `out * sigmoid(logsumexp - sink)`. For that, set `spec.sinks`.
         """
         return self.token_mixer.attend(q, k, v, self.tokens, spec, logsumexp=True)
 

@@ -16,7 +16,7 @@ from jax.sharding import Mesh
 
 from jengine.batching.batch import Tokens
 from jengine.kernels import indexer
-from jengine.kernels.attention import Attention
+from jengine.kernels.attention import BLOCKWISE_GPU, Attention
 from jengine.kernels.matmul import EXPENSIVE
 from jengine.kernels.spans import Spans
 from jengine.model.context import AttentionSpec, Recurrence
@@ -74,6 +74,12 @@ class ContextSplit:
 
         def suited(head_dim: int) -> Attention:
             kernel = kernel_for(head_dim)
+            if kernel.value_dim and any(x.value_dim != kernel.value_dim for x in specs if x.head_dim == head_dim):
+                logger.warning(
+                    "attention runs on the slow blockwise kernel, because %s takes heads of %d only with values of %d",
+                    *(kernel.name, head_dim, kernel.value_dim),
+                )
+                return BLOCKWISE_GPU
             masked = any(x.window is not None or x.two_way_images or x.indexer for x in specs if x.head_dim == head_dim)
             return (kernel.for_spans or kernel) if masked or gathers else kernel
 
@@ -96,7 +102,13 @@ class ContextSplit:
     def slot_counts(self) -> tuple[int, ...] | None:
         """The sizes of the segment table that every kernel takes. See `Attention`."""
         kernels = self.kernel, *(kernel for _, kernel in self.narrower)
-        return next((kernel.slot_counts for kernel in kernels if kernel.slot_counts), None)
+        return min((kernel.slot_counts for kernel in kernels if kernel.slot_counts), key=len, default=None)
+
+    def workspace(self, spec: AttentionSpec, own_tokens: int) -> int:
+        """`Attention.workspace` for a layer, with the heads that a shard attends with."""
+        share = HeadShare.of(spec.heads, spec.kv_heads, self.shards)
+        features = self.shards * share.queries * spec.head_dim
+        return self.kernel_for(spec.head_dim).workspace(own_tokens, features, share.keys)
 
     def pieces(self, tokens: int) -> np.ndarray:
         """[shards, pieces a shard]: which of the equal pieces of a micro-batch each shard takes."""
@@ -164,13 +176,18 @@ class ContextSplit:
             return spans.two_way(self.whole(media_rows >= 0), _starts(tokens.segments, count))
 
         def on_all_tokens(q: jax.Array, k: jax.Array, v: jax.Array) -> Any:
+            if logsumexp and spec.sinks and media_rows is None:
+                return kernel.apply_for_sinks(q, k, v, tokens.segments, spec.scale, spec.window)
             if logsumexp or media_rows is not None:
                 if kernel.over_segments is not None:
-                    need = "sinks" if logsumexp else "images that attend both ways"
+                    need = "log-sum-exp but that of sinks" if media_rows is None else "images that attend both ways"
                     logger.warning(
                         "attention runs on the slow blockwise kernel, because %s has no %s", kernel.name, need
                     )
                 return over_spans(q, k, v, all_spans(), spec.scale)
+            if kernel.value_dim is not None and kernel.value_dim == spec.value_dim:
+                out = kernel.apply(q, k, v[:, :, : kernel.value_dim], tokens.segments, spec.scale, spec.window)
+                return _pad(out, 2, v.shape[2])
             return kernel.apply(q, k, v, tokens.segments, spec.scale, spec.window)
 
         if self.shards == 1:
@@ -230,10 +247,10 @@ class ContextSplit:
         return dataclasses.replace(self, strategy="all_to_all")
 
     def over_spans(self, q: jax.Array, k: jax.Array, v: jax.Array, spans: Spans, scale: float) -> jax.Array:
-        """As `Attention.over_spans`, for a split `in_runs`. `spans` are those of every shard's queries."""
+        """As `Attention.within_images`, for a split `in_runs`. `spans` are those of every shard's queries."""
 
         def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-            return self.kernel.over_spans(q, k, v, spans, scale)
+            return self.kernel.within_images(q, k, v, spans, scale)
 
         return attend(q, k, v) if self.shards == 1 else self._over_heads(q, k, v, attend)
 

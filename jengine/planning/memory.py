@@ -92,7 +92,7 @@ def _attention_workspace(run: Run) -> int:
     """For the batch that needs most, so that memory does not run out in the middle of a run."""
     specs = run.model.architecture.sizes.attention
     split = ContextSplit.choose(run.kernel_for, specs, run.layout.mesh, run.context_strategy)
-    return max((split.kernel_for(x.head_dim).workspace(run.own_tokens, x.heads * x.head_dim) for x in specs), default=0)
+    return max((split.workspace(spec, run.own_tokens) for spec in specs), default=0)
 
 
 def _selection_bytes(run: Run) -> int:

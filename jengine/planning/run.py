@@ -9,7 +9,8 @@ from typing import Any
 from jax.sharding import AbstractMesh
 
 from jengine.batching.shapes import PATCHES_PER_TOKEN, Planner
-from jengine.kernels.attention import BLOCKWISE_GPU, Attention, attention_on_h100
+from jengine.cards import H100
+from jengine.kernels.attention import BLOCKWISE_GPU, Attention, attention_on
 from jengine.model import Model
 from jengine.parallel.context import ContextSplit, Strategy, token_multiple
 from jengine.parallel.layout import WeightLayout
@@ -18,6 +19,8 @@ from jengine.parallel.schedule import Schedule, one_forward_one_backward
 from jengine.parallel.stages import head_cost
 from jengine.step.platform import GPU_SIZES
 from jengine.step.stage import Recompute
+
+_ON_H100 = functools.partial(attention_on, H100)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -33,7 +36,7 @@ class Run:
     pipeline_chunks: int = 1
     context_strategy: Strategy = "auto"
     default_tokens: int = GPU_SIZES.microbatch_tokens  # For each context shard, where `microbatch_tokens` is None.
-    kernel_for: Callable[[int], Attention] = attention_on_h100  # By a head's width. Only its workspace is counted.
+    kernel_for: Callable[[int], Attention] = _ON_H100  # By a head's width. Only its workspace is counted.
 
     @functools.cached_property
     def layout(self) -> WeightLayout:

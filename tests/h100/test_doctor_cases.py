@@ -25,6 +25,8 @@ KERNELS_OF = {
     "dense-cudnn": {"cudnn-attention"},
     "dense-unpacked": {"cudnn-attention-unpacked"},
     "moe-batched": {"cudnn-attention", "batched-grouped"},
+    "vision-cudnn": {"cudnn-attention", "cudnn-images"},
+    "sinks-cudnn": {"cudnn-sinks", "batched-grouped"},
     "float32": set(),
     **dict.fromkeys(("window", "fused-projections"), OF_LAYER - {"hopper-rotated-norm"}),
     "prediction": (OF_LAYER | OF_EXPERTS) - {"hopper-rotated-norm"},

@@ -56,7 +56,8 @@ class SelfAttention(nnx.Module):
     @property
     def spec(self) -> AttentionSpec:
         limits = self.window, self.two_way_images, None if self.indexer is None else self.indexer.spec
-        return AttentionSpec(self.heads, self.kv_heads, self.head_width, self.scale, *limits)
+        sizes = self.heads, self.kv_heads, self.head_width
+        return AttentionSpec(*sizes, self.scale, *limits, sinks=self.sinks is not None)
 
     @jax.named_scope("attention")
     def __call__(self, x: jax.Array, context: Context) -> jax.Array:

@@ -49,7 +49,7 @@ class LatentAttention(nnx.Module):
 
     @property
     def spec(self) -> AttentionSpec:
-        return AttentionSpec(self.heads, self.heads, self.head_width, self.scale)
+        return AttentionSpec(self.heads, self.heads, self.head_width, self.scale, value_dim=self.value_width)
 
     @jax.named_scope("attention")
     def __call__(self, x: jax.Array, context: Context) -> jax.Array:

@@ -126,8 +126,10 @@ def compose(language: Architecture, prefix: str, tower: TowerConfig, encoder: Se
 
 
 def _log_attention(device: Any, dtype: jnp.dtype, attention: Attention) -> None:
-    if attention.over_segments is not None and attention.for_spans is None:
-        logger.warning("the encoder's attention runs on the slow blockwise kernel; its fast one needs Hopper's own")
+    if attention.over_segments is not None and attention.for_spans is None and not attention.images_on_cudnn:
+        logger.warning(
+            "the encoder's attention runs on the slow blockwise kernel; cuDNN needs JAX 0.11.2 and cuDNN 9.18.1 for it"
+        )
 
 
 def image_totals(batch: Batch) -> ComposeDataBatchInfo:
