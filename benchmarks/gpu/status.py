@@ -35,6 +35,7 @@ FEATURES = [
     Feature("Multi-token prediction", "yes", "H100", ("prediction",)),
     Feature("Vision", "yes", "H100", ("vision",), ("vlm",)),
     Feature("LoRA", "yes", "H100", ("lora", "lora-experts"), ("lora",)),
+    Feature("QLoRA", "yes", "H100", ("qlora", "qlora-experts")),
     Feature("FP8", "emulated", "H100", ("fp8", "fp8-current", "fp8-product"), ("dense-fp8",)),
     Feature("float32", "yes", "H100", ("float32",)),
     Feature("Sampling, policy losses and routing replay", "yes", "H100, the sampler", ("sampling",)),

@@ -49,7 +49,8 @@ class Feature:
 
     @property
     def reference(self) -> "Feature":
-        return Feature(self.config, {"dtype": "float32", "lora": self.model.get("lora")}, means=self.means)
+        same = {key: self.model.get(key) for key in ("lora", "quantize")}
+        return Feature(self.config, {"dtype": "float32", **same}, means=self.means)
 
 
 FEATURES = {
@@ -73,6 +74,8 @@ FEATURES = {
     "float32": Feature(models.LATENT, {"dtype": "float32"}, tolerance=1e-4),
     "lora": Feature(models.DENSE, {"lora": Lora()}),
     "lora-experts": Feature(models.MOE, {"lora": Lora(experts=True)}),
+    "qlora": Feature(models.DENSE, {"lora": Lora(), "quantize": "nf4"}),
+    "qlora-experts": Feature(models.MXFP4, {"lora": Lora(experts=True), "quantize": "stored"}),
     "fp8": Feature(models.DENSE, {"fp8": "delayed"}, tolerance=0.3),
     "fp8-current": Feature(models.DENSE, {"fp8": "current"}, tolerance=0.3),
     "te-fp8": Feature(models.DENSE, {"fp8": "delayed", "kernels": "te"}, tolerance=0.3),

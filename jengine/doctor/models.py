@@ -80,6 +80,7 @@ HYBRID = DENSE | {
 }
 # As in gpt-oss, tiles do not divide the experts' width.
 SINKS = WINDOWED | {"model_type": "gpt_oss", "num_local_experts": 3, "num_experts_per_tok": 3, "intermediate_size": 192}
+MXFP4 = SINKS | {"quantization_config": {"quant_method": "mxfp4"}}
 # The heads have Gemma 4's own widths.
 SANDWICH = DENSE | {
     "model_type": "gemma4_text",

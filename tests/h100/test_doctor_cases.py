@@ -36,9 +36,11 @@ KERNELS_OF = {
     "sandwich": {"hopper-wide-attention", "hopper-norm", "hopper-gelu-mlp"},
     "mamba": {"jla-state-space", "hopper-attention", "hopper-norm", "hopper-grouped"},
     "streams": {"hopper-indexed-attention", "jla-delta-rule", "hopper-mlp", "hopper-grouped", "hopper-rows"},
-    "lora": OF_LAYER - {"hopper-mlp"},
+    **dict.fromkeys(("lora", "qlora"), OF_LAYER - {"hopper-mlp"}),
+    "lora-experts": OF_EXPERTS | {"batched-grouped"},
+    "qlora-experts": {"hopper-logsumexp", "hopper-norm", "hopper-grouped", "hopper-rows", "batched-grouped"},
     **dict.fromkeys(("fp8", "fp8-current"), OF_LAYER - {"hopper-mlp"} | {"fp8-product"}),
-    **dict.fromkeys(("moe", "lora-experts", "sampling"), OF_EXPERTS),
+    **dict.fromkeys(("moe", "sampling"), OF_EXPERTS),
 }
 
 
