@@ -76,8 +76,8 @@ class Graph:
     def _backward(
         self, q: jax.Array, k: jax.Array, v: jax.Array, logsumexp: jax.Array, out: jax.Array, d_out: jax.Array
     ) -> Gradients:
-        saved = self._by_slot(logsumexp), self._in_rows(out), self._in_rows(d_out)
-        dq, dk, dv = private_jax.cudnn_backward(*map(self._in_rows, (q, k, v)), *saved, **self._settings(len(q)))
+        arrays = [*map(self._in_rows, (q, k, v)), self._by_slot(logsumexp), *map(self._in_rows, (out, d_out))]
+        dq, dk, dv = private_jax.cudnn_backward(*arrays, **self._settings(len(q)))
         return dq.reshape(q.shape), dk.reshape(k.shape), dv.reshape(v.shape)
 
     def _in_rows(self, x: jax.Array) -> jax.Array:
