@@ -52,7 +52,7 @@ class Engine:
         skip_grad_norm: Skip a step whose norm, before clipping, is above this.
         microbatch_tokens: The most tokens in a micro-batch of one data shard. By default, what fits the memory and
             the longest Datum.
-        packing: Whether Datums share a micro-batch end to end. False pads them to one length.
+        packing: Whether Datums share a micro-batch end to end. False pads them, in buckets of length.
         donate: Whether a verb reuses the memory of the state passed in. Then only the returned state may be used.
         recompute: What the backward pass computes again: "none", "selective" (all but matrix products and attention)
             or "full".
