@@ -20,6 +20,7 @@ from jengine.batching.shapes import Planner
 from jengine.doctor.portable import dense_attention
 from jengine.kernels import attention, hopper
 from jengine.kernels.attention import (
+    BLOCKWISE_BESIDE_CUDNN,
     BLOCKWISE_CPU,
     BLOCKWISE_GPU,
     CUDNN,
@@ -195,7 +196,8 @@ def test_a_gpu_gets_cudnn_or_is_told_why_not(monkeypatch, caplog, change, reason
     monkeypatch.setattr(private_jax, "cudnn_version", lambda: case.get("cudnn", (9, 18, 1)))
     device = types.SimpleNamespace(platform="gpu", compute_capability=case["capability"], device_kind="a card")
     chosen = choose_attention(device, jnp.dtype(case["dtype"]), case["width"], packing=case["packing"])
-    assert chosen == (BLOCKWISE_GPU if reason else CUDNN if case["packing"] else CUDNN.without_packing())
+    slow = BLOCKWISE_BESIDE_CUDNN if reason == "head size" else BLOCKWISE_GPU
+    assert chosen == (slow if reason else CUDNN if case["packing"] else CUDNN.without_packing())
     assert reason in caplog.text if reason else not caplog.text
 
 

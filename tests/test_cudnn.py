@@ -16,6 +16,7 @@ from jengine.batching.shapes import Planner
 from jengine.cards import CARDS
 from jengine.cli.workloads import WORKLOADS
 from jengine.doctor.portable import dense_attention
+from jengine.errors import DatumError
 from jengine.kernels import compare, cudnn_graph, noise
 from jengine.kernels.attention import BLOCKWISE_GPU, CUDNN, CUDNN_LATENT, attention_on, choose_attention
 from jengine.kernels.cases import KERNELS
@@ -194,3 +195,9 @@ def test_buckets_keep_a_chat_steps_padding_small_and_its_shape_the_same(slot_cou
         # The shape of a whole step holds any part of it.
         assert planner.arrange(lengths[::3], like=arrangement.shape).shape == arrangement.shape
     assert len(shapes) == 1
+
+
+def test_another_kernels_table_is_not_taken_for_buckets():
+    shape = Planner(1, True, 64, 8192, None).arrange([40, 20]).shape
+    with pytest.raises(DatumError, match="another attention kernel"):
+        Planner(1, True, 64, 8192, CUDNN.slot_counts).check_shape(shape)

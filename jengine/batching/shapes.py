@@ -81,7 +81,9 @@ class Planner:
             _refuse_longer(lengths, self.budget, "microbatch_tokens")
 
     def check_shape(self, shape: Shape) -> None:
-        if self.slot_counts is not None and shape.slots not in self.slot_counts:
+        # Other kernels have a slot for each token, which must not be taken for a table of buckets.
+        mistaken = shape.slots == shape.tokens == cudnn.BUCKET_SLOTS
+        if self.slot_counts is not None and (shape.slots not in self.slot_counts or mistaken):
             raise DatumError("this Batch was collated for another attention kernel; collate with this engine")
         if shape.patches and self.media is None:
             raise DatumError("this Batch was collated for another model; collate with this engine")

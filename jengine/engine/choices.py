@@ -3,7 +3,7 @@
 import logging
 
 from jengine.engine.runtime import Runtime
-from jengine.kernels.attention import BLOCKWISE_GPU
+from jengine.kernels.attention import BLOCKWISE_GPU, SINKS_CHECK_NAME
 from jengine.parallel.context import ContextSplit
 from jengine.parallel.mesh import WEIGHT_AXES, axes_across_nodes, describe, weight_shards
 
@@ -14,7 +14,8 @@ def log_choices(runtime: Runtime, split: ContextSplit, recompute: str, tokens: i
     model, layout, verdicts = runtime.model, runtime.layout, runtime.kernels.verdicts
     mesh = layout.mesh
     device = mesh.devices.flat[0]
-    refused = verdicts is not None and any(use.kernel == split.kernel.check_name for use in verdicts.failed)
+    checks = split.kernel.check_name, split.kernel.variant_check_name(SINKS_CHECK_NAME)
+    refused = verdicts is not None and any(use.kernel in checks for use in verdicts.failed)
     attention = BLOCKWISE_GPU if refused else split.kernel
     logger.info(
         "%s on %d x %s (%s): %s, %s attention%s, %s recomputation, %d tokens a micro-batch",

@@ -120,6 +120,8 @@ BLOCKWISE_CPU = Attention(
     over_selection=functools.partial(blockwise.attention, block=64),
 )
 BLOCKWISE_GPU = Attention("blockwise", _PORTABLE)
+# For heads that cuDNN does not take, on a card where it can still take those of a vision tower.
+BLOCKWISE_BESIDE_CUDNN = dataclasses.replace(BLOCKWISE_GPU, images_on_cudnn=True)
 CUDNN = Attention(
     "cuDNN",
     BLOCKWISE_GPU.over_spans,
@@ -188,7 +190,7 @@ def attention_on(card: Card, head_dim: int, *, packing: bool = True) -> Attentio
     """What `choose_attention` gives on a card in bfloat16 with current libraries, for a plan made on any machine."""
     if _major(card) == 9:
         return _on_hopper(head_dim, packing)
-    return BLOCKWISE_GPU if _width_obstacle(card, head_dim) else _on_cudnn(card, head_dim, packing)
+    return BLOCKWISE_BESIDE_CUDNN if _width_obstacle(card, head_dim) else _on_cudnn(card, head_dim, packing)
 
 
 def choose_attention(
@@ -204,7 +206,8 @@ def choose_attention(
         return _on_hopper(head_dim, packing)
     elif obstacle := cudnn_obstacle(device, dtype, head_dim, packing and not _is_latent(device, head_dim)):
         logger.warning("attention runs on the slow blockwise kernel, because %s", obstacle)
-        return BLOCKWISE_GPU
+        no_tower = hopper.serves(dtype, device) or cudnn_obstacle(device, dtype, cudnn_images.WIDEST, packing=True)
+        return BLOCKWISE_GPU if no_tower else BLOCKWISE_BESIDE_CUDNN
     else:
         kernel = _on_cudnn(device, head_dim, packing)
     # Images are packed, whether or not Datums are.
