@@ -182,7 +182,7 @@ def test_the_optimizer_step_works_in_place(tmp_path):
     [
         ({}, (2, 2), "PADDING_CAUSAL"),
         ({"recompute": "full"}, (4, 2), "PADDING_CAUSAL"),
-        ({"packing": False}, (2, 2), "CAUSAL"),
+        ({"packing": False}, (14, 14), "CAUSAL"),  # A graph for each length of row, from 8,192 down to 128.
     ],
     ids=str,
 )
