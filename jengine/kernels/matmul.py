@@ -24,6 +24,7 @@ def linear(x: jax.Array, weight: jax.Array, multiply: Multiply | None = None) ->
     The engine widens its compute copy of a weight to float32 only so that the gradient has that type. XLA cancels
     the two casts, and can accumulate the gradient inside the matrix product.
     """
+    weight = weight.astype(jnp.float32)  # One that was quantised arrives in the compute type.
     # Named, so that without recomputation `x` is kept, and not the float32 values that it was cast from.
     return checkpoint_name((multiply or product)(checkpoint_name(x, "input"), weight), EXPENSIVE)
 

@@ -24,7 +24,7 @@ def gated_mlp(
     (tokens, width), inner = x.shape, len(gate_weight)
     suits = hopper.serves(x.dtype) and hopper.load("mlp").takes(tokens, width, inner)
     if suits and allows(CHECK_NAMES[activation], width, inner):
-        return _fused(activation, x, gate_weight, up_weight, down_weight)
+        return _fused(activation, x, *(weight.astype(jnp.float32) for weight in (gate_weight, up_weight, down_weight)))
     return linear(GATES[activation](linear(x, gate_weight), linear(x, up_weight)), down_weight)
 
 
