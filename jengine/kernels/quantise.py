@@ -30,7 +30,7 @@ def quantise(form: Form, shape: Shape, read: Callable[[Box], np.ndarray], index:
 def in_pieces(form: Form, shape: Shape, words: Callable[[Box], np.ndarray], index: Box = ()) -> np.ndarray:
     """The `index` of a tensor's words, from a function that gives a few whole rows of them."""
     held = form.held_shape(shape)
-    *rows, columns = (range(size)[at] for size, at in itertools.zip_longest(held, index, fillvalue=slice(None)))
+    *rows, columns = (range(size)[at] for size, at in zip(held, (*index, *[slice(None)] * len(held)), strict=False))
     out = np.empty([len(axis) for axis in (*rows, columns)], WORD)
 
     def fill(box: Box) -> None:
