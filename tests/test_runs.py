@@ -485,7 +485,17 @@ def test_the_metrics_give_mfu_memory_and_the_wait_for_data(run, unbroken, tmp_pa
 
 
 @pytest.mark.parametrize(
-    ("kind", "mfu"), [("NVIDIA H100 80GB HBM3", 400 / 989), ("NVIDIA H100 PCIe", 400 / 756), ("cpu", None)]
+    ("kind", "mfu"),
+    [
+        ("NVIDIA H100 80GB HBM3", 400 / 989),
+        ("NVIDIA H100 PCIe", 400 / 756),
+        ("cpu", None),
+        ("NVIDIA A100 80GB PCIe", 400 / 312),
+        ("NVIDIA B200", 400 / 2250),
+        ("NVIDIA L40S", 400 / 362),
+        ("NVIDIA GeForce RTX 4090", 400 / 165),
+        ("NVIDIA GeForce RTX 4090 Laptop GPU", None),
+    ],
 )
 def test_a_gpus_peak_and_memory_are_looked_up(kind, mfu):
     devices = [

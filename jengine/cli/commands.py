@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from jengine.cards import CARDS
 from jengine.cli.terminal import plain, without_orbax_tracebacks
 from jengine.recipes.gpu_setup import set_up_gpus
 
@@ -76,7 +77,9 @@ def _parser() -> argparse.ArgumentParser:
     _add_launch_options(verify)
 
     plan = _add_run_command(commands, "plan", "estimate memory and traffic, without weights or GPUs", _plan)
-    plan.add_argument("--devices", type=integer, required=True, metavar="N", help="the number of 80 GB GPUs")
+    plan.add_argument("--devices", type=integer, metavar="N", help="the number of GPUs (default: those of the mesh)")
+    plan.add_argument("--gpu", type=str.lower, choices=CARDS, default="h100", help="their kind (default: h100)")
+    plan.add_argument("--gpu-memory", type=float, metavar="GIB", help="a GPU's memory, in place of that kind's")
     plan.add_argument("--json", action="store_true", help="print the figures as JSON, in bytes")
 
     _add_inspect(commands)
@@ -230,7 +233,7 @@ def _plan(args: argparse.Namespace) -> None:
     from jengine.cli.plan import plan, plan_text
 
     jax.config.update("jax_platforms", "cpu")  # A GPU here may be someone else's.
-    figures = plan(config, args.devices)
+    figures = plan(config, args.devices, args.gpu, args.gpu_memory)
     print(json.dumps(figures) if args.json else plan_text(figures))
 
 

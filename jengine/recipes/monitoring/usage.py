@@ -6,15 +6,13 @@ from typing import Any
 
 from jax.sharding import Mesh
 
-# The makers' figures for dense bfloat16, by a part of the device's name. The first that fits counts.
-PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
-_GIB = 2**30
+from jengine import cards
 
 
 def speed(flops_per_second: float, mesh: Mesh, peak_tflops: float | None) -> dict[str, float | None]:
     kind = mesh.devices.flat[0].device_kind
     tflops = flops_per_second / mesh.size / 1e12
-    peak = peak_tflops or next((peak for name, peak in PEAK_TFLOPS.items() if name in kind), None)
+    peak = peak_tflops or cards.peak_tflops(kind)
     return {"tflops_per_device": tflops, "mfu": peak and tflops / peak}
 
 
@@ -22,4 +20,4 @@ def memory(devices: list[Any]) -> dict[str, float | None]:
     """The peak memory so far of this process, and of its fullest device. A CPU device reports nothing."""
     peaks = [stats["peak_bytes_in_use"] for device in devices if (stats := device.memory_stats())]
     host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return {"device_memory_gib": max(peaks) / _GIB if peaks else None, "host_memory_gib": host / _GIB}
+    return {"device_memory_gib": max(peaks) / cards.GIB if peaks else None, "host_memory_gib": host / cards.GIB}
