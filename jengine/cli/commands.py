@@ -230,7 +230,8 @@ def _plan(args: argparse.Namespace) -> None:
 
     import jax
 
-    from jengine.cli.plan import plan, plan_text
+    from jengine.cli.plan import plan
+    from jengine.cli.plan_text import plan_text
 
     jax.config.update("jax_platforms", "cpu")  # A GPU here may be someone else's.
     figures = plan(config, args.devices, args.gpu, args.gpu_memory)

@@ -119,7 +119,7 @@ class Engine:
         if planner.budget is None and (limit := platform.memory_limit(mesh)):
             own_tokens = planner.default_tokens // step.split.shards
             settings = recompute, layout.chunks, step.split.strategy, own_tokens, step.split.kernel_for
-            run = Run(model, mesh.shape, 1, 1, None, *settings)
+            run = Run(model, mesh.shape, 1, 1, None, *settings, mesh.devices.flat[0].device_kind, on_host)
             run = with_fitting_tokens(run, min(group.gather(lambda: limit)), moments=self._programs.moments)
             planner = dataclasses.replace(planner, default_tokens=run.default_tokens * step.split.shards)
         self._collator = Collator(mesh, group, planner, architecture.accepted)

@@ -1,50 +1,70 @@
 """The bytes that each device holds at the peak of a step."""
 
-import dataclasses
-import functools
 import math
-from collections.abc import Callable
-from typing import Any
 
-import jax
-import jax.numpy as jnp
-from jax.sharding import AbstractDevice, AbstractMesh, NamedSharding
+from jax.sharding import NamedSharding
 
-from jengine.batching.batch import Tokens
 from jengine.batching.media import PIXELS
-from jengine.kernels import hopper
-from jengine.kernels.spans import Spans
-from jengine.model import Blueprint, Context, Model, Part, Tensors
-from jengine.model.context import Patches
+from jengine.model import Part
 from jengine.parallel.context import ContextSplit
-from jengine.parallel.expert import CAPACITY_FACTOR, ExpertSplit
+from jengine.parallel.expert import CAPACITY_FACTOR
+from jengine.planning.probes import bytes_per_patch, bytes_per_token, passed_per_token
 from jengine.planning.run import Run
+from jengine.step.offload import worth_moving
 from jengine.step.platform import GPU_SIZES
-from jengine.step.stage import Block, Recompute, Stage
 
-_PROBE_TOKENS = 2048
-_H100 = AbstractDevice("NVIDIA H100 80GB HBM3", None, "gpu")
+# An offloaded tensor's step holds its weight, its two moments, and copies of its gradient and of its new weight.
+_STREAMED_COPIES = 5
 
 
 def memory(run: Run, *, moments: float = 2) -> dict[str, int]:
     """By part, for an optimizer with `moments` tensors a weight. Working memory and workspace are estimates."""
-    layout = run.layout
-    shapes = {name: layout.tensors[name].shape for name in layout.masters}
-    masters = {name: _held(layout.logical_sharding(shape), shape) for name, shape in shapes.items()}
-    specs = [(layout.placements[key].spec, size) for key, size in view_elements(run).items()]
-    # Every stage has room for every slot, filled or not.
-    kept = sum(bytes_per_token(run, run.recompute)[slot.part.blueprint] for slot in layout.slots)
-    encoded = run.own_patches and run.own_patches * _probe_encoder(run.model, run.recompute)
-    return {
-        "master weights": 4 * sum(masters.values()),
-        "optimizer state": round(4 * moments * sum(masters[name] for name in layout.trainable)),
+    specs = [(run.layout.placements[key].spec, size) for key, size in view_elements(run).items()]
+    on_host = host_memory(run, moments=moments)
+    parts = {name: size - on_host.get(name, 0) for name, size in _state(run, moments).items()} | {
         "compute copy": sum(size * spec.held_type(run.model.dtype).itemsize for spec, size in specs),
         "gradients": 4 * sum(size for spec, size in specs if spec.trainable),
-        "saved activations": round(run.depth * (run.own_tokens * kept + encoded)),
+    }
+    in_step = {
+        "saved activations": _fetched(run) if "activations" in run.offload else _saved(run),
         "working memory": round(_working(run)),
         **({"cuDNN's workspace": workspace} if (workspace := _attention_workspace(run)) else {}),
         **({"indexers' selections": selections} if (selections := _selection_bytes(run)) else {}),
     }
+    if "optimizer" in run.offload and moments:
+        streamed = _STREAMED_COPIES * max(_master_bytes(run).values(), default=0)
+        in_step["working memory"] += max(streamed - sum(in_step.values()), 0)
+    return parts | in_step
+
+
+def host_memory(run: Run, *, moments: float = 2) -> dict[str, int]:
+    """What offload keeps on the host for each device, by part."""
+    state = _state(run, moments, moved_only=True) if "optimizer" in run.offload else {}
+    return state | ({"saved activations": _saved(run)} if "activations" in run.offload else {})
+
+
+def _state(run: Run, moments: float, *, moved_only: bool = False) -> dict[str, int]:
+    tensors = run.layout.abstract_tensors()
+    masters = {name: size for name, size in _master_bytes(run).items() if worth_moving(tensors[name]) or not moved_only}
+    trained = sum(masters.get(name, 0) for name in run.layout.trainable)
+    return {"master weights": sum(masters.values()), "optimizer state": round(moments * trained)}
+
+
+def _master_bytes(run: Run) -> dict[str, int]:
+    shapes = {name: run.layout.tensors[name].shape for name in run.layout.masters}
+    return {name: 4 * _held(run.layout.logical_sharding(shape), shape) for name, shape in shapes.items()}
+
+
+def _saved(run: Run) -> int:
+    # Every stage has room for every slot, filled or not.
+    kept = sum(bytes_per_token(run, run.recompute)[slot.part.blueprint] for slot in run.layout.slots)
+    encoded = run.own_patches and run.own_patches * bytes_per_patch(run.model, run.device_kind, run.recompute)
+    return round(run.depth * (run.own_tokens * kept + encoded))
+
+
+def _fetched(run: Run) -> int:
+    """Of offloaded activations, those of the next layer, which arrive during this one's backward pass."""
+    return round(run.own_tokens * max(bytes_per_token(run, run.recompute).values()))
 
 
 def view_elements(run: Run) -> dict[str, int]:
@@ -70,12 +90,12 @@ def _working(run: Run) -> float:
     in_head = itemsize * run.elements(head, sharded=True) + 4 * run.elements(run.trained(head)) + 2 * logits
     # Each further pass through the head has an unreduced gradient of its own.
     in_head += 4 * len(architecture.traits.lookahead) * run.elements(run.trained(head), sharded=True)
-    selective = bytes_per_token(run, "selective")
     in_layer = max(
         # Two layers' gathered weights and unreduced gradients; activations, made again, and their gradients.
         2 * itemsize * run.elements(slot.part.names.values(), sharded=True)
         + 2 * 4 * run.elements(run.trained(slot.part.names.values()), sharded=True)
-        + 2 * run.own_tokens * selective[slot.part.blueprint]
+        + 2 * _made_again(run, slot.part)
+        + _wide_weights(run, slot.part)
         + _expert_working(run, slot.part)
         for slot in run.layout.slots
     )
@@ -85,7 +105,27 @@ def _working(run: Run) -> float:
     # Within one stage, XLA sets the embedding's unreduced gradient aside at the start.
     beside = 4 * run.elements(run.trained(embed), sharded=True) if run.layout.stages == 1 else 0
     beside += 2 * max(passed_bytes(run) - hidden_bytes(run), 0)  # Values for later layers, and their gradients.
-    return max(in_head, in_layer) + beside + 4 * hidden_bytes(run) + _pixel_bytes(run) + _exchange_bytes(run)
+    # Hidden states and gradients of the neighbouring layers, whose work overlaps this one's unless it is tiled.
+    beside += (2 if run.tiled else 4) * hidden_bytes(run)
+    return max(in_head, in_layer) + beside + _pixel_bytes(run) + _exchange_bytes(run)
+
+
+def _made_again(run: Run, part: Part) -> float:
+    """A layer's activations. Those that it makes a tile at a time count for one tile."""
+    whole = bytes_per_token(run, "selective")[part.blueprint]
+    if not run.tiled:
+        return run.own_tokens * whole
+    outside_tiles = bytes_per_token(run, "selective", tiled=True)[part.blueprint]
+    return run.own_tokens * outside_tiles + run.tile_tokens * (whole - outside_tiles)
+
+
+def _wide_weights(run: Run, part: Part) -> float:
+    """Those of a quantised layer in the compute type. A loop over tiles takes a layer's matrices in float32."""
+    specs = [spec for _, spec in part.blueprint.tensors if spec.matrix]
+    sizes = [math.prod(spec.held_shape(run.layout.mesh.shape["expert"])) for spec in specs]
+    if run.tiled:
+        return 4 * sum(sizes)
+    return run.model.dtype.itemsize * sum(size for spec, size in zip(specs, sizes, strict=True) if spec.form)
 
 
 def _attention_workspace(run: Run) -> int:
@@ -118,12 +158,18 @@ def _expert_working(run: Run, part: Part) -> float:
     experts = [key for key, spec in specs.items() if spec.by_expert and (spec.matrix or spec.trainable)]
     if not experts:
         return 0
-    return 4 * run.elements(experts, sharded=False) + 3 * routed_bytes(run)
+    return (
+        4 * run.elements(run.trained(experts), sharded=False) + 3 * routed_bytes(run) * run.tile_tokens / run.own_tokens
+    )
 
 
 def _exchange_bytes(run: Run) -> float:
     """The rows that the experts trade. XLA keeps them in a pool of its own, which the head cannot use."""
-    return 3 * CAPACITY_FACTOR * routed_bytes(run) if run.layout.mesh.shape["expert"] > 1 else 0
+    return (
+        3 * CAPACITY_FACTOR * routed_bytes(run) * run.tile_tokens / run.own_tokens
+        if run.layout.mesh.shape["expert"] > 1
+        else 0
+    )
 
 
 def routed_bytes(run: Run) -> int:
@@ -140,78 +186,4 @@ def hidden_bytes(run: Run) -> int:
 
 def passed_bytes(run: Run) -> int:
     """Of what passes between layers: the hidden states, and any values beside them, such as shared keys."""
-    return round(run.own_tokens * _probe_passed(run.model))
-
-
-def bytes_per_token(run: Run, recompute: Recompute) -> dict[Blueprint, float]:
-    """What each kind of layer keeps for its backward pass, found by tracing it."""
-    # Experts pad their rows to whole tiles, so what they keep is not proportional to the tokens.
-    padded = run.model.architecture.expert_counts and recompute != "full"
-    sizes = (run.own_tokens, run.layout.mesh.shape["expert"]) if padded else (_PROBE_TOKENS, 1)
-    return _probe(run.model, recompute, *sizes)
-
-
-@functools.lru_cache(maxsize=64)
-def _probe(model: Model, recompute: Recompute, count: int, expert_shards: int) -> dict[Blueprint, float]:
-    alone = Run(model, {}, 1, count)
-    stage = Stage(alone.layout, model.architecture, recompute)
-    slots = {slot.part.blueprint: number for number, slot in enumerate(alone.layout.slots)}
-
-    def saved(weights: Tensors, context: Context) -> list[Any]:
-        embed, layers = stage.blocks
-        hidden = stage.forward(embed, weights, None, context, save=False)[0]
-        blocks = (Block({number: layers.parts[number]}, layers.runs_on) for number in slots.values())
-        return [stage.forward(block, weights, hidden, context, save=True)[2] for block in blocks]
-
-    totals = _saved_bytes(alone, expert_shards, saved)
-    return {blueprint: total / count for blueprint, total in zip(slots, totals, strict=True)}
-
-
-@functools.lru_cache(maxsize=64)
-def _probe_passed(model: Model) -> float:
-    alone = Run(model, {}, 1, _PROBE_TOKENS)
-    stage = Stage(alone.layout, model.architecture, "full")
-
-    def passed(weights: Tensors, context: Context) -> list[Any]:
-        return [stage.forward(stage.blocks[0], weights, None, context, save=False)[0]]
-
-    return _saved_bytes(alone, 1, passed)[0] / _PROBE_TOKENS
-
-
-@functools.lru_cache(maxsize=64)
-def _probe_encoder(model: Model, recompute: Recompute) -> float:
-    """What the encoder keeps of a patch."""
-    alone, media = Run(model, {}, 1, _PROBE_TOKENS), model.architecture.vision.media
-    assert media is not None
-    stage, count = Stage(alone.layout, model.architecture, recompute), _PROBE_TOKENS * media.merge
-
-    def saved(weights: Tensors, context: Context) -> list[Any]:
-        forms = media.in_type(model.dtype).forms
-        arrays = {name: jnp.zeros((count, *shape), dtype) for name, (dtype, shape) in forms.items()}
-        patches = Patches(arrays, Spans(*jnp.zeros((2, count), jnp.int32)), alone.split)
-        tokens = dataclasses.replace(context.tokens, media_rows=context.tokens.positions)
-        context = dataclasses.replace(context, tokens=tokens, patches=patches)
-        return [stage.forward(stage.blocks[0], weights, None, context, save=True)[2]]
-
-    return _saved_bytes(alone, 1, saved)[0] / count
-
-
-def _saved_bytes(alone: Run, expert_shards: int, saved: Callable[[Tensors, Context], list[Any]]) -> list[int]:
-    """Trace `saved` on one device's weights and a micro-batch of `alone.length` tokens."""
-    model = alone.model
-
-    def traced() -> list[Any]:
-        ids = jnp.zeros(alone.length, jnp.int32)
-        tokens = dataclasses.replace(Tokens.of_sample(ids), segments=ids[None])
-        positional = model.architecture.positional(tokens)
-        weights = {
-            key: jnp.zeros(at.spec.held_shape(expert_shards), at.spec.held_type(model.dtype))
-            for key, at in alone.layout.placements.items()
-        }
-        return saved(weights, Context(tokens, positional, model.dtype, alone.split, ExpertSplit(expert_shards)))
-
-    # Kernels are chosen by the device of the mesh being traced for, and fused ones keep less.
-    mesh = AbstractMesh((1,), ("device",), abstract_device=_H100)
-    with jax.sharding.use_abstract_mesh(mesh), hopper.switched(hopper.read_switch()):
-        _, shapes = jax.make_jaxpr(traced, axis_env=[("expert", expert_shards)], return_shape=True)()
-    return [sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(one)) for one in shapes]
+    return round(run.own_tokens * passed_per_token(run.model))

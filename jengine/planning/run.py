@@ -11,6 +11,7 @@ from jax.sharding import AbstractMesh
 from jengine.batching.shapes import PATCHES_PER_TOKEN, Planner
 from jengine.cards import H100
 from jengine.kernels.attention import BLOCKWISE_GPU, Attention, attention_on
+from jengine.kernels.tiles import tile_size
 from jengine.model import Model
 from jengine.parallel.context import ContextSplit, Strategy, token_multiple
 from jengine.parallel.layout import WeightLayout
@@ -37,6 +38,8 @@ class Run:
     context_strategy: Strategy = "auto"
     default_tokens: int = GPU_SIZES.microbatch_tokens  # For each context shard, where `microbatch_tokens` is None.
     kernel_for: Callable[[int], Attention] = _ON_H100  # By a head's width. Only its workspace is counted.
+    device_kind: str = H100.device_kind  # It decides the other kernels, and fused ones keep less.
+    offload: frozenset[str] = frozenset()
 
     @functools.cached_property
     def layout(self) -> WeightLayout:
@@ -64,6 +67,16 @@ class Run:
     @property
     def own_tokens(self) -> int:
         return self.tokens // self.split.shards
+
+    @property
+    def tile_tokens(self) -> int:
+        """How many of a device's tokens an MLP takes at a time."""
+        tiles = self.recompute == "full" and self.model.architecture.tuning.unrounded is None
+        return tile_size(self.own_tokens, GPU_SIZES.tile if tiles else None)
+
+    @property
+    def tiled(self) -> bool:
+        return self.tile_tokens < self.own_tokens
 
     @property
     def own_patches(self) -> int:

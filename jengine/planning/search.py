@@ -1,6 +1,7 @@
 """Meshes and micro-batch sizes with which a run fits."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterator
 
 from jengine.model import Architecture, Model
@@ -33,25 +34,45 @@ def with_fitting_tokens(run: Run, limit: float, *, moments: float = 2) -> Run:
     return dataclasses.replace(run, default_tokens=tokens)
 
 
-def alternatives(run: Run, devices: int, limit: float) -> list[Run]:
+def alternatives(run: Run, devices: int, limit: float, *, moments: float = 2) -> list[Run]:
     """For each number of stages, the best mesh on which the run needs at most `limit` bytes, and the best first.
 
     The best wastes least, and then sends least. It has full recomputation only if it must.
     """
     layers, found = len(run.model.architecture.layers), []
     for sizes in _meshes(devices, run.model.architecture):
+        if sizes["pipeline"] > 1 and "activations" in run.offload:
+            continue
         chunks = min(run.pipeline_chunks, layers // sizes["pipeline"])
         for recompute in (run.recompute, "full"):
             option = dataclasses.replace(run, sizes=sizes, pipeline_chunks=chunks, recompute=recompute)
-            option = with_fitting_tokens(option, limit)
+            option = with_fitting_tokens(option, limit, moments=moments)
             # Smaller micro-batches would fit on many meshes, and gather the weights more often.
-            if option.default_tokens >= run.default_tokens and sum(memory(option).values()) <= limit:
+            if option.default_tokens >= run.default_tokens and sum(memory(option, moments=moments).values()) <= limit:
                 found.append(option)
                 break
     best: dict[int, Run] = {}
     for option in sorted(found, key=lambda option: (round(option.waste, 2), sum(traffic(option).values()))):
         best.setdefault(option.layout.stages, option)
     return list(best.values())
+
+
+def fitting_settings(run: Run, limit: float, *, moments: float = 2) -> Run | None:
+    """The run on its own mesh, with the cheapest settings that fit `limit` bytes. None of them changes the gradient.
+
+    In order of cost: a micro-batch of one sample, full recomputation, and offload.
+    """
+    kinds = ("optimizer",) if run.layout.stages > 1 else ("activations", "optimizer")
+    offloads = [run.offload | set(chosen) for chosen in (*([kind] for kind in kinds), kinds)]
+    settings = [(run.recompute, run.offload), *(("full", offload) for offload in (run.offload, *offloads))]
+    one_sample = 1 << max(run.length - 1, 1023).bit_length()
+    sizes = [run.microbatch_tokens, *([one_sample] if one_sample < (run.microbatch_tokens or 0) else [])]
+    for (recompute, offload), tokens in itertools.product(dict.fromkeys(settings), sizes):
+        option = dataclasses.replace(run, recompute=recompute, offload=offload, microbatch_tokens=tokens)
+        option = with_fitting_tokens(option, limit, moments=moments)
+        if sum(memory(option, moments=moments).values()) <= limit:
+            return option
+    return None
 
 
 def plainest(model: Model, length: int, devices: int, limit: float) -> Run | None:
