@@ -36,6 +36,8 @@ CASES = {
         Case("resume", "features"),
         Case("lora", "features"),
         Case("qlora", "features"),
+        Case("offload", "features"),
+        Case("tiles", "features", "gpu"),
         Case("fp8", "features"),
         Case("fp8-product", "kernels", "fp8"),
         Case("vision", "features"),

@@ -21,6 +21,7 @@ from jengine.kernels import fp8
 from jengine.losses import LossFn, cross_entropy, importance_sampling
 from jengine.parallel.mesh import make_mesh
 from jengine.sampling.sample import Completion, sample
+from jengine.step.platform import GPU_SIZES
 from jengine.testing import assert_matches, rms_error
 from jengine.transforms.lora import Lora
 
@@ -45,7 +46,7 @@ class Feature:
         # The rate is so large that the second step's gradient differs from the first's by more than any tolerance.
         optimizer = optax.adamw(2e-3 if model.lora is None else 2e-2, eps=1e-2)
         mesh = make_mesh(devices=devices if self.every_device else devices[:1])
-        return Engine(model, optimizer, mesh=mesh, microbatch_tokens=1024, **self.engine)
+        return Engine(model, optimizer, mesh=mesh, **{"microbatch_tokens": 1024, **self.engine})
 
     @property
     def reference(self) -> "Feature":
@@ -59,6 +60,11 @@ FEATURES = {
     "dense-unpacked": Feature(models.DENSE, engine={"packing": False, "recompute": "none"}),
     "fsdp": Feature(models.DENSE, every_device=True),
     "resume": Feature(models.DENSE, engine={"recompute": "none"}, resumes=True),
+    "offload": Feature(
+        models.DENSE, engine={"recompute": "full", "offload": ("optimizer", "activations")}, resumes=True
+    ),
+    # A small call would take a quarter of a size that divides by 4.
+    "tiles": Feature(models.MOE, engine={"recompute": "full", "microbatch_tokens": 2 * GPU_SIZES.tile + 2}),
     "window": Feature(models.WINDOWED, engine={"recompute": "full"}),
     "moe": Feature(models.MOE),
     "moe-batched": Feature(models.MOE),

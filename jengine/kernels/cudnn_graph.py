@@ -69,9 +69,10 @@ class Graph:
             def write(whole: jax.Array, part: jax.Array) -> jax.Array:
                 return lax.dynamic_update_slice_in_dim(whole, part, turn * part.shape[1], axis=1)
 
-            return jax.tree.map(write, gradients, self._backward(*map(own_heads, arrays)))
+            return jax.tree.map(write, gradients, self._backward(*map(own_heads, (*gradients, *arrays[3:]))))
 
-        return lax.fori_loop(0, turns, take_turn, jax.tree.map(jnp.zeros_like, (q, k, v)))
+        # Each turn writes its gradients over the heads that it has read, so they need no memory of their own.
+        return lax.fori_loop(0, turns, take_turn, (q, k, v))
 
     def _backward(
         self, q: jax.Array, k: jax.Array, v: jax.Array, logsumexp: jax.Array, out: jax.Array, d_out: jax.Array

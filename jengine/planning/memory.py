@@ -105,8 +105,9 @@ def _working(run: Run) -> float:
     # Within one stage, XLA sets the embedding's unreduced gradient aside at the start.
     beside = 4 * run.elements(run.trained(embed), sharded=True) if run.layout.stages == 1 else 0
     beside += 2 * max(passed_bytes(run) - hidden_bytes(run), 0)  # Values for later layers, and their gradients.
-    # Hidden states and gradients of the neighbouring layers, whose work overlaps this one's unless it is tiled.
-    beside += (2 if run.tiled else 4) * hidden_bytes(run)
+    # Further hidden states and their gradients, as found in compiled steps. Tiled layers do not overlap, and so
+    # hold fewer, unless attention trades them between shards.
+    beside += (4 if not run.tiled else 3 if run.split.shards > 1 else 1.5) * hidden_bytes(run)
     return max(in_head, in_layer) + beside + _pixel_bytes(run) + _exchange_bytes(run)
 
 

@@ -19,14 +19,14 @@ from jengine.planning.run import Run
 from jengine.step.stage import Block, Recompute, Stage
 
 _PROBE_TOKENS = 2048
-# What a loop over tiles keeps has their number as its first axis. No other array of any size begins with this one.
-_PROBE_TILES, _PROBE_TILE = 7, 256
+# No weight has this many rows, so they tell the arrays that have a row for each token.
+_TILED_TOKENS, _TILE = 31 * 1024, 1024
 
 
 def bytes_per_token(run: Run, recompute: Recompute, *, tiled: bool = False) -> dict[Blueprint, float]:
     """What each kind of layer keeps. If `tiled`, that is nothing of what it computes a tile at a time."""
     if tiled:
-        return _probe(run.model, run.device_kind, recompute, _PROBE_TILES * _PROBE_TILE, 1, _PROBE_TILE)
+        return _probe(run.model, run.device_kind, recompute, _TILED_TOKENS, 1, _TILE)
     # Experts pad their rows to whole tiles, so what they keep is not proportional to the tokens.
     padded = run.model.architecture.expert_counts and recompute != "full"
     sizes = (run.tile_tokens, run.layout.mesh.shape["expert"]) if padded else (_PROBE_TOKENS, 1)
@@ -47,7 +47,7 @@ def _probe(
         hidden = stage.forward(embed, weights, None, context, save=False)[0]
         blocks = (Block({number: layers.parts[number]}, layers.runs_on) for number in slots.values())
         kept = [stage.forward(block, weights, hidden, context, save=True)[2] for block in blocks]
-        return [[x for x in jax.tree.leaves(one) if not tile or x.shape[:1] != (_PROBE_TILES,)] for one in kept]
+        return [[x for x in jax.tree.leaves(one) if tile is None or x.shape[:1] == (count,)] for one in kept]
 
     totals = _saved_bytes(alone, expert_shards, saved)
     return {blueprint: total / count for blueprint, total in zip(slots, totals, strict=True)}

@@ -7,10 +7,15 @@ import importlib.util
 import os
 from pathlib import Path
 
+import numpy as np
+import optax
 import pytest
 from recorded import Program
 
 import compiled
+import jengine
+from jengine.recipes.open_model import open_model
+from jengine.recipes.setup import build_engine
 
 MARKS = [
     pytest.mark.slow,
@@ -41,3 +46,10 @@ def compile_verb(engine, datums, verb, **settings):
     program = Program(lambda: compiled.lower(engine, datums, verb, **settings), engine.compiler_options)
     print(f"{verb}: {program.gib:.1f} GiB a device")
     return program
+
+
+def compile_step(config, devices, verb="forward_backward", card="h100"):
+    mesh = jengine.make_mesh(**config.mesh.model_dump(), devices=compiled.cards(devices, card))
+    engine = build_engine(config, open_model(config.model, pretrained=False), mesh, optax.adamw(1e-5))
+    longest = jengine.Datum.from_tokens(np.zeros(config.data.max_length, int))
+    return compile_verb(engine, [longest] * config.train.batch_size, verb)

@@ -2,28 +2,16 @@
 
 import re
 
-import numpy as np
-import optax
 import pytest
-from compiling import CONFIGS, MARKS, NEEDS_JLA, USABLE_GIB, compile_verb, cut, gathers, moved
+from compiling import CONFIGS, MARKS, NEEDS_JLA, USABLE_GIB, compile_step, cut, gathers, moved
 
-import jengine
-from compiled import MOSAIC_KERNEL, cards
+from compiled import MOSAIC_KERNEL
 from jengine.cli.plan import plan
 from jengine.cli.workloads import QWEN3_30B_A3B
 from jengine.recipes.config.load import load_config
-from jengine.recipes.open_model import open_model
-from jengine.recipes.setup import build_engine
 from support import LLAMA3_8B, LLAMA3_70B, write_config
 
 pytestmark = MARKS
-
-
-def compile_step(config, devices, verb="forward_backward"):
-    mesh = jengine.make_mesh(**config.mesh.model_dump(), devices=cards(devices))
-    engine = build_engine(config, open_model(config.model, pretrained=False), mesh, optax.adamw(1e-5))
-    longest = jengine.Datum.from_tokens(np.zeros(config.data.max_length, int))
-    return compile_verb(engine, [longest] * config.train.batch_size, verb)
 
 
 def shipped(name, folder, model, *changes):
