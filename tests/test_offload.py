@@ -74,6 +74,7 @@ def test_padding_a_tile_adds_no_gradient_where_zeros_would_be_invalid():
     chex.assert_trees_all_close(gradients, (2 / x, np.log(5040.0)), rtol=1e-6)
 
 
+@pytest.mark.quick
 def test_an_offloaded_optimizer_stays_on_the_host_and_steps_as_optax_does(model, tmp_path):
     adamw = optax.inject_hyperparams(optax.adamw)(0.01, eps=1e-3)
     settings = {"microbatch_tokens": TOKENS, "max_grad_norm": None}

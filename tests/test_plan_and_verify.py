@@ -4,6 +4,7 @@ import dataclasses
 import json
 import math
 import re
+import shlex
 from pathlib import Path
 
 import jax
@@ -64,11 +65,34 @@ def test_a_run_that_does_not_fit_is_given_meshes_that_do(plan):
     assert "No mesh fits" in plan("--devices", "1", "mesh.data=1")
 
 
+def test_offload_moves_the_state_and_the_layers_inputs_to_the_host(plan):
+    figures = plan(
+        "--json", "train.recompute=full", "train.offload=[optimizer,activations]", "optimizer.name=adamw_bf16"
+    )
+    state = 4 * LLAMA_PARAMETERS / 8
+    expected = {"master weights": state, "optimizer state": state, "saved activations": 32 * 8192 * 4096 * 2}
+    assert figures["devices"] == 8 and figures["host_bytes"] == pytest.approx(expected, rel=0.002)
+    # Only the norms' weights stay, and one layer's input.
+    assert [figures["memory_bytes"][name] for name in expected] == [4 * 65 * 4096, 4 * 65 * 4096, 8192 * 4096 * 2]
+
+
+def test_a_run_on_a_small_card_is_given_changes_that_fit_it(plan):
+    small = ["mesh.data=1", "--gpu", "rtx4090", "--gpu-memory", "16"]
+    text = plan(*small)
+    assert "It does not fit a card of 16 GiB, of which 14.4 GiB" in text and "cuDNN's workspace" in text
+    # LoRA's base alone is 15 GiB in bfloat16.
+    offers = [shlex.split(x) for x in re.findall(r"\d  ([a-z].*)", text.partition("Changes that fit")[2])]
+    assert offers and all(x[0] == "model.lora.rank=16" and x[1].startswith("model.quantize=") for x in offers)
+    assert "It fits" in plan(*small, *offers[0])
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
         (["plan", "--devices", "12", "mesh.context=8"], r"does not fit 12 device.*\[1, 2, 3, 4, 6, 12\]"),
         (["plan", "--devices", "64", "mesh.pipeline=64"], r"more than the model's 32 layer.*\[1, 2, 4, 8, 16, 32\]"),
+        (["plan", "--gpu-memory", "nan"], "--gpu-memory: expected a number of GiB above 0"),
+        (["plan", "mesh.pipeline=2", "train.offload=activations"], "offload: a pipeline keeps its activations"),
         (["plan", "--devices", "0"], "--devices: plan takes 1 to 16,384"),
         (["plan", "--devices", "1", "train.microbatch_tokens=64"], "max_length=2048 tokens does not fit"),
         (["plan", "--devices", "2", "mesh.expert=2"], "mesh.expert"),
@@ -189,7 +213,7 @@ def test_the_planned_traffic_is_that_of_the_traced_steps_collectives(tiny_folder
 
 @pytest.mark.parametrize(
     ("length", "gib", "sizes"),
-    [(2048, 100, {}), (2048, 60, {"data": 8}), (131072, 40, {"data": 2, "context": 4}), (2048, 1, None)],
+    [(2048, 100, {}), (2048, 60, {"data": 8}), (131072, 40, {"data": 4, "context": 2}), (2048, 1, None)],
 )
 def test_the_plainest_layout_is_one_device_then_fsdp_then_context(llama, length, gib, sizes):
     run = plainest(jengine.load_model(llama, pretrained=False, dtype="bfloat16"), length, 8, gib * GIB)

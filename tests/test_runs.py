@@ -42,9 +42,11 @@ def settings(tmp_path_factory):
     rows, engines = write_rows(base / "rows.jsonl", ROWS), {}
 
     def build_once(config, *args):
-        if repr(config.optimizer) not in engines:  # With a constant rate, the number of steps does not matter.
-            engines[repr(config.optimizer)] = setup.build_engine(config, *args)
-        return engines[repr(config.optimizer)]
+        # With a constant rate, the number of steps does not matter.
+        key = repr((config.optimizer, config.train.offload))
+        if key not in engines:
+            engines[key] = setup.build_engine(config, *args)
+        return engines[key]
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(recipe, "build_engine", build_once)
@@ -378,6 +380,15 @@ def test_a_run_resumes_past_a_damaged_line_and_by_another_path(run, settings, fi
     assert metrics(finished, "step") == [[step] for step in range(1, 12) if step != 2]
     with pytest.raises(jengine.ConfigError, match="a different run .model.name was"):
         run(model__name=shutil.copytree(".", finished / "copy", ignore=shutil.ignore_patterns("cache")))
+
+
+def test_a_run_with_bfloat16_moments_resumes_to_the_bit_when_offload_is_turned_on(run, tmp_path):
+    same = {"optimizer__name": "adamw_bf16", "optimizer__decay": "constant", "optimizer__warmup_steps": 1}
+    run(train__steps=3, output_dir=tmp_path / "plain", **same)
+    run(train__steps=1, output_dir=tmp_path / "moved", **same)
+    assert run(train__steps=3, output_dir=tmp_path / "moved", train__offload="optimizer", **same) == [2, 3]
+    assert metrics(tmp_path / "moved", "loss", "grad_norm") == metrics(tmp_path / "plain", "loss", "grad_norm")
+    assert "bfloat16[" in json.dumps(Checkpoint.find(tmp_path / "moved/checkpoints/step-3").contents["optimizer"])
 
 
 def test_a_run_deletes_only_what_it_wrote(run, tmp_path):

@@ -17,6 +17,7 @@ from jengine.errors import ConfigError
 from jengine.kernels.quantise import dequantise
 from jengine.model import Role, Tensors
 from jengine.parallel.group import place, to_host
+from jengine.step import offload
 
 
 class StateCodec:
@@ -159,5 +160,5 @@ class StateCodec:
     def _held(self, params: Tensors, compute: Tensors, name: str) -> jax.Array:
         """On the devices, wherever the masters lie."""
         if name in params:
-            return jax.device_put(params[name], self._layout.logical_sharding(params[name].shape))
+            return offload.fetch(params[name])
         return self._layout.copies[name][0].read(compute)

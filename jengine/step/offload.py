@@ -45,6 +45,13 @@ def to_device(tree: Any) -> Any:
     return jax.tree.map(lambda x: jax.device_put(x, jax.memory.Space.Device) if worth_moving(x) else x, tree)
 
 
+def fetch(x: jax.Array) -> jax.Array:
+    """An array on its devices. It takes a program, since on JAX 0.12's CPUs `device_put` refuses a host's layout."""
+    if x.sharding.memory_kind != HOST:
+        return x
+    return jax.jit(to_device, out_shardings=x.sharding.with_memory_kind("device"))(x)
+
+
 def saving_on_host(function: Callable[[Any, Any], Any], hidden: Any, shared: Any) -> Any:
     """`function(hidden, shared)`. What it saves for its backward pass waits on the host, but for `shared` itself."""
 

@@ -40,7 +40,7 @@ KERNELS_OF = {
     "lora-experts": OF_EXPERTS | {"batched-grouped"},
     "qlora-experts": {"hopper-logsumexp", "hopper-norm", "hopper-grouped", "hopper-rows", "batched-grouped"},
     **dict.fromkeys(("fp8", "fp8-current"), OF_LAYER - {"hopper-mlp"} | {"fp8-product"}),
-    **dict.fromkeys(("moe", "sampling"), OF_EXPERTS),
+    **dict.fromkeys(("moe", "tiles", "sampling"), OF_EXPERTS),
 }
 
 
