@@ -92,7 +92,7 @@ def _working(run: Run) -> float:
     in_head += 4 * len(architecture.traits.lookahead) * run.elements(run.trained(head), sharded=True)
     in_layer = max(
         # Two layers' gathered weights and unreduced gradients; activations, made again, and their gradients.
-        2 * itemsize * run.elements(slot.part.names.values(), sharded=True)
+        2 * _gathered(run, slot.part)
         + 2 * 4 * run.elements(run.trained(slot.part.names.values()), sharded=True)
         + 2 * _made_again(run, slot.part)
         + _wide_weights(run, slot.part)
@@ -120,13 +120,16 @@ def _made_again(run: Run, part: Part) -> float:
     return run.own_tokens * outside_tiles + run.tile_tokens * (whole - outside_tiles)
 
 
-def _wide_weights(run: Run, part: Part) -> float:
-    """Those of a quantised layer in the compute type. A loop over tiles takes a layer's matrices in float32."""
-    specs = [spec for _, spec in part.blueprint.tensors if spec.matrix]
-    sizes = [math.prod(spec.held_shape(run.layout.mesh.shape["expert"])) for spec in specs]
-    if run.tiled:
-        return 4 * sum(sizes)
-    return run.model.dtype.itemsize * sum(size for spec, size in zip(specs, sizes, strict=True) if spec.form)
+def _gathered(run: Run, part: Part) -> int:
+    types = {key: run.layout.placements[key].spec.held_type(run.model.dtype) for key in part.names.values()}
+    return sum(dtype.itemsize * run.elements([key], sharded=True) for key, dtype in types.items())
+
+
+def _wide_weights(run: Run, part: Part) -> int:
+    """Quantised matrices are widened to the compute type, and a loop over tiles takes the others in float32."""
+    shards, itemsize = run.layout.mesh.shape["expert"], run.model.dtype.itemsize
+    matrices = (spec for _, spec in part.blueprint.tensors if spec.matrix)
+    return sum((itemsize if spec.form else 4 * run.tiled) * math.prod(spec.held_shape(shards)) for spec in matrices)
 
 
 def _attention_workspace(run: Run) -> int:
