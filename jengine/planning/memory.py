@@ -107,8 +107,10 @@ def _working(run: Run) -> float:
     beside += 2 * max(passed_bytes(run) - hidden_bytes(run), 0)  # Values for later layers, and their gradients.
     # Further hidden states and their gradients, as found in compiled steps. Tiled layers do not overlap, and so
     # hold fewer, unless attention trades them between shards.
-    beside += (4 if not run.tiled else 3 if run.split.shards > 1 else 1.5) * hidden_bytes(run)
-    return max(in_head, in_layer) + beside + _pixel_bytes(run) + _exchange_bytes(run)
+    hidden_copies = (3 if run.split.shards > 1 else 1.5) if run.tiled else 4
+    return (
+        max(in_head, in_layer) + beside + hidden_copies * hidden_bytes(run) + _pixel_bytes(run) + _exchange_bytes(run)
+    )
 
 
 def _made_again(run: Run, part: Part) -> float:
