@@ -130,3 +130,11 @@ def test_bfloat16_moments_decay_as_float32_ones_do():
     # Rounded to nearest, it would be e = 2.7 times this. The noise of 1,000 roundings has a deviation of 7%.
     ratios = np.float32(moment["matrix"]) / (0.001 * params["matrix"] ** 2 * 0.999**1000)
     assert ratios.min() > 0.75 and ratios.max() < 1.25
+
+
+def test_bfloat16_moments_keep_what_is_not_finite():
+    gradient = np.array([[0x7FFFFFFF, 0x7F800000, 0xFF800000]], np.uint32).view(np.float32)
+    keeps = optax.GradientTransformation(jnp.zeros_like, lambda updates, *_: (updates, updates))
+    optimizer = jengine.bfloat16_moments(keeps)
+    state = optimizer.update(gradient, optimizer.init(gradient))[1]
+    np.testing.assert_array_equal(np.float32(state.inner_state), [[np.nan, np.inf, -np.inf]])

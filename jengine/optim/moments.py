@@ -45,4 +45,5 @@ def _rounds(x: Any) -> bool:
 def _rounded(x: jax.Array, noise: jax.Array) -> jax.Array:
     """A bfloat16 is the upper half of a float32, so noise in the lower half carries into it by chance."""
     bits = lax.bitcast_convert_type(x.astype(jnp.float32), jnp.uint32)
-    return lax.bitcast_convert_type(((bits + noise) >> 16).astype(jnp.uint16), jnp.bfloat16)
+    bits += jnp.where(jnp.isnan(x), 0, noise)  # A GPU's NaN would carry into the sign, and become 0.
+    return lax.bitcast_convert_type((bits >> 16).astype(jnp.uint16), jnp.bfloat16)
