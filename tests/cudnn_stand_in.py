@@ -46,7 +46,6 @@ def install(monkeypatch):
     monkeypatch.setattr(fused, "check_layout", in_half_precision)
     monkeypatch.setattr(fused._dot_product_attention_fwd_p_wrapper, "bind", lambda *x, **y: bind(False, *x, **y))
     monkeypatch.setattr(fused._dot_product_attention_bwd_p_wrapper, "bind", lambda *x, **y: bind(True, *x, **y))
-    jax.clear_caches()
     return calls
 
 
