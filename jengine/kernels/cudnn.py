@@ -16,8 +16,6 @@ from jax.ad_checkpoint import checkpoint_name
 from jengine.kernels.cudnn_graph import Graph, consecutive_starts
 from jengine.kernels.matmul import EXPENSIVE
 
-# The primitive whose results selective recomputation keeps.
-FORWARD_PRIMITIVE = "dot_product_attention_fwd_wrapper"
 PACKED_SLOTS, BUCKET_SLOTS = (4, 16, 32), 64
 # cuDNN's time and workspace grow with the slots times a device's tokens, so a long micro-batch has fewer slots.
 MOST_CELLS = 32 * 8192

@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 
 from jengine.batching.statistics import Statistic, map_statistics
-from jengine.kernels import cudnn
 from jengine.kernels.matmul import EXPENSIVE
 from jengine.kernels.widen import WIDEN_PRIMITIVE
 from jengine.model import Architecture, Blueprint, Context, Part, Role, Tensors
@@ -34,7 +33,7 @@ def _all_but_weights(primitive: Any, *_: Any, **__: Any) -> bool:
 
 
 def _matmuls_and_attention(primitive: Any, *_: Any, **params: Any) -> bool:
-    return primitive.name == cudnn.FORWARD_PRIMITIVE or (primitive.name == "name" and params["name"] == EXPENSIVE)
+    return primitive.name == "name" and params["name"] == EXPENSIVE
 
 
 # What each policy keeps for the backward pass, besides the layer's input.
@@ -161,12 +160,14 @@ class Stage:
         """Gives the three things that `backward` has cotangents for, and the reports."""
         has_images = context.patches is not None
         parts = {slot: part for slot, part in block.parts.items() if slot >= EMBEDDING or has_images}
+        sharded = weight_shards(self._layout.mesh) > 1
         reports = {}
         for (slot, part), next_part in itertools.zip_longest(parts.items(), list(parts.values())[1:]):
-            if context.tiled:
-                # Here a layer's activations outweigh its weights, so each layer ends before the next one begins.
+            if context.tiled or (context.tile is not None and not sharded):
+                # Memory counts for more here than early weights, so each layer ends before the next one begins.
+                # XLA would otherwise put off many layers' weight gradients, and keep their inputs until then.
                 activations, weights, grad_slots = self._prefetch_barrier(part, activations, weights, grad_slots)
-            elif next_part is not None and weight_shards(self._layout.mesh) > 1:
+            elif next_part is not None and sharded:
                 activations, weights, grad_slots = self._prefetch_barrier(next_part, activations, weights, grad_slots)
             call = functools.partial(self._call, part, weights, grad_slots)
             if slot < EMBEDDING:

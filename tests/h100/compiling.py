@@ -1,4 +1,4 @@
-"""Compile an engine's verbs for H100s without a GPU. Needs JAX's CUDA plugin (the cuda12 extra).
+"""Compile an engine's verbs for a card that is not there. Needs JAX's CUDA plugin (the cuda12 extra).
 
 The compiler's memory figures leave out cuDNN's workspace, which only a real card reports.
 """
@@ -43,7 +43,8 @@ def gathers(program):
 
 
 def compile_verb(engine, datums, verb, **settings):
-    program = Program(lambda: compiled.lower(engine, datums, verb, **settings), engine.compiler_options)
+    card = engine.mesh.devices.flat[0].device_kind
+    program = Program(lambda: compiled.lower(engine, datums, verb, **settings), engine.compiler_options, card)
     print(f"{verb}: {program.gib:.1f} GiB a device")
     return program
 

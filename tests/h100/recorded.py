@@ -1,4 +1,4 @@
-"""Ask questions about a program as compiled for H100s, and compile it only if the record lacks an answer.
+"""Ask questions about a program as compiled for a card, and compile it only if the record lacks an answer.
 
 The tests always trace and lower today's code. The record holds the compiler's answers under a digest of what the
 compiler is given, so a changed program, option, library or question is compiled again. `.ci/record_h100` rewrites it.
@@ -18,6 +18,7 @@ from unittest import mock
 import jax
 
 import compiled
+from jengine.cards import H100
 from jengine.engine import installation
 from jengine.kernels import hopper
 
@@ -29,14 +30,14 @@ _MOSAIC_RULE = "jax._src.pallas.mosaic_gpu.pallas_call_registration.mpmd_map_mgp
 class Program:
     """`lower` gives the lowered program, and may be called twice. `options` are XLA's."""
 
-    def __init__(self, lower, options):
+    def __init__(self, lower, options, card=H100.device_kind):
         self._lower = lower
         self._options = options
         with mock.patch(_MOSAIC_RULE, _kernel_as_text):
             outline = lower()
         self.out_info = outline.out_info
         # The debugging information has the operations' names, which tests read. conftest.py keeps paths out of it.
-        given = [outline.as_text(debug_info=True), options, os.environ.get("XLA_FLAGS", ""), _setup()]
+        given = [outline.as_text(debug_info=True), options, os.environ.get("XLA_FLAGS", ""), card, _setup()]
         self.digest = hashlib.sha256(json.dumps(given, sort_keys=True).encode()).hexdigest()[:16]
 
     @property
@@ -102,5 +103,5 @@ def _setup():
         installation.versions(*_LIBRARIES),
         compiled.TARGET.read_text(),
         installation.source_digest(Path(hopper.__file__).parent),
-        [inspect.getsource(reader) for reader in (compiled.text_of, compiled.gib_of, Program)],
+        [inspect.getsource(reader) for reader in (compiled.target, compiled.text_of, compiled.gib_of, Program)],
     ]
