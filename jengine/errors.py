@@ -69,6 +69,11 @@ def require_choice(setting: str, value: object, choices: Iterable[str]) -> None:
         raise ConfigError(f"{setting}: {value!r} is not supported; {suggest(value, choices)}")
 
 
+def require_optimizer(optimizer: object) -> None:
+    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise ConfigError(f"optimizer: expected an Optax transformation such as optax.adamw(1e-5), got {optimizer!r}")
+
+
 def require_positive(setting: str, value: object, *, integer: bool = False) -> None:
     kind = numbers.Integral if integer else numbers.Real
     too_large = isinstance(value, int) and value.bit_length() > 1023  # For a float.

@@ -18,6 +18,7 @@ import jengine
 from jengine import Lora
 from jengine.recipes.config.load import load_config
 from jengine.recipes.setup import load_inputs
+from jengine.transforms.lora import Adapter
 from support import (
     CHATML,
     DEEPSEEK,
@@ -279,3 +280,9 @@ def test_an_own_head_is_trained_saved_and_exported_with_the_model(base, tmp_path
 def test_bad_heads_are_refused(tiny_folder, heads, message):
     with pytest.raises(jengine.ConfigError, match=message):
         jengine.load_model(tiny_folder, pretrained=False, heads=heads())
+
+
+def test_a_familys_own_experts_can_still_merge_their_adapter():
+    adapter = Adapter((1, 2, 2), rank=1, scale=0.5)
+    adapter.a, adapter.b = np.float32([[[1, 2]]]), np.float32([[[2], [4]]])
+    np.testing.assert_array_equal(adapter.merged(np.ones((1, 2, 2), np.float32)), [[[2, 3], [3, 5]]])

@@ -1,6 +1,7 @@
 """Offload, tiles and bfloat16 moments. A CPU has host memory of its own kind, so it shows places but no saving."""
 
 import dataclasses
+import types
 
 import chex
 import jax
@@ -11,8 +12,12 @@ import pytest
 
 import jengine
 from jengine.kernels.tiles import by_tiles, tile_size
+from jengine.model import Blueprint, Context, LayerOutput
+from jengine.optim.chain import Chain
 from jengine.step import platform
 from jengine.testing import by_apply
+from jengine_models.layers.basic import GatedMLP
+from jengine_models.layers.decoder import DecoderLayer
 from resharding import write_model
 from support import DEEPSEEK, GEMMA4_SHARED, TINY, assert_matches, equations, make_engine, random_datums
 
@@ -138,3 +143,34 @@ def test_bfloat16_moments_keep_what_is_not_finite():
     optimizer = jengine.bfloat16_moments(keeps)
     state = optimizer.update(gradient, optimizer.init(gradient))[1]
     np.testing.assert_array_equal(np.float32(state.inner_state), [[np.nan, np.inf, -np.inf]])
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "skipped"),
+    [(optax.adam(0.01, eps=0.0), True), (optax.rmsprop(0.01, centered=True, bias_correction=True), False)],
+    ids=["0 / 0", "a variance"],
+)
+def test_a_streamed_state_skips_a_first_step_where_optax_would_not_be_finite(model, optimizer, skipped):
+    chain, params = Chain(optimizer, model.architecture, None, None), model.preset
+    gradients = {name: np.full(x.shape, x.ndim == 1, np.float32) for name, x in params.items()}
+    given = {"loss": 1.0, "weight_sum": jnp.ones(()), "statistics": {}, "maxima": {}, "fault": 0, "overrides": {}}
+
+    @jax.jit
+    def reason(params, gradients):
+        return chain.update(
+            params, chain.init(params), gradients, **given, settings=chain.settings, streamed=True
+        ).skip_reason
+
+    assert bool(reason(params, gradients)) == skipped
+
+
+def test_an_mlp_with_its_own_call_keeps_its_losses_and_sees_every_token():
+    class Penalised(GatedMLP):
+        def __call__(self, x, context):
+            return LayerOutput(super().__call__(x, None).hidden, losses={"rows": jnp.float32(len(x))})
+
+    sizes = types.SimpleNamespace(width=32, eps=1e-6, norm_offset=0.0, residual_scale=1.0)
+    layer = Blueprint.of(DecoderLayer(sizes, lambda x, _: x, Penalised(32, 45, bias=False, std=0.1)))
+    bound = layer.bind({path: jnp.ones(spec.shape) for path, spec in layer.tensors})
+    context = Context(None, None, jnp.float32, None, None, tile=TILE)
+    assert jax.jit(lambda x: bound(x, context).losses)(jnp.ones((TOKENS, 32))) == {"rows": TOKENS}

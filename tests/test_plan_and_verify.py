@@ -20,7 +20,7 @@ from jengine.kernels.attention import BLOCKWISE_CPU, CUDNN
 from jengine.parallel import fsdp
 from jengine.planning.memory import memory
 from jengine.planning.run import Run
-from jengine.planning.search import plainest, with_fitting_tokens
+from jengine.planning.search import fitting_settings, plainest, with_fitting_tokens
 from jengine.planning.traffic import traffic
 from jengine.recipes.config.load import load_config
 from jengine.recipes.open_model import open_model
@@ -84,6 +84,13 @@ def test_a_run_on_a_small_card_is_given_changes_that_fit_it(plan):
     offers = [shlex.split(x) for x in re.findall(r"\d  ([a-z].*)", text.partition("Changes that fit")[2])]
     assert offers and all(x[0] == "model.lora.rank=16" and x[1].startswith("model.quantize=") for x in offers)
     assert "It fits" in plan(*small, *offers[0])
+
+
+def test_a_long_sample_is_offered_a_micro_batch_of_its_own_length(llama):
+    model = jengine.load_model(llama, pretrained=False, dtype="bfloat16")
+    run = Run(model, {"context": 8}, 1, 1_100_000, recompute="full", offload=frozenset(["activations"]))
+    # A device holds 17 GiB of state, and about 13 hidden states: of 2 GiB in a micro-batch of 2M, and of 1.05 here.
+    assert run.tokens == 2**21 and fitting_settings(run, 40 * GIB).microbatch_tokens == 1_100_800
 
 
 @pytest.mark.parametrize(
@@ -218,6 +225,13 @@ def test_the_planned_traffic_is_that_of_the_traced_steps_collectives(tiny_folder
 def test_the_plainest_layout_is_one_device_then_fsdp_then_context(llama, length, gib, sizes):
     run = plainest(jengine.load_model(llama, pretrained=False, dtype="bfloat16"), length, 8, gib * GIB)
     assert (run and {axis: size for axis, size in run.sizes.items() if size > 1}) == sizes
+
+
+@pytest.mark.parametrize(("gib", "offload"), [(100, set()), (60, {"optimizer"})])
+def test_the_plainest_layout_offloads_only_if_it_must(llama, gib, offload):
+    """Masters take 30 GiB, and the compute copy and gradients 45."""
+    model = jengine.load_model(llama, pretrained=False, dtype="bfloat16")
+    assert plainest(model, 2048, 1, gib * GIB, frozenset(["optimizer"])).offload == offload
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ from typing import Any
 
 from jengine.cards import CARDS, GIB, Card
 from jengine.errors import ConfigError
-from jengine.kernels.attention import attention_on
+from jengine.kernels.attention import BLOCKWISE_GPU, attention_on
 from jengine.model import Model
 from jengine.parallel.mesh import resolve_sizes
 from jengine.planning.memory import host_memory, memory
@@ -72,8 +72,10 @@ def _check(config: Config, devices: int, gib: float | None) -> None:
 
 def _run(config: Config, devices: int, card: Card) -> Run:
     train, sizes = config.train, resolve_sizes(config.mesh.model_dump(), devices)
+    model = _model(config.model)
+    fast = functools.partial(attention_on, card, packing=train.packing)
     return Run(
-        _model(config.model),
+        model,
         sizes,
         samples=train.batch_size,
         length=config.data.max_length - 1,  # A sample's last token is only a target.
@@ -81,7 +83,7 @@ def _run(config: Config, devices: int, card: Card) -> Run:
         recompute=train.recompute,
         pipeline_chunks=train.pipeline_chunks,
         context_strategy=train.context_strategy,
-        kernel_for=functools.partial(attention_on, card, packing=train.packing),
+        kernel_for=fast if model.dtype == "bfloat16" else lambda _: BLOCKWISE_GPU,
         device_kind=card.device_kind,
         offload=as_offload(train.offload, sizes["pipeline"]),
     )

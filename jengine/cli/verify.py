@@ -69,7 +69,7 @@ def verify(config: Config, *, samples: int | None = None, tolerance: float | Non
     datums = group.together(lambda: [loader.complete(n // sides)[n % sides] for n in chosen])
     own = group.share_of(list(range(len(datums))))
     engine = build_engine(config, model, mesh, None)
-    reference = _reference_engine(model, mesh, group, max(map(_length, datums)))
+    reference = _reference_engine(model, mesh, group, max(map(_length, datums)), frozenset(config.train.offload))
 
     found = _run(engine, datums, [own], config.train.seed, as_in_training=True)
     alone = Group.of(reference.mesh).alone
@@ -118,15 +118,22 @@ def _choose(datums: Sequence[Datum], count: int, seed: int) -> list[int]:
     return list(dict.fromkeys([longest, *BatchSampler([len(datums)], count, seed).batch(1)]))[:count]
 
 
-def _reference_engine(model: Model, mesh: Mesh, group: Group, longest: int) -> Engine:
+def _reference_engine(model: Model, mesh: Mesh, group: Group, longest: int, offload: frozenset[str]) -> Engine:
     own_limit = memory_limit(mesh) or math.inf
     # The configured layout's gradients are still held.
     held = 4 * sum(math.prod(spec.shape) for spec in model.architecture.tensors.values() if spec.trainable) / mesh.size
-    run = plainest(model, longest + -longest % 256, mesh.size, 0.9 * min(group.gather(lambda: own_limit)) - held)
+    run = plainest(
+        model, longest + -longest % 256, mesh.size, 0.9 * min(group.gather(lambda: own_limit)) - held, offload
+    )
     if run is None:
-        raise ConfigError(f"verify: a sample of {longest} tokens fits no layout; lower data.max_length")
+        raise ConfigError(
+            f"verify: a sample of {longest} tokens fits no layout beside the {held / 2**30:.1f} GiB of "
+            "the first gradient; lower data.max_length, or use more devices"
+        )
     plain_mesh = make_mesh(**run.sizes, devices=None if run.sizes else mesh.local_devices[:1])
-    return Engine(model, mesh=plain_mesh, microbatch_tokens=run.microbatch_tokens, recompute=run.recompute)
+    return Engine(
+        model, mesh=plain_mesh, microbatch_tokens=run.microbatch_tokens, recompute=run.recompute, offload=run.offload
+    )
 
 
 def _run(

@@ -19,7 +19,7 @@ from jengine.engine.programs import Programs, in_use
 from jengine.engine.results import ForwardBackwardResult, ForwardResult, OptimStepResult
 from jengine.engine.runtime import Kernels, Runtime
 from jengine.engine.state import Snapshot, TrainState, same_tensors
-from jengine.errors import ConfigError, DatumError, LifecycleError, require_choice, require_positive
+from jengine.errors import ConfigError, DatumError, LifecycleError, require_choice, require_optimizer, require_positive
 from jengine.kernels import hopper
 from jengine.losses import LossFn, cross_entropy
 from jengine.model import Model, Tensors
@@ -81,7 +81,7 @@ class Engine:
         pipeline_chunks: int = 1,
         context_strategy: Strategy = "auto",
         learning_rate_scales: Mapping[str, float] | None = None,
-        offload: Offload | Collection[Offload] | None = (),
+        offload: Offload | Collection[str] | None = (),
     ) -> None:
         mesh = make_mesh() if mesh is None else mesh
         check_mesh(mesh)
@@ -136,7 +136,7 @@ class Engine:
 
     @property
     def compiler_options(self) -> dict[str, Any]:
-        """The XLA options of eager calls. Pass them to a `jax.jit` of your own."""
+        """The XLA options of eager calls, and of `optim_step` where they differ. Pass them to your own `jax.jit`."""
         return dict(self._programs.options)
 
     def init(self, key: jax.Array | int | None = None) -> TrainState:
@@ -387,8 +387,8 @@ def _check_settings(
 ) -> None:
     if not isinstance(model, Model):
         raise ConfigError(f"model: expected the result of jengine.load_model, got {model!r}")
-    if optimizer is not None and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
-        raise ConfigError(f"optimizer: expected an Optax transformation such as optax.adamw(1e-5), got {optimizer!r}")
+    if optimizer is not None:
+        require_optimizer(optimizer)
     for setting, limit in (("max_grad_norm", max_grad_norm), ("skip_grad_norm", skip_grad_norm)):
         if limit is not None:
             require_positive(setting, limit)

@@ -121,13 +121,18 @@ class Chain:
         new_params |= {name: params[name] for name in self._frozen}  # Adding 0 would turn -0.0 into 0.0.
 
         # A rate that is not finite spoils every entry of an update, so it is enough to check the first.
-        # Every tensor's step waits for this answer, so it must not wait for a streamed one. Ones stand in for those.
-        checked = update(*jax.tree.map(_ones_for_matrix, (overridden, params)))[0] if streamed else updates
+        # Every tensor's step waits for this answer, so it must not wait for a streamed one.
+        checked = update(*self._stand_ins(overridden, params))[0] if streamed else updates
         first_entries = jnp.stack([checked[name][(0,) * checked[name].ndim] for name in gradients])
         reason = skip_reason(fault, grad_norm, weight_sum, jnp.isfinite(first_entries).all(), settings.skip_grad_norm)
         params, opt_state = keep_if(reason != 0, (params, opt_state), (new_params, new_state))
         return Update(params, opt_state, grad_norm, learning_rate, reason)
 
+    def _stand_ins(self, opt_state: Any, params: Tensors) -> tuple[Any, Tensors]:
+        """The state and the weights, with constants for their matrices: weights of one, and their first state."""
 
-def _ones_for_matrix(x: jax.Array) -> jax.Array:
-    return jnp.ones(x.shape, x.dtype) if x.ndim > 1 else x
+        def choose(real: jax.Array, constant: jax.Array) -> jax.Array:
+            return constant if real.ndim > 1 else real
+
+        ones = {name: jnp.ones(x.shape, x.dtype) for name, x in params.items()}
+        return jax.tree.map(choose, (opt_state, params), (self.init(ones), ones))

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
+from jengine.errors import require_optimizer
+
 
 class RoundedState(NamedTuple):
     steps: jax.Array
@@ -21,6 +23,7 @@ def bfloat16_moments(optimizer: optax.GradientTransformation) -> optax.GradientT
     Args:
         optimizer: Any Optax transformation, such as `optax.adamw(1e-5)`.
     """
+    require_optimizer(optimizer)
     optimizer = optax.with_extra_args_support(optimizer)
 
     def init(params: Any) -> RoundedState:

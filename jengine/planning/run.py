@@ -69,6 +69,11 @@ class Run:
         return self.tokens // self.split.shards
 
     @property
+    def possible(self) -> bool:
+        """A pipeline cannot offload its activations."""
+        return self.sizes.get("pipeline", 1) == 1 or "activations" not in self.offload
+
+    @property
     def tile_tokens(self) -> int:
         """How many of a device's tokens an MLP takes at a time."""
         tiles = self.recompute == "full" and self.model.architecture.tuning.unrounded is None

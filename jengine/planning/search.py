@@ -41,7 +41,7 @@ def alternatives(run: Run, devices: int, limit: float, *, moments: float = 2) ->
     """
     layers, found = len(run.model.architecture.layers), []
     for sizes in _meshes(devices, run.model.architecture):
-        if sizes["pipeline"] > 1 and "activations" in run.offload:
+        if not dataclasses.replace(run, sizes=sizes).possible:
             continue
         chunks = min(run.pipeline_chunks, layers // sizes["pipeline"])
         for recompute in (run.recompute, "full"):
@@ -65,8 +65,8 @@ def fitting_settings(run: Run, limit: float, *, moments: float = 2) -> Run | Non
     kinds = ("optimizer",) if run.layout.stages > 1 else ("activations", "optimizer")
     offloads = [run.offload | set(chosen) for chosen in (*([kind] for kind in kinds), kinds)]
     settings = [(run.recompute, run.offload), *(("full", offload) for offload in (run.offload, *offloads))]
-    one_sample = 1 << max(run.length - 1, 1023).bit_length()
-    sizes = [run.microbatch_tokens, *([one_sample] if one_sample < (run.microbatch_tokens or 0) else [])]
+    one_sample = run.length + -run.length % 1024
+    sizes = [run.microbatch_tokens, *([one_sample] if one_sample < run.tokens else [])]
     for (recompute, offload), tokens in itertools.product(dict.fromkeys(settings), sizes):
         option = dataclasses.replace(run, recompute=recompute, offload=offload, microbatch_tokens=tokens)
         option = with_fitting_tokens(option, limit, moments=moments)
@@ -75,11 +75,18 @@ def fitting_settings(run: Run, limit: float, *, moments: float = 2) -> Run | Non
     return None
 
 
-def plainest(model: Model, length: int, devices: int, limit: float) -> Run | None:
-    """The simplest layout that runs one Datum without an optimizer: one device, FSDP, and only then other axes."""
-    for sizes in ({}, *_meshes(devices, model.architecture)):
-        run = Run(model, sizes, 1, length, microbatch_tokens=length, recompute="full")
-        if sum(memory(run, moments=0).values()) <= limit:
+def plainest(
+    model: Model, length: int, devices: int, limit: float, offload: frozenset[str] = frozenset()
+) -> Run | None:
+    """The simplest layout that runs one Datum without an optimizer: one device, FSDP, and only then other axes.
+
+    It takes the `offload` only if no layout fits without.
+    """
+    for moved, sizes in itertools.product(
+        dict.fromkeys([frozenset[str](), offload]), ({}, *_meshes(devices, model.architecture))
+    ):
+        run = Run(model, sizes, 1, length, microbatch_tokens=length, recompute="full", offload=moved)
+        if run.possible and sum(memory(run, moments=0).values()) <= limit:
             return run
     return None
 

@@ -86,10 +86,16 @@ class MLP(nnx.Module):
 
     @jax.named_scope("mlp")
     def __call__(self, x: jax.Array, context: Context) -> LayerOutput:
-        return LayerOutput(context.by_tiles(self.transform, x))
+        # An encoder's layer has no Context to pass.
+        return LayerOutput(context.by_tiles(self.transform, x) if isinstance(context, Context) else self.transform(x))
 
     def transform(self, x: jax.Array) -> jax.Array:
         raise NotImplementedError
+
+
+def takes_tiles(block: Any) -> bool:
+    """Whether it is an MLP that gives nothing but hidden states. One with its own `__call__` may do more."""
+    return type(block).__call__ is MLP.__call__
 
 
 class GatedMLP(MLP):

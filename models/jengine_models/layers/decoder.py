@@ -25,7 +25,7 @@ from jengine.model import (
     parameter,
 )
 from jengine.model.architecture import Sizes
-from jengine_models.layers.basic import MLP, RMSNorm, scaled
+from jengine_models.layers.basic import RMSNorm, scaled, takes_tiles
 from jengine_models.layers.config import DecoderConfig
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -62,7 +62,7 @@ class DecoderLayer(nnx.Module):
         attended = getattr(self, self.attention_name)(normed, context)
         # The sum is kept instead of the projection, which lets the matrix product do the adding.
         x = checkpoint_name(x + scaled(attended, self.scale), EXPENSIVE)
-        if isinstance(self.mlp, MLP):
+        if takes_tiles(self.mlp):
             return LayerOutput(context.by_tiles(lambda rows: self._second_half(rows, context).hidden, x))
         return self._second_half(x, context)
 

@@ -74,7 +74,6 @@ class ScaledLayer(SandwichLayer):
         super().__init__(config, attention.kind, attention)
         self.layer_scalar = buffer(1, value=1.0)
         self.has_input, self.moe = table is not None, moe
-        self.dense = moe is None
         if table is not None:
             self.per_layer_input_gate = Linear(config.width, table.width, bias=False, std=config.std)
             self.per_layer_projection = Linear(table.width, config.width, bias=False, std=config.std)
@@ -92,6 +91,10 @@ class ScaledLayer(SandwichLayer):
             gated = geglu(self.per_layer_input_gate(x), context.carried[_INPUT])
             x += self.post_per_layer_input_norm(self.per_layer_projection(gated))
         return dataclasses.replace(output, hidden=(x * self.layer_scalar[...][None]).astype(x.dtype))
+
+    @property
+    def dense(self) -> bool:
+        return self.moe is None
 
     def feed_forward(self, normed: jax.Array, residual: jax.Array, context: Context) -> LayerOutput:
         dense = self.mlp(normed, context)

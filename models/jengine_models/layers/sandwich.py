@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jengine.model import Context, LayerOutput, look_up
-from jengine_models.layers.basic import GatedMLP, RMSNorm
+from jengine_models.layers.basic import GatedMLP, RMSNorm, takes_tiles
 from jengine_models.layers.config import DECODER_DEFAULTS, DecoderConfig, factor, require_fixed
 from jengine_models.layers.decoder import Embedding
 
@@ -57,7 +57,6 @@ class SandwichLayer(nnx.Module):
     ) -> None:
         """`kind` is its entry of `layer_types`, which picks its rotation from a `RopeByType`."""
         self.kind = kind
-        self.dense = True  # Whether `feed_forward` treats each token alone.
         self.self_attn = attention
         self.mlp = GatedMLP(config.width, config.mlp_width, bias=False, std=config.std, activation="gelu")
         self.input_layernorm = RMSNorm(config.width, config.eps, config.norm_offset)
@@ -76,6 +75,11 @@ class SandwichLayer(nnx.Module):
         else:
             output = self._second_half(x, context)
         return dataclasses.replace(output, carried=attended.carried)
+
+    @property
+    def dense(self) -> bool:
+        """Whether `feed_forward` is an MLP alone."""
+        return type(self).feed_forward is SandwichLayer.feed_forward and takes_tiles(self.mlp)
 
     def _second_half(self, x: jax.Array, context: Context) -> LayerOutput:
         normed, x = self.pre_feedforward_layernorm.with_residual(x)
