@@ -19,11 +19,11 @@ def shipped(name, folder, model, *changes):
     return load_config(path, [f"model.name={write_config(folder, model)}", "model.dtype=bfloat16", *changes])
 
 
-def assert_fits_as_planned(program, figures, log):
+def assert_fits_as_planned(program, figures, log, within=0.1):
     planned = sum(figures["memory_bytes"].values()) / 2**30
     print(f"{program.gib:.1f} GiB compiled, {planned:.1f} GiB planned")
     assert program.gib < USABLE_GIB and planned < USABLE_GIB
-    assert planned == pytest.approx(program.gib, rel=0.15)
+    assert planned == pytest.approx(program.gib, rel=within)
     assert "slow" not in log
 
 
@@ -37,7 +37,7 @@ def assert_fits_as_planned(program, figures, log):
     ],
     ids=["8b", "8b-128k", "8b-128k-interleaved-all-gather", "70b"],
 )
-def test_a_step_fits_and_the_plan_is_within_15_percent(tmp_path, caplog, name, devices, model, changes):
+def test_a_step_fits_and_the_plan_is_within_10_percent(tmp_path, caplog, name, devices, model, changes):
     config = shipped(name, tmp_path, model, *changes)
     program = compile_step(config, devices)
     print(name, changes)
@@ -128,7 +128,8 @@ TWO_LAYERS = {"num_hidden_layers": 2, "full_attention_interval": 2, "ple_layer_i
 def test_mamba_and_residual_streams_fit_on_the_fast_paths_as_planned(tmp_path, caplog, name, devices, model):
     config = shipped(name, tmp_path, model)
     print(name)
-    assert_fits_as_planned(compile_step(config, devices), plan(config, devices), caplog.text)
+    # So few layers magnify the error in the working memory.
+    assert_fits_as_planned(compile_step(config, devices), plan(config, devices), caplog.text, within=0.15)
 
 
 PHI4_MINI = {
@@ -182,7 +183,7 @@ def test_a_familys_config_fits_on_the_fast_paths_as_planned(tmp_path, caplog, na
     assert ("attention_backward" in program.matches(MOSAIC_KERNEL)) == (attention == "Hopper")
 
 
-def test_gpt_oss_20b_fits_eight_cards_on_the_fast_paths_and_its_plan_is_within_15_percent(tmp_path, caplog):
+def test_gpt_oss_20b_fits_eight_cards_on_the_fast_paths_and_its_plan_is_within_10_percent(tmp_path, caplog):
     model = cut({"model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_experts": 32}, num_hidden_layers=2)
     config, layers = shipped("gpt-oss-20b-8", tmp_path, model), model["num_hidden_layers"]
     program = compile_step(config, 8)
