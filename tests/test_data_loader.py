@@ -237,7 +237,8 @@ def test_inspect_gives_lengths_targets_and_packing(tmp_path, tiny_folder, capsys
         "targets in a Datum: least 10, median 16, 99th percentile 200, most 200",
         "length histogram:",
         *("9 to 16 1", "17 to 32 2", "33 to 64 0", "65 to 128 0", "129 to 256 1"),
-        "packing efficiency: 100.0% on one GPU with batches of 8; 25.0% without packing",
+        # Without packing, the longest has a micro-batch to itself and the other three share one.
+        "packing efficiency: 100.0% on one GPU with batches of 8; 50.0% without packing",
     ]
 
 

@@ -48,7 +48,7 @@ def kinds(tree):
     return {(x.ndim > 1, x.sharding.memory_kind) for x in jax.tree.leaves(tree)}
 
 
-@pytest.mark.parametrize("run", RUNS)
+@pytest.mark.parametrize("run", ["dense", *(pytest.param(x, marks=pytest.mark.meshes) for x in list(RUNS)[1:])])
 def test_offload_and_tiles_give_the_plain_gradient(tmp_path, monkeypatch, run):
     config, mesh, recompute, lora = RUNS[run]
     monkeypatch.setattr(platform, "default_sizes", lambda _: platform.Sizes(256, (128,), TILE))
