@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.custom_derivatives import SymbolicZero
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from jengine.errors import ConfigError, require_choice
 from jengine.step.saved import Saved
@@ -56,7 +56,7 @@ def saving_on_host(function: Callable[[Any, Any], Any], hidden: Any, shared: Any
     """`function(hidden, shared)`. What it saves for its backward pass waits on the host, but for `shared` itself."""
 
     def forward(*primals: Any) -> tuple[Any, Any]:
-        hidden, shared = jax.tree.map(lambda x: x.value, primals)
+        hidden, shared = custom_vjp_primal_tree_values(primals)
 
         def differentiable(shared: Any, hidden: Any) -> tuple[Any, Any]:
             def of_varying(varying: Any) -> Any:

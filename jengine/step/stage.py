@@ -185,7 +185,7 @@ class Stage:
     def _prefetch_barrier(
         self, next_part: Part, activations: Any, weights: Tensors, grad_slots: Tensors
     ) -> tuple[Any, Tensors, Tensors]:
-        """Let the next part's weights and gradients travel while this part runs. A block's first part needs none."""
+        """Let the next part's weights and gradients travel while this part runs, or, given this part, hold its own."""
         keys = next_part.names.values()
         # A pipeline would take weights that passed the barrier for activations, and save them. Its blocks are short.
         next_weights = {key: weights[key] for key in keys} if self._layout.stages == 1 else {}
