@@ -62,8 +62,8 @@ def target(name: str) -> str:
 
 
 def cards(count: int, card: str = "h100") -> list[Any]:
-    """GPUs that can only be compiled for, in nodes of eight."""
-    topology = f"1x{math.ceil(count / 8)}x8"
+    """GPUs that can only be compiled for, in nodes of eight that a network joins."""
+    topology = f"{math.ceil(count / 8)}x1x8"  # NVLink domains, hosts in each, and cards in a host.
     return topologies.get_topology_desc(card, "cuda", target_config=target(card), topology=topology).devices[:count]
 
 

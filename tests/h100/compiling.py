@@ -4,6 +4,7 @@ The compiler's memory figures leave out cuDNN's workspace, which only a real car
 """
 
 import importlib.util
+import inspect
 import os
 from pathlib import Path
 
@@ -44,6 +45,8 @@ def gathers(program):
 
 def compile_verb(engine, datums, verb, **settings):
     card = engine.mesh.devices.flat[0].device_kind
+    if engine.mesh.size > 8:  # The lowered program does not say how the cards are joined.
+        card += inspect.getsource(compiled.cards)
     program = Program(lambda: compiled.lower(engine, datums, verb, **settings), engine.compiler_options, card)
     print(f"{verb}: {program.gib:.1f} GiB a device")
     return program
