@@ -3,7 +3,10 @@
 import math
 import re
 import sys
+from unittest import mock
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -13,6 +16,7 @@ import jengine
 from compiled import MOSAIC_KERNEL, cards
 from jengine.cli.plan import plan
 from jengine.cli.workloads import QWEN3_1_7B, QWEN3_5_2B_TEXT, QWEN3_8B, QWEN3_VL_2B, WORKLOADS
+from jengine.kernels import hopper
 from jengine.planning.memory import memory
 from jengine.planning.run import Run
 from jengine.recipes.config.load import load_config
@@ -215,3 +219,26 @@ def test_the_qwen3_8b_config_fits_eight_cards_and_moves_no_more_than_it_must(tmp
     overlapped, waited_for = gathers(program)
     print(f"{overlapped} gathers overlap other work, and {waited_for} do not")
     assert overlapped > 10 * waited_for
+
+
+@pytest.mark.parametrize("devices", [1, 8])
+def test_among_several_cards_no_block_of_a_kernel_holds_a_multiprocessor_for_long(devices):
+    """At Llama-3-70B's widths. A block that stayed to the end would keep NCCL waiting for 6 to 13 ms."""
+    mesh, (tokens, width, inner) = jengine.make_mesh(devices=cards(devices)), (8192, 8192, 28672)
+    mlp, grouped = hopper.load("mlp"), hopper.load("grouped")
+
+    def kernels():
+        x, wide, weight = (jnp.zeros(shape, "bfloat16") for shape in ((tokens, width), (tokens, inner), (inner, width)))
+        owners, bounds = jnp.zeros(tokens // 128, int), jnp.zeros(2, int)
+        mlp.forward(x, weight, weight, "silu")
+        mlp.backward(x, weight.T, wide, wide, "silu")
+        grouped.matmul(x, weight[None], owners, bounds, transposed=True)
+        grouped.outer(x, wide, bounds)
+
+    common = hopper.load("common")
+    with mock.patch.object(common, "launch", wraps=common.launch) as launch:
+        jax.eval_shape(jax.shard_map(kernels, mesh=mesh, in_specs=(), out_specs=None, check_vma=False))
+    for call, products in zip(launch.call_args_list, (2, 1, 1, 1), strict=True):
+        blocks = math.prod(call.kwargs["grid"] + call.kwargs.get("cluster", ()))
+        seconds_a_block = products * 2 * tokens * width * inner / blocks / (600e12 / 132)
+        assert blocks == 132 if devices == 1 else 1e-4 < seconds_a_block < 3e-4

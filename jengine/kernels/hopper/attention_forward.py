@@ -25,7 +25,8 @@ _KEY_STAGES, _VALUE_STAGES = 2, 3
 def forward(q: jax.Array, k: jax.Array, v: jax.Array, plan: Plan, scale: float) -> tuple[jax.Array, jax.Array]:
     """The output, and [heads, queries] base-2 logarithms of each softmax's denominator."""
     tokens, heads, width = q.shape
-    grid = min(common.multiprocessors(), tokens // TILE * heads)
+    flops = 4 * q.size * USUAL_SPAN
+    grid = min(common.blocks_for(flops), tokens // TILE * heads)
     scratch = {
         "q_tile": common.tiles((WORKERS, ROWS, width), q.dtype),
         "out_tile": common.tiles((WORKERS, ROWS, width), q.dtype),
@@ -36,9 +37,9 @@ def forward(q: jax.Array, k: jax.Array, v: jax.Array, plan: Plan, scale: float) 
     }
     out_type = jax.ShapeDtypeStruct(q.shape, q.dtype), jax.ShapeDtypeStruct((heads, tokens), jnp.float32)
     kernel = functools.partial(_kernel, scale * math.log2(math.e), grid)
-    return common.launch(
-        "attention_forward", kernel, out_type, scratch, flops=4 * q.size * USUAL_SPAN, grid=(grid,), grid_names=("sm",)
-    )(q, k, v, plan)
+    return common.launch("attention_forward", kernel, out_type, scratch, flops=flops, grid=(grid,), grid_names=("sm",))(
+        q, k, v, plan
+    )
 
 
 def _kernel(

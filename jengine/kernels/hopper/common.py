@@ -26,6 +26,8 @@ WORKERS = 2
 # The rows of one tensor-core instruction.
 ROWS = 64
 _FLOPS_A_NANOSECOND = 600e3
+# Long beside the microseconds that a block takes to start, and short beside the gather of a large matrix.
+_BLOCK_NANOSECONDS = 200e3
 BY_ROW, BY_COLUMN = plgpu.Layout.WGMMA.reduce(1), plgpu.Layout.WGMMA.reduce(0)
 SEMANTICS = plgpu.LoweringSemantics.Lane
 
@@ -33,6 +35,16 @@ SEMANTICS = plgpu.LoweringSemantics.Lane
 def multiprocessors() -> int:
     device = jax.sharding.get_abstract_mesh().abstract_device
     return getattr(device, "num_cores", None) or 132
+
+
+def blocks_for(flops: float) -> int:
+    """How many blocks share a kernel's jobs. On one card there is one for each multiprocessor, and it stays to the end.
+
+    Among several cards, NCCL needs multiprocessors too: a collective would wait for the whole kernel, or some blocks
+    for the whole collective. So there the blocks are short, and the card deals them out as multiprocessors come free.
+    """
+    alone = jax.sharding.get_abstract_mesh().size <= 1
+    return multiprocessors() * (1 if alone else max(1, round(flops / _FLOPS_A_NANOSECOND / _BLOCK_NANOSECONDS)))
 
 
 def launch(name: str, body: Any, out_type: Any, scratch: dict[str, Any], *, flops: float, **grid: Any) -> Any:

@@ -21,6 +21,8 @@ def matmul(x: jax.Array, weights: jax.Array, owners: jax.Array, bounds: jax.Arra
     width, steps = weights.shape[1 if transposed else 2], x.shape[1] // DEPTH
     columns = _columns(width)
     across = -(-width // columns)
+    flops = 2 * x.size * width
+    blocks = common.blocks_for(flops)
 
     def kernel(x: Ref, weights: Ref, owners: Ref, bounds: Ref, out: Ref, buffers: Buffers) -> None:
         def run(number: jax.Array, step: jax.Array, worker: jax.Array | None) -> Any:
@@ -42,10 +44,10 @@ def matmul(x: jax.Array, weights: jax.Array, owners: jax.Array, bounds: jax.Arra
                 place = (pl.ds(job.column, columns), depth)[:: 1 if transposed else -1]
                 plgpu.copy_gmem_to_smem(weights.at[group, *place], buffers.right[not transposed].at[slot], arrived)
 
-        _share_out(bounds[weights.shape[0]] * across, buffers, run)
+        _share_out(bounds[weights.shape[0]] * across, blocks, buffers, run)
 
     out_type, buffers = jax.ShapeDtypeStruct((len(x), width), x.dtype), Buffers.of(columns, x.dtype, copies=2)
-    return _launch("grouped_matmul", kernel, out_type, buffers, 2 * x.size * width)(x, weights, owners, bounds)
+    return _launch("grouped_matmul", kernel, out_type, buffers, flops, blocks)(x, weights, owners, bounds)
 
 
 def outer(left: jax.Array, right: jax.Array, bounds: jax.Array) -> jax.Array:
@@ -53,6 +55,8 @@ def outer(left: jax.Array, right: jax.Array, bounds: jax.Array) -> jax.Array:
     shape = len(bounds) - 1, left.shape[1], right.shape[1]
     columns = _columns(shape[2])
     down, across = -(-shape[1] // TILE), -(-shape[2] // columns)
+    flops = 2 * left.size * shape[2]
+    blocks = common.blocks_for(flops)
 
     def kernel(left: Ref, right: Ref, bounds: Ref, out: Ref, buffers: Buffers) -> None:
         def run(number: jax.Array, step: jax.Array, worker: jax.Array | None) -> Any:
@@ -76,10 +80,10 @@ def outer(left: jax.Array, right: jax.Array, bounds: jax.Array) -> jax.Array:
                     plgpu.copy_gmem_to_smem(source, buffers.left.at[slot, pl.ds(start, ROWS)], arrived)
                 plgpu.copy_gmem_to_smem(right.at[depth, pl.ds(job.column, columns)], buffers.right[1].at[slot], arrived)
 
-        _share_out(shape[0] * down * across, buffers, run)
+        _share_out(shape[0] * down * across, blocks, buffers, run)
 
     out_type, buffers = jax.ShapeDtypeStruct(shape, jnp.float32), Buffers.of(columns, jnp.float32, copies=WORKERS + 1)
-    return _launch("grouped_outer", kernel, out_type, buffers, 2 * left.size * shape[2])(left, right, bounds)
+    return _launch("grouped_outer", kernel, out_type, buffers, flops, blocks)(left, right, bounds)
 
 
 def _columns(width: int) -> int:
@@ -95,13 +99,15 @@ def _start(number: jax.Array, size: int, total: int) -> jax.Array:
     return jnp.minimum(number * (size // DEPTH), (total - size) // DEPTH) * DEPTH
 
 
-def _share_out(jobs: Any, buffers: Buffers, run: Callable[[jax.Array, jax.Array, jax.Array | None], Any]) -> None:
-    """Deal jobs to the multiprocessors. `run(job, ring's step, worker)` gives its steps; the loader is worker None."""
-    first, stride = lax.axis_index("first"), common.multiprocessors()
+def _share_out(
+    jobs: Any, blocks: int, buffers: Buffers, run: Callable[[jax.Array, jax.Array, jax.Array | None], Any]
+) -> None:
+    """Deal jobs to the blocks. `run(job, ring's step, worker)` gives its steps; the loader is worker None."""
+    first = lax.axis_index("first")
 
     def run_all(worker: jax.Array | None) -> jax.Array:
-        count = div(jobs - first + stride - 1, stride)
-        return lax.fori_loop(0, count, lambda n, step: step + run(first + n * stride, step, worker), jnp.int32(0))
+        count = div(jobs - first + blocks - 1, blocks)
+        return lax.fori_loop(0, count, lambda n, step: step + run(first + n * blocks, step, worker), jnp.int32(0))
 
     def work(worker: jax.Array) -> None:
         run_all(worker)
@@ -122,6 +128,6 @@ def _store(
         product.store(buffers, worker, number, result[:, start : start + size], target, wanted=is_new)
 
 
-def _launch(name: str, kernel: Any, out_type: Any, buffers: Buffers, flops: float) -> Any:
-    grid = {"grid": (common.multiprocessors(),), "grid_names": ("first",)}
+def _launch(name: str, kernel: Any, out_type: Any, buffers: Buffers, flops: float, blocks: int) -> Any:
+    grid = {"grid": (blocks,), "grid_names": ("first",)}
     return common.launch(name, kernel, out_type, {"buffers": buffers}, flops=flops, **grid)

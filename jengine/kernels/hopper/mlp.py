@@ -114,7 +114,8 @@ def _launch(name: str, load: Any, work: Any, shape: tuple[int, ...], columns: in
     """A kernel with three outputs of `shape`. A job makes `columns` columns in `steps` steps of the ring."""
     grid = shape[0] // (_CLUSTER * TILE), shape[1] // columns
     jobs = grid[0] * grid[1]
-    clusters = min(common.multiprocessors() // _CLUSTER, jobs)
+    flops = 2 * jobs * _CLUSTER * steps * TILE * _COLUMNS * DEPTH
+    clusters = min(common.blocks_for(flops) // _CLUSTER, jobs)
 
     def kernel(*refs: Ref, buffers: Buffers) -> None:
         first = lax.axis_index("first")
@@ -137,7 +138,6 @@ def _launch(name: str, load: Any, work: Any, shape: tuple[int, ...], columns: in
         common.specialize(loader, worker)
 
     buffers = Buffers.of(_COLUMNS, jnp.bfloat16, copies=copies, cluster="cluster")
-    flops = 2 * jobs * _CLUSTER * steps * TILE * _COLUMNS * DEPTH
     layout = {"grid": (clusters,), "grid_names": ("first",), "cluster": (_CLUSTER,), "cluster_names": ("cluster",)}
     return common.launch(
         name, kernel, [jax.ShapeDtypeStruct(shape, jnp.bfloat16)] * 3, {"buffers": buffers}, flops=flops, **layout
