@@ -28,6 +28,11 @@ from jengine.step import offload
 TARGET = Path(__file__).parent / "gpu/h100.txtpb"
 COLLECTIVES = ("all-gather", "reduce-scatter", "all-reduce", "collective-permute", "all-to-all", "ragged-all-to-all")
 MOSAIC_KERNEL = r'custom_call_target="mosaic_gpu.*?op_name="[^"]*?(\w+)/\w+"'
+# The results of a gather with no matrix product between its start and its end. One gather travels at a time.
+EXPOSED_GATHER = (
+    r"(?m)^(?:.* all-gather-start\(.*\n(?:(?!.*(?:__cublas|latency_metadata)).*\n)*?(?=.* all-gather-done\()"
+    r"|(?=.* all-gather\()).*? = (.*?) all-gather(?:-done)?\("
+)
 # For each other card: its multiprocessors, and the KiB of shared memory and the threads of one.
 _PROCESSORS = {
     "h200": (132, 228, 2048),
@@ -135,6 +140,8 @@ def describe(compiled: jax.stages.Compiled) -> dict[str, Any]:
         if results := re.findall(results_pattern(name), text):
             overlapped = text.count(f" {name}-done(")
             collectives[name] = {"calls": len(results), "overlapped": overlapped, "elements": elements(results)}
+    if "all-gather" in collectives:
+        collectives["all-gather"]["beside_no_product"] = len(re.findall(EXPOSED_GATHER, text))
     return {
         "custom_calls": collections.Counter(re.findall(r'custom_call_target="([^"]+)"', text)),
         "mosaic_kernels": collections.Counter(re.findall(MOSAIC_KERNEL, text)),

@@ -235,7 +235,9 @@ def test_a_users_xla_flags_are_not_overridden(model, monkeypatch):
 
 @pytest.mark.quick
 def test_this_version_of_xla_knows_the_gpu_options():
-    cards = types.SimpleNamespace(size=2, devices=np.array([types.SimpleNamespace(platform="gpu")]))
+    cards = types.SimpleNamespace(
+        size=2, shape={"expert": 2}, devices=np.array([types.SimpleNamespace(platform="gpu")])
+    )
     options = platform.compiler_options(cards)
     assert options and jax.jit(lambda x: x + 1, compiler_options=options)(1) == 2
 

@@ -8,7 +8,7 @@ from jax.sharding import PartitionSpec as P
 
 import jengine
 from jengine.kernels.experts import Experts
-from jengine.parallel.exchange import Transfer
+from jengine.parallel.exchange import Transfer, wants_padding
 from jengine.parallel.expert import ExpertSplit
 from support import (
     assert_matches,
@@ -23,8 +23,9 @@ def over_experts(function, shards):
     return jax.shard_map(function, mesh=mesh, in_specs=P("expert"), out_specs=P("expert"), check_vma=False)
 
 
-def mix(shards):
-    return over_experts(lambda x, chosen, w, *both: ExpertSplit(shards).apply(x, chosen, w, Experts(*both)), shards)
+def mix(shards, padded=False):
+    split = ExpertSplit(shards, padded)
+    return over_experts(lambda x, chosen, w, *both: split.apply(x, chosen, w, Experts(*both)), shards)
 
 
 def with_gradients(function):
@@ -36,14 +37,14 @@ def with_gradients(function):
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize("shards", [1, 4, 8])
-def test_no_token_is_dropped_however_skewed_the_routing(shards):
+@pytest.mark.parametrize(("shards", "padded"), [(1, False), (4, False), (8, False), (4, True)])
+def test_no_token_is_dropped_however_skewed_the_routing(shards, padded):
     rng = np.random.default_rng(0)
     x, weights, *experts = (
         rng.normal(size=shape).astype(np.float32)
         for shape in ((TOKENS, 6), (TOKENS, K), (EXPERTS, 10, 6), (EXPERTS, 6, 5))
     )
-    run, reference = with_gradients(mix(shards)), with_gradients(every_expert)
+    run, reference = with_gradients(mix(shards, padded)), with_gradients(every_expert)
     # From even loads to every token on the same two experts, which takes several rounds.
     for skew in (0, 1, 3, 100):
         chosen = np.argsort(rng.gumbel(size=(TOKENS, EXPERTS)) + skew * rng.permutation(EXPERTS))[:, -K:]
@@ -56,10 +57,10 @@ def test_no_token_is_dropped_however_skewed_the_routing(shards):
     assert len(unused) == EXPERTS - K
 
 
-@pytest.mark.parametrize("shards", [2, 1])
-def test_a_transfer_writes_each_run_at_the_offset_that_its_sender_names(shards):
+@pytest.mark.parametrize(("shards", "padded"), [(2, False), (2, True), (1, False)])
+def test_a_transfer_writes_each_run_at_the_offset_that_its_sender_names(shards, padded):
     def trade(rows, into, *offsets):
-        return Transfer(*offsets).write(rows, into)
+        return Transfer(*offsets).write(rows, into, padded=padded)
 
     # By shard: input offsets, sizes sent, output offsets and sizes received, for two runs to each shard.
     offsets, expected = {
@@ -71,6 +72,35 @@ def test_a_transfer_writes_each_run_at_the_offset_that_its_sender_names(shards):
     }[shards]
     rows, into = 10.0 + jnp.arange(4 * shards)[:, None], jnp.full((5 * shards, 1), -1.0)
     assert jax.jit(over_experts(trade, shards))(rows, into, *jnp.array(offsets))[:, 0].tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("setting", "card", "sizes", "padded"),
+    [
+        ("", "NVIDIA H100 80GB HBM3", {"data": 4, "expert": 8}, False),
+        ("", "NVIDIA A100-SXM4-80GB", {"expert": 4, "context": 2}, False),
+        ("", "NVIDIA H100 80GB HBM3", {"expert": 16}, True),
+        ("", "NVIDIA H100 80GB HBM3", {"expert": 2, "context": 8}, True),
+        ("", "NVIDIA GeForce RTX 4090", {"expert": 2}, True),
+        ("", "NVIDIA A100-PCIE-40GB", {"expert": 2}, True),
+        ("", "NVIDIA L40S", {"expert": 2}, True),
+        ("ragged", "NVIDIA GB200", {"expert": 64}, False),
+        ("padded", "NVIDIA H200", {"expert": 8}, True),
+    ],
+)
+def test_rows_travel_padded_unless_nvlink_joins_the_cards(monkeypatch, setting, card, sizes, padded):
+    monkeypatch.setenv("JENGINE_EXPERT_EXCHANGE", setting)
+    assert wants_padding(sizes, card) == padded
+
+
+def test_the_exchange_follows_the_nodes_and_its_variable_and_a_wrong_value_is_refused(monkeypatch):
+    mesh = jengine.make_mesh(expert=2)
+    assert ExpertSplit.over(mesh) == ExpertSplit(2, padded=False)
+    monkeypatch.setattr("jengine.parallel.mesh._node", lambda device: device.id)
+    assert ExpertSplit.over(mesh) == ExpertSplit(2, padded=True)
+    monkeypatch.setenv("JENGINE_EXPERT_EXCHANGE", "paded")
+    with pytest.raises(jengine.ConfigError, match=r"JENGINE_EXPERT_EXCHANGE.*padded"):
+        ExpertSplit.over(mesh)
 
 
 def test_memory_follows_the_routed_tokens_and_not_tokens_times_experts():

@@ -18,7 +18,8 @@ class Case(NamedTuple):
 
 
 _WITHOUT_HOPPER = {"JENGINE_HOPPER_KERNELS": "0"}
-_COLLECTIVES = ("all-gather", "reduce-scatter", "all-reduce", "collective-permute", "all-to-all", "ragged-all-to-all")
+_COLLECTIVES = ("all-gather", "reduce-scatter", "all-reduce", "collective-permute", "all-to-all")
+_COLLECTIVES += ("padded-all-to-all", "ragged-all-to-all")
 CASES = {
     case.name: case
     for case in (

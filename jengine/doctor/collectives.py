@@ -1,5 +1,6 @@
 """Each collective that the step uses, over all of this machine's devices: its result, and its bandwidth."""
 
+import functools
 import statistics
 import time
 from collections.abc import Callable
@@ -48,12 +49,12 @@ def _trade_heads(x: jax.Array, mesh: Mesh) -> jax.Array:
     )
 
 
-def _trade_rows(x: jax.Array, mesh: Mesh) -> jax.Array:
+def _trade_rows(x: jax.Array, mesh: Mesh, *, padded: bool) -> jax.Array:
     """Each device sends all but the last row of part n to device n."""
     parts, rows, width = x.shape
     sizes, own = jnp.full(parts, rows - 1), lax.axis_index("expert")
     transfer = Transfer(jnp.arange(parts) * rows, sizes, jnp.full(parts, own * rows), sizes)
-    return transfer.fill(x.reshape(-1, width), parts * rows).reshape(x.shape)
+    return transfer.fill(x.reshape(-1, width), parts * rows, padded=padded).reshape(x.shape)
 
 
 COLLECTIVES = {
@@ -73,12 +74,15 @@ COLLECTIVES = {
         "pipeline", lambda x, _: pipeline.send(x, 1), lambda x: np.roll(x, 1, axis=0), lambda n: n
     ),
     "all-to-all": Collective("context", _trade_heads, lambda x: 3 * x[::-1, :, ::-1] + 3, lambda n: 4 * (n - 1)),
-    "ragged-all-to-all": Collective(
-        "expert",
-        _trade_rows,
-        lambda x: np.pad(x.swapaxes(0, 1)[:, :, :-1], ((0, 0), (0, 0), (0, 1), (0, 0))),
-        lambda n: n - 1,
-    ),
+    **{
+        f"{kind}-all-to-all": Collective(
+            "expert",
+            functools.partial(_trade_rows, padded=kind == "padded"),
+            lambda x: np.pad(x.swapaxes(0, 1)[:, :, :-1], ((0, 0), (0, 0), (0, 1), (0, 0))),
+            lambda n: n - 1,
+        )
+        for kind in ("padded", "ragged")
+    },
 }
 
 

@@ -110,7 +110,7 @@ class Engine:
             planner = step.planner(packing, None if microbatch_tokens is None else int(microbatch_tokens))
             totals, verdicts = first_use.probe(step, planner, group)
 
-        options = platform.compiler_options(mesh, on_host - {"optimizer"})
+        options = platform.compiler_options(mesh, on_host - {"optimizer"}, layout)
         # jengine's own sampler and checkpoints work through these two. They are not part of the stable API.
         self.runtime = Runtime(model, layout, group, options, Kernels(use_hopper, verdicts))
         self._programs = Programs(self.runtime, step, chain, totals, donate, offload="optimizer" in on_host)

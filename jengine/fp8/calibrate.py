@@ -97,7 +97,7 @@ def _run_part(
     """Every device does the same work, but for its own experts."""
 
     def on_device(weights: Tensors, tokens: Tokens, activations: Activations | None) -> Any:
-        mixers = ContextSplit(BLOCKWISE_CPU, 1, "all_to_all"), ExpertSplit(mesh.shape["expert"])
+        mixers = ContextSplit(BLOCKWISE_CPU, 1, "all_to_all"), ExpertSplit.over(mesh)
         context = Context(tokens, positional(tokens), dtype, *mixers)
         module = blueprint.bind({path: x.astype(jnp.float32) for path, x in weights.items()})
         if activations is None:

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+from jax.sharding import Mesh
 
 from jengine.batching.statistics import Tree
 from jengine.errors import ConfigError
@@ -22,7 +23,7 @@ from jengine.kernels.matmul import EXPENSIVE
 from jengine.kernels.routes import Routes, one_hot
 from jengine.model import Architecture
 from jengine.parallel import exchange
-from jengine.parallel.mesh import divisors
+from jengine.parallel.mesh import axes_across_nodes, divisors
 
 logger = logging.getLogger(__name__)
 # A shard's buffer for one round, as a multiple of an even load. More saves rounds, and costs memory in every layer.
@@ -59,6 +60,13 @@ def log_expert_kernel(widths: tuple[int, ...], device: Any, dtype: jnp.dtype, *_
 @dataclasses.dataclass(frozen=True)
 class ExpertSplit:
     shards: int
+    padded: bool = False  # See `exchange.wants_padding`.
+
+    @classmethod
+    def over(cls, mesh: Mesh) -> "ExpertSplit":
+        shards, kind = mesh.shape["expert"], mesh.devices.flat[0].device_kind
+        across_nodes = "expert" in axes_across_nodes(mesh)
+        return cls(shards, shards > 1 and exchange.wants_padding(mesh.shape, kind, across_nodes=across_nodes))
 
     def apply(self, x: jax.Array, chosen: jax.Array, weights: jax.Array, experts: Experts) -> jax.Array:
         """See `Context.mix_experts`."""
@@ -76,7 +84,7 @@ class ExpertSplit:
             routes = Routes.of(chosen, exchange.starts(counts), chosen.size)
             counts = exchange.gather_counts(counts)
         routes, counts = jax.tree.map(lambda x: checkpoint_name(x, EXPENSIVE), (routes, counts))
-        return _mix(_Plan(self.shards, tiling, capacity), x, weights, experts, routes, counts)
+        return _mix(_Plan(self.shards, tiling, capacity, self.padded), x, weights, experts, routes, counts)
 
     def look_up(self, table: jax.Array, ids: jax.Array) -> jax.Array:
         """See `Context.look_up_sharded`. A shard reads its rows for every shard's ids, and the results are added up."""
@@ -98,13 +106,15 @@ class _Plan:
     shards: int
     tiling: Tiling
     capacity: int
+    padded: bool
 
     def round(self, counts: jax.Array, number: Any) -> _Round:
         if self.shards == 1:
             groups = Groups.ending_at(jnp.cumsum(self.tiling.pad(counts)), self.tiling)
             return _Round(groups, lambda rows: rows, lambda results, _: results)
         groups, out, back = exchange.plan_round(counts, self.tiling, self.capacity, number)
-        return _Round(groups, functools.partial(out.fill, capacity=self.capacity), back.write)
+        send = functools.partial(out.fill, capacity=self.capacity, padded=self.padded)
+        return _Round(groups, send, functools.partial(back.write, padded=self.padded))
 
     def later_rounds(self, counts: jax.Array, run: Callable[[_Round, Tree], Tree], total: Tree) -> Tree:
         """Only skewed routing needs these, and they keep nothing for the backward pass."""

@@ -7,6 +7,7 @@ from jax.sharding import NamedSharding
 from jengine.batching.media import PIXELS
 from jengine.model import Part
 from jengine.parallel.context import ContextSplit
+from jengine.parallel.exchange import nodes_spanned, wants_padding
 from jengine.parallel.expert import CAPACITY_FACTOR
 from jengine.planning.probes import bytes_per_patch, bytes_per_token, passed_per_token
 from jengine.planning.run import Run
@@ -171,11 +172,12 @@ def _expert_working(run: Run, part: Part) -> float:
 
 def _exchange_bytes(run: Run) -> float:
     """The rows that the experts trade. XLA keeps them in a pool of its own, which the head cannot use."""
-    return (
-        3 * CAPACITY_FACTOR * routed_bytes(run) * run.tile_tokens / run.own_tokens
-        if run.layout.mesh.shape["expert"] > 1
-        else 0
-    )
+    sizes = run.layout.mesh.shape
+    if sizes["expert"] == 1:
+        return 0
+    # As found in compiled steps: padding takes one more buffer, and a ragged exchange two for each further node.
+    buffers = 4 if wants_padding(sizes, run.device_kind) else 1 + 2 * nodes_spanned(sizes)
+    return buffers * CAPACITY_FACTOR * routed_bytes(run) * run.tile_tokens / run.own_tokens
 
 
 def routed_bytes(run: Run) -> int:

@@ -4,6 +4,8 @@ import math
 
 from jengine.model import AttentionSpec, Part, RecurrenceSpec, Role
 from jengine.parallel.context import HeadShare
+from jengine.parallel.exchange import wants_padding
+from jengine.parallel.expert import CAPACITY_FACTOR
 from jengine.parallel.fsdp import repeated_axes
 from jengine.planning.memory import passed_bytes, routed_bytes, view_elements
 from jengine.planning.run import Run
@@ -46,8 +48,9 @@ def _weights(run: Run, stage: int) -> float:
 def _routed(run: Run, stage: int) -> float:
     """With even loads. Rows go out and back in each pass, and the inputs go out again, twice if recomputed."""
     layers = sum(any(spec.by_expert for _, spec in part.blueprint.tensors) for part in _layers(run, stage))
-    rows = routed_bytes(run)
-    return run.microbatches * layers * (5 + (run.recompute == "full")) * rows * _others(run.layout.mesh.shape["expert"])
+    sizes = run.layout.mesh.shape
+    rows = routed_bytes(run) * (CAPACITY_FACTOR if wants_padding(sizes, run.device_kind) else 1)
+    return run.microbatches * layers * (5 + (run.recompute == "full")) * rows * _others(sizes["expert"])
 
 
 def _layers(run: Run, stage: int) -> list[Part]:

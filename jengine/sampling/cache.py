@@ -126,7 +126,7 @@ class CachedModel:
         positions = (places.new[None] - places.first[:, None]).ravel()
         owners = jnp.where(positions >= 0, jnp.arange(ids.size) // ids.shape[1], -1)
         tokens = Tokens(ids.ravel(), jnp.maximum(positions, 0), owners, jnp.zeros(ids.size), jnp.zeros((1, 1), int))
-        experts = ExpertSplit(self.layout.mesh.shape["expert"])
+        experts = ExpertSplit.over(self.layout.mesh)
         # The embedding and each layer get a mixer of their own in place of this one.
         context = Context(tokens, self.architecture.positional(tokens), self.layout.dtype, PlainMixer(), experts)
         after: list[LayerCache] = []

@@ -196,7 +196,7 @@ class Executor:
         )
         tokens = self.split.own_tokens(tokens)
         patches = None if spans is None else Patches(arrays, spans, self.split.in_runs)
-        experts = ExpertSplit(self.head.layout.mesh.shape["expert"])
+        experts = ExpertSplit.over(self.head.layout.mesh)
         positional = self.model.architecture.positional(tokens)
         return Context(tokens, positional, self.model.dtype, self.split, experts, patches, tile=self.tile)
 

@@ -1,14 +1,18 @@
 """Defaults, XLA options and workarounds for the kind of device."""
 
 import collections
+import math
 import os
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import jax
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding
 
 from jengine.batching.shapes import GPU_TOKENS
+from jengine.parallel.layout import WeightLayout
+
+_XLA_COMBINES = 30 * 2**20  # By default, XLA joins gathers up to this many bytes.
 
 
 class Sizes(NamedTuple):
@@ -38,8 +42,11 @@ def memory_limit(mesh: Mesh) -> int | None:
     return min(((device.memory_stats() or {}).get("bytes_limit", 0) for device in _present(mesh)), default=0) or None
 
 
-def compiler_options(mesh: Mesh, offload: Collection[str] = ()) -> dict[str, Any]:
-    """Options for a program that moves these things to and from the host, less any that the user set in XLA_FLAGS."""
+def compiler_options(mesh: Mesh, offload: Collection[str] = (), layout: WeightLayout | None = None) -> dict[str, Any]:
+    """Options for a program that moves these things to and from the host, less any that the user set in XLA_FLAGS.
+
+    The `layout` is for programs that run the layers.
+    """
     platform = mesh.devices.flat[0].platform
     options: dict[str, Any] = {}
     if platform == "gpu":
@@ -50,6 +57,12 @@ def compiler_options(mesh: Mesh, offload: Collection[str] = ()) -> dict[str, Any
         if mesh.size > 1 or offload:
             # It would fetch the optimizer's state long before its use, until the device is full.
             options["xla_gpu_enable_latency_hiding_scheduler"] = "optimizer" not in offload
+        if layout is not None and layout.stages > 1 and (largest := _largest_gather(layout)) > _XLA_COMBINES:
+            # One gather travels at a time, and in a stage the small ones would find no work left to travel beside.
+            options["xla_gpu_all_gather_combine_threshold_bytes"] = largest
+        if mesh.shape["expert"] > 1 and jax.__version_info__ >= (0, 11, 2):
+            # Without it, the ragged exchange raises on cards that turn out to have no peer access.
+            options["xla_gpu_allow_ragged_all_to_all_nccl_send_recv_fallback"] = True
         if offload:
             # This pass takes host buffers for the device's, and repeats work to make room that is not needed.
             options["xla_disable_hlo_passes"] = "rematerialization"
@@ -58,6 +71,17 @@ def compiler_options(mesh: Mesh, offload: Collection[str] = ()) -> dict[str, Any
         options["xla_cpu_enable_concurrency_optimized_scheduler"] = False
     flags = {flag.lstrip("-").partition("=")[0] for flag in os.environ.get("XLA_FLAGS", "").split()}
     return {name: value for name, value in options.items() if not flags & {name, f"no{name}"}}
+
+
+def _largest_gather(layout: WeightLayout) -> int:
+    """The bytes of the largest tensor that a layer gathers."""
+    sizes = [0]
+    for at in layout.placements.values():
+        if at.staged and at.split is not None:
+            shard = NamedSharding(layout.mesh, at.partition).shard_shape((layout.stages, *at.spec.shape))
+            shards = math.prod(layout.mesh.shape[axis] for axis in at.split.over)
+            sizes.append(math.prod(shard) * shards * at.spec.held_type(layout.dtype).itemsize)
+    return max(sizes)
 
 
 def collectives_race(mesh: Mesh) -> bool:

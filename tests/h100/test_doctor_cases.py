@@ -111,7 +111,8 @@ def compile_sampling(engine, monkeypatch):
 @pytest.mark.parametrize("name", collectives.COLLECTIVES)
 def test_a_collective_is_the_one_that_it_is_named_for(name):
     text = collectives.compile_collective(name, cards(8))[0].as_text()
-    assert f" {name}(" in text or f" {name}-start(" in text
+    assert re.search(rf" {name.removeprefix('padded-')}(-start)?\(", text)
+    assert (" ragged-all-to-all" in text) == name.startswith("ragged")
 
 
 def test_a_programs_code_does_not_depend_on_what_was_lowered_before_it():

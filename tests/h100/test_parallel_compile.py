@@ -5,7 +5,7 @@ import re
 import pytest
 from compiling import CONFIGS, MARKS, NEEDS_JLA, USABLE_GIB, compile_step, cut, gathers, moved
 
-from compiled import MOSAIC_KERNEL
+from compiled import EXPOSED_GATHER, MOSAIC_KERNEL, elements
 from jengine.cli.plan import plan
 from jengine.cli.workloads import QWEN3_30B_A3B
 from jengine.recipes.config.load import load_config
@@ -61,8 +61,12 @@ def assert_moves_what_it_must(program):
     assert not moved(program, "all-to-all")
     overlapped, waited_for = gathers(program)
     print(f"{overlapped} gathers overlap other work, and {waited_for} do not")
-    assert overlapped + waited_for == 2 * 11 * 7 + 2
-    assert overlapped > 2 * waited_for  # Fewer overlap in a pipeline than under FSDP alone.
+    assert waited_for < 10
+    # Joining gathers lowers that count by itself, and a norm hides little. So hold the bytes beside no product too.
+    exposed = program.matches(EXPOSED_GATHER)
+    of_layers = elements(exposed.elements())["bf16"] - tables
+    print(f"{exposed.total()} have no product beside them, with {of_layers / (2 * layers):.1%} of the layers' weights")
+    assert waited_for <= exposed.total() and of_layers < 0.075 * 2 * layers
 
 
 def test_the_expert_parallel_step_trades_tokens_and_never_the_experts_weights(tmp_path, caplog):
@@ -75,6 +79,22 @@ def test_the_expert_parallel_step_trades_tokens_and_never_the_experts_weights(tm
     assert trades == 11 * max(figures["layers"])
     sent = " ".join(program.matches(r"= (.*?) (?:all-gather|all-reduce|reduce-scatter|all-to-all)(?:-start)?\("))
     assert "[4096,2048]" in sent and not re.search(r"1536,2048\]|2048,768\]", sent)
+
+
+@pytest.mark.parametrize("exchange", ["auto", "ragged"])
+def test_experts_on_two_nodes_trade_padded_rows_unless_told_otherwise(tmp_path, caplog, monkeypatch, exchange):
+    monkeypatch.setenv("JENGINE_EXPERT_EXCHANGE", exchange)
+    model = QWEN3_30B_A3B | {"num_hidden_layers": 1}
+    config = shipped("qwen3-30b-a3b-16", tmp_path, model, "mesh.pipeline=1", "mesh.expert=16")
+    program = compile_step(config, 16)
+    assert_fits_as_planned(program, plan(config, 16), caplog.text, within=0.15)  # One layer magnifies the error.
+    routed = 8192 * 8
+    if exchange == "ragged":  # XLA gathers both nodes' rows, which it would not within one NVLink domain.
+        assert program.lines(rf"= bf16\[{2 * routed},2048\]\S* all-gather(?:-done)?\(")
+    else:
+        parts = program.matches(r"= bf16\[16,(\d+),2048\]\S* all-to-all(?:-done)?\(")
+        assert parts.total() == 11 and all(routed < 16 * int(rows) < 1.6 * routed for rows in parts)
+        assert not program.count(" ragged-all-to-all")
 
 
 @NEEDS_JLA
