@@ -1,6 +1,7 @@
 # The public names. lazy_loader reads this file at run time, and takes only relative imports.
 from . import losses as losses
 from .batching.batch import Batch as Batch
+from .batching.shared import SharedDatums as SharedDatums
 from .batching.statistics import Statistic as Statistic
 from .datum import Datum as Datum
 from .datum import Layout as Layout

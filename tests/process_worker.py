@@ -1,6 +1,7 @@
 """One of two processes, with two CPU devices each. Run by test_processes.py, which checks what it writes."""
 
 import concurrent.futures
+import dataclasses
 import pickle
 import sys
 from pathlib import Path
@@ -42,6 +43,23 @@ def run_calls(engine, own):
     # The processes read different numbers of results, which would hang if reading were collective.
     outputs = [result.outputs if call[own] else [] for result, call in zip(results, calls(), strict=True)]
     return state, {"outputs": outputs, "losses": [float(x.loss) for x in results], "gradients": engine.gradients(state)}
+
+
+def read_alone(engine, datums, own, image_tokens=None):
+    """The Datums that this process reads if all share them, and those that it would be sent. The Batches are equal."""
+    asked, lengths = [], [len(x.model_inputs["input_ids"]) for x in datums]
+
+    def read(indices):
+        asked.extend(indices)
+        return [datums[index] for index in indices]
+
+    shared = engine.collate(jengine.SharedDatums(lengths, read, datums[-1], image_tokens))
+    sent = engine.collate(datums if own else [])
+    shared = dataclasses.replace(shared, fingerprint=sent.fingerprint, datum_counts=sent.datum_counts)
+    for x, y in zip(jax.tree.leaves(shared), jax.tree.leaves(sent), strict=True):
+        np.testing.assert_equal(*([np.asarray(shard.data) for shard in z.addressable_shards] for z in (x, y)))
+    held = np.unique([shard.data for shard in sent.tokens.datum.addressable_shards])
+    return asked, held[held >= 0].tolist()
 
 
 def misuse(engine, state, own):
@@ -98,6 +116,7 @@ def main(model_folder, folder):
     for axis, sizes in MESHES.items():
         engine = jengine.Engine(model, optax.sgd(0.1), mesh=jengine.make_mesh(**sizes), microbatch_tokens=48)
         state, found[axis] = run_calls(engine, own)
+        found[axis]["read"] = read_alone(engine, [x for call in calls() for part in call for x in part], own)
     found |= extras(engine, state, own, folder)
     found["gathered"] = gathered_in_pieces()
     if own == 1:  # A mesh of one process needs nothing of the other.

@@ -1,6 +1,7 @@
 """Rows with images. Ids and pixels are compared with those of transformers' own processors."""
 
 import base64
+import dataclasses
 import functools
 import json
 import re
@@ -17,6 +18,8 @@ from PIL import Image
 import data_support
 import jengine
 from image_support import FAMILIES, IMAGE, encoded, noise, reference_of, renderer_of, write_model
+from jengine.batching.samples import check_datums, fingerprint
+from jengine.batching.shared import checked_example, read_samples
 from jengine.cli.main import main
 from jengine.data import preflight
 from jengine.data.dataset import Dataset, Source
@@ -28,6 +31,7 @@ from jengine.parallel.group import Group
 from jengine.recipes.config.load import load_config
 from jengine.recipes.loader import DataLoader
 from support import chat, make_mesh, write_rows
+from threads import on_processes
 
 WIDE, TALL = noise(50, 20), noise(17, 40)
 PART = {"type": "image"}
@@ -347,3 +351,25 @@ def test_the_real_smolvlm_processor(file, max_pixels, edge):
     [datum], turns = rows[0].sample, [[PART, text("or"), PART, text("?")], [text("A")]]
     assert_as_processor(datum, reference(folder), turns, [WIDE, TALL], size={"longest_edge": edge})
     assert trained(datum, reference(folder)) == " A<end_of_utterance>"
+
+
+@EACH_FAMILY
+def test_several_processes_know_a_rows_image_tokens_before_one_makes_its_pixels(folders, file, family, monkeypatch):
+    write_rows(file, [asking("wide.png"), asking(), asking("tall.png", "wide.png")])
+    config = load_config({"model.name": "m", "data.train": file})
+    accepted = jengine.load_model(folders[family], pretrained=False).architecture.accepted
+    render, loaded, load = render_with(folders[family]), [], ImageFile.load
+    monkeypatch.setattr(ImageFile, "load", lambda self: loaded.append(self) or load(self))
+
+    def first_batch(group):
+        return next(DataLoader(config, render, accepted.vocab_size, group).batches(1, 1))
+
+    _, batch = on_processes(2, first_batch)
+    assert not loaded
+    found = read_samples(batch, [0, 1, 2], checked_example(batch, accepted), accepted)
+    assert len(loaded) == 3
+    assert fingerprint(list(found.values())) == fingerprint(
+        check_datums([x for [x] in first_batch(Group((0,), 0))], accepted)
+    )
+    with pytest.raises(DatumError, match="expected 0 image tokens, as in image_tokens"):
+        read_samples(dataclasses.replace(batch, image_tokens=None), [0, 1, 2], found[0], accepted)

@@ -3,12 +3,9 @@
 import collections
 import datetime
 import json
-import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from flax import serialization
 
 import jengine
 from data_support import marked, renderer_of
@@ -16,12 +13,14 @@ from jengine.cli.main import main
 from jengine.data import preflight
 from jengine.data.batch_sampler import BatchSampler
 from jengine.data.chat import Renderer
-from jengine.data.dataset import Dataset
+from jengine.data.dataset import Dataset, RowResult
 from jengine.io.tokenizer import load_tokenizer
 from jengine.parallel.group import Group
 from jengine.recipes.config.load import load_config
 from jengine.recipes.loader import DataLoader, check_files, first_day
+from jengine.recipes.objectives import datums_of
 from support import CHATML, VOCAB, chat, write_rows, write_tokenizer
+from threads import on_processes
 
 ALONE = Group((0,), 0)
 
@@ -30,8 +29,12 @@ def rows_of(ids):
     return [{"input_ids": [n, 1, 2]} for n in ids]
 
 
+def all_datums(batch):
+    return batch.read(list(range(len(batch)))) if isinstance(batch, jengine.SharedDatums) else datums_of(batch)
+
+
 def ids_of(batches):
-    return [[int(datum.model_inputs["input_ids"][0]) for [datum] in batch] for batch in batches]
+    return [[int(datum.model_inputs["input_ids"][0]) for datum in all_datums(batch)] for batch in batches]
 
 
 @pytest.fixture
@@ -56,22 +59,6 @@ def large(monkeypatch):
         monkeypatch.setattr(preflight, name, value)
 
 
-def on_processes(count, function):
-    """Threads stand for processes, and a list for the store between them."""
-    barrier, store = threading.Barrier(count, timeout=60), [None] * count
-
-    class Threads(Group):
-        def _all_gather(self, message):
-            store[self.own] = serialization.msgpack_serialize(message)
-            barrier.wait()
-            messages = list(map(serialization.msgpack_restore, store))
-            barrier.wait()
-            return messages
-
-    with ThreadPoolExecutor(count) as pool:
-        return list(pool.map(function, [Threads(tuple(range(count)), own) for own in range(count)]))
-
-
 def test_a_resumed_run_gets_the_remaining_samples_and_reads_no_others(tmp_path, make, request, monkeypatch):
     path = write_rows(tmp_path / "rows.jsonl", rows_of(range(11)))
     unbroken = ids_of(make(path).batches(1, 9))
@@ -80,8 +67,8 @@ def test_a_resumed_run_gets_the_remaining_samples_and_reads_no_others(tmp_path, 
     assert ids_of(make(path, "train.seed=1").batches(1, 3)) not in (unbroken[:3], unbroken[3:6])
 
     request.getfixturevalue("large")
-    loader, read, get = make(path), [], Dataset.__getitem__
-    monkeypatch.setattr(Dataset, "__getitem__", lambda self, number: read.append(number) or get(self, number))
+    loader, read, get = make(path), [], Dataset.without_pixels
+    monkeypatch.setattr(Dataset, "without_pixels", lambda self, number: read.append(number) or get(self, number))
     assert ids_of(loader.batches(5, 9)) == unbroken[4:]
     assert sorted(read) == sorted(n for batch in unbroken[4:] for n in batch)
     assert len(next(loader.batches(3 * 10**12 + 1, 10**13))) == 4
@@ -99,11 +86,11 @@ def test_every_process_count_gets_the_same_steps_and_counts(tmp_path, make, larg
         loader.report()
         return batches
 
-    shares = on_processes(count, run)
-    assert caplog.text.count("lines 4, 4: skipped as broken (2 rows); the first: text: expected") == count
-    assert caplog.text.count("lines 7, 7: cut to max_length=4, which loses 10 target") == count
+    found = on_processes(count, run)
+    assert caplog.text.count("lines 4, 4: skipped as broken (2 rows); the first: text: expected") == 1
+    assert caplog.text.count("lines 7, 7: cut to max_length=4, which loses 10 target") == 1
     alone = run(ALONE)
-    assert [sorted(n for part in step for n in part) for step in zip(*shares, strict=True)] == list(map(sorted, alone))
+    assert found == [alone] * count
     assert sorted(n for batch in alone[:3] for n in batch) == [0, 1, 2, 4, 5, 6, 7, 8, 9, 10]
 
 
@@ -130,6 +117,21 @@ def test_a_step_whose_rows_are_all_skipped_has_no_weight(tmp_path, make, large):
     path = write_rows(tmp_path / "rows.jsonl", [*rows_of([0]), {"text": " "}, *rows_of([2])])
     batches = make(path, "train.batch_size=1").batches(1, 3)
     assert sorted(datum.loss_fn_inputs["weights"].sum() for [[datum]] in batches) == [0, 2, 2]
+
+    def run(group):
+        batches = make(path, "train.batch_size=1", group=group).batches(1, 3)
+        return sorted(datum.loss_fn_inputs["weights"].sum() for [datum] in map(all_datums, batches))
+
+    assert on_processes(2, run) == [[0, 2, 2]] * 2
+
+
+def test_a_row_that_changes_after_another_process_measured_it_is_refused(tmp_path, make, large, monkeypatch):
+    path = write_rows(tmp_path / "rows.jsonl", rows_of(range(4)))
+    batch, _ = on_processes(2, lambda group: next(make(path, group=group).batches(1, 1)))
+    shorter = RowResult((jengine.Datum.from_tokens([1, 2]),), [])
+    monkeypatch.setattr(Dataset, "piece", lambda *_, **__: shorter)
+    with pytest.raises(jengine.DatumError, match=r"line \d: the row has changed since it was measured"):
+        batch.read([1])
 
 
 def test_more_is_checked_before_training_the_smaller_the_data(tmp_path, make, large, monkeypatch):

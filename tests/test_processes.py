@@ -89,6 +89,14 @@ def test_two_processes_match_one_whichever_axis_crosses_them(job, model, plain, 
             assert_outputs_match(outputs, call[own], expected)
 
 
+@pytest.mark.parametrize("axis", MESHES)
+def test_a_process_reads_only_the_shared_datums_of_its_own_shards(job, axis):
+    (first, first_held), (second, second_held) = (found[axis]["read"] for found in job[1])
+    assert (first, second) == (first_held, second_held)
+    # Processes that share their data shards each read all of them.
+    assert sorted(first + second) == sorted(list(range(len(ALL_DATUMS))) * (1 if axis == "data" else 2))
+
+
 @pytest.mark.parametrize(
     ("case", "message"),
     [

@@ -7,7 +7,7 @@ from pathlib import Path
 import jax
 
 import jengine
-from process_worker import error_of
+from process_worker import error_of, read_alone
 from vision_support import IMAGE, TINY_QWEN3_VL, qwen_mix
 
 # Two layers and two DeepStack features, the fewest that take a feature to the second stage.
@@ -36,6 +36,8 @@ def main(folder, address, own):
         for call in calls():
             state, result = engine.forward_backward(state, engine.collate(call[own], like))
             results.append(result)
+        datums = qwen_mix()
+        read_alone(engine, datums, own, [int((x.model_inputs["input_ids"] == IMAGE).sum()) for x in datums])
         found[axis] = {
             "gradients": engine.gradients(state),
             "outputs": [x.outputs for x in results],

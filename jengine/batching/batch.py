@@ -58,7 +58,8 @@ class Batch:
     replicated_inputs: dict[str, jax.Array]
     microbatches: jax.Array  # How much of the capacity is in use.
     fingerprint: jax.Array
-    datum_counts: jax.Array  # How many Datums each process passed. They are numbered in the order of the processes.
+    # How many Datums each process passed, which are numbered in the order of the processes. One count if all share them.
+    datum_counts: jax.Array
     # [capacity, data shards, stages · patches, ...], and empty without media. Only the first stage's part is filled.
     patches: dict[str, jax.Array] = dataclasses.field(default_factory=dict)
     patch_spans: Spans | None = None  # [capacity, data shards, patches]
@@ -85,9 +86,10 @@ def by_datum(found: TokenOutputs) -> list[dict[str, np.ndarray]]:
     if found.datum.ndim != 3:
         raise LifecycleError("restore takes the result of one call; index stacked results first")
     token_outputs, owners, counts = jax.device_get(found)
-    if not (count := counts[jax.process_index()]):
+    own = jax.process_index() if len(counts) > 1 else 0
+    if not (count := counts[own]):
         return []
-    owners = owners - counts[: jax.process_index()].sum()
+    owners = owners - counts[:own].sum()
     real = np.nonzero((owners >= 0) & (owners < count))
     order = np.argsort(owners[real], kind="stable")
     places = tuple(axis[order] for axis in real)

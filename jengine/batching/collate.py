@@ -24,7 +24,7 @@ class GlobalBatch(NamedTuple):
     patches: list[int]
     samples: Mapping[int, Sample]  # Those that this process has.
     template: Sample  # For the fields, pad values and replicated values that all have in common.
-    counts: np.ndarray  # How many each process passed.
+    counts: np.ndarray  # See `Batch.datum_counts`.
     fingerprint: np.uint32
     layer_forms: Mapping[str, np.ndarray]  # Of the layer inputs that any of them has.
 
@@ -45,14 +45,21 @@ def layer_forms(samples: Sequence[Sample]) -> dict[str, np.ndarray]:
     return {name: x[:0] for sample in samples for name, x in sample.layer_inputs.items()}
 
 
-def fill(global_batch: GlobalBatch, arrangement: Arrangement, planner: Planner, like: Batch | None) -> Batch:
-    """Write each Datum into its micro-batch. One that this process lacks takes up its place, and is left blank."""
+def fill(
+    global_batch: GlobalBatch,
+    arrangement: Arrangement,
+    planner: Planner,
+    like: Batch | None,
+    own_shards: Sequence[int] | None = None,
+) -> Batch:
+    """Write each Datum into its micro-batch. The arrays hold only `own_shards`, by default all the data shards."""
     lengths = global_batch.lengths
     samples = global_batch.samples
     first = global_batch.template
     shape = arrangement.shape
     shards = planner.shards
-    lead = shape.capacity, shards  # The leading axes of every per-token array.
+    columns = {shard: column for column, shard in enumerate(range(shards) if own_shards is None else own_shards)}
+    lead = shape.capacity, len(columns)  # The leading axes of every per-token array.
 
     def filled(value: Any, dtype: Any, features: tuple[int, ...] = ()) -> Any:
         size = (*lead, shape.tokens, *features)
@@ -75,7 +82,9 @@ def fill(global_batch: GlobalBatch, arrangement: Arrangement, planner: Planner, 
     starts = {}
     one_each = planner.slot_counts is None and shape.slots == shape.tokens
     for number, members in enumerate(arrangement.bins):
-        cell = divmod(number, shards)  # The micro-batch and the shard.
+        if number % shards not in columns:
+            continue
+        cell = number // shards, columns[number % shards]  # The micro-batch and the shard.
         padded_length = None if arrangement.padded_lengths is None else arrangement.padded_lengths[number]
         start = 0
         for slot, (size, index) in enumerate(_segments(members, lengths, shape, padded_length, one_each)):

@@ -72,15 +72,21 @@ def check_datums(datums: Any, accepted: Accepted) -> list[Sample]:
 
 
 def check_like(
-    samples: Sequence[Sample], datums: Sequence[Datum], anchor: Sample, source: str, accepted: Accepted
+    samples: Sequence[Sample] | None,
+    datums: Sequence[Datum],
+    anchor: Sample,
+    source: str,
+    accepted: Accepted,
+    numbers: Sequence[int] | None = None,
 ) -> list[Sample]:
-    """The samples of `datums`, checked to have the loss inputs that `anchor` has."""
+    """The samples of `datums`, checked to have the loss inputs that `anchor` has. An error names them by `numbers`."""
     layouts = {name: field.layout for name, field in anchor.fields.items() if field.layout is Layout.PER_DATUM}
     checked = []
-    for index, sample in enumerate(samples):
-        with _blaming(index):
+    for index, datum in enumerate(datums):
+        with _blaming(index if numbers is None else numbers[index]):
+            sample = _check(datum, accepted, {}) if samples is None else samples[index]
             # One value fits either layout of a one-token Datum, so a longer Datum decides.
-            checked.append(_check(datums[index], accepted, layouts) if len(sample.input_ids) == 1 else sample)
+            checked.append(_check(datum, accepted, layouts) if len(sample.input_ids) == 1 else sample)
             _check_agreement(checked[-1], anchor, source)
     return checked
 

@@ -98,7 +98,7 @@ def score(config: Config) -> Scores:
     model, held_out = group.together(lambda: _open(config, mesh, group))
     with cached_compilation(mesh):
         engine = build_engine(config, model, mesh, None)
-        state, objective = _start(config, engine, held_out.pairs, group)
+        state, objective = _start(config, engine, held_out.pairs)
         scores = evaluate(objective, state, held_out)
     held_out.report()
     assert scores is not None
@@ -116,14 +116,14 @@ def _open(config: Config, mesh: Mesh, group: Group) -> tuple[Model, HeldOut]:
     return model, held_out
 
 
-def _start(config: Config, engine: Engine, pairs: bool, group: Group) -> tuple[TrainState, Objective]:
+def _start(config: Config, engine: Engine, pairs: bool) -> tuple[TrainState, Objective]:
     """The reference of a checkpoint is the model without it, and that of an adapter is its base."""
     given = config.checkpoint.weights_from
     objective: Objective = Supervised(engine)
     state: Any = engine.init(config.train.seed) if given is None or pairs else None
     if pairs:
         reference = None if given is None and engine.model.lora is not None else engine.snapshot(state)
-        objective = Preference(engine, reference, config.train.dpo_beta, group)
+        objective = Preference(engine, reference, config.train.dpo_beta)
     if given is not None:
         del state  # Free its memory before the checkpoint is read.
         state = load_checkpoint(given, engine, weights_only=True)

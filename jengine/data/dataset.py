@@ -78,10 +78,11 @@ class Dataset:
     def __getitem__(self, number: int) -> RowResult:
         return self.piece(number, 0)
 
-    def piece(self, number: int, piece: int) -> RowResult:
-        """One of the samples of a row, with its pixels."""
+    def piece(self, number: int, piece: int, *, pixels: bool = True) -> RowResult:
+        """One of the samples of a row."""
         results = self.without_pixels(number)
-        return self.with_pixels(number, results[min(piece, len(results) - 1)])
+        result = results[min(piece, len(results) - 1)]
+        return self.with_pixels(number, result) if pixels else result
 
     def with_pixels(self, number: int, result: RowResult) -> RowResult:
         if result.sample is None:

@@ -30,6 +30,12 @@ def prefetch(
         pool.shutdown(wait=False, cancel_futures=True)
 
 
+def in_threads(function: Callable[[Item], Result], items: list[Item], *, images: bool) -> list[Result]:
+    """For items that are needed at once."""
+    with ThreadPoolExecutor(_image_threads() if images else _THREADS, "jengine-data") as pool:
+        return list(pool.map(function, items))
+
+
 def prefetch_batches(
     function: Callable[[Item], Result], batches: Iterable[list[Item]], *, images: bool
 ) -> Generator[Future[list[Result]], None, None]:
@@ -37,8 +43,12 @@ def prefetch_batches(
     if not images:
         yield from prefetch(lambda batch: list(map(function, batch)), batches)
         return
-    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _IMAGE_THREADS), "jengine-images")
+    pool = ThreadPoolExecutor(_image_threads(), "jengine-images")
     try:
         yield from prefetch(lambda batch: list(pool.map(function, batch)), batches, _IMAGES_AHEAD)
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _image_threads() -> int:
+    return min(os.cpu_count() or 1, _IMAGE_THREADS)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jengine.batching.shared import SharedDatums, read_datums
 from jengine.datum import Datum, Layout
 from jengine.errors import ConfigError, DatumError
 from jengine.losses import LossFn, ModelOutput, cross_entropy, distillation
@@ -16,7 +17,8 @@ from jengine.parallel.group import Group
 from jengine.step.head import COTANGENTS
 from jengine.step.loss_call import describe, loss_name
 
-CustomFn = Callable[[Sequence[Datum], list[jax.Array]], Any]
+Datums = Sequence[Datum] | SharedDatums
+CustomFn = Callable[[Any, list[jax.Array]], Any]  # It gets the call's Datums as they were passed.
 # In the backward pass, `weights` marks the tokens with a cotangent, and the Datums' own travel under this name.
 _WEIGHTS = "jengine.weights"
 
@@ -57,13 +59,13 @@ def check_function(fn: Any) -> None:
 
 
 def differentiate(
-    fn: CustomFn, datums: Sequence[Datum], values: list[np.ndarray], group: Group
-) -> tuple[dict[str, Any], dict[str, Any], list[Datum]]:
+    fn: CustomFn, datums: Datums, values: list[np.ndarray], group: Group
+) -> tuple[dict[str, Any], dict[str, Any], Datums]:
     """The two sums and the statistics' means over all processes, and the Datums with their cotangents as an input.
 
     If `fn` fails on one process, all raise.
     """
-    loaded: list[Datum] = []
+    found: list[np.ndarray] = []
 
     def own() -> list[dict[str, float]]:
         if not datums:
@@ -75,21 +77,24 @@ def differentiate(
             raise ConfigError(
                 f"loss {loss_name(fn)}: expected a finite weight_sum of at least 0, got {sums['weight_sum']}"
             )
-        loaded.extend(map(_with_cotangents, datums, jax.device_get(cotangents)))
+        found.extend(jax.device_get(cotangents))
         return [sums, statistics]
 
-    sums, statistics = map(_added, zip(*group.gather(own), strict=True))
-    return sums, {name: x / (sums["weight_sum"] or np.float32(np.inf)) for name, x in statistics.items()}, loaded
+    # With shared Datums, each process computes the whole loss.
+    sums, statistics = map(
+        _added, zip(*([own()] if isinstance(datums, SharedDatums) else group.gather(own)), strict=True)
+    )
+    means = {name: x / (sums["weight_sum"] or np.float32(np.inf)) for name, x in statistics.items()}
+    return sums, means, _all_with_cotangents(datums, found)
 
 
-def _checked(fn: CustomFn, datums: Sequence[Datum], values: list[jax.Array]) -> tuple[jax.Array, Any]:
+def _checked(fn: CustomFn, datums: Datums, values: list[jax.Array]) -> tuple[jax.Array, Any]:
     name = loss_name(fn)
     try:
         returned = fn(datums, values)
     except KeyError as error:
-        raise DatumError(
-            f"loss {name}: it reads {error}, and the Datums' loss_fn_inputs hold {sorted(datums[0].loss_fn_inputs)}"
-        ) from error
+        held = sorted((datums.example if isinstance(datums, SharedDatums) else datums[0]).loss_fn_inputs)
+        raise DatumError(f"loss {name}: it reads {error}, and the Datums' loss_fn_inputs hold {held}") from error
     except DatumError as error:
         raise DatumError(f"loss {name}: {error}") from None
     if not isinstance(returned, tuple) or len(returned) not in (2, 3):
@@ -102,6 +107,17 @@ def _checked(fn: CustomFn, datums: Sequence[Datum], values: list[jax.Array]) -> 
         if not isinstance(x, jax.Array | np.ndarray | np.number | int | float) or np.ndim(x):
             raise ConfigError(f"loss {name}: expected a scalar as {key}, got {describe(x)}")
     return jnp.asarray(sums["loss_sum"], jnp.float32), (sums, dict(statistics))
+
+
+def _all_with_cotangents(datums: Datums, cotangents: list[np.ndarray]) -> Datums:
+    if not isinstance(datums, SharedDatums):
+        return list(map(_with_cotangents, datums, cotangents))
+
+    def read(indices: list[int]) -> list[Datum]:
+        return list(map(_with_cotangents, read_datums(datums, indices), (cotangents[index] for index in indices)))
+
+    blank = np.zeros((len(datums.example.loss_fn_inputs["weights"]), *cotangents[0].shape[1:]), np.float32)
+    return dataclasses.replace(datums, read=read, example=_with_cotangents(datums.example, blank))
 
 
 def _with_cotangents(datum: Datum, cotangents: np.ndarray) -> Datum:

@@ -10,6 +10,7 @@ import optax
 from jax.sharding import Mesh
 
 from jengine.batching.batch import Batch
+from jengine.batching.shared import SharedDatums
 from jengine.datum import Datum
 from jengine.engine import custom, first_use, lifecycle
 from jengine.engine.choices import log_choices
@@ -147,11 +148,11 @@ class Engine:
         """
         return self.codec.initial(key)
 
-    def collate(self, datums: Sequence[Datum], like: Batch | None = None) -> Batch:
+    def collate(self, datums: Sequence[Datum] | SharedDatums, like: Batch | None = None) -> Batch:
         """Check Datums, pack them into micro-batches and place those on the mesh.
 
         Args:
-            datums: This process's samples.
+            datums: This process's samples, or those that all share.
             like: Another batch whose shapes to take, so that the two can be stacked.
 
         Raises:
@@ -162,7 +163,7 @@ class Engine:
     def forward(
         self,
         state: TrainState,
-        data: Sequence[Datum] | Batch,
+        data: Sequence[Datum] | SharedDatums | Batch,
         loss_fn: LossFn = cross_entropy,
         *,
         outputs: bool = True,
@@ -196,7 +197,7 @@ class Engine:
     def forward_backward(
         self,
         state: TrainState,
-        data: Sequence[Datum] | Batch,
+        data: Sequence[Datum] | SharedDatums | Batch,
         loss_fn: LossFn = cross_entropy,
         *,
         outputs: bool = True,
@@ -223,13 +224,18 @@ class Engine:
         )
 
     def forward_backward_custom(
-        self, state: TrainState, datums: Sequence[Datum], fn: custom.CustomFn, *, read: LossFn = custom.logprobs
+        self,
+        state: TrainState,
+        datums: Sequence[Datum] | SharedDatums,
+        fn: custom.CustomFn,
+        *,
+        read: LossFn = custom.logprobs,
     ) -> tuple[TrainState, ForwardBackwardResult]:
         """Add the gradient of a loss that looks across Datums, such as DPO. It cannot run under `jax.jit`.
 
         Args:
             state: The state to add to.
-            datums: This process's samples.
+            datums: This process's samples. With `SharedDatums`, `fn` gets the values of all, on every process.
             fn: `(datums, logprobs)` to `(loss_sum, weight_sum)`, and optionally a dict of sums to report.
             read: `(output, inputs)` to other per-token values, which `fn` gets in place of the log-probabilities.
 
@@ -278,7 +284,7 @@ class Engine:
         auxiliary = programs.cleared(state.auxiliary)
         return TrainState(step, params, opt_state, state.compute | compute, accumulator, status, auxiliary), result
 
-    def begin_accumulation(self, state: TrainState, windows: Sequence[Sequence[Datum]]) -> TrainState:
+    def begin_accumulation(self, state: TrainState, windows: Sequence[Sequence[Datum] | SharedDatums]) -> TrainState:
         """Declare the calls of the next step, so that other calls are refused. It changes no result.
 
         Args:
@@ -368,7 +374,7 @@ class Engine:
         on_device = isinstance(state.status.calls, jax.Array) and not lifecycle.tracing()
         return place(empty, self._programs.shardings.step) if on_device else empty
 
-    def _batch(self, data: Sequence[Datum] | Batch) -> tuple[Batch, Any]:
+    def _batch(self, data: Sequence[Datum] | SharedDatums | Batch) -> tuple[Batch, Any]:
         """The batch on the mesh, and its fingerprint, from the host where possible."""
         if isinstance(data, Batch):
             self._collator.check(data)

@@ -1,7 +1,8 @@
-"""Turn each process's own Datums into one Batch on the mesh, whichever axis crosses the processes."""
+"""Turn the processes' Datums into one Batch on the mesh, whichever axis crosses the processes."""
 
 import collections
 import dataclasses
+import functools
 import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -18,6 +19,7 @@ from jengine.batching.media import Media
 from jengine.batching.packing import Bins
 from jengine.batching.samples import Accepted, Field, Sample, check_datums, check_like, fingerprint
 from jengine.batching.shapes import Planner, Shape
+from jengine.batching.shared import SharedDatums, checked_example, patch_counts, read_samples, sizes_fingerprint
 from jengine.datum import Datum, Layout
 from jengine.errors import DatumError
 from jengine.parallel.group import Group, place
@@ -30,7 +32,10 @@ BATCH_PARTITIONS = Batch(BY_SHARD, BY_SHARD, P(), P(), P(), P(), P(), _BY_STAGE,
 
 @dataclasses.dataclass(frozen=True)
 class Collator:
-    """Processes exchange lengths and errors, compute the same packing, and send each Datum where it is needed."""
+    """All processes compute the same packing from the lengths, and each fills the data shards of its own devices.
+
+    Given lists, they exchange the lengths and send each Datum where it is needed. `SharedDatums` need neither.
+    """
 
     mesh: Mesh
     group: Group
@@ -42,35 +47,62 @@ class Collator:
         return jax.tree.map(lambda spec: NamedSharding(self.mesh, spec), BATCH_PARTITIONS)
 
     def place(self, batch: Batch) -> Batch:
-        """On the mesh. Nothing is copied to the later stages' part of the patches."""
-        shardings: Any = self.shardings
-        if self.planner.stages == 1 or not batch.patches:
-            return place(batch, shardings)
-        patches = {name: self._on_first_stage(x, shardings.patches) for name, x in batch.patches.items()}
-        return dataclasses.replace(place(dataclasses.replace(batch, patches={}), shardings), patches=patches)
+        """What `on_host` gave, on the mesh. Nothing is copied to the later stages' part of the patches."""
+        if self.group.alone and (self.planner.stages == 1 or not batch.patches):
+            return place(batch, self.shardings)
+        return jax.tree.map(
+            lambda sharding, part: jax.tree.map(functools.partial(self._put, sharding), part), self.shardings, batch
+        )
 
-    def _on_first_stage(self, x: Any, sharding: NamedSharding) -> jax.Array:
-        parts, first = [], self._first_stage
-        for device, index in sharding.addressable_devices_indices_map(x.shape).items():
+    def _put(self, sharding: NamedSharding, x: Any) -> jax.Array:
+        if sharding.spec == P():
+            return place(x, sharding)
+        parts, shape = [], (len(x), self.planner.shards, *x.shape[2:])
+        for device, (_, shard, *rest) in sharding.addressable_devices_indices_map(shape).items():  # type: ignore[misc]
+            column = self._own_shards.index(shard.start or 0)
+            part = x[:, column : column + 1, *rest]
+            blank = sharding.spec == _BY_STAGE and device not in self._first_stage
             with jax.core.eval_context(), jax.default_device(device):
-                parts.append(
-                    jax.device_put(x[index] if device in first else jnp.zeros(x[index].shape, x.dtype), device)
-                )
-        return jax.make_array_from_single_device_arrays(x.shape, sharding, parts)
+                parts.append(jax.device_put(jnp.zeros(part.shape, part.dtype) if blank else part, device))
+        return jax.make_array_from_single_device_arrays(shape, sharding, parts)
 
-    @property
+    @functools.cached_property
+    def _shard_of(self) -> dict[Any, int]:
+        """The data shard of each device."""
+        rows: Any = NamedSharding(self.mesh, P(BATCH_AXES)).devices_indices_map((self.planner.shards,))
+        return {device: row.start or 0 for device, (row,) in rows.items()}
+
+    @functools.cached_property
+    def _own_shards(self) -> list[int]:
+        if self.group.alone:
+            return list(range(self.planner.shards))
+        return sorted({self._shard_of[device] for device in self.mesh.local_devices})
+
+    @functools.cached_property
     def _first_stage(self) -> set[Any]:
         return set(self.mesh.devices.take(0, self.mesh.axis_names.index("pipeline")).flat)
 
-    def on_host(self, datums: Sequence[Datum], like: Batch | None = None) -> Batch:
-        """A Batch of NumPy arrays, in which only the shards of this process's devices need be filled."""
+    def on_host(self, datums: Sequence[Datum] | SharedDatums, like: Batch | None = None) -> Batch:
+        """A Batch of NumPy arrays, which hold only the data shards of this process's devices."""
+        if isinstance(datums, SharedDatums):
+            return self._read_own(datums, like)
         if self.group.alone:
             return collate(check_datums(datums, self.accepted), self.planner, like)
         shape = self.group.together(lambda: shape_of(like, self.planner.shards)) if like is not None else None
         global_batch = self._global_batch(datums, shape)
         arrangement = self.planner.arrange(global_batch.lengths, shape, global_batch.patches)
         global_batch = global_batch._replace(samples=self._exchange(global_batch, arrangement.bins))
-        return fill(global_batch, arrangement, self.planner, like)
+        return fill(global_batch, arrangement, self.planner, like, self._own_shards)
+
+    def _read_own(self, shared: SharedDatums, like: Batch | None) -> Batch:
+        shards, lengths = self.planner.shards, list(shared.lengths)
+        example, patches = checked_example(shared, self.accepted), patch_counts(shared, self.accepted)
+        arrangement = self.planner.arrange(lengths, None if like is None else shape_of(like, shards), patches)
+        own = sorted(index for shard in self._own_shards for bin_ in arrangement.bins[shard::shards] for index in bin_)
+        samples = read_samples(shared, own, example, self.accepted)
+        counts, forms = np.array([len(shared)], np.int32), layer_forms([example])
+        global_batch = GlobalBatch(lengths, patches, samples, example, counts, sizes_fingerprint(shared), forms)
+        return fill(global_batch, arrangement, self.planner, like, self._own_shards)
 
     def check(self, batch: Batch) -> None:
         """Refuse a Batch that another engine collated, unless it fits this one."""
@@ -78,8 +110,11 @@ class Collator:
         if any(x.shape[2] != self.planner.stages * shape.patches for x in batch.patches.values()):
             raise DatumError("this Batch was collated for another pipeline; collate with this engine")
 
-    def fingerprint(self, datums: Sequence[Datum]) -> np.uint32:
+    def fingerprint(self, datums: Sequence[Datum] | SharedDatums) -> np.uint32:
         """Check the Datums of a call, and give the fingerprint that its Batch will have."""
+        if isinstance(datums, SharedDatums):
+            self.planner.check_lengths(datums.lengths)
+            return sizes_fingerprint(datums)
         if not self.group.alone:
             return self._global_batch(datums, None).fingerprint
         samples = check_datums(datums, self.accepted)
@@ -124,10 +159,9 @@ class Collator:
         """The samples that this process's devices train on."""
         shards, own = self.planner.shards, self.group.own
         holders = collections.defaultdict(set)
-        rows: Any = NamedSharding(self.mesh, P(BATCH_AXES)).devices_indices_map((shards,))
-        for device, (row,) in rows.items():
-            holders[row.start or 0].add(device.process_index)
-        encoders = {(rows[device][0].start or 0, device.process_index) for device in self._first_stage}
+        for device, shard in self._shard_of.items():
+            holders[shard].add(device.process_index)
+        encoders = {(self._shard_of[device], device.process_index) for device in self._first_stage}
         owners = np.repeat(np.arange(len(global_batch.counts)), global_batch.counts).tolist()
         routes = [
             (index, holder, (n % shards, holder) in encoders)

@@ -6,10 +6,11 @@ They pass from host to host: a device collective in a prefetch thread could dead
 import contextlib
 import dataclasses
 import itertools
+import random
 import threading
 import time
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
 import jax
@@ -25,10 +26,54 @@ Result = TypeVar("Result")
 _PATIENCE_SECONDS = 4 * 3600
 _LONGEST_PAUSE_SECONDS = 16  # Between two looks for another member's failure.
 _GATHERED_BYTES = 2**30  # At a time, on each device.
+_CHOOSER = random.Random(0)  # Its own, so as to leave the user's random numbers alone.
 
 
 class _AbandonedError(errors.JengineError):
     """A message will not come."""
+
+
+class _TimeoutError(_AbandonedError):
+    pass
+
+
+@dataclasses.dataclass(eq=False)
+class _Part:
+    """What one call of `gather` or `gather_later` adds to an exchange."""
+
+    message: dict[str, Any]
+    failure: Exception | None
+    merge: Callable[[list[Any]], Any]
+    outcome: dict[str, Any] | None = None
+
+    @classmethod
+    def of(cls, function: Callable[[], Any], merge: Callable[[list[Any]], Any]) -> "_Part":
+        try:
+            return cls({"value": function()}, None, merge)
+        except Exception as error:
+            if isinstance(error, _AbandonedError):  # No other member will come to this round.
+                raise
+            return cls(_as_message(error), error, merge)
+
+    def settle(self, members: Sequence[int], messages: Sequence[dict[str, Any]]) -> dict[str, Any]:
+        """The outcome, from all the members' messages."""
+        for member, message in zip(members, messages, strict=True):
+            if "error" in message:
+                return {"member": member} | message
+        try:
+            return {"value": self.merge([message["value"] for message in messages])}
+        except Exception as error:
+            self.failure = error
+            return _as_message(error) | {"member": members[0]}
+
+    def result(self) -> Any:
+        if self.failure is not None and not isinstance(self.failure, errors.JengineError):
+            raise self.failure
+        if self.outcome is None:
+            raise _AbandonedError("the processes have not made the same calls")
+        if "error" in self.outcome:
+            raise _rebuild(self.outcome) from self.failure
+        return self.outcome["value"]
 
 
 @dataclasses.dataclass
@@ -37,7 +82,8 @@ class _Channel:
 
     prefix: str
     rounds: Iterator[int] = dataclasses.field(default_factory=itertools.count)
-    last_published: str | None = None
+    waiting: list[_Part] = dataclasses.field(default_factory=list)  # For the next exchange.
+    last_round: str | None = None
 
     def next_key(self) -> str:
         return f"{self.prefix}/{next(self.rounds)}"
@@ -93,33 +139,42 @@ class Group:
         """This process's part of a list that all hold."""
         return items[self.members.index(self.own) :: len(self.members)]
 
-    def gather(self, function: Callable[[], Any]) -> list[Any]:
-        """What `function` returns on each member. If it raises on one, all raise."""
+    def gather(self, function: Callable[[], Any], merge: Callable[[list[Any]], Any] = list) -> Any:
+        """What `function` returns on each member. If it raises on one, all raise.
+
+        The first member passes that list through `merge`, so that all need be sent only what they use.
+        """
+        return self.gather_later(function, merge)()
+
+    def gather_later(self, function: Callable[[], Any], merge: Callable[[list[Any]], Any] = list) -> Callable[[], Any]:
+        """As `gather`, but the message travels with this Group's next exchange, and so costs none of its own.
+
+        `function` runs at once. What is returned gives the result or raises, and exchanges only if none came between.
+        """
         if self.alone:
-            return [function()]
-        try:
-            message, failure = {"value": function()}, None
-        except Exception as error:
-            if isinstance(error, _AbandonedError):  # No other member will come to this round.
-                raise
-            message, failure = {"error": type(error).__name__, "text": _text(error)}, error
-        messages = self._all_gather(message)
-        if failure is not None and not isinstance(failure, errors.JengineError):
-            raise failure
-        for member, message in zip(self.members, messages, strict=True):
-            if "error" in message:
-                raise _rebuild(member, message) from failure
-        return [message["value"] for message in messages]
+            value = merge([function()])
+            return lambda: value
+        part = _Part.of(function, merge)
+        channel = self._channel
+        channel.waiting.append(part)
+
+        def result() -> Any:
+            if part in channel.waiting:
+                parts, channel.waiting = channel.waiting[::-1], []
+                self._settle(parts)
+            return part.result()
+
+        return result
 
     def together(self, function: Callable[[], Result]) -> Result:
         """What `function` returns here. If it raises on one member, all raise."""
         kept: list[Result] = []
-        self.gather(lambda: kept.append(function()))
+        self.gather(lambda: kept.append(function()), lambda _: None)
         return kept[0]
 
     def on_first(self, function: Callable[[], Result]) -> Result:
         """Run `function` on the first member only. All get its result or its error."""
-        return self.gather(function if self.first else lambda: None)[0]
+        return self.gather(function if self.first else lambda: None, lambda values: values[0])
 
     def exchange(self, outgoing: Mapping[int, Any], senders: Iterable[int]) -> list[Any]:
         """Send each member its message, and take one from each of `senders`."""
@@ -128,20 +183,44 @@ class Group:
             _put(f"{prefix}/{self.own}-{receiver}", message)
         return [self._get(f"{prefix}/{sender}-{self.own}", delete=True) for sender in senders]
 
-    def _all_gather(self, message: Any) -> list[Any]:
-        """Through the first member, so that the store's work grows with the members and not with their square."""
-        first, others = self.members[0], self.members[1:]
-        received = self.exchange({}, others) if self.first else self.exchange({first: message}, ())
+    def _settle(self, parts: list[_Part]) -> None:
+        """One exchange. The newest part leads, so that it gets through even if a member lacks an earlier one."""
+
+        def outcomes(messages: list[Any]) -> list[Any]:
+            columns = zip(*messages, strict=False)
+            return [part.settle(self.members, column) for part, column in zip(parts, columns, strict=False)]
+
+        for part, outcome in zip(parts, self._all_reduce([part.message for part in parts], outcomes), strict=False):
+            part.outcome = outcome
+
+    def _all_reduce(self, message: Any, reduce: Callable[[list[Any]], Any]) -> Any:
+        """Through the first member. Each of the others writes one key and reads one."""
         channel = self._channel
-        key = channel.next_key()
+        folder = channel.next_key()
         if not self.first:
-            return self._get(key, delete=False)
-        # Every member has sent a new message, so it has read the last list.
-        if channel.last_published is not None:
-            coordinator().key_value_delete(channel.last_published)
-        _put(key, [message, *received])
-        channel.last_published = key
-        return [message, *received]
+            _put(f"{folder}/from/{self.own}", message)
+            return self._get(f"{folder}/result", delete=False)
+        _put(f"{folder}/result", result := reduce([message, *self._from_others(f"{folder}/from")]))
+        # Every member has sent a new message, so it has read the last result.
+        if channel.last_round is not None:
+            coordinator().key_value_delete(channel.last_round)
+        channel.last_round = folder
+        return result
+
+    def _from_others(self, folder: str) -> list[Any]:
+        """One call lists all that have come. Waiting for a random one of the rest about halves them."""
+        keys = [f"{folder}/{member}" for member in self.members[1:]]
+        missing = keys
+        while missing:
+            try:
+                self._get(_CHOOSER.choice(missing), delete=False)
+            except _TimeoutError as error:
+                came = dict(coordinator().key_value_dir_get_bytes(folder))
+                silent = ", ".join(key.rpartition("/")[2] for key in keys if key not in came)
+                raise _AbandonedError(f"process {silent} did not answer within {self.patience:g} seconds") from error
+            found = dict(coordinator().key_value_dir_get_bytes(folder))
+            missing = [key for key in missing if key not in found]
+        return [serialization.msgpack_restore(found[key]) for key in keys]
 
     def _get(self, key: str, *, delete: bool) -> Any:
         deadline, pause = time.monotonic() + self.patience, 1
@@ -155,7 +234,7 @@ class Group:
             if self.lane is None and (failures := coordinator().key_value_dir_get(f"{self._prefix}/failures")):
                 raise _AbandonedError(failures[0][1])
             if time.monotonic() > deadline:
-                raise _AbandonedError(f"another process did not answer within {self.patience:g} seconds")
+                raise _TimeoutError(f"another process did not answer within {self.patience:g} seconds")
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
         if delete:
             coordinator().key_value_delete(key)
@@ -224,11 +303,20 @@ def _copied(x: jax.Array) -> np.ndarray:
     return np.array(jax.make_array_from_single_device_arrays(x.shape, x.sharding, shards))
 
 
-def _rebuild(member: int, message: Mapping[str, str]) -> Exception:
+def _as_message(error: Exception) -> dict[str, Any]:
+    """An error that came from a member keeps that member's name when it is passed on."""
+    return getattr(error, "_message", None) or {"error": type(error).__name__, "text": _text(error)}
+
+
+def _rebuild(message: Mapping[str, Any]) -> Exception:
+    member = message["member"]
     kinds = {x.__name__: x for kind in errors.JengineError.__subclasses__() for x in (kind, *kind.__subclasses__())}
     if message["error"] in kinds:
-        return kinds[message["error"]](f"process {member}: {message['text']}")
-    return errors.JengineError(f"process {member} failed with {message['error']}: {message['text']}")
+        error = kinds[message["error"]](f"process {member}: {message['text']}")
+    else:
+        error = errors.JengineError(f"process {member} failed with {message['error']}: {message['text']}")
+    vars(error)["_message"] = message
+    return error
 
 
 def _put(key: str, message: Any) -> None:

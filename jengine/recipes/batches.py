@@ -1,12 +1,14 @@
 """Prepare each step's batch while the device works on the one before."""
 
+import dataclasses
+import functools
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from jengine.data.samples import Sample
-from jengine.recipes.objectives import Objective
+from jengine.batching.shared import SharedDatums
+from jengine.recipes.objectives import Objective, Samples
 
 logger = logging.getLogger(__name__)
 
@@ -14,7 +16,7 @@ logger = logging.getLogger(__name__)
 class Batches:
     """An error is held back until `check`, so that the step that is running can finish and be saved."""
 
-    def __init__(self, samples: Iterator[list[Sample]], objective: Objective) -> None:
+    def __init__(self, samples: Iterator[Samples], objective: Objective) -> None:
         self._samples = samples
         self._objective = objective
         self._next: Any = None
@@ -28,16 +30,21 @@ class Batches:
 
     def advance(self) -> float:
         """Prepare the next batch. Returns the seconds spent waiting for its samples."""
-        start = time.perf_counter()
-        waited = 0.0
+        before = self._waited
         try:
-            samples = next(self._samples, None)
-            waited = time.perf_counter() - start
+            samples = self._timed(next, self._samples, None)
+            if isinstance(samples, SharedDatums):
+                samples = dataclasses.replace(samples, read=functools.partial(self._timed, samples.read))
             self._next = None if samples is None else self._objective.prepare(samples)
         except Exception as error:
             self._error = error
-        self._waited += waited
-        return waited
+        return self._waited - before
+
+    def _timed(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        start = time.perf_counter()
+        result = function(*arguments)
+        self._waited += time.perf_counter() - start
+        return result
 
     def take(self) -> Any:
         self.check()

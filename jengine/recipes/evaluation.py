@@ -2,12 +2,14 @@
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
+from typing import Any
 
 from jengine.engine.state import TrainState
 from jengine.recipes.loader import HeldOut
 from jengine.recipes.monitoring.compile_timer import CompileTimer
-from jengine.recipes.objectives import Objective
+from jengine.recipes.objectives import Objective, Samples
 
 Figures = dict[str, float]
 
@@ -29,15 +31,23 @@ class Scores:
 def evaluate(
     objective: Objective, state: TrainState, held_out: HeldOut, stop: Callable[[], bool] = lambda: False
 ) -> Scores | None:
-    """All processes call it together. It gives None if `stop`, which is asked before each batch, says so."""
+    """All processes call it together. It gives None if `stop`, which is asked before each batch, holds on any."""
+
+    def prepare(samples: Samples) -> bool:
+        """Within the exchange, so that no process waits on its devices for one that has failed."""
+        if not (stopped := stop()):
+            prepared.append(objective.prepare(samples))
+        return stopped
+
+    prepared: list[Any] = []
     pooled = _Means()
     files = {name: _Means() for name in held_out.names}
     with CompileTimer("the held-out loss"):
         for index, name in enumerate(held_out.names):
             for samples in held_out.batches(index):
-                if stop():
+                if held_out.group.gather(functools.partial(prepare, samples), any):
                     return None
-                sums = objective.score(state, objective.prepare(samples))
+                sums = objective.score(state, prepared.pop())
                 pooled.add(sums)
                 files[name].add(sums)
     return Scores(pooled.figures(), {name: means.figures() for name, means in files.items()})

@@ -17,6 +17,7 @@ from jengine.io.hub import read_json
 from jengine.parallel.group import Group
 from jengine.recipes.config.data import SourceConfig, listed
 from jengine.recipes.config.schema import Config
+from jengine.recipes.objectives import Samples
 from jengine.recipes.split import Split
 
 logger = logging.getLogger(__name__)
@@ -93,8 +94,8 @@ class DataLoader:
         """`checked[index]`, with its pixels."""
         return self._train.complete(index)
 
-    def batches(self, first: int, last: int) -> Generator[list[Sample], None, None]:
-        """This process's samples for each of the steps `first` to `last`, counted from 1. Close it when done.
+    def batches(self, first: int, last: int) -> Generator[Samples, None, None]:
+        """The samples of each of the steps `first` to `last`, counted from 1. Close it when done.
 
         All processes must take each batch together, and a broken row raises on all of them.
         """
@@ -113,6 +114,7 @@ class HeldOut:
     def __init__(
         self, config: Config, renderer: Renderer, vocab_size: int, group: Group, share: Dataset | None = None
     ) -> None:
+        self.group = group
         self._splits: list[Split] = []
         parts: list[tuple[str, Split, range]] = []
         if config.data.eval is not None:
@@ -131,8 +133,8 @@ class HeldOut:
         self.samples = sum(len(indices) for _, indices in self._parts)
         self._batch_size = config.train.batch_size
 
-    def batches(self, index: int) -> Iterator[list[Sample]]:
-        """This process's samples for each batch of `names[index]`. All processes must take each batch together."""
+    def batches(self, index: int) -> Iterator[Samples]:
+        """The samples of each batch of `names[index]`. All processes must take each batch together."""
         if index == 0:  # Every evaluation skips the same rows, so count them once.
             for split in self._splits:
                 split.counts = SkipCounts()

@@ -65,7 +65,7 @@ class Loop:
         done = self.checkpoints.newest
         with contextlib.closing(self.loader.batches(done + 1, self.steps)) as samples:
             batches = Batches(samples, self.objective)
-            self.precompiler.start_forward_backward(batches.take())
+            self.precompiler.start_forward_backward(self.group.together(batches.take))
             initial = {} if done else self._evaluate(state, 0) or {}
             if self.checkpoints.unfinished is not None:
                 self._finish_saved_step(state, self.checkpoints.unfinished)
@@ -88,12 +88,11 @@ class Loop:
                         state, info = self._step(state, step, batches)
                     rescue.progress = progress = self._progress(state, info.evaluated(initial if step == 1 else {}))
                     _report(info, self.steps, bar)
-                    batches.check()
-                    if self._finish_step(progress, signals):
+                    if self._finish_step(progress, batches, signals):
                         break
                 batches.report()
                 self.checkpoints.wait()
-            if received := max(self.group.gather(lambda: signals.received)):
+            if received := self.group.gather(lambda: signals.received, max):
                 name = signal.Signals(received).name
                 logger.warning("stopped by %s; the same command resumes after step %d", name, self.checkpoints.newest)
                 stop_for(received)
@@ -125,26 +124,29 @@ class Loop:
             progress.sound = info.skip_reason is SkipReason.ZERO_WEIGHT and has_updates and info.step < self.steps
         return progress
 
-    def _finish_step(self, progress: Progress, signals: StopSignals) -> bool:
+    def _finish_step(self, progress: Progress, batches: Batches, signals: StopSignals) -> bool:
         """Evaluate, log, call the hooks, and save if it is time. Returns whether to stop, on which all agree."""
         step = progress.info.step
         if progress.owes_evaluation:
             if step == self.steps and progress.sound:  # The evaluation may take long, and a kill leaves no time.
                 self._save(progress)
                 self.checkpoints.wait()
-            figures = self._evaluate(progress.state, step, lambda: any(self.group.gather(lambda: signals.received)))
+            figures = self._evaluate(progress.state, step, lambda: bool(signals.received))
             if figures is not None:
                 progress.info = progress.info.evaluated(figures)
                 progress.owes_evaluation = False
-        self.folder.log(progress.line())
-        progress.logged = True
-        self.track(progress.line())
+        unlogged = self._log(progress)
         # Not inside a gather: a process whose hook failed would wait there for others that are still in theirs.
         progress.call_hooks(self.hooks, self.engine)
-        answers = self.group.gather(
-            lambda: [self.checkpoints.failed(), bool(signals.received), self.checkpoints.overdue()]
-        )
-        save_failed, stop, overdue = map(any, zip(*answers, strict=True))
+
+        def standing() -> list[bool]:
+            batches.check()
+            if unlogged is not None:
+                raise unlogged
+            return [self.checkpoints.failed(), bool(signals.received), self.checkpoints.overdue()]
+
+        # The step's one exchange. The loader's sizes for a later batch travel with it.
+        save_failed, stop, overdue = self.group.gather(standing, lambda x: list(map(any, zip(*x, strict=True))))
         if self._gives_up():
             raise self._skipped_too_many(progress.info)
         if save_failed:
@@ -154,6 +156,17 @@ class Loop:
             self._save(progress)
             progress.saved = True
         return stop
+
+    def _log(self, progress: Progress) -> JengineError | None:
+        """The first process writes the line. An error is returned, to be raised where the others hear of it."""
+        try:
+            if self.group.first:
+                self.folder.on_first_alone().log(progress.line())
+        except JengineError as error:
+            return error
+        progress.logged = True
+        self.track(progress.line())
+        return None
 
     def _finish_saved_step(self, state: TrainState, line: dict[str, Any]) -> None:
         """The run ended before this step's evaluation, or before its line was written."""

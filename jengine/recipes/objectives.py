@@ -3,12 +3,13 @@
 import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
 
 from jengine.batching.batch import Batch
+from jengine.batching.shared import SharedDatums
 from jengine.batching.statistics import Statistic
 from jengine.data.samples import Sample
 from jengine.datum import Datum
@@ -16,15 +17,16 @@ from jengine.engine.engine import Engine
 from jengine.engine.results import ForwardBackwardResult
 from jengine.engine.state import Snapshot, TrainState
 from jengine.losses import ModelOutput, cross_entropy, dpo
-from jengine.parallel.group import Group
 
 # For each held-out figure, a sum and the count that divides it.
 Sums = dict[str, tuple[float, float]]
+# A batch: the samples of a single process, or the Datums that several share.
+Samples = Sequence[Sample] | SharedDatums
 
 
 class Objective(Protocol):
-    def prepare(self, samples: Sequence[Sample]) -> Any:
-        """The host's work on this process's samples."""
+    def prepare(self, samples: Samples) -> Any:
+        """The host's work on a batch. It does not communicate, so it may raise on one process alone."""
 
     def backward(self, state: TrainState, prepared: Any) -> tuple[TrainState, ForwardBackwardResult]: ...
 
@@ -32,8 +34,8 @@ class Objective(Protocol):
         """Over all processes."""
 
 
-def datums_of(samples: Sequence[Sample]) -> list[Datum]:
-    return list(itertools.chain.from_iterable(samples))
+def datums_of(samples: Samples) -> list[Datum] | SharedDatums:
+    return samples if isinstance(samples, SharedDatums) else list(itertools.chain.from_iterable(samples))
 
 
 def held_out_loss(output: ModelOutput, inputs: Mapping[str, jax.Array]) -> tuple[jax.Array, dict[str, Any]]:
@@ -47,7 +49,7 @@ def held_out_loss(output: ModelOutput, inputs: Mapping[str, jax.Array]) -> tuple
 class Supervised:
     engine: Engine
 
-    def prepare(self, samples: Sequence[Sample]) -> Batch:
+    def prepare(self, samples: Samples) -> Batch:
         return self.engine.collate(datums_of(samples))
 
     def backward(self, state: TrainState, prepared: Batch) -> tuple[TrainState, ForwardBackwardResult]:
@@ -63,35 +65,33 @@ class Supervised:
         }
 
 
+class Pairs(NamedTuple):
+    datums: list[Datum] | SharedDatums
+    batch: Batch
+
+
 class Preference:
-    def __init__(self, engine: Engine, reference: Snapshot | None, beta: float, group: Group) -> None:
+    """A pair's two sides may lie on different processes. So the weights come back with the outputs, which all get."""
+
+    def __init__(self, engine: Engine, reference: Snapshot | None, beta: float) -> None:
         """Without a `reference`, it is LoRA's base. Under LoRA a snapshot costs only the adapter."""
-        self._engine, self._loss, self._group = engine, dpo.replace(beta=beta), group
+        self._engine, self._loss = engine, dpo.replace(beta=beta)
         self._as_reference: dict[str, Any] = {"adapter": False} if reference is None else {"weights": reference}
 
-    def prepare(self, samples: Sequence[Sample]) -> list[Datum]:
-        return datums_of(samples)
+    def prepare(self, samples: Samples) -> Pairs:
+        return Pairs(datums := datums_of(samples), self._engine.collate(datums))
 
-    def backward(self, state: TrainState, prepared: list[Datum]) -> tuple[TrainState, ForwardBackwardResult]:
-        reference = self._engine.forward(state, prepared, **self._as_reference).outputs
-        datums = [
-            dataclasses.replace(datum, loss_fn_inputs={**datum.loss_fn_inputs, "reference_logprobs": x["logprobs"]})
-            for datum, x in zip(prepared, reference, strict=True)
-        ]
-        return self._engine.forward_backward_custom(state, datums, self._loss)
+    def backward(self, state: TrainState, prepared: Pairs) -> tuple[TrainState, ForwardBackwardResult]:
+        reference = self._engine.forward(state, prepared.batch, _reference_loss, **self._as_reference).outputs
+        compared = [Datum({}, {"weights": x["weights"], "reference_logprobs": x["logprobs"]}) for x in reference]
+        return self._engine.forward_backward_custom(state, prepared.datums, lambda _, x: self._loss(compared, x))
 
-    def score(self, state: TrainState, prepared: list[Datum]) -> Sums:
-        # One program scores both, so that equal weights give a margin of exactly 0.
-        batch = self._engine.collate(prepared)
-        reference = self._engine.forward(state, batch, held_out_loss, **self._as_reference).outputs
-        policy = self._engine.forward(state, batch, held_out_loss).outputs
-        shares = self._group.gather(lambda: self._own_sums(prepared, policy, reference))
-        names = self._own_sums([], [], [])  # In their order, which a message does not keep.
-        return {name: tuple(np.sum([share[name] for share in shares], axis=0).tolist()) for name in names}
-
-    def _own_sums(self, datums: list[Datum], policy: list[Any], reference: list[Any]) -> dict[str, np.ndarray]:
+    def score(self, state: TrainState, prepared: Pairs) -> Sums:
         """A reward is β · Σ weight · (log-probability - the reference's). Token accuracy is the chosen replies'."""
-        weights = [datum.loss_fn_inputs["weights"] for datum in datums]
+        # One program scores both, so that equal weights give a margin of exactly 0.
+        reference = self._engine.forward(state, prepared.batch, _held_out_pair_loss, **self._as_reference).outputs
+        policy = self._engine.forward(state, prepared.batch, _held_out_pair_loss).outputs
+        weights = [x["weights"] for x in policy]
         gains = [
             np.sum(w * np.where(w > 0, now["logprobs"] - before["logprobs"], 0), dtype=np.float64)
             for w, now, before in zip(weights, policy, reference, strict=True)
@@ -107,4 +107,14 @@ class Preference:
             "chosen_reward": chosen,
             "rejected_reward": rejected,
         }
-        return {name: np.array([x.sum(), len(x)], np.float64) for name, x in values.items()}
+        return {name: (float(x.sum()), float(len(x))) for name, x in values.items()}
+
+
+def _reference_loss(output: ModelOutput, inputs: Mapping[str, jax.Array]) -> tuple[jax.Array, dict[str, Any]]:
+    loss, outputs = cross_entropy(output, inputs)
+    return loss, outputs | {"weights": inputs["weights"]}
+
+
+def _held_out_pair_loss(output: ModelOutput, inputs: Mapping[str, jax.Array]) -> tuple[jax.Array, dict[str, Any]]:
+    loss, outputs = held_out_loss(output, inputs)
+    return loss, outputs | {"weights": inputs["weights"]}

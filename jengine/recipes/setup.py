@@ -38,7 +38,8 @@ def join_mesh(config: Config) -> Mesh:
     return mesh
 
 
-def load_inputs(config: Config, mesh: Mesh) -> Inputs:
+def load_inputs(config: Config, mesh: Mesh, group: Group | None = None) -> Inputs:
+    """The loader's messages travel with the exchanges of `group`."""
     # Make the cheap checks first, since the weights may be a long download.
     check_files(config)
     _check_keep_best(config)
@@ -47,7 +48,7 @@ def load_inputs(config: Config, mesh: Mesh) -> Inputs:
     if config.model.pretrained:
         model = open_model(config.model, pretrained=True)
     renderer = load_renderer(config, model)
-    loader = DataLoader(config, renderer, model.architecture.sizes.vocab_size, Group.of(mesh))
+    loader = DataLoader(config, renderer, model.architecture.sizes.vocab_size, group or Group.of(mesh))
     _warn_of_unused_keys(config, model, loader)
     check_end_tokens(model, renderer.tokenizer, loader.checked, config.optimizer.learning_rate)
     return Inputs(model, renderer, loader)

@@ -58,7 +58,7 @@ def train(config: ConfigLike, hooks: Iterable[Hook] = ()) -> None:
     mesh = join_mesh(config)
     group = Group.of(mesh)
     group.on_first(lambda: check_extras(config.log))
-    model, renderer, loader = group.together(lambda: load_inputs(config, mesh))
+    model, renderer, loader = group.together(lambda: load_inputs(config, mesh, group))
     steps = count_steps(config, loader.steps_per_epoch)
     record = describe_run(config, model, loader, group)
     count = config.log.samples
@@ -78,7 +78,7 @@ def train(config: ConfigLike, hooks: Iterable[Hook] = ()) -> None:
         with tracking(config, checkpoints.newest, group) as track, Precompiler(engine) as precompiler:
             if checkpoints.newest < steps:
                 precompiler.start_optim_step()
-            state, objective = _start(config, engine, saved, loader.pairs, group)
+            state, objective = _start(config, engine, saved, loader.pairs)
             loop = Loop(
                 config=config,
                 engine=engine,
@@ -100,9 +100,7 @@ def train(config: ConfigLike, hooks: Iterable[Hook] = ()) -> None:
         _export(folder, engine, state, tokenizer)
 
 
-def _start(
-    config: Config, engine: Engine, saved: Checkpoint | None, pairs: bool, group: Group
-) -> tuple[TrainState, Objective]:
+def _start(config: Config, engine: Engine, saved: Checkpoint | None, pairs: bool) -> tuple[TrainState, Objective]:
     """The state to train from, and the objective. A resumed DPO run needs its first state again, as the reference."""
     if pairs and (ahead := list(engine.model.architecture.traits.lookahead)):
         raise ConfigError(f"{ahead[0]} would teach the rejected replies too; for pairs, set its coefficient to 0")
@@ -110,9 +108,7 @@ def _start(
     if saved is None or pairs:
         given = config.checkpoint.weights_from
         state = engine.init(config.train.seed) if given is None else load_checkpoint(given, engine, weights_only=True)
-    objective = (
-        Preference(engine, engine.snapshot(state), config.train.dpo_beta, group) if pairs else Supervised(engine)
-    )
+    objective = Preference(engine, engine.snapshot(state), config.train.dpo_beta) if pairs else Supervised(engine)
     if saved is not None:
         del state  # Free its memory before the checkpoint is read.
         state = restore(saved, engine)
