@@ -114,7 +114,7 @@ def measure(folder: Path, count: int) -> dict[str, float]:
 
 
 def model(count: int) -> dict[str, float]:
-    """A process's packing of the whole batch, and the exchange with a real coordinator and a thread for each process."""
+    """A process's packing of the whole batch, and the exchange with a real coordinator and a thread a process."""
     jax.distributed.initialize(
         address := free_address(), 1, 0, coordinator_bind_address=address, cluster_detection_method="deactivate"
     )

@@ -4,7 +4,7 @@ import collections
 import functools
 from typing import Any
 
-from jax._src import distributed
+from jax._src import distributed  # noqa: TID251  At the source, so that no caller is missed.
 
 
 class Traffic:

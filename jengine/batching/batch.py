@@ -58,7 +58,7 @@ class Batch:
     replicated_inputs: dict[str, jax.Array]
     microbatches: jax.Array  # How much of the capacity is in use.
     fingerprint: jax.Array
-    # How many Datums each process passed, which are numbered in the order of the processes. One count if all share them.
+    # How many Datums each process passed, numbered in the order of the processes. One count if all share them.
     datum_counts: jax.Array
     # [capacity, data shards, stages · patches, ...], and empty without media. Only the first stage's part is filled.
     patches: dict[str, jax.Array] = dataclasses.field(default_factory=dict)

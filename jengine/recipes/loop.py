@@ -34,6 +34,7 @@ from jengine.recipes.progress import Progress
 from jengine.recipes.rescue import Rescue
 from jengine.recipes.signals import StopSignals, stop_for
 from jengine.recipes.step_info import TrainStepInfo
+from jengine.recipes.watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
 _SKIP_CAUSES = {
@@ -60,10 +61,13 @@ class Loop:
     steps: int
     skipped_in_a_row: int
 
+    def __post_init__(self) -> None:
+        self._watchdog = Watchdog(self.group, self.config.train.hang_minutes)
+
     def run(self, state: TrainState) -> TrainState:
         """Train from the newest checkpoint's step to the last. Whatever stops it sooner, the last step is saved."""
         done = self.checkpoints.newest
-        with contextlib.closing(self.loader.batches(done + 1, self.steps)) as samples:
+        with self._watchdog, contextlib.closing(self.loader.batches(done + 1, self.steps)) as samples:
             batches = Batches(samples, self.objective)
             self.precompiler.start_forward_backward(self.group.together(batches.take))
             initial = {} if done else self._evaluate(state, 0) or {}
@@ -74,7 +78,7 @@ class Loop:
 
     def _train(self, state: TrainState, done: int, batches: Batches, initial: Figures) -> TrainState:
         profiler = Profiler(self.config.log.profile, self.folder.path / "profile")
-        rescue = Rescue(self.engine, self.group, self.folder, self.checkpoints, self.hooks, self.track)
+        rescue = Rescue(self.engine, self.group, self.folder, self.checkpoints, self.hooks, self.track, self._watchdog)
         with StopSignals() as signals:
             with rescue, contextlib.ExitStack() as stack:
                 stack.callback(self.loader.report)
@@ -83,6 +87,7 @@ class Loop:
                 bar = stack.enter_context(tqdm(total=self.steps, initial=done, unit="step", disable=hidden))
                 batches.start_clock()
                 for step in range(done + 1, self.steps + 1):
+                    self._watchdog.move_on(f"step {step}")
                     profiler.before(step)
                     with jax.profiler.StepTraceAnnotation("step", step_num=step):
                         state, info = self._step(state, step, batches)
@@ -91,7 +96,7 @@ class Loop:
                     if self._finish_step(progress, batches, signals):
                         break
                 batches.report()
-                self.checkpoints.wait()
+                self._wait_for_save()
             if received := self.group.gather(lambda: signals.received, max):
                 name = signal.Signals(received).name
                 logger.warning("stopped by %s; the same command resumes after step %d", name, self.checkpoints.newest)
@@ -106,7 +111,9 @@ class Loop:
                 # Otherwise the device would work while optim_step compiles, and that work would not be timed.
                 jax.block_until_ready(state)
             state, result = self.engine.optim_step(state)
+        self._watchdog.move_on(f"reading the data of step {step + 1}")
         waited = batches.advance()  # The host prepares the next batch while the device works.
+        self._watchdog.move_on(f"step {step}")
         result = jax.device_get(result)
         seconds = time.perf_counter() - start - compiling.seconds
 
@@ -130,12 +137,14 @@ class Loop:
         if progress.owes_evaluation:
             if step == self.steps and progress.sound:  # The evaluation may take long, and a kill leaves no time.
                 self._save(progress)
-                self.checkpoints.wait()
+                self._wait_for_save()
             figures = self._evaluate(progress.state, step, lambda: bool(signals.received))
             if figures is not None:
                 progress.info = progress.info.evaluated(figures)
                 progress.owes_evaluation = False
+        self._watchdog.move_on(f"the metrics of step {step}")
         unlogged = self._log(progress)
+        self._watchdog.move_on(f"the hooks of step {step}")
         # Not inside a gather: a process whose hook failed would wait there for others that are still in theirs.
         progress.call_hooks(self.hooks, self.engine)
 
@@ -150,7 +159,7 @@ class Loop:
         if self._gives_up():
             raise self._skipped_too_many(progress.info)
         if save_failed:
-            self.checkpoints.wait()  # It raises the save's error, on every process.
+            self._wait_for_save()  # It raises the save's error, on every process.
         # After a skipped step the weights may be spoilt, and their copies would push out the last good checkpoint.
         if stop or step == self.steps or (not progress.info.skipped and (overdue or self._save_is_due(progress.info))):
             self._save(progress)
@@ -179,7 +188,8 @@ class Loop:
             if self.group.first:
                 self.folder.on_first_alone().log(line)
         self.track(line)
-        self.checkpoints.finish(line.get("eval_loss"))
+        with self._watchdog.untimed():
+            self.checkpoints.finish(line.get("eval_loss"))
 
     def _gives_up(self) -> bool:
         limit = self.config.train.max_skipped_steps
@@ -198,7 +208,13 @@ class Loop:
         return _is_multiple(info.step, self.config.checkpoint.every) or self.checkpoints.is_best(info.eval_loss)
 
     def _save(self, progress: Progress) -> None:
-        self.checkpoints.save(self.engine, progress, self.group.together(self.hooks.state))
+        user_state = self.group.together(self.hooks.state)
+        with self._watchdog.untimed():
+            self.checkpoints.save(self.engine, progress, user_state)
+
+    def _wait_for_save(self) -> None:
+        with self._watchdog.untimed():
+            self.checkpoints.wait()
 
     def _evaluates(self, step: int) -> bool:
         every = self.config.train.eval_every
@@ -208,8 +224,15 @@ class Loop:
 
     def _evaluate(self, state: TrainState, step: int, stop: Callable[[], bool] = lambda: False) -> Figures | None:
         """The held-out figures under their names in the metrics, or None without held-out data or after `stop`."""
-        held_out = self.loader.held_out
-        scores = None if held_out is None else evaluate(self.objective, state, held_out, stop)
+
+        def before_batch() -> bool:
+            self._watchdog.move_on(f"the evaluation after step {step}")
+            return stop()
+
+        if (held_out := self.loader.held_out) is None:
+            return None
+        self._watchdog.move_on(f"the evaluation after step {step}")
+        scores = evaluate(self.objective, state, held_out, before_batch)
         if scores is None:
             return None
         logger.info("held-out loss after %d steps: %s", step, describe(scores.pooled))

@@ -17,6 +17,7 @@ from jengine.recipes.hooks import Hooks
 from jengine.recipes.output.checkpoints import RunCheckpoints
 from jengine.recipes.output.folder import RunFolder
 from jengine.recipes.progress import Progress
+from jengine.recipes.watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
 # A process may be in a long step or compilation. One that waits in a device collective never answers.
@@ -33,6 +34,7 @@ class Rescue:
     checkpoints: RunCheckpoints
     hooks: Hooks
     track: Callable[[Mapping[str, Any]], None]
+    watchdog: Watchdog
     progress: Progress | None = None
 
     def __enter__(self) -> "Rescue":
@@ -41,7 +43,11 @@ class Rescue:
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         if error is None:
             return
-        with _only_warning("the last step was not saved"), self.group.after_failure(error, PATIENCE_SECONDS) as group:
+        with (
+            self.watchdog.untimed(),
+            _only_warning("the last step was not saved"),
+            self.group.after_failure(error, PATIENCE_SECONDS) as group,
+        ):
             try:
                 self._save(group)
             finally:

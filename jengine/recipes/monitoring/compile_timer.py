@@ -37,6 +37,10 @@ class CompileTimer:
         jax.monitoring.unregister_scalar_listener(self._on_start)
         jax.monitoring.unregister_event_duration_listener(self._on_end)
 
+    @property
+    def active(self) -> bool:
+        return bool(self._starts)
+
     def _on_start(self, event: str, value: float, **_: Any) -> None:
         if not self._watches(event):
             return

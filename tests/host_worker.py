@@ -1,0 +1,81 @@
+"""One process of a run, to which a fault happens. Run by test_hosts.py."""
+
+import collections
+import json
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+
+import jengine
+import namespaces
+from jengine.data import preflight
+from jengine.data.dataset import Dataset
+from jengine.io.manifest import saved_steps
+from jengine.recipes.loader import DataLoader
+from jengine.recipes.output.checkpoints import RunCheckpoints
+
+sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
+from traffic import Traffic
+
+SLOW_SAVE_STEP, HANGING_STEP = 6, 7
+
+
+def before(owner, name, act):
+    real = getattr(owner, name)
+    setattr(owner, name, lambda *arguments: (act(*arguments), real(*arguments))[1])
+
+
+def wait_until(condition):
+    while not condition():
+        time.sleep(0.02)
+
+
+def main(settings, address, count, own, fault=None, at_fault=None, namespace=None, pause=None):
+    if namespace:
+        namespaces.enter(namespace, own)
+    logging.basicConfig()
+    jengine.initialize_distributed(address, count, own)
+    preflight.RENDER_ALL = 0, 0  # Rows are rendered as they are used.
+    folder, hooks = Path(settings["output_dir"]), []
+
+    def hang_in_a_read(*_):
+        before(Dataset, "without_pixels", lambda *_: threading.Event().wait())
+
+    def save_slowly(checkpoints, engine, progress, user_state):
+        if own == 0 and progress.info.step == SLOW_SAVE_STEP:
+            time.sleep(1.5 * 60 * settings["train.hang_minutes"])
+
+    def count_traffic(info):
+        with (folder.parent / f"traffic-{own}.jsonl").open("a") as file:
+            print(json.dumps(traffic.counts | rendered), file=file)
+
+    def stuck_hook(info, engine, state):
+        if info.step == HANGING_STEP:
+            if own == at_fault:
+                threading.Event().wait()
+            engine.weights(state)  # A collective.
+
+    def wait_for_the_fault(info):
+        if info.step == pause:
+            wait_until(lambda: pause - 1 in saved_steps(folder / "checkpoints"))
+            (folder.parent / f"paused-{pause}-{own}").touch()
+            wait_until((folder.parent / f"go-{pause}").exists)
+
+    if fault == "read" and own == at_fault:
+        before(DataLoader, "batches", hang_in_a_read)
+    if fault == "stop" and own == at_fault:
+        before(DataLoader, "batches", lambda *_: os.kill(os.getpid(), signal.SIGSTOP))
+    if fault == "hook":
+        traffic, rendered = Traffic(), collections.Counter()
+        before(RunCheckpoints, "save", save_slowly)
+        before(DataLoader, "batches", lambda *_: before(Dataset, "without_pixels", lambda *_: rendered.update(rows=1)))
+        hooks = [count_traffic, stuck_hook]
+    jengine.train(settings, [*hooks, wait_for_the_fault])
+
+
+if __name__ == "__main__":
+    main(**json.loads(sys.argv[1]))
