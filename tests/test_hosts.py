@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import re
 import time
 from pathlib import Path
 
@@ -112,20 +113,25 @@ def test_a_step_makes_one_small_exchange_and_a_stuck_hook_is_named_but_a_slow_sa
         for before, after in itertools.pairwise(totals[:6]):  # Up to the first save.
             step = {name: after[name] - before[name] for name in after}
             # The batch's token ids alone are 3 kB. This leaves room for the keys, and the notes of rows that are cut.
-            assert step["writes"] == 1 and step["sent"] < 800 and step["received"] < 1200, step
-        # Each process measures half of the rows, five steps and one batch ahead, and reads those of its own shard.
-        assert totals[-1]["rows"] < 12 * BATCH_SIZE / 2 + 8 * BATCH_SIZE / 2
+            assert step["writes"] == 1 and step["sent"] < 500 and step["received"] < 400, step
+        # By step 7 a process has measured its half of all 12 batches, and been given its shard's rows of 8.
+        # About half of those are among the rows that it measured. Reading every row would make it 12 halves and 8.
+        assert totals[-1]["rows"] <= (12 + 6) * BATCH_SIZE / 2
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "at_fault", "message"),
-    [("read", 1, "process 1 hangs in the start, at _finished"), ("stop", 1, "task:1"), ("stop", 0, "process 0, which")],
+    [
+        ("read", 1, "process 1 hangs in reading the data of step 1"),
+        ("stop", 1, r"stopped sending heartbeats\):\s\S*\b1\n"),  # JAX's own words.
+        ("stop", 0, "process 0, which runs the coordinator, has not answered"),
+    ],
 )
 def test_a_process_that_hangs_is_named_and_the_other_exits(start, tmp_path, fault, at_fault, message):
     job = start(2, fault=fault, at_fault=at_fault, changes={"train.hang_minutes": 2 / 60})
     assert statuses([job[1 - at_fault]])[0] not in (0, None)
-    assert message in logs(tmp_path)[1 - at_fault], logs(tmp_path)
+    assert re.search(message, logs(tmp_path)[1 - at_fault]), logs(tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -1,15 +1,20 @@
 """Ask every process how it stands, from a thread and at any time. A Group's calls need all to be at the same point."""
 
 import json
+import logging
+import threading
 import time
 import uuid
 from collections.abc import Callable
 from typing import Any
 
+from jengine.parallel import launch
 from jengine.parallel.group import Group
 from jengine.private_jax import coordinator
 
+logger = logging.getLogger(__name__)
 _PAUSE_SECONDS = 0.2
+_SILENT_COORDINATOR = "process 0, which runs the coordinator, has not answered for %g seconds; it is stopped or cut off"
 
 
 class RollCall:
@@ -22,7 +27,15 @@ class RollCall:
         self._round = 0
 
     def is_open(self) -> bool:
-        return coordinator().key_value_increment(f"{self._prefix}/{self._round}/count", 0) > 0
+        # When the coordinator itself falls silent, JAX ends the job without saying which process that is.
+        seconds = launch.HEARTBEAT_SECONDS / 4
+        alarm = threading.Timer(seconds, logger.error, [_SILENT_COORDINATOR, seconds])
+        alarm.daemon = True
+        alarm.start()
+        try:
+            return coordinator().key_value_increment(f"{self._prefix}/{self._round}/count", 0) > 0
+        finally:
+            alarm.cancel()
 
     def answer(self, own: Any, judge: Callable[[dict[int, Any]], Any]) -> Any:
         """What `judge` makes of the members' answers, the same on all. None if the judge itself falls silent."""

@@ -68,6 +68,7 @@ class Loop:
         """Train from the newest checkpoint's step to the last. Whatever stops it sooner, the last step is saved."""
         done = self.checkpoints.newest
         with self._watchdog, contextlib.closing(self.loader.batches(done + 1, self.steps)) as samples:
+            self._watchdog.move_on(f"reading the data of step {done + 1}")
             batches = Batches(samples, self.objective)
             self.precompiler.start_forward_backward(self.group.together(batches.take))
             initial = {} if done else self._evaluate(state, 0) or {}

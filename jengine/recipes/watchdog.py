@@ -126,7 +126,7 @@ class Watchdog:
         """No exception reaches a thread that is inside a collective, so the process ends from here."""
         threading.Timer(_LONGEST_PAUSE_SECONDS, os._exit, [EXIT_STATUS]).start()  # The log may be what hangs.
         logger.error(
-            "%s. No process has moved for %g minutes (train.hang_minutes), so all exit; "
+            "%s. No process has moved for %.3g minutes (train.hang_minutes), so all exit; "
             "the same command resumes from the last checkpoint",
             text,
             self._limit / 60,
