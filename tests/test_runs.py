@@ -536,7 +536,7 @@ def events(file):
 
 def test_tensorboard_and_wandb_get_each_step_of_a_resumed_run_and_cannot_end_it(run, tmp_path, monkeypatch, caplog):
     pytest.importorskip("tensorboardX")
-    starts, sent = [], []
+    starts, sent, ends = [], [], []
 
     def log(figures, step, commit):
         if step == 4:
@@ -545,17 +545,22 @@ def test_tensorboard_and_wandb_get_each_step_of_a_resumed_run_and_cannot_end_it(
 
     def init(**settings):
         starts.append(settings)
-        return types.SimpleNamespace(log=log, finish=lambda: None)
+        return types.SimpleNamespace(log=log, finish=lambda exit_code: ends.append(exit_code))
 
     monkeypatch.setitem(sys.modules, "wandb", types.SimpleNamespace(init=init))
-    for steps in (2, 5):
-        run(train__steps=steps, log__tensorboard=True, log__wandb="mine")
+    with pytest.raises(SystemExit):
+        run(at(2, lambda: signal.raise_signal(signal.SIGTERM)), log__tensorboard=True, log__wandb="mine")
+    run(train__steps=5, log__tensorboard=True, log__wandb="mine")
     assert sent == metrics(tmp_path, "step", "loss")[:3] and "log.wandb failed" in caplog.text
     assert starts[0]["id"] == starts[1]["id"] and starts[0]["project"] == "mine"
     found = [event for file in sorted((tmp_path / "tensorboard").iterdir()) for event in events(file)]
     losses = [[event.step, x.simple_value] for event in found for x in event.summary.value if x.tag == "loss"]
     assert losses == metrics(tmp_path, "step", "loss")
     assert [event.step for event in found if event.HasField("session_log")] == [1, 3]
+    run(train__steps=6, log__wandb="mine")
+    with pytest.raises(ZeroDivisionError):
+        run(lambda _: 1 / 0, log__wandb="mine")
+    assert ends == [143, 0, 1]  # The tracker that failed is left alone.
 
     monkeypatch.setitem(sys.modules, "wandb", None)
     with pytest.raises(jengine.ConfigError, match="log.wandb needs jengine's wandb extra"):

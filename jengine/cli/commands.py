@@ -13,6 +13,7 @@ from typing import Any
 
 from jengine.cards import CARDS
 from jengine.cli.terminal import plain, without_orbax_tracebacks
+from jengine.io.locations import is_url
 from jengine.recipes.gpu_setup import set_up_gpus
 
 
@@ -27,7 +28,10 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     if "files" in args:
         words = args.files + extra
         args.assignments = [word for word in words if _is_assignment(word)]
-        args.files = [Path(word) for word in words if word not in args.assignments]
+        args.files = [word for word in words if word not in args.assignments]
+        if urls := list(filter(is_url, args.files)):
+            parser.error(f"expected a local path, and not a URL: {plain(urls[0])}")
+        args.files = list(map(Path, args.files))
     elif extra:
         args.settings += extra
     return args
@@ -36,6 +40,12 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 def _is_assignment(word: str) -> bool:
     """A path may look like one, as `split=train/*.parquet` does."""
     return bool(re.match(r"[A-Za-z_][\w.]*=", word)) and not os.path.exists(word) and not glob.glob(word)
+
+
+def local_path(text: str) -> Path:
+    if is_url(text):
+        raise argparse.ArgumentTypeError(f"expected a local path, and not a URL: {plain(text)}")
+    return Path(text)
 
 
 def integer(text: str) -> int:
@@ -61,7 +71,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     init = commands.add_parser("init", help="write a starter config with sample data")
-    init.add_argument("folder", nargs="?", type=Path, default=".", help="default: the working directory")
+    init.add_argument("folder", nargs="?", type=local_path, default=".", help="default: the working directory")
     init.set_defaults(run=_init)
 
     train = _add_run_command(commands, "train", "fine-tune a model", _train)
@@ -147,7 +157,7 @@ def _add_inspect(commands: Any) -> None:
         "--overlong", choices=("cut", "skip", "error", "split"), default="cut", help="as data.overlong"
     )
     inspect.add_argument("--skip-broken", action="store_true", help="as data.skip_broken")
-    inspect.add_argument("--chat-template", type=Path, help="as data.chat_template")
+    inspect.add_argument("--chat-template", type=local_path, help="as data.chat_template")
     inspect.add_argument("--batch-size", type=integer, default=8, help="as train.batch_size, for the packing figure")
     inspect.add_argument("--microbatch-tokens", type=integer, help="as train.microbatch_tokens, for the packing figure")
     inspect.set_defaults(run=_inspect)

@@ -12,6 +12,7 @@ from jengine.engine.state import TrainState
 from jengine.errors import ConfigError
 from jengine.io import peft
 from jengine.io.checkpoint import load_checkpoint
+from jengine.io.downloads import local_copy
 from jengine.io.hub import locate, read_json
 from jengine.io.manifest import Checkpoint
 from jengine.io.saved_model import FOLDER
@@ -80,7 +81,7 @@ def _completed_by(checkpoint: Checkpoint, settings: dict[str, Any]) -> dict[str,
     data = {key: x for key, x in run["data"].items() if key in RowConfig.model_fields}
     # The checkpoint holds a copy of the template, and the file that its run named may be gone.
     if data.get("chat_template") and (copy := checkpoint.path(FOLDER) / "chat_template.jinja").exists():
-        data["chat_template"] = copy
+        data["chat_template"] = local_copy(copy.parent, [copy.name]) / copy.name
     earlier = {"model": model, "data": data, "train": {key: run["train"][key] for key in ("dpo_beta", "seed")}}
     return settings | {name: section | settings[name] for name, section in earlier.items()}
 

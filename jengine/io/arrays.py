@@ -10,15 +10,19 @@ import contextlib
 import os
 import re
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
-from etils import epath
 
 from jengine.errors import CheckpointError
+from jengine.io.folders import make_folder
+from jengine.io.locations import Location
+from jengine.io.orbax_paths import for_orbax
+
+_METADATA = "array_metadatas"
+_CLIENTS = ("aiobotocore", "aiohttp", "botocore", "gcsfs", "google")  # Of buckets. Their errors have no common class.
 
 
 def flatten(tree: Any) -> dict[str, Any]:
@@ -38,13 +42,27 @@ def describe(arrays: Mapping[str, Any]) -> dict[str, str]:
 
 
 class Writer:
-    """Every process calls `start` and `wait`, and then the first calls `finish`. A failure is an OSError."""
+    """The first process calls `prepare`, all call `start` and `wait`, and the first `finish`. Failures are OSErrors."""
 
-    def __init__(self, folder: Path, items: Mapping[str, Mapping[str, jax.Array]]) -> None:
+    def __init__(self, folder: Location, items: Mapping[str, Mapping[str, jax.Array]]) -> None:
         # Trained float32 values hardly compress, and trying takes cores from the run.
-        self._handler, self._writes = ocp.PyTreeCheckpointHandler(use_compression=False), list[Any]()
-        self._items = {epath.Path(folder / item): arrays for item, arrays in items.items()}
+        # XLA's pool of pinned memory holds 64 GB at most, and never shrinks, so the copies stay out of it.
+        self._handler = ocp.PyTreeCheckpointHandler(use_compression=False, enable_pinned_host_transfer=False)
+        self._writes: list[Any] = []
+        self._items = {folder / item: arrays for item, arrays in items.items()}
         self._folders = list(self._items)
+
+    def prepare(self) -> list[str]:
+        """Make the folders that Orbax's other processes would wait for, and give their names."""
+        for folder in self._folders:
+            make_folder(folder / _METADATA)
+        return [f"{folder.name}/{_METADATA}" for folder in self._folders]
+
+    def shares(self) -> list[str]:
+        """The files by which `finish` finds what each process wrote. One that had no shard has written fewer."""
+        own = jax.process_index()
+        files = (f"ocdbt.process_{own}/manifest.ocdbt", f"{_METADATA}/process_{own}")
+        return [f"{folder.name}/{file}" for folder in self._folders for file in files if (folder / file).exists()]
 
     def start(self) -> None:
         """Returns once this process's shards are in host memory, so that the arrays may be donated."""
@@ -52,8 +70,7 @@ class Writer:
         async def start() -> None:
             while self._items:
                 folder, arrays = self._items.popitem()
-                folder.mkdir(parents=True, exist_ok=True)
-                self._writes += await self._handler.async_save(folder, args=ocp.args.PyTreeSave(arrays))
+                self._writes += await self._handler.async_save(for_orbax(folder), args=ocp.args.PyTreeSave(arrays))
 
         # In a thread of its own, because a notebook's already runs an event loop.
         with _as_os_error(), concurrent.futures.ThreadPoolExecutor(1) as thread:
@@ -67,22 +84,22 @@ class Writer:
     def finish(self) -> None:
         with _as_os_error():
             for folder in self._folders:
-                self._handler.finalize(folder)
+                self._handler.finalize(for_orbax(folder))
 
 
-def read(folder: Path, like: Mapping[str, Any]) -> dict[str, jax.Array]:
+def read(folder: Location, like: Mapping[str, Any]) -> dict[str, jax.Array]:
     """Some of a folder's arrays, each with the sharding of its `like`."""
     return _restore(folder, ocp.checkpoint_utils.construct_restore_args(dict(like))) if like else {}
 
 
-def read_on_host(folder: Path, name: str) -> np.ndarray:
+def read_on_host(folder: Location, name: str) -> np.ndarray:
     return _restore(folder, {name: ocp.RestoreArgs(restore_type=np.ndarray)})[name]
 
 
-def _restore(folder: Path, how: dict[str, Any]) -> dict[str, Any]:
+def _restore(folder: Location, how: dict[str, Any]) -> dict[str, Any]:
     args = ocp.args.PyTreeRestore(dict.fromkeys(how, 0), restore_args=how, partial_restore=True)
     try:
-        return ocp.PyTreeCheckpointHandler().restore(epath.Path(folder), args=args)
+        return ocp.PyTreeCheckpointHandler().restore(for_orbax(folder), args=args)
     except Exception as error:  # Orbax wraps the failure of a read in plain Exception.
         raise CheckpointError(f"{folder} cannot be read: {error!s:.300}") from None
 
@@ -98,3 +115,7 @@ def _as_os_error() -> Iterator[None]:
     except ValueError as error:  # How TensorStore reports a full disk, among pages of detail.
         code = re.search(r"os_error_code='(\d+)'", str(error))
         raise OSError(os.strerror(int(code[1])) if code else f"{error!s:.600}") from None
+    except Exception as error:
+        if type(error).__module__.partition(".")[0] in _CLIENTS:
+            raise OSError(f"{type(error).__name__}: {error!s:.600}") from None
+        raise

@@ -6,11 +6,8 @@ good state survives a failure at any moment.
 
 import contextlib
 import logging
-import os
-import shutil
 import uuid
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -18,9 +15,22 @@ import jax
 from jengine.engine.engine import Engine
 from jengine.engine.state import TrainState
 from jengine.errors import CheckpointError
-from jengine.io import arrays, background, left_out, saved_model
+from jengine.io import arrays, background, left_out, saved_model, visibility
 from jengine.io.background import Saving
-from jengine.io.folders import remove_partial, staging, sync, write_once, writing
+from jengine.io.buckets import BucketPath
+from jengine.io.folders import (
+    files_in,
+    hand_over,
+    local_side,
+    move,
+    remove_partial,
+    remove_tree,
+    staging,
+    sync,
+    write_once,
+    writing,
+)
+from jengine.io.locations import Given, Location, location
 from jengine.io.manifest import ARRAYS, MANIFEST, Checkpoint, describe_files, write_manifest
 from jengine.io.user_state import decode, encode
 from jengine.parallel.group import Group
@@ -29,12 +39,12 @@ logger = logging.getLogger(__name__)
 
 
 def save_checkpoint(
-    folder: str | os.PathLike[str], engine: Engine, state: TrainState, *, user_state: Any = None, wait: bool = True
+    folder: Given, engine: Engine, state: TrainState, *, user_state: Any = None, wait: bool = True
 ) -> Saving:
     """Save the weights, the optimizer's state, the step and any accumulated gradients. Every process must call it.
 
     Args:
-        folder: Where to write. A checkpoint there is replaced once the new one is whole.
+        folder: A path, or a gs:// or s3:// URL. A checkpoint there is replaced once the new one is whole.
         engine: The engine that made `state`.
         state: What to save.
         user_state: Small state of your own, for `load_user_state`.
@@ -43,7 +53,7 @@ def save_checkpoint(
     Returns:
         A future. Its `result()` waits for the files, and raises if the save failed.
     """
-    saving = start_save(Path(os.path.expanduser(folder)).resolve(), engine, state, user_state)
+    saving = start_save(location(folder).resolve(), engine, state, user_state)
     if wait:
         saving.result()
     else:  # In case nobody asks.
@@ -52,7 +62,7 @@ def save_checkpoint(
 
 
 def start_save(
-    folder: Path,
+    folder: Location,
     engine: Engine,
     state: TrainState,
     user_state: Any,
@@ -60,8 +70,12 @@ def start_save(
     run: Mapping[str, Any] | None = None,
     chat_template: str | None = None,
     then: Callable[[], None] = lambda: None,
+    ends_in: Location | None = None,
 ) -> Saving:
-    """`run` is the training loop's record. `then` runs on the first process, once the save is committed."""
+    """`run` is the training loop's record.
+
+    `then` runs on the first process, once the save is committed. It may move the checkpoint to `ends_in`.
+    """
     engine.codec.check(state)
     group = _whole_job(engine).on_lane("save")
     background.wait()
@@ -71,40 +85,49 @@ def start_save(
     notes["arrays"] = name = group.on_first(lambda: f"arrays-{uuid.uuid4().hex}")
     with contextlib.ExitStack() as stack:
         scratch = stack.enter_context(staging(folder, group))
-        writer = arrays.Writer(scratch / name, items)
+        # A bucket cannot rename them. They mean nothing until a manifest names them, and the next save removes strays.
+        home = (folder if isinstance(folder, BucketPath) else scratch) / name
+        writer = arrays.Writer(home, items)
+        made = write_once(folder, group, writer.prepare)
+        group.together(lambda: visibility.wait_for([home / x for x in made], folder))
         group.together(writing(folder)(writer.start))
         staged = stack.pop_all()
 
     def complete() -> list[str]:
         writer.finish()
-        saved_model.write_files(scratch / name / saved_model.FOLDER, engine.model, chat_template)
-        left_out.save(scratch / name / left_out.FOLDER, engine.model)
-        paths = sorted((scratch / name).rglob("*"))
-        sync(*paths, scratch / name)
-        return [path.relative_to(scratch / name).as_posix() for path in paths if path.is_file()]
+        with local_side(home) as local:
+            saved_model.write_files(local / saved_model.FOLDER, engine.model, chat_template)
+            left_out.save(local / left_out.FOLDER, engine.model)
+            sync(*local.rglob("*"), local)
+            hand_over(local, home)
+        return files_in(home)
 
     def finish() -> None:
         with staged:
             group.together(writing(folder)(writer.wait))
-            files = describe_files(scratch / name, write_once(folder, group, complete), group)
+            # Orbax would merge whatever shares the first process happens to see.
+            shares = [home / x for share in group.gather(writer.shares) for x in share]
+            group.on_first(lambda: visibility.wait_for(shares, folder))
+            files = describe_files(home, write_once(folder, group, complete), group)
             write_once(folder, group, lambda: _commit(scratch, folder, notes | {"files": files}))
         write_once(folder, group, then)
+        visibility.catch_up(ends_in or folder, group, lambda: [MANIFEST, name])
 
     return background.start(finish)
 
 
-def _commit(scratch: Path, folder: Path, manifest: dict[str, Any]) -> None:
+def _commit(scratch: Location, folder: Location, manifest: dict[str, Any]) -> None:
     name = manifest["arrays"]
     for file, found in manifest["files"].items():
         if not found[0].isdigit():
             raise OSError(f"reading {file} back gave {found}")
     write_manifest(scratch / MANIFEST, manifest)
-    for entry in (name, MANIFEST):
-        (scratch / entry).replace(folder / entry)
+    for entry in (MANIFEST,) if isinstance(folder, BucketPath) else (name, MANIFEST):
+        move(scratch / entry, folder / entry)
         sync(folder)
-    for old in folder.iterdir():
+    for old in folder.glob("arrays-*"):
         if ARRAYS.fullmatch(old.name) and old.name != name:
-            shutil.rmtree(old, ignore_errors=True)
+            remove_tree(old)
     remove_partial(folder)
 
 
@@ -115,7 +138,7 @@ def _whole_job(engine: Engine) -> Group:
     return engine.runtime.group
 
 
-def load_checkpoint(folder: str | os.PathLike[str], engine: Engine, *, weights_only: bool = False) -> TrainState:
+def load_checkpoint(folder: Given, engine: Engine, *, weights_only: bool = False) -> TrainState:
     """Read a checkpoint, whatever mesh saved it. Every process must call it.
 
     Args:
@@ -139,7 +162,7 @@ def load_checkpoint(folder: str | os.PathLike[str], engine: Engine, *, weights_o
     return restore(checkpoint, engine, weights_only=weights_only)
 
 
-def load_user_state(folder: str | os.PathLike[str]) -> Any:
+def load_user_state(folder: Given) -> Any:
     """The `user_state` that a checkpoint was saved with. Arrays come back in NumPy."""
     background.wait()
     return decode(Checkpoint.find(folder).manifest["user_state"])

@@ -15,10 +15,10 @@ import numpy as np
 from jengine.engine.engine import Engine
 from jengine.engine.state import TrainState
 from jengine.errors import CheckpointError, ConfigError
-from jengine.io import left_out, peft, saved_model
+from jengine.io import left_out, peft, saved_model, visibility
 from jengine.io.companions import companions_of, model_tokenizer, write_companions
 from jengine.io.export_files import file_notes, move_into_place
-from jengine.io.folders import remove_partial, staging, write_json, write_once
+from jengine.io.folders import hand_over, local_side, remove_partial, staging, write_json, write_once
 from jengine.io.generation import GENERATION_FILE, generation_settings
 from jengine.io.hub import (
     COMPANION_FILES,
@@ -30,6 +30,7 @@ from jengine.io.hub import (
     WEIGHT_FILES,
 )
 from jengine.io.load import float_type
+from jengine.io.locations import Given, Location, is_url, location
 from jengine.io.manifest import Checkpoint
 from jengine.io.model_config import exported_config
 from jengine.io.peft_tables import with_trained_rows
@@ -41,7 +42,7 @@ from jengine.parallel.group import Group
 from jengine.transforms.tables import tables_of
 
 logger = logging.getLogger(__name__)
-Folder = str | os.PathLike[str]
+Folder = Given
 Read = Callable[[str], np.ndarray]  # A float32 weight. Every process takes part.
 FILE_BYTES = 2 * 2**30
 # In a folder of its own, because vLLM reads every safetensors file beside a model.
@@ -58,7 +59,7 @@ def export_model(
     process must call it.
 
     Args:
-        folder: Where to write. An earlier export there is replaced.
+        folder: Where to write: a path, or a gs:// or s3:// URL. An earlier export there is replaced.
         engine: The engine that made `state`.
         state: The weights to write.
         dtype: "float32", "bfloat16" or "float16". By default, the compute type.
@@ -74,7 +75,7 @@ def export_adapter(folder: Folder, engine: Engine, state: TrainState, *, tokeniz
     """Write the LoRA adapter in float32, for PEFT, vLLM and `load_model`. Every process must call it.
 
     Args:
-        folder: Where to write. An earlier adapter there is replaced.
+        folder: Where to write: a path, or a gs:// or s3:// URL. An earlier adapter there is replaced.
         engine: The engine that made `state`, for a model that was loaded with `lora`.
         state: The weights to write.
         tokenizer: Is written too, with its chat template. By default, the model's is if it has new tokens.
@@ -90,12 +91,12 @@ def export_checkpoint(
 ) -> Checkpoint:
     """As the two above, from a checkpoint's files and without a device."""
     checkpoint, folder, alone = Checkpoint.find(source), _resolved(folder), Group((0,), 0)
-    if folder.is_relative_to(checkpoint.folder):
+    if f"{folder}/".startswith(f"{checkpoint.folder}/"):
         raise CheckpointError(f"{folder} is part of the checkpoint; export to another folder")
     checkpoint.verify(alone, ("weights", "base", saved_model.FOLDER, left_out.FOLDER))
-    model = saved_model.open_saved(checkpoint, base)
+    model = saved_model.open_saved(checkpoint, None if base is None else str(base))
     assert model.source is not None
-    _refuse_source(folder, Path(os.path.expanduser(model.name)))
+    _refuse_source(folder, location(model.name))
     read = functools.partial(model.source.read, index=())
     heads = [name for name in checkpoint.contents["weights"] if name.startswith("heads.")]
     if not adapter:
@@ -105,12 +106,19 @@ def export_checkpoint(
     else:
         tokenizer = model_tokenizer(model) if has_tokenizer(model.folder) else None
         # The adapter must name its base, and not the checkpoint's copy of that model's config.
-        _write_adapter(folder, alone, dataclasses.replace(model, folder=_resolved(model.name)), read, heads, tokenizer)
+        _write_adapter(
+            folder,
+            alone,
+            dataclasses.replace(model, folder=Path(os.path.expanduser(model.name)).resolve()),
+            read,
+            heads,
+            tokenizer,
+        )
     return checkpoint
 
 
 def _write_model(
-    folder: Path, group: Group, model: Model, read: Read, heads: Collection[str], dtype: Any, tokenizer: Any
+    folder: Location, group: Group, model: Model, read: Read, heads: Collection[str], dtype: Any, tokenizer: Any
 ) -> None:
     dtype = model.dtype if dtype is None else float_type(dtype, ("float32", "bfloat16", "float16"))
     group.together(lambda: _check_tokenizer(tokenizer, model))
@@ -121,7 +129,7 @@ def _write_model(
             *(model.quantize, dtype.name),
         )
     write_once(folder, group, lambda: remove_partial(folder))
-    with staging(folder, group) as scratch:
+    with staging(folder, group) as staged, local_side(staged) as scratch:
         tensors, copied = _exported_tensors(model), {**left_out.tensors_of(model), **left_out.constants_of(model)}
         repeats = _repeats(model, tensors, copied)
         spellings = {name: whole(name) if name in copied else model.spelling(name) for name in (*tensors, *copied)}
@@ -162,21 +170,24 @@ def _write_model(
                 pieces = model.as_stored(own, _merged(model, read, own).astype(types[name], copy=False))
                 write_once(folder, group, functools.partial(append_tensors, scratch / file, pieces.values()))
                 del pieces
+            write_once(folder, group, functools.partial(hand_over, scratch, staged, file))
 
         def finish() -> None:
             companions = COMPANION_FILES if has_tokenizer(scratch) else (*_PROCESSOR, "chat_template.jinja")
-            move_into_place(scratch, folder, (*WEIGHT_FILES, *companions, HEADS, QUANTISATION))
+            hand_over(scratch, staged)
+            move_into_place(staged, folder, "config.json", (*WEIGHT_FILES, *companions, HEADS, QUANTISATION))
 
         write_once(folder, group, finish)
+    visibility.catch_up(folder, group, lambda: ["config.json", *files])
 
 
 def _write_adapter(
-    folder: Path, group: Group, model: Model, read: Read, heads: Collection[str], tokenizer: Any
+    folder: Location, group: Group, model: Model, read: Read, heads: Collection[str], tokenizer: Any
 ) -> None:
     group.together(lambda: _check_tokenizer(tokenizer, model))
     group.together(lambda: _refuse_other_kind(folder, "config.json", "a whole model"))
     write_once(folder, group, lambda: remove_partial(folder))
-    with staging(folder, group) as scratch:
+    with staging(folder, group) as staged, local_side(staged) as scratch:
         weights, predictors = peft.adapter_tensors(model.architecture, read)
         _write_heads(folder, scratch, group, read, heads)
 
@@ -200,13 +211,15 @@ def _write_adapter(
                 logger.info("PEFT and vLLM do not read %s: a merged export has it", folder / peft.PREDICTOR_WEIGHTS)
             write_tensors(scratch / peft.WEIGHTS, weights, **file_notes(scratch, [peft.WEIGHTS]))
             optional = (HEADS, peft.PREDICTOR_WEIGHTS, peft.TEMPLATE, peft.OVERRIDES, peft.QUANTIZE, *TOKENIZER_FILES)
-            move_into_place(scratch, folder, optional)
+            hand_over(scratch, staged)
+            move_into_place(staged, folder, peft.CONFIG, optional)
 
         write_once(folder, group, finish)
+    visibility.catch_up(folder, group, lambda: [peft.CONFIG, peft.WEIGHTS])
 
 
-def _resolved(folder: Folder) -> Path:
-    return Path(os.path.expanduser(folder)).resolve()
+def _resolved(folder: Folder) -> Location:
+    return location(folder).resolve()
 
 
 def _merged(model: Model, read: Read, name: str) -> np.ndarray:
@@ -218,14 +231,14 @@ def _merged(model: Model, read: Read, name: str) -> np.ndarray:
     return weight + np.float32(model.lora.scale) * (b @ a)
 
 
-def _write_heads(folder: Path, scratch: Path, group: Group, read: Read, names: Collection[str]) -> None:
+def _write_heads(folder: Location, scratch: Path, group: Group, read: Read, names: Collection[str]) -> None:
     if heads := {name: read(name) for name in sorted(names)}:
         write_once(folder, group, lambda: write_tensors(scratch / HEADS, heads))
 
 
-def check_export_folder(folder: Path, model: Model) -> None:
+def check_export_folder(folder: Location, model: Model) -> None:
     if model.source is not None:
-        _refuse_source(folder, model.folder)
+        _refuse_source(folder, location(model.name) if is_url(model.name) else model.folder)
     _refuse_other_kind(folder, peft.CONFIG, "an adapter")
 
 
@@ -235,12 +248,12 @@ def _check_tokenizer(tokenizer: Any, model: Model) -> None:
         raise ConfigError("tokenizer: it lacks the model's new tokens; add them with add_tokens, or pass no tokenizer")
 
 
-def _refuse_source(folder: Path, source: Path) -> None:
+def _refuse_source(folder: Location, source: Location) -> None:
     if folder.resolve() == source.resolve():
         raise CheckpointError(f"{folder} holds the weights that the model was loaded from; export to another folder")
 
 
-def _refuse_other_kind(folder: Path, marker: str, kind: str) -> None:
+def _refuse_other_kind(folder: Location, marker: str, kind: str) -> None:
     """transformers applies an adapter that it finds beside a model."""
     if (folder / marker).exists():
         raise CheckpointError(f"{folder} holds {kind}; export to another folder")

@@ -1,4 +1,4 @@
-"""Find a model's files, in a folder or on the Hugging Face Hub."""
+"""Find a model's files, in a folder, in a bucket or on the Hugging Face Hub."""
 
 import glob
 import json
@@ -11,6 +11,9 @@ import huggingface_hub
 from tqdm.auto import tqdm
 
 from jengine.errors import ConfigError
+from jengine.io.buckets import BucketPath
+from jengine.io.downloads import local_copy
+from jengine.io.locations import Location, location
 
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 # A processor's template in its older form, which transformers prefers to chat_template.jinja.
@@ -38,6 +41,12 @@ WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 # The names that transformers and an export give a model's weights.
 WEIGHT_FILES = (WEIGHTS, INDEX, f"model-{'[0-9]' * 5}-of-{'[0-9]' * 5}.safetensors")
 _LFS_POINTER = b"version https://git-lfs."
+_ADVICE = {
+    **dict.fromkeys(
+        (401, 403, 404), "; check the name, and log in with `hf auth login` if the model is private or gated"
+    ),
+    429: "; the Hub limits requests. Try later; for many processes, run `hf download` once and name its folder",
+}
 
 
 class _Progress(tqdm):
@@ -55,15 +64,15 @@ def locate(
     revision: str | None = None,
 ) -> Path:
     """A local folder that holds the model's files that match `patterns`."""
-    if not isinstance(name_or_folder, str | os.PathLike) or not str(name_or_folder):
+    if not isinstance(name_or_folder, str | os.PathLike | BucketPath) or not str(name_or_folder):
         raise ConfigError(f"model: expected a Hub name or a folder, got {name_or_folder!r}")
-    name, path = str(name_or_folder), Path(os.path.expanduser(name_or_folder))
+    name, path = str(name_or_folder), location(name_or_folder)
     if revision is not None and (not isinstance(revision, str) or not revision):
         raise ConfigError(f"revision: expected a branch, a tag or a commit, got {revision!r}")
-    if os.path.isdir(path):
+    if isinstance(path, BucketPath) or os.path.isdir(path):
         if revision is not None:
             raise ConfigError(f"revision: {name!r} is a folder, and only a model on the Hub has revisions")
-        return path.resolve()
+        return local_copy(path.resolve(), patterns)
     if (
         not isinstance(name_or_folder, str)
         or name.startswith((".", "/", "~"))
@@ -103,12 +112,12 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(names.values()))]
 
 
-def refuse_lfs_pointer(path: Path, start: bytes) -> None:
+def refuse_lfs_pointer(path: Location, start: bytes) -> None:
     if start.startswith(_LFS_POINTER):
         raise ConfigError(f"{path} is a Git LFS pointer, and not the file itself; run `git lfs pull` in its folder")
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Location) -> dict[str, Any]:
     try:
         refuse_lfs_pointer(path, text := path.read_bytes())
         content = json.loads(text)
@@ -126,7 +135,6 @@ def _cause(error: BaseException) -> str:
     link: BaseException | None = error
     while link is not None:
         if (response := getattr(link, "response", None)) is not None:
-            hint = "; check the name, and log in with `hf auth login` if the model is private or gated"
-            return f"HTTP {response.status_code} {response.reason_phrase}{hint if response.status_code < 500 else ''}"
+            return f"HTTP {response.status_code} {response.reason_phrase}{_ADVICE.get(response.status_code, '')}"
         error, link = link, link.__cause__
     return f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from jengine.io.downloads import local_copy
 from jengine.io.manifest import Checkpoint
 from jengine.io.stored import TYPES, stored_tensors
 from jengine.io.tensors import append_tensors, start_tensors
@@ -54,7 +55,7 @@ def saved_in(checkpoint: Checkpoint) -> dict[str, LeftOut]:
         name: LeftOut(x.shape, None if file == _DECODED else TYPES[x.dtype], functools.partial(x.read, ()))
         for file in (_AS_STORED, _DECODED)
         if f"{FOLDER}/{file}" in checkpoint.manifest["files"]
-        for name, x in stored_tensors([checkpoint.path(FOLDER) / file]).items()
+        for name, x in stored_tensors([local_copy(checkpoint.path(FOLDER), [file]) / file]).items()
     }
 
 

@@ -16,6 +16,7 @@ from jengine.fp8.convert import RECIPES, with_fp8
 from jengine.io import peft, vocabulary, yarn
 from jengine.io.companions import read_companions, tokenizer_in, with_named_tokenizer, with_tokenizer, with_tokenizer_of
 from jengine.io.hub import locate, locate_weights
+from jengine.io.locations import is_url
 from jengine.io.model_config import build, read_config, stretched
 from jengine.io.quantisation_config import Scheme, schemes_beside, split_quantisation
 from jengine.io.stored_forms import forms_in_config
@@ -52,8 +53,8 @@ def load_model(
     """Open a Hugging Face model. No weight is read until `engine.init`.
 
     Args:
-        name_or_folder: A name on the Hub, or a folder with config.json and safetensors. Weights that are
-            quantised as FP8, MXFP4 or INT4 are decoded, unless `quantize` is "stored".
+        name_or_folder: A name on the Hub, or a folder with config.json and safetensors, which may be a gs:// or s3://
+            URL. Weights that are quantised as FP8, MXFP4 or INT4 are decoded, unless `quantize` is "stored".
         dtype: The compute type. By default, bfloat16 on a GPU and float32 on a CPU.
         pretrained: False gives random weights, and needs only config.json.
         fp8: "delayed" or "current" runs the layers' linears in FP8, with that scaling.
@@ -91,7 +92,8 @@ def load_model(
         raise ConfigError("new_tokens: an adapter brings its own tokens; to add more, export it merged and load that")
     folder = locate(name_or_folder, revision=revision)
     local = os.path.isdir(os.path.expanduser(name_or_folder))
-    commit = None if local else folder.name  # The Hub's cache names a snapshot by its commit.
+    # The Hub's cache names a snapshot by its commit.
+    commit = None if local or is_url(name_or_folder) else folder.name
     overrides = config_overrides if isinstance(lora, Lora | None) else peft.read_overrides(lora) | config_overrides
     config, family = read_config(folder, overrides)
     config, schemes = split_quantisation(config)

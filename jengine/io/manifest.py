@@ -6,7 +6,6 @@ Format version 1 must open for ever: add keys that a reader may ignore, and chan
 import concurrent.futures
 import dataclasses
 import json
-import os
 import re
 import zlib
 from collections.abc import Iterable, Mapping
@@ -14,8 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from jengine.errors import CheckpointError, ConfigError, unboxed
-from jengine.io.folders import write_json
+from jengine.io import visibility
+from jengine.io.buckets import BucketPath
+from jengine.io.folders import is_draft, write_json
 from jengine.io.hub import read_json
+from jengine.io.locations import Given, Location, location
 from jengine.parallel.group import Group
 
 FORMAT_VERSION = 1
@@ -31,13 +33,13 @@ class DamagedCheckpointError(CheckpointError):
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
-    folder: Path
+    folder: Location
     manifest: dict[str, Any]
 
     @classmethod
-    def at(cls, folder: str | os.PathLike[str]) -> "Checkpoint":
-        folder = Path(os.path.expanduser(folder)).resolve()
-        if not (folder / MANIFEST).is_file():
+    def at(cls, folder: Given) -> "Checkpoint":
+        folder = location(folder).resolve()
+        if not visibility.exists(folder / MANIFEST) or not (folder / MANIFEST).is_file():
             raise DamagedCheckpointError(f"{folder} is not a finished checkpoint: it has no {MANIFEST}")
         try:
             manifest = read_json(folder / MANIFEST)
@@ -52,9 +54,10 @@ class Checkpoint:
         return cls(folder, manifest)
 
     @classmethod
-    def find(cls, folder: str | os.PathLike[str]) -> "Checkpoint":
+    def find(cls, folder: Given) -> "Checkpoint":
         """The checkpoint in `folder`, or the newest of the run in it."""
-        folder = Path(os.path.expanduser(folder))
+        folder = _followed(location(folder))
+        visibility.refresh(folder / "checkpoints" / MANIFEST)
         steps = {} if (folder / MANIFEST).exists() else saved_steps(folder) or saved_steps(folder / "checkpoints")
         return cls.at(steps[max(steps)] if steps else folder)
 
@@ -62,7 +65,7 @@ class Checkpoint:
     def contents(self) -> dict[str, dict[str, str]]:
         return self.manifest["contents"]
 
-    def path(self, item: str) -> Path:
+    def path(self, item: str) -> Location:
         return self.folder / self.manifest["arrays"] / item
 
     def verify(self, group: Group, items: Iterable[str] | None = None) -> None:
@@ -76,18 +79,40 @@ class Checkpoint:
                 )
 
 
-def saved_steps(folder: Path) -> dict[int, Path]:
+def link_best(folder: Location, step: int | None) -> None:
+    """Point a run's `best` at a step, or remove it. In a bucket it is an object that holds the step's name."""
+    link = folder / "best"
+    if isinstance(link, BucketPath):
+        if step is not None:
+            link.write_bytes(f"step-{step}\n".encode())
+        elif _followed(link) != link:
+            link.unlink()
+        return
+    if link.is_symlink():
+        link.unlink()
+    if step is not None:
+        link.symlink_to(f"step-{step}")
+
+
+def _followed(folder: Location) -> Location:
+    if isinstance(folder, BucketPath) and folder.name == "best" and 0 < (folder.size() or 0) < 32:
+        target = folder.read_bytes().decode(errors="replace").strip()
+        return folder.with_name(target) if _STEP.fullmatch(target) else folder
+    return folder
+
+
+def saved_steps(folder: Location) -> dict[int, Location]:
     """A run's checkpoints, oldest first."""
     found = {int(match[1]): path for path in folder.glob("step-*") if (match := _STEP.fullmatch(path.name))}
-    return dict(sorted(found.items()))
+    return {step: found[step] for step in sorted(found) if not is_draft(found[step])}
 
 
-def write_manifest(path: Path, manifest: Mapping[str, Any]) -> None:
+def write_manifest(path: Location, manifest: Mapping[str, Any]) -> None:
     manifest = json.loads(json.dumps({"format_version": FORMAT_VERSION, **manifest}, default=unboxed))
     write_json(path, manifest | {"checksum": _checksum(manifest)})
 
 
-def describe_files(folder: Path, names: list[str], group: Group) -> dict[str, str]:
+def describe_files(folder: Location, names: list[str], group: Group) -> dict[str, str]:
     """Each file's size and CRC-32, or why it cannot be read. Orbax keeps no checksum of an array's bytes."""
 
     def describe(name: str) -> str:
@@ -100,12 +125,20 @@ def describe_files(folder: Path, names: list[str], group: Group) -> dict[str, st
             return f"the error {error.strerror!r}"
         return f"{size} bytes, crc32 {total:08x}"
 
-    def own_share() -> dict[str, str]:
-        with concurrent.futures.ThreadPoolExecutor(_READERS) as pool:
-            return dict(zip(own, pool.map(describe, own), strict=True))
+    def described(names: list[str]) -> dict[str, str]:
+        def own_share() -> dict[str, str]:
+            with concurrent.futures.ThreadPoolExecutor(_READERS) as pool:
+                return dict(zip(own, pool.map(describe, own), strict=True))
 
-    own = group.share_of(names)
-    return {name: found for share in group.gather(own_share) for name, found in share.items()}
+        own = group.share_of(names)
+        return {name: found for share in group.gather(own_share) for name, found in share.items()}
+
+    found = described(names)
+    if missed := [name for name in names if not found[name][0].isdigit()]:  # A host may only not see them yet.
+        visibility.refresh(folder / missed[0])
+        visibility.catch_up(folder, group, lambda: missed)
+        found |= described(missed)
+    return found
 
 
 def _checksum(manifest: Mapping[str, Any]) -> str:

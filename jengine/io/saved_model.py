@@ -96,7 +96,7 @@ def drop_key(file: Path, key: str) -> None:
 def open_saved(checkpoint: Checkpoint, base: str | os.PathLike[str] | None = None) -> Model:
     """The model, with the checkpoint as the source of its weights. `base` is where LoRA's frozen weights now lie."""
     about = checkpoint.manifest["model"]
-    model = load_model(checkpoint.path(FOLDER), dtype=about["dtype"], pretrained=False)
+    model = load_model(str(checkpoint.path(FOLDER)), dtype=about["dtype"], pretrained=False)
     if about["adapter"]:
         rows = {name: TrainedRows(tensor, tuple(ids)) for name, (tensor, ids) in about.get("trained_rows", {}).items()}
         model = _with_adapter(model, checkpoint.contents["weights"], rows, **about["adapter"])

@@ -14,6 +14,8 @@ from jengine.data.skip_counts import SkipCounts
 from jengine.data.sources import find_files, is_hub
 from jengine.errors import ConfigError
 from jengine.io.hub import read_json
+from jengine.io.locations import Location
+from jengine.io.visibility import refresh
 from jengine.parallel.group import Group
 from jengine.recipes.config.data import SourceConfig, listed
 from jengine.recipes.config.schema import Config
@@ -38,8 +40,9 @@ def check_files(config: Config) -> None:
             raise ConfigError(f"data.eval: name the split, as in {source.path}@test")
 
 
-def first_day(output_dir: Path) -> datetime.date | None:
+def first_day(output_dir: Location) -> datetime.date | None:
     """The date that the chat template showed when the run in `output_dir` began. A resumed run keeps it."""
+    refresh(output_dir / "run.json")
     try:
         return datetime.date.fromisoformat(read_json(output_dir / "run.json")["identity"][_DATE])
     except (ConfigError, LookupError, TypeError, ValueError):

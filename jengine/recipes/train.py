@@ -75,7 +75,7 @@ def train(config: ConfigLike, hooks: Iterable[Hook] = ()) -> None:
         logger.info("training on %d %s for %d steps%s", loader.samples_per_epoch, kind, steps, resuming)
         if saved is not None:
             group.together(lambda: step_hooks.load(decode(saved.manifest["user_state"])))
-        with tracking(config, checkpoints.newest, group) as track, Precompiler(engine) as precompiler:
+        with tracking(config, folder.local, checkpoints.newest, group) as track, Precompiler(engine) as precompiler:
             if checkpoints.newest < steps:
                 precompiler.start_optim_step()
             state, objective = _start(config, engine, saved, loader.pairs)

@@ -5,7 +5,11 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import pydantic
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, PlainValidator
+
+from jengine.errors import ConfigError
+from jengine.io.buckets import BucketPath
+from jengine.io.locations import is_url, location
 
 LARGEST = 3e38  # About the most that float32 holds.
 
@@ -34,6 +38,19 @@ def _a_path(value: Any) -> Any:
     return value
 
 
+def _a_local_path(value: Any) -> Any:
+    if isinstance(value, str | os.PathLike | BucketPath) and is_url(value):
+        raise ValueError("expected a local path, and not a URL")
+    return _a_path(value)
+
+
+def _a_folder(value: Any) -> Path | BucketPath:
+    try:
+        return location(value if isinstance(value, BucketPath) else _a_path(value))
+    except ConfigError as error:
+        raise ValueError(str(error).removeprefix(f"{str(value)!r}: ")) from None
+
+
 def as_list(value: Any) -> Any:
     if value is None:
         return []
@@ -48,7 +65,9 @@ Beta = Annotated[Number, Field(lt=1), AfterValidator(_below_one_in_float32)]
 # For a number that the device computes with. One that is only compared with may be larger.
 IN_FLOAT32 = AfterValidator(_not_too_large)
 Name = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)]
-Location = Annotated[Path, BeforeValidator(_a_path), AfterValidator(lambda path: Path(os.path.expanduser(path)))]
+Location = Annotated[Path, BeforeValidator(_a_local_path), AfterValidator(lambda path: Path(os.path.expanduser(path)))]
+# Local, or in a bucket.
+Folder = Annotated[Path | BucketPath, PlainValidator(_a_folder), PlainSerializer(str)]
 
 
 class Section(pydantic.BaseModel):

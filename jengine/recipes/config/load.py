@@ -3,12 +3,12 @@
 import os
 import reprlib
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 import pydantic
 
 from jengine.errors import ConfigError
+from jengine.io.locations import local_path
 from jengine.recipes.config.fields import Section
 from jengine.recipes.config.hints import hint
 from jengine.recipes.config.model import LoraConfig
@@ -49,7 +49,7 @@ def read_settings(source: ConfigLike, assignments: Iterable[str] = ()) -> dict[s
     if isinstance(source, Config):
         source = source.model_dump()
     elif isinstance(source, str | os.PathLike):
-        source = read_yaml(Path(os.path.expanduser(source)))
+        source = read_yaml(local_path(source))
     elif not isinstance(source, Mapping):
         raise ConfigError(f"config: expected a YAML file or a dict, got {type(source).__name__}")
     overrides = merge(parse_assignments(assignments, _TEXT_KEYS))

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from jengine.recipes.config.data import DataConfig
-from jengine.recipes.config.fields import IN_FLOAT32, Beta, Count, Integer, Location, Number, Positive, Section, as_list
+from jengine.recipes.config.fields import IN_FLOAT32, Beta, Count, Folder, Integer, Number, Positive, Section, as_list
 from jengine.recipes.config.model import ModelConfig
 
 MAX_WARMUP_STEPS = 2**31 - 1  # The optimizer counts its steps in int32.
@@ -71,7 +71,7 @@ class CheckpointConfig(Section):
     minutes: Positive | None = 30
     keep: Count | None = 3
     keep_best: bool = False
-    weights_from: Location | None = None
+    weights_from: Folder | None = None
 
 
 class LogConfig(Section):
@@ -90,4 +90,4 @@ class Config(Section):
     mesh: MeshConfig = MeshConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     log: LogConfig = LogConfig()
-    output_dir: Location = Path("runs/default")
+    output_dir: Folder = Path("runs/default")

@@ -4,14 +4,17 @@ import contextlib
 import functools
 import importlib
 import logging
+import signal
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from jengine.errors import ConfigError
 from jengine.parallel.group import Group
 from jengine.recipes.config.schema import Config, LogConfig
+from jengine.recipes.output.folder import WANDB_ID
 
 logger = logging.getLogger(__name__)
 _FLUSH_SECONDS = 10
@@ -19,7 +22,7 @@ _FLUSH_SECONDS = 10
 
 class _Tracker(NamedTuple):
     log: Callable[[Mapping[str, float], int], object]
-    close: Callable[[], object]
+    close: Callable[[int], object]  # It takes the run's exit status.
 
 
 def check_extras(config: LogConfig) -> None:
@@ -32,13 +35,13 @@ def check_extras(config: LogConfig) -> None:
 
 
 @contextlib.contextmanager
-def tracking(config: Config, done: int, group: Group) -> Iterator[Callable[[Mapping[str, Any]], None]]:
+def tracking(config: Config, folder: Path, done: int, group: Group) -> Iterator[Callable[[Mapping[str, Any]], None]]:
     """A function that takes a line of the metrics. Only the first process sends anything."""
     trackers: dict[str, _Tracker] = {}
 
-    def start(name: str, open_: Callable[[Config, int], _Tracker]) -> None:
+    def start(name: str, open_: Callable[[Config, Path, int], _Tracker]) -> None:
         try:
-            trackers[name] = open_(config, done)
+            trackers[name] = open_(config, folder.resolve(), done)
         except Exception as error:  # Each library raises errors of its own.
             raise ConfigError(f"log.{name} cannot start: {error}") from None
 
@@ -51,26 +54,36 @@ def tracking(config: Config, done: int, group: Group) -> Iterator[Callable[[Mapp
                 logger.warning("log.%s failed, and is off for the rest of the run: %s", name, error)
                 del trackers[name]
 
+    status = 0
     try:
         for name, open_ in (("tensorboard", _tensorboard), ("wandb", _wandb)):
             if getattr(config.log, name):
                 group.on_first(functools.partial(start, name, open_))
         yield log
+    except BaseException as error:
+        status = _exit_status(error)
+        raise
     finally:
         for name, tracker in trackers.items():
             try:
-                tracker.close()
+                tracker.close(status)
             except Exception as error:
                 logger.warning("log.%s did not close: %s", name, error)
 
 
-def _tensorboard(config: Config, done: int) -> _Tracker:
+def _exit_status(error: BaseException) -> int:
+    if isinstance(error, SystemExit) and isinstance(error.code, int | None):
+        return error.code or 0
+    return 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
+
+
+def _tensorboard(config: Config, folder: Path, done: int) -> _Tracker:
     """Write events directly. `SummaryWriter` uses a thread, and hangs once a write in that thread has failed."""
     from tensorboardX.event_file_writer import EventsWriter
     from tensorboardX.proto.event_pb2 import Event, SessionLog
     from tensorboardX.proto.summary_pb2 import Summary
 
-    folder = config.output_dir.resolve() / "tensorboard"
+    folder = folder / "tensorboard"
     folder.mkdir(exist_ok=True)
     writer = EventsWriter(str(folder / "events"), filename_suffix=f".{done}")
     flushed = 0.0
@@ -88,20 +101,24 @@ def _tensorboard(config: Config, done: int) -> _Tracker:
 
     # TensorBoard then hides what an earlier start logged from this step on.
     write(done + 1, session_log=SessionLog(status=SessionLog.START))
-    return _Tracker(log, writer.close)
+    return _Tracker(log, lambda _: writer.close())
 
 
-def _wandb(config: Config, done: int) -> _Tracker:
+def _wandb(config: Config, folder: Path, done: int) -> _Tracker:
     import wandb
 
-    folder = config.output_dir.resolve()
-    kept = folder / "wandb-id"
+    kept = folder / WANDB_ID
     if not done or not kept.exists():
         kept.write_text(uuid.uuid4().hex)
     settings: dict[str, Any] = {
         "project": config.log.wandb,
-        "name": folder.name,
+        "name": config.output_dir.resolve().name,
         "config": config.model_dump(mode="json"),
     }
     run = wandb.init(id=kept.read_text().strip(), resume="allow", dir=folder, **settings)
-    return _Tracker(lambda scalars, step: run.log(dict(scalars), step=step, commit=True), run.finish)
+
+    def close(status: int) -> None:
+        """Without the status, W&B would show a run that crashed or was stopped as finished."""
+        run.finish(exit_code=status)
+
+    return _Tracker(lambda scalars, step: run.log(dict(scalars), step=step, commit=True), close)

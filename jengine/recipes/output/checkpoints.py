@@ -1,6 +1,6 @@
 """A run's checkpoints: when to save, which to keep, and which to resume from.
 
-A folder is renamed to `step-N` only when it is complete, and renamed again before it is deleted. So a `step-N` that
+A `step-N` is published only when it is complete, and withdrawn before it is deleted. So a `step-N` that
 does not verify is damaged, and never merely unfinished.
 """
 
@@ -8,21 +8,29 @@ import contextlib
 import functools
 import logging
 import math
-import shutil
 import time
-from pathlib import Path
 from typing import Any
 
 from jengine.engine.engine import Engine
 from jengine.errors import CheckpointError, ConfigError
+from jengine.io import visibility
 from jengine.io.background import Saving
 from jengine.io.checkpoint import start_save
-from jengine.io.folders import PARTIAL, remove_partial, staging, sync, write_once
-from jengine.io.manifest import ARRAYS, MANIFEST, Checkpoint, DamagedCheckpointError, saved_steps, write_manifest
+from jengine.io.folders import draft, move, publish, remove_partial, staging, sync, withdraw, write_once
+from jengine.io.locations import Location
+from jengine.io.manifest import (
+    ARRAYS,
+    MANIFEST,
+    Checkpoint,
+    DamagedCheckpointError,
+    link_best,
+    saved_steps,
+    write_manifest,
+)
 from jengine.io.user_state import encode
 from jengine.parallel.group import Group
 from jengine.recipes.config.schema import CheckpointConfig
-from jengine.recipes.output.folder import RunFolder, set_aside
+from jengine.recipes.output.folder import RunFolder, free_name, set_aside
 from jengine.recipes.output.lines import as_json
 from jengine.recipes.output.record import Record, check_same_run, report_changes, same_held_out
 from jengine.recipes.progress import Progress
@@ -84,11 +92,24 @@ class RunCheckpoints:
         run = (
             self._record | {"step": step, "skipped_in_a_row": progress.skipped_in_a_row} | self._notes(step, eval_loss)
         )
-        folder = self._folder / f"{PARTIAL}step-{step}"
+        final = self._folder / f"step-{step}"
         then = functools.partial(self._publish, run)
+
+        def begin() -> str:
+            self._run.lock.confirm()
+            return draft(final).name
+
         try:
+            folder = self._folder / write_once(self._folder, self._group.on_lane("save"), begin)
             self._saving = start_save(
-                folder, engine, progress.state, user_state, run=run, chat_template=self._chat_template, then=then
+                folder,
+                engine,
+                progress.state,
+                user_state,
+                run=run,
+                chat_template=self._chat_template,
+                then=then,
+                ends_in=final,
             )
         except CheckpointError as error:
             raise self._failure(error) from None
@@ -112,10 +133,10 @@ class RunCheckpoints:
 
         def replace() -> None:
             manifest = Checkpoint.at(folder).manifest
-            self._sync_metrics()
+            self._run.secure_metrics()
             with staging(self._folder, Group((0,), 0)) as scratch:
                 write_manifest(scratch / MANIFEST, manifest | changes | {"run": manifest["run"] | notes})
-                (scratch / MANIFEST).replace(folder / MANIFEST)
+                move(scratch / MANIFEST, folder / MANIFEST)
             sync(folder)
             self._prune(self._best)
 
@@ -135,14 +156,19 @@ class RunCheckpoints:
 
     def _failure(self, error: CheckpointError) -> CheckpointError:
         self.broken = True
-        if self._group.first:
-            remove_partial(self._folder)
-        last = max(saved_steps(self._folder), default=0)
+        try:
+            if self._group.first:
+                self._run.lock.confirm()
+                remove_partial(self._folder)
+            last = max(saved_steps(self._folder), default=0)
+        except CheckpointError:  # The bucket does not answer, or is another run's by now.
+            return error
         outcome = f"resumes after step {last}" if last else "starts again"
         return CheckpointError(f"{error}; the same command {outcome}")
 
     def _newest_whole(self, steps: int) -> tuple[Checkpoint | None, list[str]]:
         names = self._group.on_first(lambda: [path.name for path in saved_steps(self._folder).values()])[::-1]
+        visibility.catch_up(self._folder, self._group, lambda: [f"{name}/{MANIFEST}" for name in names])
         problems = []
         for newer, name in enumerate(names):
             try:
@@ -164,43 +190,36 @@ class RunCheckpoints:
         for name in names:
             set_aside(self._folder / name, "damaged-")
 
-    def _sync_metrics(self) -> None:
-        with contextlib.suppress(OSError):  # The metrics' disk must not cost the checkpoint.
-            sync(self._run.metrics)
-
     def _publish(self, run: Record) -> None:
         name = f"step-{run['step']}"
-        self._sync_metrics()
-        (self._folder / f"{PARTIAL}{name}").rename(self._folder / name)
-        sync(self._folder, self._folder.parent)
+        self._run.secure_metrics()
+        publish(self._folder / name)
         self._prune(run["best"])
         logger.info("saved step %d to %s", run["step"], self._run.checkpoints / name)
 
     def _prune(self, best: dict[str, Any] | None) -> None:
         # A link, or a folder without a checkpoint's files, is the user's own.
         steps = {n: path for n, path in saved_steps(self._folder).items() if not path.is_symlink() and _own(path)}
-        link = self._folder / "best"
+        there = best and (self._folder / f"step-{best['step']}").exists()
         with contextlib.suppress(OSError):  # Not every file system has links.
-            if link.is_symlink():
-                link.unlink()
-            if best and (self._folder / f"step-{best['step']}").exists():
-                link.symlink_to(f"step-{best['step']}")
+            link_best(self._folder, best["step"] if best and there else None)
         for step in list(steps)[: -(self._config.keep or len(steps))]:
             if not best or step != best["step"]:
-                self._delete(step, steps[step])
+                _delete(steps[step])
         remove_partial(self._folder)
 
-    def _delete(self, step: int, folder: Path) -> None:
-        if len(_own(folder)) == len(list(folder.iterdir())):
-            folder.rename(self._folder / f"{PARTIAL}old-{step}")
-            return
-        kept = set_aside(folder, "files-from-")
-        (kept / MANIFEST).unlink(missing_ok=True)
-        for arrays in _own(kept):
-            shutil.rmtree(arrays, ignore_errors=True)
+
+def _delete(folder: Location) -> None:
+    own = _own(folder)
+    if foreign := [path for path in folder.glob("*") if path not in own]:
+        kept = free_name(folder, "files-from-")
+        kept.mkdir()
+        for path in foreign:
+            move(path, kept / path.name)
         logger.warning("%s held files that jengine did not write; they are now in %s", folder.name, kept)
+    withdraw(folder)
 
 
-def _own(folder: Path) -> list[Path]:
+def _own(folder: Location) -> list[Location]:
     """What a save wrote into a checkpoint's folder."""
     return [path for path in folder.glob("*") if path.name == MANIFEST or ARRAYS.fullmatch(path.name)]

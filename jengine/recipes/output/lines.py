@@ -49,6 +49,7 @@ def keep_up_to(path: Path, last: int) -> None:
         return
     path = path.resolve()
     with staging(path.parent, Group((0,), 0)) as scratch:
+        assert isinstance(scratch, Path)
         with (scratch / path.name).open("wb") as file:
             file.writelines(text.strip() + b"\n" for _, text, line in _pieces(path) if line and line["step"] <= last)
         sync(scratch / path.name)

@@ -6,6 +6,7 @@ import os
 from typing import Any
 
 from jengine.errors import ConfigError
+from jengine.io.locations import is_url
 from jengine.io.manifest import Checkpoint
 from jengine.model import Model
 from jengine.parallel.group import Group
@@ -86,6 +87,8 @@ def _same_folder(before: Record, now: Record, key: str) -> bool:
 
 def _place(name: str | None) -> str | None:
     """A path without links or dots. A name that is no path, as on the Hub, stays as it is."""
+    if name and is_url(name):
+        return name.rstrip("/")
     path = name and os.path.expanduser(name)
     return os.path.realpath(path) if path and os.path.exists(path) else name
 
