@@ -24,6 +24,7 @@ from jengine.model import Model
 from jengine.model.apply import run
 from jengine.parallel.expert import expert_sizes
 from jengine.parallel.mesh import AXES, describe, make_mesh
+from jengine.parallel.tensor import tensor_sizes
 from jengine.sampling.sample import sample
 from jengine.step.stage import POLICIES
 from jengine.transforms.lora import Lora
@@ -31,6 +32,7 @@ from jengine.transforms.lora import Lora
 __all__ = ["assert_matches", "check_family"]
 
 _DEVICES = 8
+_TENSOR_MESHES = [{"tensor": 2}, {"data": 2, "context": 2, "tensor": 2}]
 # Some lie within one block of the attention kernel, and some across several.
 _LENGTHS = (1, 5, 150, 70, 33, 13)
 
@@ -165,8 +167,10 @@ def _checking(what: str) -> Iterator[None]:
 def _every_mesh(model: Model) -> list[dict[str, int]]:
     if len(model.architecture.layers) < 2:
         raise ConfigError("check_family needs a model of at least 2 layers, to cut it into stages")
-    axes = [axis for axis in AXES if axis != "expert" or 2 in expert_sizes(model.architecture, _DEVICES)]
-    return [dict.fromkeys(chosen, 2) for count in range(4) for chosen in itertools.combinations(axes, count)]
+    unsplit = ["tensor"] + ["expert"] * (2 not in expert_sizes(model.architecture, _DEVICES))
+    axes = [axis for axis in AXES if axis not in unsplit]
+    meshes = [dict.fromkeys(chosen, 2) for count in range(4) for chosen in itertools.combinations(axes, count)]
+    return meshes + _TENSOR_MESHES * (2 in tensor_sizes(model.architecture, _DEVICES))
 
 
 def _with_settings(meshes: Sequence[Mapping[str, int]]) -> Iterator[tuple[Mapping[str, int], dict[str, Any]]]:

@@ -11,6 +11,7 @@ FEATURES = {
     "`expert`": {False: "1", True: "above 1, for a model with experts"},
     "`pipeline`": {0: "1", 1: "above 1", 2: "interleaved"},
     "`context`": {None: "1", "all_to_all": "by `all_to_all`", "all_gather": "by `all_gather`"},
+    "`tensor`": {False: "1", True: "above 1"},
     "`packing`": {True: "on", False: "off"},
     "`recompute`": {"none": "`none`", "selective": "`selective`", "full": "`full`"},
     "LoRA": {False: "off", True: "on"},
@@ -24,7 +25,7 @@ FEATURES = {
     "Calls": {"one": "one a step", "several": "several", "jit": "several under your own `jit`"},
 }
 VALUES = {name.strip("`").lower(): list(values) for name, values in FEATURES.items()}
-AXES = ("data", "replica", "expert", "pipeline", "context")
+AXES = ("data", "replica", "expert", "pipeline", "context", "tensor")
 
 
 def support_table():

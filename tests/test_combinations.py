@@ -93,7 +93,8 @@ def draw_engine(model, draw, rng):
     while True:
         mesh = {axis: int(rng.choice([2, 2, 3, 4, 8])) for axis in AXES if draw[axis]}
         stages = mesh.get("pipeline", 1) * max(draw["pipeline"], 1)
-        if math.prod(mesh.values()) <= 8 and stages <= len(model.architecture.layers) and mesh.get("expert") != 3:
+        divides = mesh.get("expert") != 3 and mesh.get("tensor", 1) in (1, 2, 4)
+        if math.prod(mesh.values()) <= 8 and stages <= len(model.architecture.layers) and divides:
             break
     settings = {"pipeline_chunks": max(draw["pipeline"], 1), "context_strategy": draw["context"] or "auto"}
     settings |= {"packing": draw["packing"], "recompute": draw["recompute"]}

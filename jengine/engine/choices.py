@@ -20,7 +20,7 @@ def log_choices(runtime: Runtime, split: ContextSplit, recompute: str, tokens: i
     logger.info(
         "%s on %d x %s (%s): %s, %s attention%s, %s recomputation, %d tokens a micro-batch",
         *(model.name, mesh.size, device.device_kind, describe(mesh.shape), model.dtype),
-        *(attention.name, f" by {split.strategy}" if split.shards > 1 else "", recompute, tokens),
+        *(attention.name, f" by {split.strategy}" if mesh.shape["context"] > 1 else "", recompute, tokens),
     )
     for head_dim, kernel in split.narrower:
         logger.info("%s attention for heads of %d", kernel.name, head_dim)
@@ -30,6 +30,10 @@ def log_choices(runtime: Runtime, split: ContextSplit, recompute: str, tokens: i
         logger.warning(
             "the stages' layers differ in kind, or in what is frozen or adapted, so each has room for %d, not %d",
             *(len(layout.slots) * layout.chunks, max(layout.counts) * layout.chunks),
+        )
+    if split.tensor > 1:
+        logger.info(
+            "the tensor axis splits %.0f%% of the layers' weights, and gathers the rest", 100 * layout.cut_share()
         )
     for warning in model.architecture.reporting.warnings:
         logger.warning("%s", warning)
@@ -42,5 +46,5 @@ def log_choices(runtime: Runtime, split: ContextSplit, recompute: str, tokens: i
         logger.warning(
             "%s divides no axis of %.0f%% of the weights, so every device holds those whole; "
             "move a factor to replica to save memory",
-            *(describe({axis: mesh.shape[axis] for axis in WEIGHT_AXES}), 100 * share),
+            *(describe({axis: mesh.shape.get(axis, 1) for axis in WEIGHT_AXES}), 100 * share),
         )

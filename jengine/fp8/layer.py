@@ -49,7 +49,8 @@ class ScaledLayer(nnx.Module):
         self.history = derived(len(paths), 3, HISTORY_STEPS) if recipe.delayed else None
 
     def __call__(self, x: jax.Array, context: Context) -> LayerOutput:
-        real = context.tokens.datum >= 0
+        gathered = [] if context.tensor_mixer is None else [context.tensor_mixer.tokens]
+        real = {len(tokens.datum): tokens.datum >= 0 for tokens in (context.tokens, *gathered)}
         scalings: dict[str, LinearOp] = {
             path: _Fp8(self.recipe, real, scales, already_cast=path not in self.base)
             for path, scales in zip(self.paths, self.scales[...], strict=True)
@@ -62,13 +63,13 @@ class ScaledLayer(nnx.Module):
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Fp8(Scaling):
     recipe: Recipe
-    real: jax.Array  # Which tokens are not padding.
+    real: dict[int, jax.Array]  # Which tokens are not padding, by their number: a tensor axis gathers more of them.
     scales: jax.Array
     already_cast: bool  # Whether the compute copy of the weight is in FP8.
 
     def round(self, x: jax.Array) -> fp8.Fp8Tensor:
         x, scales = lax.stop_gradient((x, self.scales))
-        amax = fp8.largest(jnp.where(self.real[:, None], x, 0))
+        amax = fp8.largest(jnp.where(self.real[len(x)][:, None], x, 0))
         return fp8.Fp8Tensor.of(x, amax, scales[INPUT] if self.recipe.delayed else None, fp8.E4M3)
 
     def linear(self, rounded: fp8.Fp8Tensor, x: jax.Array, weight: jax.Array) -> jax.Array:

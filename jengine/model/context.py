@@ -99,6 +99,35 @@ class ExpertMixer(Protocol):
     def look_up(self, table: jax.Array, ids: jax.Array) -> jax.Array: ...
 
 
+class TensorMixer(Protocol):
+    @property
+    def tokens(self) -> Tokens:
+        """Those that a block sees after `TensorShard.gather`."""
+
+    def shard(self, block: Any, context: "Context") -> "TensorShard": ...
+
+
+@dataclasses.dataclass(frozen=True)
+class TensorShard:
+    """One shard's part of a block. This class is the whole of it, and `parallel/tensor.py` has the other kind."""
+
+    block: Any  # It holds this shard's heads or columns.
+    context: "Context"  # For the gathered tokens.
+    count: int = 1  # Of the shards.
+
+    def gather(self, x: jax.Array) -> jax.Array:
+        """Every shard's tokens."""
+        return x
+
+    def exchange(self, x: jax.Array) -> jax.Array:
+        """From [own tokens, heads, ...] to [every shard's tokens, own heads, ...]."""
+        return x
+
+    def scatter(self, x: jax.Array) -> jax.Array:
+        """This shard's tokens of the sum of every shard's result."""
+        return x
+
+
 class PatchMixer(Protocol):
     def over_spans(self, q: jax.Array, k: jax.Array, v: jax.Array, spans: Spans, scale: float) -> jax.Array: ...
 
@@ -123,7 +152,7 @@ class Patches:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Context:
-    """What every part is told about the micro-batch. Under context parallelism, a part sees some of its tokens."""
+    """What every part is told about the micro-batch. On a context or tensor axis, it sees some of the tokens."""
 
     tokens: Tokens
     positional: Any
@@ -134,6 +163,7 @@ class Context:
     carried: Tensors = dataclasses.field(default_factory=dict)  # See `LayerOutput`.
     encoded: jax.Array | None = None  # For the embedding, in a batch that has images: the encoder's row for each token.
     tile: int | None = dataclasses.field(default=None, metadata={"static": True})  # See `by_tiles`.
+    tensor_mixer: TensorMixer | None = None  # On a tensor axis.
 
     def with_images(self, embedded: jax.Array) -> jax.Array:
         """The first layer's input, for an embedding that needs it: the encoder's rows in place of the placeholders'."""
@@ -200,6 +230,14 @@ class Context:
         Under full recomputation, a long micro-batch goes through it `tile` tokens at a time.
         """
         return by_tiles(function, self.tile, *arrays)
+
+    def tensor_shard(self, block: Any) -> TensorShard:
+        """This device's part of a block whose result is a sum over its heads or columns.
+
+        The block's own class declares `tensor_axes`: for each named axis of its tensors, how many heads or columns it
+        has. Those that the shards divide are split. Unless the first is among them, the part is the whole block.
+        """
+        return TensorShard(block, self) if self.tensor_mixer is None else self.tensor_mixer.shard(block, self)
 
     def mix_experts(self, x: jax.Array, chosen: jax.Array, weights: jax.Array, experts: Experts) -> jax.Array:
         """For each token, Σ weight · expert(x) over its [tokens, k] distinct `chosen` experts; -1 chooses none."""

@@ -31,9 +31,13 @@ class Blueprint:
         return nnx.merge(self.graph, jax.tree.unflatten(self.structure, [values[path] for path, _ in self.tensors]))
 
     def bind_held(self, held: Tensors, *inputs: Any) -> Any:
-        """The module that will be called with `inputs`, from whole tensors as a state holds them.
+        """The module that will be called with `inputs`, from whole tensors as a state holds them."""
+        return self.bind(self.widened(held, *inputs))
 
-        It gets float32, but a quantised weight in the compute type. XLA cannot cancel two casts with a loop over tiles
+    def widened(self, held: Tensors, *inputs: Any) -> Tensors:
+        """What `bind_held` binds.
+
+        It is float32, but a quantised weight in the compute type. XLA cannot cancel two casts with a loop over tiles
         between them, and would keep a float32 copy.
         """
         values = {path: held[path].astype(jnp.float32) for path, spec in self.tensors if spec.form is None}
@@ -41,7 +45,7 @@ class Blueprint:
             if spec.form is not None:
                 hidden, context = inputs  # Only layers are quantised.
                 values[path] = widen(held[path], hidden, spec.form, spec.shape, context.dtype)
-        return self.bind(values)
+        return values
 
     def unbound(self) -> Any:
         """The module as it was declared, to build another from."""

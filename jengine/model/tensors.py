@@ -11,7 +11,8 @@ from jengine.errors import ConfigError
 from jengine.kernels.codes import WORD, Form
 
 Tensors = dict[str, jax.Array]
-# What an axis counts. Only "expert" affects sharding. FSDP splits the first axis that divides, whatever its name.
+# What an axis counts. The expert axis splits "expert", and the tensor axis those that a block names: see
+# `Context.tensor_shard`. FSDP splits the first axis that divides, whatever its name.
 # "gate_up" is two "mlp" axes in one: a gate's rows, and then an up projection's. In "gate_up_pairs" they take
 # turns. A tensor with a "bias" axis is a stack of biases, and one with a "looked_up" axis a stack of embeddings.
 # Neither is a matrix.

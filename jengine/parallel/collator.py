@@ -23,11 +23,14 @@ from jengine.batching.shared import SharedDatums, checked_example, patch_counts,
 from jengine.datum import Datum, Layout
 from jengine.errors import DatumError
 from jengine.parallel.group import Group, place
-from jengine.parallel.mesh import BATCH_AXES
+from jengine.parallel.mesh import BATCH_AXES, above_one
 
 BY_SHARD = P(None, BATCH_AXES)
-_BY_STAGE = P(None, BATCH_AXES, ("pipeline", "context"))
-BATCH_PARTITIONS = Batch(BY_SHARD, BY_SHARD, P(), P(), P(), P(), P(), _BY_STAGE, BY_SHARD)  # type: ignore[arg-type]
+
+
+def batch_partitions(mesh: Mesh) -> Batch:
+    by_stage = P(None, BATCH_AXES, ("pipeline", "context", *above_one(mesh, ["tensor"])))
+    return Batch(BY_SHARD, BY_SHARD, P(), P(), P(), P(), P(), by_stage, BY_SHARD)  # type: ignore[arg-type]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +47,7 @@ class Collator:
 
     @property
     def shardings(self) -> Batch:
-        return jax.tree.map(lambda spec: NamedSharding(self.mesh, spec), BATCH_PARTITIONS)
+        return jax.tree.map(lambda spec: NamedSharding(self.mesh, spec), batch_partitions(self.mesh))
 
     def place(self, batch: Batch) -> Batch:
         """What `on_host` gave, on the mesh. Nothing is copied to the later stages' part of the patches."""

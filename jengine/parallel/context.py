@@ -1,4 +1,7 @@
-"""Split a micro-batch's tokens over the context axis, and let them meet across the split, in the step's shard_map."""
+"""Split a micro-batch's tokens over the context and tensor axes, and let them meet across that split.
+
+All of it runs in the step's shard_map.
+"""
 
 import dataclasses
 import functools
@@ -20,6 +23,7 @@ from jengine.kernels.attention import BLOCKWISE_GPU, Attention
 from jengine.kernels.matmul import EXPENSIVE
 from jengine.kernels.spans import Spans
 from jengine.model.context import AttentionSpec, Recurrence
+from jengine.parallel.mesh import TOKEN_AXES, shards_over
 
 logger = logging.getLogger(__name__)
 Strategy = Literal["auto", "all_to_all", "all_gather"]
@@ -61,6 +65,7 @@ class ContextSplit:
     shards: int
     strategy: Strategy
     narrower: tuple[tuple[int, Attention], ...] = ()  # The kernel for each other head_dim.
+    tensor: int = 1  # The factor of `shards` that is the tensor axis.
 
     @classmethod
     def choose(
@@ -69,7 +74,9 @@ class ContextSplit:
         """All-to-all balances any packing exactly, so it is the default unless it would have to pad the heads."""
         # A model with no attention gets the kernel of the usual size, for its encoder.
         head_dims = sorted({spec.head_dim for spec in specs}) or [128]
-        shards = mesh.shape["context"]
+        shards, tensor = shards_over(mesh, *TOKEN_AXES), shards_over(mesh, "tensor")
+        if shards == tensor > 1:  # Gathering would not balance the work, as each tensor shard has one run of tokens.
+            asked = "all_to_all"
         gathers = asked == "all_gather" and shards > 1
 
         def suited(head_dim: int) -> Attention:
@@ -93,7 +100,16 @@ class ContextSplit:
             logger.warning(
                 "context_strategy=all_gather runs on a slow kernel here; all_to_all runs on %s", on_segments[0]
             )
-        return cls(kernels[-1][1], shards, asked, tuple(kernels[:-1]))
+        return cls(kernels[-1][1], shards, asked, tuple(kernels[:-1]), tensor)
+
+    @property
+    def axis(self) -> str | tuple[str, ...]:
+        return "context" if self.tensor == 1 else TOKEN_AXES
+
+    @property
+    def within_tensor(self) -> "ContextSplit":
+        """The split that is left once the tensor shards have gathered their tokens."""
+        return dataclasses.replace(self, shards=self.shards // self.tensor, tensor=1)
 
     def kernel_for(self, head_dim: int) -> Attention:
         return dict(self.narrower).get(head_dim, self.kernel)
@@ -114,6 +130,9 @@ class ContextSplit:
         """[shards, pieces a shard]: which of the equal pieces of a micro-batch each shard takes."""
         if self.strategy == "all_to_all":
             return np.arange(self.shards)[:, None]
+        if self.tensor > 1:  # The tensor shards take equal runs of a context shard's tokens.
+            coarse = self.within_tensor.pieces(tokens)
+            return (coarse[..., None] * self.tensor + np.arange(self.tensor)).reshape(self.shards, -1)
         # In zigzag order, so that every shard has as many late queries, which see many keys, as early ones.
         # Several rounds also balance a Datum that covers only part of the micro-batch.
         rounds = 2
@@ -128,7 +147,7 @@ class ContextSplit:
         if self.shards == 1:
             return x
         pieces = self.pieces(len(x))
-        return _take(x, jnp.asarray(pieces)[lax.axis_index("context")], pieces.size)
+        return _take(x, jnp.asarray(pieces)[lax.axis_index(self.axis)], pieces.size)
 
     def own_tokens(self, tokens: Tokens) -> Tokens:
         """Positions were fixed before the split, and `segments` goes on describing the whole micro-batch."""
@@ -155,10 +174,10 @@ class ContextSplit:
             return jnp.roll(x, -1, axis=0)
         pieces = self.pieces(len(x) * self.shards)
         own = x.reshape(pieces.shape[1], -1, *x.shape[1:])
-        firsts = lax.all_gather(own[:, :1], "context", tiled=True)
+        firsts = lax.all_gather(own[:, :1], self.axis, tiled=True)
         # Where the piece after each one lies among those that were gathered.
         after = np.argsort(pieces, axis=None)[(pieces + 1) % pieces.size]
-        nexts = firsts[jnp.asarray(after)[lax.axis_index("context")]]
+        nexts = firsts[jnp.asarray(after)[lax.axis_index(self.axis)]]
         return jnp.concatenate([own[:, 1:], nexts], axis=1).reshape(x.shape)
 
     def attend(
@@ -232,14 +251,14 @@ class ContextSplit:
             return x if self.strategy == "all_to_all" else _take(x, order, pieces.size)
 
         def split_heads(x: jax.Array) -> jax.Array:
-            by_shard = lax.all_to_all(padded(x, 1), "context", 1, 0, tiled=True)
+            by_shard = lax.all_to_all(padded(x, 1), self.axis, 1, 0, tiled=True)
             return checkpoint_name(reordered(by_shard, np.argsort(pieces, axis=None)), EXPENSIVE)
 
-        first_head = lax.axis_index("context") * own_heads
+        first_head = lax.axis_index(self.axis) * own_heads
         inputs = jax.tree.map(split_heads, inputs)
         weights = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(padded(x, 0), first_head, own_heads), weights)
         out = recurrence.outputs(starts, inputs, weights)
-        return lax.all_to_all(reordered(out, pieces.ravel()), "context", 0, 1, tiled=True)[:, :heads]
+        return lax.all_to_all(reordered(out, pieces.ravel()), self.axis, 0, 1, tiled=True)[:, :heads]
 
     @property
     def in_runs(self) -> "ContextSplit":
@@ -263,13 +282,13 @@ class ContextSplit:
         slots = share.copies * share.group  # The query heads of a key head, padding included.
 
         def split_heads(x: jax.Array, each: int) -> jax.Array:
-            own_heads = lax.all_to_all(_pad(x, 1, each * self.shards), "context", 1, 0, tiled=True)
+            own_heads = lax.all_to_all(_pad(x, 1, each * self.shards), self.axis, 1, 0, tiled=True)
             # Saved in place of the projections, so that the backward pass does not exchange them again.
             return checkpoint_name(own_heads, EXPENSIVE)
 
         def join_heads(x: jax.Array) -> jax.Array:
             features = x.shape[2:]
-            x = lax.all_to_all(x, "context", 0, 1, tiled=True)[:, : key_heads * slots]
+            x = lax.all_to_all(x, self.axis, 0, 1, tiled=True)[:, : key_heads * slots]
             return x.reshape(tokens, key_heads, slots, *features)[:, :, :group].reshape(tokens, heads, *features)
 
         q = _pad(q.reshape(tokens, key_heads, group, -1), 2, slots).reshape(tokens, key_heads * slots, -1)
@@ -296,14 +315,14 @@ def _take(x: jax.Array, pieces: jax.Array | np.ndarray, count: int) -> jax.Array
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _gather(split: ContextSplit, x: jax.Array) -> jax.Array:
     pieces = split.pieces(len(x) * split.shards)
-    return _take(lax.all_gather(x, "context", tiled=True), np.argsort(pieces, axis=None), pieces.size)
+    return _take(lax.all_gather(x, split.axis, tiled=True), np.argsort(pieces, axis=None), pieces.size)
 
 
 def _scatter(split: ContextSplit, _: None, gradient: jax.Array) -> tuple[jax.Array]:
     # Plain autodiff would add the shards' gradients up in bfloat16.
     pieces = split.pieces(len(gradient))
     by_shard = _take(gradient, pieces.ravel(), pieces.size).astype(jnp.float32)
-    return (lax.psum_scatter(by_shard, "context", tiled=True).astype(gradient.dtype),)
+    return (lax.psum_scatter(by_shard, split.axis, tiled=True).astype(gradient.dtype),)
 
 
 _gather.defvjp(lambda split, x: (_gather.fun(split, x), None), _scatter)

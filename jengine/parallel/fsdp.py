@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from jengine.batching.statistics import Tree
 from jengine.model import Role, Tensors
 from jengine.parallel.layout import Placement, Split
-from jengine.parallel.mesh import AXES
+from jengine.parallel.mesh import above_one
 
 GATHER_PRIMITIVE = "all_gather"
 
@@ -90,4 +90,4 @@ def close_sum(gradient: jax.Array, placement: Placement, mesh: Mesh) -> jax.Arra
 
 def repeated_axes(placement: Placement, mesh: Mesh) -> tuple[str, ...]:
     split = jax.tree.leaves(tuple(placement.partition))
-    return tuple(axis for axis in AXES if mesh.shape[axis] > 1 and axis not in split)
+    return tuple(axis for axis in above_one(mesh) if axis not in split)

@@ -20,8 +20,9 @@ from jax.sharding import PartitionSpec as P
 
 from jengine.model import Architecture, Part, Role, Tensors, TensorSpec
 from jengine.parallel.expert import check_experts
-from jengine.parallel.mesh import WEIGHT_AXES
+from jengine.parallel.mesh import WEIGHT_AXES, above_one, shards_over
 from jengine.parallel.stages import balance, check_stages, fill_slots, head_cost
+from jengine.parallel.tensor import Cut, check_tensor, cuts_of
 
 
 class Split(NamedTuple):
@@ -31,11 +32,24 @@ class Split(NamedTuple):
     over: tuple[str, ...]
 
     @classmethod
-    def of(cls, spec: TensorSpec, mesh: Mesh) -> "Split | None":
-        """Experts stay on their shard of the expert axis, and only the other axes gather them."""
-        over = tuple(x for x in WEIGHT_AXES if mesh.shape[x] > 1 and not (spec.by_expert and x == "expert"))
-        axis = split_axis(spec.held_shape(mesh.shape["expert"]), math.prod(mesh.shape[axis] for axis in over))
+    def of(cls, spec: TensorSpec, mesh: Mesh, kept: Mapping[str, int]) -> "Split | None":
+        """The mesh's axes that are `kept` never gather the tensor. Each has split an axis of it already."""
+        over = tuple(name for name in above_one(mesh, WEIGHT_AXES) if name not in kept)
+        axis = split_axis(_used_shape(spec, mesh, kept), shards_over(mesh, *over))
         return None if axis is None or spec.derived else cls(axis, over)
+
+
+def _kept(spec: TensorSpec, cut: Cut | None) -> dict[str, int]:
+    """Experts stay on their shard of the expert axis, and a block's matrices on theirs of the tensor axis."""
+    kept = {"expert": 0} if spec.by_expert else {}
+    return kept | {"tensor": cut.axis or 0} if cut and cut.held else kept
+
+
+def _used_shape(spec: TensorSpec, mesh: Mesh, kept: Mapping[str, int]) -> tuple[int, ...]:
+    shape = list(spec.shape)
+    for name, axis in kept.items():
+        shape[axis] //= mesh.shape[name]
+    return tuple(shape)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,12 +60,17 @@ class Placement:
     members: tuple[str | None, ...]  # The logical tensor in each row; None where a chunk has no layer to put here.
     staged: bool
     split: Split | None
+    cut: Cut | None
+
+    def used_shape(self, mesh: Mesh) -> tuple[int, ...]:
+        """Of what FSDP gathers."""
+        return _used_shape(self.spec, mesh, _kept(self.spec, self.cut))
 
     @property
     def partition(self) -> P:
         axes: list[tuple[str, ...]] = [()] * len(self.spec.shape)
-        if self.spec.by_expert:
-            axes[0] = ("expert",)
+        for name, axis in _kept(self.spec, self.cut).items():
+            axes[axis] += (name,)
         if self.split is not None:
             axes[self.split.axis] += self.split.over
         return _partition([("pipeline",), *axes] if self.staged else axes)
@@ -91,6 +110,7 @@ class Slot:
 def check_layout(architecture: Architecture, sizes: Mapping[str, int], chunks: int) -> None:
     check_stages(architecture, sizes, chunks)
     check_experts(architecture, sizes)
+    check_tensor(architecture, sizes)
 
 
 class WeightLayout:
@@ -121,12 +141,16 @@ class WeightLayout:
         rows = [None if n is None else layers[n] for stage in range(self.stages) for n in filling[stage :: self.stages]]
         part = Part.under(f"slots.{len(self.slots)}", next(filter(None, rows)).blueprint)
         self.slots.append(Slot(part, tuple(filling)))
+        cuts = cuts_of(part.blueprint, shards_over(self.mesh, "tensor"))
         for path, spec in part.blueprint.tensors:
             members = tuple(None if layer is None else layer.names[path] for layer in rows)
-            self._place(part.names[path], spec, members, staged=True)
+            self._place(part.names[path], spec, members, staged=True, cut=cuts.get(path))
 
-    def _place(self, key: str, spec: TensorSpec, members: tuple[str | None, ...], *, staged: bool) -> None:
-        self.placements[key] = Placement(spec.held, members, staged, Split.of(spec.held, self.mesh))
+    def _place(
+        self, key: str, spec: TensorSpec, members: tuple[str | None, ...], *, staged: bool, cut: Cut | None = None
+    ) -> None:
+        split = Split.of(spec.held, self.mesh, _kept(spec, cut))
+        self.placements[key] = Placement(spec.held, members, staged, split, cut)
 
     def logical_sharding(self, shape: tuple[int, ...]) -> NamedSharding:
         """Where a master weight lies. It depends on the shape alone, so it places any optimizer's state too."""
@@ -134,8 +158,8 @@ class WeightLayout:
         axes: list[tuple[str, ...]] = [()] * len(shape)
         # First as in the compute view: to move a split to another axis, XLA would gather the whole tensor.
         for choice in (WEIGHT_AXES, ("pipeline",)):
-            over = tuple(name for name in choice if self.mesh.shape[name] > 1)
-            shards = math.prod(self.mesh.shape[name] for name in over)
+            over = above_one(self.mesh, choice)
+            shards = shards_over(self.mesh, *over)
             if (axis := split_axis(tuple(left), shards)) is not None:
                 left[axis] //= shards
                 axes[axis] += over
@@ -164,10 +188,15 @@ class WeightLayout:
     def unsplit_share(self) -> float:
         """The share of the weights that WEIGHT_AXES cannot split, and so every device holds whole."""
         specs = [at.spec for at in self.placements.values()]
-        # Experts that no axis splits further are still split by the expert axis.
-        apart = self.mesh.shape["expert"] > 1
-        whole = [at.spec for at in self.placements.values() if at.split is None and not (at.spec.by_expert and apart)]
+        unsplit = (at for at in self.placements.values() if at.split is None)
+        whole = [at.spec for at in unsplit if at.used_shape(self.mesh) == at.spec.shape]
         return sum(math.prod(spec.shape) for spec in whole) / sum(math.prod(spec.shape) for spec in specs)
+
+    def cut_share(self) -> float:
+        """The share of the layers' weights that the tensor axis never gathers."""
+        layers = [at for at in self.placements.values() if at.staged]
+        cut = sum(math.prod(at.spec.shape) for at in layers if at.cut and at.cut.held)
+        return cut / sum(math.prod(at.spec.shape) for at in layers)
 
     def compute_copy(self, masters: Tensors) -> Tensors:
         """The weights as the step reads them."""

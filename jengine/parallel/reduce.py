@@ -5,14 +5,14 @@ from jax import lax
 from jax.sharding import Mesh
 
 from jengine.batching.statistics import Tree, map_statistics
-from jengine.parallel.mesh import AXES, BATCH_AXES
+from jengine.parallel.mesh import BATCH_AXES, above_one
 
 _COLLECTIVES = {"sum": lax.psum, "max": lax.pmax, "min": lax.pmin}
 
 
 def fold_over_mesh(tree: Tree, mesh: Mesh) -> Tree:
-    """Each token and layer runs on exactly one device, so every axis folds."""
-    axes = tuple(axis for axis in AXES if mesh.shape[axis] > 1)
+    """Each token's loss and each layer's report come from exactly one device, so every axis folds."""
+    axes = above_one(mesh)
     return map_statistics(lambda reduction, value: _COLLECTIVES[reduction](value, axes), tree) if axes else tree
 
 

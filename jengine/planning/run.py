@@ -15,7 +15,7 @@ from jengine.kernels.tiles import tile_size
 from jengine.model import Model
 from jengine.parallel.context import ContextSplit, Strategy, token_multiple
 from jengine.parallel.layout import WeightLayout
-from jengine.parallel.mesh import AXES, batch_shards
+from jengine.parallel.mesh import batch_shards, mesh_shape
 from jengine.parallel.schedule import Schedule, one_forward_one_backward
 from jengine.parallel.stages import head_cost
 from jengine.step.platform import GPU_SIZES
@@ -43,7 +43,8 @@ class Run:
 
     @functools.cached_property
     def layout(self) -> WeightLayout:
-        mesh: Any = AbstractMesh(tuple(self.sizes.get(axis, 1) for axis in AXES), AXES)
+        shape = mesh_shape(self.sizes)
+        mesh: Any = AbstractMesh(tuple(shape.values()), tuple(shape))
         return WeightLayout(self.model.architecture, mesh, self.model.dtype, self.pipeline_chunks)
 
     @functools.cached_property
@@ -120,6 +121,7 @@ class Run:
 
     def elements(self, keys: Any, *, sharded: bool | None = None) -> int:
         """In one chunk's tensors of the compute view, gathered. `sharded` picks those that are split, or the rest."""
-        shards = self.layout.mesh.shape["expert"]
         chosen = (self.layout.placements[key] for key in set(keys))
-        return sum(math.prod(at.spec.held_shape(shards)) for at in chosen if sharded in (None, at.split is not None))
+        return sum(
+            math.prod(at.used_shape(self.layout.mesh)) for at in chosen if sharded in (None, at.split is not None)
+        )

@@ -16,7 +16,7 @@ from jengine.model import Architecture, AttentionSpec, Blueprint, Context, Layer
 from jengine.model.activations import run_embedding, run_layer
 from jengine.model.context import Recurrence
 from jengine.model.plain import PlainMixer, causal_mask, indexed_mask
-from jengine.parallel import fsdp, pipeline
+from jengine.parallel import fsdp, pipeline, tensor
 from jengine.parallel.expert import ExpertSplit
 from jengine.parallel.layout import WeightLayout
 
@@ -166,7 +166,8 @@ class CachedModel:
         if row is not None:
             stage, chunk = divmod(row, self.layout.chunks)
             shard = pipeline.from_stage(shard[chunk], stage)
-        return fsdp.gather(shard, self.layout.placements[key].split)
+        placement = self.layout.placements[key]
+        return tensor.gather_cut(fsdp.gather(shard, placement.split), placement.cut)
 
 
 # The jit traces equal layers once.

@@ -19,6 +19,7 @@ from jengine.parallel.context import ContextSplit
 from jengine.parallel.expert import ExpertSplit
 from jengine.parallel.pipeline import Pass
 from jengine.parallel.schedule import Schedule
+from jengine.parallel.tensor import TensorSplit
 from jengine.step.head import Head, LossInputs
 from jengine.step.saved import Saved
 from jengine.step.stage import Block, Reports, Stage
@@ -194,11 +195,16 @@ class Executor:
         tokens, arrays, spans = jax.tree.map(
             lambda x: x[microbatch, 0], (batch.tokens, batch.patches, batch.patch_spans)
         )
+        tensor = None
+        if self.split.tensor > 1:
+            gathered = self.split.within_tensor.own_tokens(tokens)
+            tensor = TensorSplit(gathered, self.model.architecture.positional(gathered))
         tokens = self.split.own_tokens(tokens)
         patches = None if spans is None else Patches(arrays, spans, self.split.in_runs)
         experts = ExpertSplit.over(self.head.layout.mesh)
         positional = self.model.architecture.positional(tokens)
-        return Context(tokens, positional, self.model.dtype, self.split, experts, patches, tile=self.tile)
+        mixers = self.split, experts
+        return Context(tokens, positional, self.model.dtype, *mixers, patches, tile=self.tile, tensor_mixer=tensor)
 
     def _of_head(self, gradients: Tensors) -> Tensors:
         return {key: x for key, x in gradients.items() if key in self.head.keys}

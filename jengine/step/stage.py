@@ -15,9 +15,10 @@ from jengine.kernels.matmul import EXPENSIVE
 from jengine.kernels.widen import WIDEN_PRIMITIVE
 from jengine.model import Architecture, Blueprint, Context, Part, Role, Tensors
 from jengine.model.activations import Activations, run_embedding, run_layer
-from jengine.parallel import fsdp, pipeline
+from jengine.parallel import fsdp, pipeline, tensor
 from jengine.parallel.layout import Split, WeightLayout
 from jengine.parallel.mesh import weight_shards
+from jengine.parallel.tensor import Cut, TensorSplit
 from jengine.step import platform
 from jengine.step.offload import saving_on_host
 from jengine.step.saved import Saved
@@ -201,7 +202,8 @@ class Stage:
         return {key: jnp.zeros(weights[key].shape, jnp.float32) for key in keys}
 
     def _call(self, part: Part, weights: Tensors, grad_slots: Tensors, *inputs: Any) -> Any:
-        splits = tuple((path, self._layout.placements[key].split) for path, key in part.names.items())
+        placements = {path: self._layout.placements[key] for path, key in part.names.items()}
+        splits = tuple((path, at.split, at.cut) for path, at in placements.items())
         own_weights = {path: weights[key] for path, key in part.names.items()}
         own_slots = {path: grad_slots[key] for path, key in part.names.items() if key in grad_slots}
         # The embedding's only input is the context, and it saves nothing else of any size.
@@ -213,7 +215,7 @@ class Stage:
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _gather_and_call(
     blueprint: Blueprint,
-    splits: tuple[tuple[str, Split | None], ...],
+    splits: tuple[tuple[str, Split | None, Cut | None], ...],
     recompute: Recompute,
     weights: Tensors,
     grad_slots: Tensors,
@@ -221,13 +223,18 @@ def _gather_and_call(
 ) -> Any:
     @functools.partial(jax.checkpoint, policy=POLICIES[recompute])
     def run(weights: Tensors, grad_slots: Tensors, inputs: tuple[Any, ...]) -> Any:
-        whole = {
+        held = {
             path: fsdp.gather_trainable(weights[path], grad_slots[path], split)
             if path in grad_slots
             else fsdp.gather(weights[path], split)
-            for path, split in splits
+            for path, split, _ in splits
         }
-        return blueprint.bind_held(whole, *inputs)(*inputs)
+        cuts = {path: cut for path, _, cut in splits if cut is not None}
+        whole = blueprint.widened({path: tensor.gather_cut(x, cuts.get(path)) for path, x in held.items()}, *inputs)
+        if cuts:
+            hidden, context = inputs  # Only layers have blocks.
+            inputs = hidden, TensorSplit.for_layer(context, whole, held, cuts)
+        return blueprint.bind(whole)(*inputs)
 
     return run(weights, grad_slots, inputs)
 

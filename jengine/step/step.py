@@ -15,7 +15,7 @@ from jengine.losses import LossFn
 from jengine.model import Model, Tensors
 from jengine.model.info import DataBatchInfo
 from jengine.parallel import fsdp, pipeline
-from jengine.parallel.collator import BATCH_PARTITIONS, BY_SHARD
+from jengine.parallel.collator import BY_SHARD, batch_partitions
 from jengine.parallel.context import ContextSplit, Strategy, token_multiple
 from jengine.parallel.layout import WeightLayout
 from jengine.parallel.mesh import batch_shards
@@ -115,7 +115,7 @@ class Step:
         gradients, sums, (values, datum) = jax.shard_map(
             functools.partial(self._on_device, outputs=outputs, auxiliary=auxiliary),
             mesh=self.layout.mesh,
-            in_specs=(partitions, of_gradients, BATCH_PARTITIONS, P()),
+            in_specs=(partitions, of_gradients, batch_partitions(self.layout.mesh), P()),
             out_specs=(of_gradients, P(), BY_SHARD if self.alone else P()),
             check_vma=False,
         )(weights, gradients, batch, loss_fn)

@@ -18,7 +18,7 @@ from jengine.kernels.matmul import EXPENSIVE, Multiply, einsum, linear, product
 from jengine.model import Architecture, Blueprint, Part, parameter
 from jengine.model.architecture import TrainedRows
 from jengine.model.linear import LinearOp, Take, attach, op_of, op_path
-from jengine.model.tensors import untrained_role
+from jengine.model.tensors import Axis, untrained_role
 from jengine.transforms.tables import rows_of_tokens, tables_of, with_rows, with_table_op
 
 MAX_RANK = 4096
@@ -79,11 +79,16 @@ def _tokens(given: Any) -> tuple[int | str, ...] | None:
 class Adapter(nnx.Module):
     """A LinearOp: the update of an [out, in] matrix, or of one for each expert. It starts at zero."""
 
-    def __init__(self, shape: tuple[int, ...], rank: int, scale: float, *, looked_up: bool = False) -> None:
+    def __init__(
+        self, shape: tuple[int, ...], rank: int, scale: float, *, looked_up: bool = False, axes: tuple[Axis, ...] = ()
+    ) -> None:
+        """`axes` are the matrix's. Each factor has one of them, so that the tensor axis splits it alike."""
         *experts, outputs, inputs = shape
         std = 1.0 if looked_up else (3 * inputs) ** -0.5  # Those of PEFT's starts.
-        self.a = parameter(*experts, rank, inputs, std=std, by_expert=bool(experts))
-        self.b = parameter(*experts, outputs, rank, by_expert=bool(experts))
+        # Muon takes a factor as one matrix, whatever its rows are.
+        named = () if experts or {"gate_up", "gate_up_pairs"} & set(axes) else axes
+        self.a = parameter(*experts, rank, inputs, std=std, axes=(None, *named[1:]), by_expert=bool(experts))
+        self.b = parameter(*experts, outputs, rank, axes=named[:1], by_expert=bool(experts))
         self.scale = scale
 
     def multiply(self, inner: Multiply, shared: dict[str, Any], x: jax.Array, weight: jax.Array) -> jax.Array:
@@ -189,6 +194,8 @@ def _choose(architecture: Architecture, lora: Lora) -> set[str]:
 def _with_adapters(scale: float, blueprint: Blueprint, ranks: tuple[tuple[str, int], ...]) -> Blueprint:
     specs = dict(blueprint.tensors)
     module = blueprint.unbound()
-    adapters: dict[str, LinearOp] = {path: Adapter(specs[path].shape, rank, scale) for path, rank in ranks}
+    adapters: dict[str, LinearOp] = {
+        path: Adapter(specs[path].shape, rank, scale, axes=specs[path].axes) for path, rank in ranks
+    }
     attach(module, "adapter", adapters)
     return Blueprint.of(module).with_specs(specs)

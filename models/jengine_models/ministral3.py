@@ -37,6 +37,8 @@ class GrowingQueries(SelfAttention):
         super().__init__(sizes, qkv_bias=False, out_bias=False, window=window)
         self.beta, self.period = beta, period
 
+    tensor_axes = SelfAttention.tensor_axes
+
     def position(self, q: jax.Array, k: jax.Array, context: Context) -> tuple[jax.Array, jax.Array]:
         q, k = super().position(q, k, context)
         gains = 1 + self.beta * jnp.log1p(context.tokens.positions // self.period)

@@ -51,6 +51,7 @@ OTHER_NAMES = {
     "mesh.data": "fsdp fsdp_config deepspeed dp_shard_size",
     "mesh.replica": "dp_replicate_size",
     "mesh.context": "context_parallel_size sequence_parallel_degree",
+    "mesh.tensor": "tensor_parallel_size tensor_parallel_degree tp_size",
     "checkpoint.every": "save_steps save_strategy saves_per_epoch",
     "checkpoint.keep": "save_total_limit",
     "checkpoint.keep_best": "load_best_model_at_end metric_for_best_model",

@@ -64,6 +64,7 @@ class MeshConfig(Section):
     pipeline: Integer = 1
     context: Integer = 1
     expert: Integer = 1
+    tensor: Integer = 1
 
 
 class CheckpointConfig(Section):

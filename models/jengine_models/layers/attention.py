@@ -1,5 +1,7 @@
 """Grouped-query self-attention."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -7,6 +9,8 @@ from flax import nnx
 from jengine.kernels.mlp import sigmoid_gated
 from jengine.kernels.rotary import rotate
 from jengine.model import AttentionSpec, Context, parameter
+from jengine.model.context import TensorShard
+from jengine.model.tensors import Axis
 from jengine_models.layers.basic import Linear, RMSNorm, project
 from jengine_models.layers.config import DecoderConfig
 from jengine_models.layers.indexer import Indexer
@@ -51,7 +55,7 @@ class SelfAttention(nnx.Module):
         self.o_proj = Linear(queries, config.width, bias=out_bias, std=config.std, axes=("embed", "heads"))
         self.q_norm = RMSNorm(head_dim, config.eps, config.norm_offset) if qk_norm else None
         self.k_norm = RMSNorm(head_dim, config.eps, config.norm_offset) if qk_norm else None
-        self.sinks = parameter(config.heads, std=config.std, float32=True) if sinks else None
+        self.sinks = parameter(config.heads, std=config.std, axes=("heads",), float32=True) if sinks else None
 
     @property
     def spec(self) -> AttentionSpec:
@@ -59,11 +63,31 @@ class SelfAttention(nnx.Module):
         sizes = self.heads, self.kv_heads, self.head_width
         return AttentionSpec(*sizes, self.scale, *limits, sinks=self.sinks is not None)
 
+    @property
+    def tensor_axes(self) -> dict[Axis, int]:
+        """An indexer's choice is for all heads, and every shard would have to make it again."""
+        return {"heads": self.heads, "kv_heads": self.kv_heads} if self.indexer is None else {}
+
     @jax.named_scope("attention")
     def __call__(self, x: jax.Array, context: Context) -> jax.Array:
-        q, k, v = (y.reshape(len(x), -1, self.head_width) for y in self.project(x))  # [tokens, heads, head_dim]
+        shard = context.tensor_shard(self)
+        gathered = shard.gather(x)
+        if self.kv_heads % shard.count:
+            projected = [shard.block.q_proj(gathered), *self._shared_keys_and_values(x, shard)]
+        else:
+            projected = shard.block.project(gathered)
+        return shard.scatter(shard.block.after_projection(gathered, projected, shard.context))
+
+    def _shared_keys_and_values(self, x: jax.Array, shard: TensorShard) -> list[jax.Array]:
+        """Where several shards need one key head, each projects its own tokens, and sends a copy to all of those."""
+        copies = shard.count // math.gcd(shard.count, self.kv_heads)
+        by_head = (y.reshape(len(x), self.kv_heads, -1) for y in project(x, (self.k_proj, self.v_proj)))
+        return [shard.exchange(jnp.repeat(y, copies, axis=1)) for y in by_head]
+
+    def after_projection(self, x: jax.Array, projected: list[jax.Array], context: Context) -> jax.Array:
+        q, k, v = (y.reshape(len(x), -1, self.head_width) for y in projected)  # [tokens, heads, head_dim]
         if self.gated:
-            q, gate = jnp.split(q.reshape(len(x), self.heads, -1), 2, axis=2)
+            q, gate = jnp.split(q.reshape(len(x), -1, 2 * self.head_width), 2, axis=2)
         q, k = self.position(q, k, context)
         if self.indexer is not None:
             out = context.attend_indexed(q, k, v, self.spec, self.indexer(x, context))

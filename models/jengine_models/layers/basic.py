@@ -86,8 +86,10 @@ class MLP(nnx.Module):
 
     @jax.named_scope("mlp")
     def __call__(self, x: jax.Array, context: Context) -> LayerOutput:
-        # An encoder's layer has no Context to pass.
-        return LayerOutput(context.by_tiles(self.transform, x) if isinstance(context, Context) else self.transform(x))
+        if not isinstance(context, Context):  # An encoder's layer has none to pass.
+            return LayerOutput(self.transform(x))
+        shard = context.tensor_shard(self)
+        return LayerOutput(context.by_tiles(lambda rows: shard.scatter(shard.block.transform(shard.gather(rows))), x))
 
     def transform(self, x: jax.Array) -> jax.Array:
         raise NotImplementedError
@@ -105,6 +107,10 @@ class GatedMLP(MLP):
         self.up_proj = Linear(width, inner, bias=bias, std=std, axes=("mlp", "embed"))
         self.down_proj = Linear(inner, width, bias=bias, std=std, axes=("embed", "mlp"))
 
+    @property
+    def tensor_axes(self) -> dict[Axis, int]:
+        return {"mlp": self.up_proj.weight.shape[0]}
+
     def transform(self, x: jax.Array) -> jax.Array:
         gate, up, down = self.gate_proj, self.up_proj, self.down_proj
         if gate.plain and up.plain and down.plain:
@@ -118,6 +124,8 @@ class UngatedMLP(MLP):
     def __init__(self, width: int, inner: int, *, bias: bool, std: float) -> None:
         self.up_proj = Linear(width, inner, bias=bias, std=std, axes=("mlp", "embed"))
         self.down_proj = Linear(inner, width, bias=bias, std=std, axes=("embed", "mlp"))
+
+    tensor_axes = GatedMLP.tensor_axes
 
     def transform(self, x: jax.Array) -> jax.Array:
         activation = keeping_inputs(lambda up: relu_squared(up).astype(up.dtype))

@@ -9,6 +9,7 @@ from flax import nnx
 
 from jengine.kernels.rotary import rotate
 from jengine.model import AttentionSpec, Context
+from jengine.model.tensors import Axis
 from jengine_models.layers.basic import Linear, RMSNorm
 from jengine_models.layers.config import DecoderConfig, count, flag
 from jengine_models.layers.rope import yarn_gain
@@ -51,16 +52,29 @@ class LatentAttention(nnx.Module):
     def spec(self) -> AttentionSpec:
         return AttentionSpec(self.heads, self.heads, self.head_width, self.scale, value_dim=self.value_width)
 
+    @property
+    def tensor_axes(self) -> dict[Axis, int]:
+        return {"heads": self.heads}
+
     @jax.named_scope("attention")
     def __call__(self, x: jax.Array, context: Context) -> jax.Array:
-        q = self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x))) if self.low_rank_queries else self.q_proj(x)
-        q, q_rotary = jnp.split(q.reshape(len(x), self.heads, -1), [self.plain], axis=2)
+        # A tensor axis gathers the narrow projections, and not `x`.
+        shard = context.tensor_shard(self)
+        own, heads = shard.block, self.heads // shard.count
+        if self.low_rank_queries:
+            q = own.q_b_proj(shard.gather(self.q_a_layernorm(self.q_a_proj(x))))
+        else:
+            q = own.q_proj(shard.gather(x))
+        q, q_rotary = jnp.split(q.reshape(len(q), heads, -1), [self.plain], axis=2)
         latent, k_rotary = jnp.split(self.kv_a_proj_with_mqa(x), [self.rank], axis=1)
-        k, v = jnp.split(self.kv_b_proj(self.kv_a_layernorm(latent)).reshape(len(x), self.heads, -1), [self.plain], 2)
-        q = jnp.concatenate([q, self._rotate(q_rotary, context)], axis=2)
-        k = jnp.concatenate([k, jnp.broadcast_to(self._rotate(k_rotary[:, None], context), q_rotary.shape)], axis=2)
+        keys_and_values = own.kv_b_proj(shard.gather(self.kv_a_layernorm(latent)))
+        k, v = jnp.split(keys_and_values.reshape(len(q), heads, -1), [self.plain], 2)
+        q = jnp.concatenate([q, self._rotate(q_rotary, shard.context)], axis=2)
+        k_rotary = shard.gather(self._rotate(k_rotary[:, None], context))
+        k = jnp.concatenate([k, jnp.broadcast_to(k_rotary, q_rotary.shape)], axis=2)
         q, k, v = (jnp.pad(x, ((0, 0), (0, 0), (0, self.head_width - x.shape[2]))) for x in (q, k, v))
-        return self.o_proj(context.attend(q, k, v, self.spec)[:, :, : self.value_width].reshape(len(x), -1))
+        out = shard.context.attend(q, k, v, self.spec)[:, :, : self.value_width]
+        return shard.scatter(own.o_proj(out.reshape(len(q), -1)))
 
     def _rotate(self, x: jax.Array, context: Context) -> jax.Array:
         if self.interleaved:  # Neighbours are the pairs. Queries and keys are reordered alike, so scores do not change.

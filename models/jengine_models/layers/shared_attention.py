@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jengine.model import AttentionSpec, Context, LayerOutput, Tensors
+from jengine.model.tensors import Axis
 from jengine_models.layers.basic import Linear, RMSNorm, normalised, project
 from jengine_models.layers.config import DecoderConfig
 
@@ -41,8 +42,18 @@ class SharedAttention(nnx.Module):
         # The scores have no factor of their own, so random weights put the usual one here.
         self.k_norm = None if borrows else RMSNorm(spec.head_dim, config.eps, start=spec.head_dim**-0.5)
 
+    @property
+    def tensor_axes(self) -> dict[Axis, int]:
+        """Keys and values pass between layers with all their heads, so a layer that shares them stays whole."""
+        return {"kv_heads": self.spec.kv_heads, "heads": self.spec.heads} if self.sharing == "own" else {}
+
     @jax.named_scope("attention")
     def __call__(self, x: jax.Array, context: Context) -> LayerOutput:
+        shard = context.tensor_shard(self)
+        output = shard.block.on_tokens(shard.gather(x), shard.context)
+        return LayerOutput(shard.scatter(output.hidden), carried=output.carried)
+
+    def on_tokens(self, x: jax.Array, context: Context) -> LayerOutput:
         linears = [linear for linear in (self.q_proj, self.k_proj, self.v_proj) if linear is not None]
         q, *own = (y.reshape(len(x), -1, self.spec.head_dim) for y in project(x, linears))
         if self.k_norm is None:
