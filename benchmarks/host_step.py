@@ -5,6 +5,7 @@ python benchmarks/host_step.py --model 512   # Time the parts that grow, for so 
 """
 
 import argparse
+import dataclasses
 import json
 import multiprocessing
 import os
@@ -121,31 +122,40 @@ def model(count: int) -> dict[str, float]:
     sizes, planner = lengths(ROWS_A_PROCESS * count), Planner(count, True, MICROBATCH_TOKENS, MICROBATCH_TOKENS, None)
     [sample] = check_datums([jengine.Datum.from_tokens([1, 2, 3])], Accepted(256))
     blank = GlobalBatch(sizes, [], {}, sample, np.zeros(1, np.int32), np.uint32(0), {})
-    packing = seconds(lambda: fill(blank, planner.arrange(sizes), planner, None, [0]))
+    packing = cpu_seconds(lambda: fill(blank, planner.arrange(sizes), planner, None, [0]))
 
     def exchange(group: Group) -> None:
+        start = time.thread_time()
         for _ in range(STEPS):
             measured = group.gather_later(lambda: [group.share_of(sizes), []], lambda shares: [x for x, _ in shares])
             group.gather(lambda: 0)
             measured()
+        own_seconds[group.own] = time.thread_time() - start
 
-    traffic, members = Traffic(), tuple(range(count))
+    traffic, members, own_seconds = Traffic(), tuple(range(count)), [0.0] * count
     with ThreadPoolExecutor(count) as pool:
-        wall = seconds(lambda: list(pool.map(exchange, [Group(members, own) for own in members])), 1)
+        exchanging = cpu_seconds(lambda: list(pool.map(exchange, [Group(members, own) for own in members])), 1)
+    # What a step would take if each shard kept the rows that it was dealt, so that none need be measured first.
+    alone = dataclasses.replace(planner, shards=1)
     return {
         "processes": count,
-        "packing_ms": 1000 * packing,
-        "exchange_ms": 1000 * wall / STEPS,
+        "packing_cpu_ms": 1000 * packing,
+        "exchange_cpu_ms_of_the_first": 1000 * own_seconds[0] / STEPS,
+        "exchange_cpu_ms_of_another": 1000 * statistics.mean(own_seconds[1:]) / STEPS,
+        # The coordinator's threads, and those that take its answers for all the clients.
+        "exchange_cpu_ms_of_grpc": 1000 * (exchanging - sum(own_seconds)) / STEPS,
+        "microbatches": len(planner.arrange(sizes).bins) // count,
+        "microbatches_if_dealt": max(len(alone.arrange(sizes[shard::count]).bins) for shard in range(count)),
         "coordinator_calls": traffic.counts["calls"] / STEPS,
         "coordinator_kilobytes": (traffic.counts["sent"] + traffic.counts["received"]) / 1000 / STEPS,
     }
 
 
-def seconds(function: Callable[[], object], repeats: int = 5) -> float:
+def cpu_seconds(function: Callable[[], object], repeats: int = 5) -> float:
     def once() -> float:
-        start = time.perf_counter()
+        start = time.process_time()
         function()
-        return time.perf_counter() - start
+        return time.process_time() - start
 
     return min(once() for _ in range(repeats))
 

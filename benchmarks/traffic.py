@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import threading
 from typing import Any
 
 from jax._src import distributed  # noqa: TID251  At the source, so that no caller is missed.
@@ -12,6 +13,7 @@ class Traffic:
 
     def __init__(self) -> None:
         self.counts = collections.Counter[str]()
+        self._lock = threading.Lock()
         self._client = distributed.global_state.client
         distributed.global_state.client = self  # type: ignore[assignment]
 
@@ -19,9 +21,11 @@ class Traffic:
         return functools.partial(self._call, name)
 
     def _call(self, name: str, *arguments: Any, **keywords: Any) -> Any:
-        self.counts.update(calls=1, writes=name.startswith("key_value_set"), sent=_size(arguments))
+        with self._lock:
+            self.counts.update(calls=1, writes=name.startswith("key_value_set"), sent=_size(arguments))
         result = getattr(self._client, name)(*arguments, **keywords)
-        self.counts.update(received=_size(result))
+        with self._lock:
+            self.counts.update(received=_size(result))
         return result
 
 
