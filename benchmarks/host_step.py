@@ -5,7 +5,6 @@ python benchmarks/host_step.py --model 512   # Time the parts that grow, for so 
 """
 
 import argparse
-import dataclasses
 import json
 import multiprocessing
 import os
@@ -135,8 +134,6 @@ def model(count: int) -> dict[str, float]:
     traffic, members, own_seconds = Traffic(), tuple(range(count)), [0.0] * count
     with ThreadPoolExecutor(count) as pool:
         exchanging = cpu_seconds(lambda: list(pool.map(exchange, [Group(members, own) for own in members])), 1)
-    # What a step would take if each shard kept the rows that it was dealt, so that none need be measured first.
-    alone = dataclasses.replace(planner, shards=1)
     return {
         "processes": count,
         "packing_cpu_ms": 1000 * packing,
@@ -145,7 +142,8 @@ def model(count: int) -> dict[str, float]:
         # The coordinator's threads, and those that take its answers for all the clients.
         "exchange_cpu_ms_of_grpc": 1000 * (exchanging - sum(own_seconds)) / STEPS,
         "microbatches": len(planner.arrange(sizes).bins) // count,
-        "microbatches_if_dealt": max(len(alone.arrange(sizes[shard::count]).bins) for shard in range(count)),
+        # If each shard kept the rows that it was dealt, so that none need be measured first.
+        "most_tokens_if_dealt": max(sum(sizes[shard::count]) for shard in range(count)),
         "coordinator_calls": traffic.counts["calls"] / STEPS,
         "coordinator_kilobytes": (traffic.counts["sent"] + traffic.counts["received"]) / 1000 / STEPS,
     }

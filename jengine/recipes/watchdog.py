@@ -22,7 +22,7 @@ from jengine.recipes.monitoring.compile_timer import CompileTimer
 
 logger = logging.getLogger(__name__)
 EXIT_STATUS = 124  # As that of `timeout`.
-_LONGEST_PAUSE_SECONDS = 5
+_SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 5
 _ANSWER_SECONDS = 20  # Python's lock may be held for a while by a healthy process.
 _MOST_NAMED = 8
 # A thread whose innermost frame is in one of these has called into XLA.
@@ -90,7 +90,7 @@ class Watchdog:
     def _watch(self, roll_call: RollCall) -> None:
         ask_at, compiled = 0.0, 0.0
         with contextlib.suppress(RuntimeError):  # The coordinator is gone, and JAX ends the process.
-            while not self._done.wait(min(self._limit / 10, _LONGEST_PAUSE_SECONDS)):
+            while not self._done.wait(min(max(self._limit / 10, _SHORTEST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)):
                 if self._untimed or self._compiling.active or self._compiling.seconds != compiled:
                     self._moved_at, compiled = time.monotonic(), self._compiling.seconds
                 standing = self._standing()
