@@ -10,10 +10,13 @@ import threading
 import time
 from pathlib import Path
 
+import jax
+
 import jengine
 import namespaces
 from jengine.data import preflight
 from jengine.data.dataset import Dataset
+from jengine.io import export
 from jengine.io.manifest import saved_steps
 from jengine.recipes.loader import DataLoader
 from jengine.recipes.output.checkpoints import RunCheckpoints
@@ -21,12 +24,12 @@ from jengine.recipes.output.checkpoints import RunCheckpoints
 sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
 from traffic import Traffic
 
-SLOW_SAVE_STEP, HANGING_STEP = 6, 7
+SLOW_STEP, HANGING_STEP = 6, 7
 
 
 def before(owner, name, act):
     real = getattr(owner, name)
-    setattr(owner, name, lambda *arguments: (act(*arguments), real(*arguments))[1])
+    setattr(owner, name, lambda *arguments, **keywords: (act(), real(*arguments, **keywords))[1])
 
 
 def wait_until(condition):
@@ -45,9 +48,16 @@ def main(settings, address, count, own, fault=None, at_fault=None, namespace=Non
     def hang_in_a_read(*_):
         before(Dataset, "without_pixels", lambda *_: threading.Event().wait())
 
-    def save_slowly(checkpoints, engine, progress, user_state):
-        if own == 0 and progress.info.step == SLOW_SAVE_STEP:
-            time.sleep(1.5 * 60 * settings["train.hang_minutes"])
+    def dawdle(*_):
+        if own == 0:
+            time.sleep(1.25 * 60 * settings["train.hang_minutes"])
+
+    def slow_but_healthy(info, engine, state):
+        if info.step == SLOW_STEP:
+            before(export, "check_export_folder", dawdle)
+            before(RunCheckpoints, "save", dawdle)
+            jax.jit(dawdle).trace()
+            jengine.export_model(folder.parent / "exported", engine, state)
 
     def count_traffic(info):
         with (folder.parent / f"traffic-{own}.jsonl").open("a") as file:
@@ -71,9 +81,8 @@ def main(settings, address, count, own, fault=None, at_fault=None, namespace=Non
         before(DataLoader, "batches", lambda *_: os.kill(os.getpid(), signal.SIGSTOP))
     if fault == "hook":
         traffic, rendered = Traffic(), collections.Counter()
-        before(RunCheckpoints, "save", save_slowly)
         before(DataLoader, "batches", lambda *_: before(Dataset, "without_pixels", lambda *_: rendered.update(rows=1)))
-        hooks = [count_traffic, stuck_hook]
+        hooks = [count_traffic, slow_but_healthy, stuck_hook]
     jengine.train(settings, [*hooks, wait_for_the_fault])
 
 

@@ -18,7 +18,7 @@ from jengine.recipes.watchdog import Standing, Waits, blame
 from resharding import write_model
 from support import TINY, assert_matches, chat, write_rows, write_tokenizer
 
-HANG_SECONDS, BATCH_SIZE = 5, 12
+HANG_SECONDS, BATCH_SIZE = 4, 12
 
 
 @pytest.fixture(scope="module")
@@ -101,7 +101,8 @@ def test_a_run_on_three_hosts_outlives_a_killed_host_and_a_cut_link_by_resuming_
 
 
 @pytest.mark.slow
-def test_a_step_makes_one_small_exchange_and_a_stuck_hook_is_named_but_a_slow_save_is_not(start, tmp_path):
+def test_a_step_makes_one_small_exchange_and_a_stuck_hook_is_named_but_slow_work_is_not(start, tmp_path):
+    """After step 6, process 0 outlasts the limit three times: in a compilation, an export and a save."""
     job = start(2, changes={"checkpoint.every": 6}, fault="hook", at_fault=1)
     assert statuses(job) == [124, 124], logs(tmp_path)
     for log in logs(tmp_path):

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, overload
 
 import jax
 import numpy as np
@@ -34,6 +34,10 @@ class Objective(Protocol):
         """Over all processes."""
 
 
+@overload
+def datums_of(samples: Sequence[Sample]) -> list[Datum]: ...
+@overload
+def datums_of(samples: SharedDatums) -> SharedDatums: ...
 def datums_of(samples: Samples) -> list[Datum] | SharedDatums:
     return samples if isinstance(samples, SharedDatums) else list(itertools.chain.from_iterable(samples))
 
