@@ -64,7 +64,7 @@ class Collator:
         for device, (_, shard, *rest) in sharding.addressable_devices_indices_map(shape).items():  # type: ignore[misc]
             column = self._own_shards.index(shard.start or 0)
             part = x[:, column : column + 1, *rest]
-            blank = sharding.spec == _BY_STAGE and device not in self._first_stage
+            blank = sharding.spec != BY_SHARD and device not in self._first_stage
             with jax.core.eval_context(), jax.default_device(device):
                 parts.append(jax.device_put(jnp.zeros(part.shape, part.dtype) if blank else part, device))
         return jax.make_array_from_single_device_arrays(shape, sharding, parts)
