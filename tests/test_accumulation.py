@@ -240,6 +240,8 @@ def test_this_version_of_xla_knows_the_gpu_options():
     )
     options = platform.compiler_options(cards)
     assert options and jax.jit(lambda x: x + 1, compiler_options=options)(1) == 2
+    # From 0.11.2 on, XLA's ragged exchange raises on cards without peer access, unless it may fall back.
+    assert options.get("xla_gpu_allow_ragged_all_to_all_nccl_send_recv_fallback") or jax.__version_info__ < (0, 11, 2)
 
 
 def test_a_long_loop_that_reads_nothing_does_not_deadlock_a_cpu_mesh(donating):

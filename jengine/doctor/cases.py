@@ -32,6 +32,7 @@ CASES = {
         Case("moe", "features"),
         Case("hopper-grouped", "kernels", "hopper"),
         Case("hopper-rows", "kernels", "hopper"),
+        Case("hopper-short-blocks", "kernels", "hopper"),
         Case("hybrid", "features"),
         Case("jla-delta-rule", "kernels", "deltanet"),
         Case("resume", "features"),

@@ -53,6 +53,12 @@ TRIALS = {name: [Trial(Use(name, widths), *rest) for widths, *rest in sizes] for
 # Only some cards take these widths, so they are cases of their own.
 TRIALS["cudnn-wide-heads"] = [Trial(Use("cudnn-attention", (8, 2, 256)))]
 TRIALS["cudnn-latent-heads"] = [Trial(Use("cudnn-attention-unpacked", (8, 8, 192, 128)))]
+# Each is so large that its kernels launch more blocks than the card holds at once.
+TRIALS["hopper-short-blocks"] = [
+    Trial(Use("hopper-attention", (64, 8, 128)), 8192, short_blocks=True),
+    Trial(Use("hopper-mlp", (2048, 6144)), 8192, short_blocks=True),
+    Trial(Use("hopper-grouped", (4096, 2048)), 12288, short_blocks=True),
+]
 
 
 def check(name: str) -> Figures:

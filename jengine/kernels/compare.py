@@ -11,7 +11,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jengine.errors import memory_advice
-from jengine.kernels import gate, noise
+from jengine.kernels import gate, hopper, noise
 from jengine.kernels.cases import KERNELS, Results
 from jengine.kernels.gate import Use
 
@@ -22,6 +22,7 @@ class Trial(NamedTuple):
     use: Use
     tokens: int | None = None
     tolerance: float | None = None
+    short_blocks: bool = False  # Launch a Hopper kernel as on a mesh of several cards.
 
 
 class Verdict(NamedTuple):
@@ -64,7 +65,7 @@ def on_twin(trial: Trial, pools: jax.Array) -> Results:
 
 
 def on_kernel(trial: Trial, pools: jax.Array) -> Results:
-    with gate.judged_by(recorder := gate.Recorder(answer=True)):
+    with gate.judged_by(recorder := gate.Recorder(answer=True)), hopper.short_blocks(trial.short_blocks):
         results = _run_case(trial, noise.Noise(pools, jnp.bfloat16))
     if trial.use not in recorder.asked:  # The twin would be compared with itself.
         raise ValueError("its case does not reach it on this device")

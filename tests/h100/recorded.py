@@ -27,7 +27,7 @@ _LIBRARIES = (*installation.KERNEL_LIBRARIES, "nvidia-cuda-nvcc-cu12", "nvidia-c
 _MOSAIC_RULE = "jax._src.pallas.mosaic_gpu.pallas_call_registration.mpmd_map_mgpu_lowering_rule"
 
 # The kernels' source, and the earlier one that the record names. They differ only in grids, which a jaxpr shows.
-_SAME_SOURCE = {"94004c62ca0a": "52263eb750cd"}
+_SAME_SOURCE = {"54b21d876e73": "52263eb750cd"}
 
 
 class Program:

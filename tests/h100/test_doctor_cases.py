@@ -1,7 +1,9 @@
 """Compile the doctor's cases for an H100, so that none wastes a card's time on a fault that shows without one."""
 
 import functools
+import math
 import re
+from unittest import mock
 
 import jax
 import pytest
@@ -14,7 +16,7 @@ from jengine.doctor import collectives, features, kernels, models
 from jengine.doctor.cases import CASES
 from jengine.engine import first_use
 from jengine.engine.runtime import Kernels, Program, Runtime
-from jengine.kernels import compare
+from jengine.kernels import compare, hopper, noise
 from jengine.kernels.norm import rms_norm
 from jengine.step import platform
 
@@ -66,6 +68,18 @@ def test_a_kernels_trials_reach_it_and_its_twin_does_not(name):
         fast = recorded.Program(functools.partial(compare.lower_fast, trial, card, twin.out_info), options)
         assert fast.count(call), trial
     assert not twin.count(call)
+
+
+def test_the_short_blocks_of_one_card_outnumber_its_multiprocessors():
+    common = hopper.load("common")
+    with mock.patch.object(common, "launch", wraps=common.launch) as launch:
+        for trial in kernels.TRIALS["hopper-short-blocks"]:
+            on_card = {"mesh": jengine.make_mesh(devices=cards(1)), "in_specs": jax.P(), "out_specs": jax.P()}
+            case = jax.shard_map(functools.partial(compare.on_kernel, trial), check_vma=False, **on_card)
+            jax.eval_shape(case, noise.pools())
+    blocks = [(x.args[0], math.prod(x.kwargs["grid"] + x.kwargs.get("cluster", ()))) for x in launch.call_args_list]
+    short = {"attention_forward", "mlp_forward", "mlp_backward", "grouped_matmul", "grouped_outer"}
+    assert short <= dict(blocks).keys() and all(count >= 2 * 132 for name, count in blocks if name in short)
 
 
 @pytest.mark.parametrize("name", compilable(features.FEATURES))

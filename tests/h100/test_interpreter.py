@@ -5,15 +5,18 @@ Its copies are asynchronous, so it sees a missing wait for one. Its matrix produ
 """
 
 import functools
+import math
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import pytest
 
-from jengine.kernels import compare, hopper, noise
+from jengine.kernels import cases, compare, grouped, hopper, noise
 from jengine.kernels.cases import KERNELS
 from jengine.kernels.compare import Trial
 from jengine.kernels.gate import Use
+from jengine.kernels.grouped import Groups, Tiling
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="needs JAX 0.11.2")]
 # Every ring of buffers goes round more than once, and every multiprocessor takes several jobs.
@@ -128,6 +131,35 @@ def test_a_kernel_matches_its_twin_and_has_no_race(plgpu, monkeypatch, name):
         pytest.skip("the interpreter multiplies operands in registers only from JAX 0.12 on")
     verdict, raced = interpret(TRIALS[name], monkeypatch)
     assert verdict.problem is None and not raced
+
+
+def each_grouped_product(inputs, tokens, width, inner):
+    tiling = Tiling.choose(tokens, (width, inner), (x := inputs.activation(tokens, width)).dtype)
+    groups = Groups.ending_at(jnp.array([128, 128, tokens]), tiling)
+    y = grouped.matmul(x, inputs.activation(3, inner, width), groups, transposed=True)
+    return {"the product": y, "the weights' gradient": grouped.outer(inputs.activation(tokens, inner), x, groups)}
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="attention needs JAX 0.12, and one version is enough")
+@pytest.mark.parametrize(
+    ("use", "tokens", "nanoseconds"),
+    [
+        pytest.param(Use("hopper-attention", (3, 1, 64)), 200, 170, id="attention"),
+        pytest.param(Use("hopper-mlp", (64, 512)), 256, 19, id="mlp"),
+        pytest.param(Use("hopper-grouped", (128, 128)), 256, 7, id="grouped"),
+    ],
+)
+def test_short_blocks_match_the_twin_and_have_no_race(plgpu, monkeypatch, use, tokens, nanoseconds):
+    """Blocks so short that they outnumber the multiprocessors. Their shares are unequal, and some have no job."""
+    common = hopper.load("common")
+    monkeypatch.setattr(common, "_BLOCK_NANOSECONDS", nanoseconds)
+    monkeypatch.setattr(common, "launch", launch := mock.Mock(wraps=common.launch))
+    # Each way of dealing out jobs runs once. The MLP's backward pass shares the forward's, and attention's has none.
+    monkeypatch.setattr(cases, "_with_gradients", lambda function, _, **x: {"the output": function(*x.values())})
+    monkeypatch.setitem(KERNELS, "hopper-grouped", KERNELS["hopper-grouped"]._replace(case=each_grouped_product))
+    verdict, raced = interpret(Trial(use, tokens, short_blocks=True), monkeypatch)
+    assert verdict.problem is None and not raced
+    assert min(math.prod(call.kwargs["grid"] + call.kwargs.get("cluster", ())) for call in launch.call_args_list) > 2
 
 
 def test_a_missing_wait_for_a_copy_is_a_race(plgpu, monkeypatch):

@@ -20,6 +20,8 @@ ROTATED_WIDTHS = (64, 128) if jax.__version_info__ < (0, 12) else (128,)
 
 # JAX keys its caches on this value, so a layer that was traced under the other setting is traced again.
 _switch = jax.make_user_context(True)
+# Within `short_blocks(True)`, one card launches its kernels as each of several would, so that it can check them.
+short_blocks = jax.make_user_context(False)
 
 
 def read_switch() -> bool:

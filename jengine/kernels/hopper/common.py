@@ -15,7 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu
 from jax.experimental.xla_metadata import set_xla_metadata
 
-from jengine.kernels.hopper import numbering
+from jengine.kernels.hopper import numbering, short_blocks
 
 numbering.install()
 
@@ -43,7 +43,7 @@ def blocks_for(flops: float) -> int:
     Among several cards, NCCL needs multiprocessors too: a collective would wait for the whole kernel, or some blocks
     for the whole collective. So there the blocks are short, and the card deals them out as multiprocessors come free.
     """
-    alone = jax.sharding.get_abstract_mesh().size <= 1
+    alone = jax.sharding.get_abstract_mesh().size <= 1 and not short_blocks.value
     return multiprocessors() * (1 if alone else max(1, round(flops / _FLOPS_A_NANOSECOND / _BLOCK_NANOSECONDS)))
 
 
