@@ -1,6 +1,7 @@
 """LoRA against PEFT, and a head of the user's own."""
 
 import json
+import logging
 import shutil
 
 import chex
@@ -16,6 +17,7 @@ from safetensors.numpy import load_file, save_file
 
 import jengine
 from jengine import Lora
+from jengine.io import vllm
 from jengine.recipes.config.load import load_config
 from jengine.recipes.setup import load_inputs
 from jengine.transforms.lora import Adapter
@@ -36,6 +38,7 @@ from transformers_reference import load, save_random_model, score
 
 DATUMS = random_datums(0, [5, 1, 64, 33, 2, 40])
 FUSED = ["experts.gate_up_proj", "experts.down_proj"]
+ONE_EXPERT = "base_model.model.model.layers.0.mlp.experts.0.up_proj"
 
 
 def save_random_adapter(base, folder, **settings):
@@ -138,7 +141,8 @@ def test_gradients_match_on_pipeline_context_and_data_and_a_checkpoint_holds_no_
     ],
     ids=["deepseek_v3", "granitemoe", "by-name"],
 )
-def test_adapted_experts_match_peft(tmp_path, family, settings, targets, mesh):
+def test_adapted_experts_match_peft(tmp_path, caplog, family, settings, targets, mesh):
+    caplog.set_level(logging.INFO, "jengine")
     base = save_random_model(tmp_path / "base", family, **settings)
     adapter = save_random_adapter(
         base, tmp_path / "start", target_modules=targets, target_parameters=None if "gate_proj" in targets else FUSED
@@ -152,6 +156,22 @@ def test_adapted_experts_match_peft(tmp_path, family, settings, targets, mesh):
     before, after = (load_file(folder / "adapter_model.safetensors") for folder in (adapter, tmp_path / "adapter"))
     moved = {name.replace(".weight", ".default.weight"): x - after[name] for name, x in before.items()}
     assert_matches(moved, gradients, 1e-4)
+    assert "rank=8, enable_mixed_moe_lora_format=True) and LoRARequest(..., is_3d_lora_weight=True)" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("config", "advice"),
+    [
+        ({"r": 16}, "needs LLM(..., enable_lora=True, max_lora_rank=16)"),
+        ({"r": 24}, "max_lora_rank=32)"),
+        ({"r": 8, "rank_pattern": {"gate_up_proj": 16}, "target_parameters": FUSED}, "max_lora_rank=16, enable_mixed"),
+        ({"r": 513}, "no rank above 512"),
+        ({"r": 8, "target_parameters": ["experts.up_proj", "experts.down_proj"]}, "serve the merged model"),
+    ],
+)
+def test_vllms_arguments_fit_the_adapter(config, advice):
+    """From vLLM 0.35's config/lora.py, lora/peft_helper.py and lora/model_manager.py."""
+    assert advice in vllm.how_to_serve(config)
 
 
 def test_a_random_base_is_held_once_in_the_compute_type_and_is_saved(tiny_folder, tmp_path):
@@ -210,6 +230,7 @@ def test_an_adapter_that_is_not_plain_lora_of_this_model_is_refused(base, adapte
         ({"trainable_token_indices": [3]}, tensors, "lacks tensor.*embed_tokens.token_adapter"),
         ({"trainable_token_indices": ["a"]}, tensors, "trainable_token_indices: expected token ids"),
         ({}, tensors | {first: tensors[first] * np.nan}, f"tensor '{first}' holds NaN"),
+        ({}, tensors | {f"{ONE_EXPERT}.lora_A.weight": tensors[first]}, "a module for each expert.*experts.0.up_proj"),
         ({}, {"other": tensors[first]}, "fits no layer of this model"),
     ]:
         (tmp_path / "adapter_config.json").write_text(json.dumps(config | changes))

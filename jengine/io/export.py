@@ -15,7 +15,7 @@ import numpy as np
 from jengine.engine.engine import Engine
 from jengine.engine.state import TrainState
 from jengine.errors import CheckpointError, ConfigError
-from jengine.io import left_out, peft, saved_model, visibility
+from jengine.io import left_out, peft, saved_model, visibility, vllm
 from jengine.io.companions import companions_of, model_tokenizer, write_companions
 from jengine.io.export_files import file_notes, move_into_place
 from jengine.io.folders import hand_over, local_side, remove_partial, staging, write_json, write_once
@@ -192,7 +192,7 @@ def _write_adapter(
         _write_heads(folder, scratch, group, read, heads)
 
         def finish() -> None:
-            write_json(scratch / peft.CONFIG, peft.adapter_config(model))
+            write_json(scratch / peft.CONFIG, config := peft.adapter_config(model))
             if tokenizer is not None:
                 tokenizer.save_pretrained(scratch)
                 if tokenizer.chat_template:
@@ -213,6 +213,7 @@ def _write_adapter(
             optional = (HEADS, peft.PREDICTOR_WEIGHTS, peft.TEMPLATE, peft.OVERRIDES, peft.QUANTIZE, *TOKENIZER_FILES)
             hand_over(scratch, staged)
             move_into_place(staged, folder, peft.CONFIG, optional)
+            logger.info("for the adapter in %s, %s", folder, vllm.how_to_serve(config))
 
         write_once(folder, group, finish)
     visibility.catch_up(folder, group, lambda: [peft.CONFIG, peft.WEIGHTS])

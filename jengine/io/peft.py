@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -84,6 +85,11 @@ def read_adapter(
     modules = {name.removeprefix(PREFIX).rpartition(".lora_")[0] for name in stored}
     adaptable = [*(name for name, spec in base.tensors.items() if "adapter" in spec.accepts), *tables_of(base)]
     held = [name for name, module in _modules(base, adaptable).items() if module in modules]
+    if single := {x for x in modules - {*_modules(base, held).values()} if re.search(r"\.experts\.\d+\.", x)}:
+        raise ConfigError(
+            f"{folder}: the adapter has a module for each expert, such as {min(single)!r}, and only the fused form of "
+            "PEFT's target_parameters is read; merge it into its base with PEFT, and load that model"
+        )
     if not held:
         raise ConfigError(f"{folder}: the adapter fits no layer of this model; it {listing('has', set(stored))}")
     targets = [name.removesuffix(".weight") for name in held if not _of_experts(base, name)]
