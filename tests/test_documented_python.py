@@ -9,6 +9,8 @@ import sys
 import tomllib
 from pathlib import Path
 
+import numpy as np
+import optax
 import pytest
 
 import jengine
@@ -52,6 +54,18 @@ def test_a_pages_python_runs(page, stand_ins, tmp_path, monkeypatch):
         code = code.replace(name, str(folder))
     exec(code, names)
     assert isinstance(names["model"], jengine.Model) and ("optim_step" not in code or names["state"].step >= 1)
+
+
+def test_the_optimizer_for_tinkers_users_has_tinkers_defaults():
+    """Those of `AdamParams`: 1e-4, 0.9, 0.95, 1e-12 and no decay. The gradient is small enough for epsilon to count."""
+    optimizer = eval(
+        re.search(r"`(optax\.inject_hyperparams.*?)`", PAGES["docs/guides/other-engines.md"])[1], {"optax": optax}
+    )
+    weight = np.float32(100)
+    _, moments = optimizer.update(np.float32(3e-12), optimizer.init(weight), weight)
+    update, _ = optimizer.update(np.float32(0), moments, weight)
+    mean, square = 0.9 * 0.1 * 3 / (1 - 0.9**2), 0.95 * 0.05 * 9 / (1 - 0.95**2)
+    assert update == pytest.approx(-1e-4 * mean / (square**0.5 + 1), rel=1e-5)
 
 
 def test_the_tutorials_python_loads_both_exports(stand_ins, tmp_path, monkeypatch):

@@ -41,6 +41,8 @@ def hub(tmp_path, monkeypatch):
         def do_GET(self):
             path = urllib.parse.unquote(urllib.parse.urlsplit(self.path).path)
             kind, revision, name = [*path.partition("some/model")[2].split("/")[1:], "", "", ""][:3]
+            if revision == "busy":
+                return self.send_error(429)
             if (commit := branches.get(revision or "main", revision)) not in (OLD, NEW):
                 return self.send_error(404)
             files = {file.name: file.read_bytes() for file in (tmp_path / commit).iterdir()}
@@ -89,6 +91,13 @@ def test_a_revision_gives_its_commit_and_only_the_shards_that_the_index_names(hu
     assert set(hub[1]) == {"config.json", "model.safetensors.index.json", *SHARDS}
     with pytest.raises(jengine.ConfigError, match="at revision 'v2': HTTP 404"):
         jengine.load_model("some/model", revision="v2")
+
+
+def test_a_limit_on_requests_is_not_taken_for_a_wrong_name(hub, monkeypatch):
+    monkeypatch.setattr("time.sleep", lambda _: None)  # The client waits between its tries.
+    with pytest.raises(jengine.ConfigError, match="HTTP 429 .*limits requests. Try later") as refusal:
+        jengine.load_model("some/model", revision="busy")
+    assert "log in" not in str(refusal.value)
 
 
 def test_an_adapters_checkpoint_exports_on_its_own_commit_after_the_branch_has_moved(hub, tmp_path):

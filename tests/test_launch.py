@@ -58,6 +58,18 @@ def test_a_launcher_gives_the_address_the_rank_and_the_processs_own_gpus(environ
     assert resolve(Launch(), environment) == expected
 
 
+@pytest.mark.parametrize(
+    ("status", "variables", "expected"),
+    [(0, {}, [4, 5, 6, 7]), (0, {"CUDA_VISIBLE_DEVICES": "0,1,2,3"}, [2, 3]), (9, {}, [1])],
+)
+def test_where_no_variable_counts_the_gpus_the_driver_does(tmp_path, status, variables, expected):
+    cards = "".join(f"echo 'GPU {n}: NVIDIA H100 80GB HBM3 (UUID: GPU-{n})'\n" for n in range(8))
+    (tool := tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n{cards}exit {status}\n")
+    tool.chmod(0o755)
+    environment = open_mpi(2, 1, 2, 1) | {"PATH": str(tmp_path)} | variables
+    assert resolve(Launch("a:1"), environment).local_device_ids == expected
+
+
 def test_arguments_come_before_the_environment():
     assert resolve(Launch("b:2", None, 3), EXPLICIT) == ("b:2", 4, 3, None)
 

@@ -7,6 +7,8 @@ JAX's own cluster detection stays off. It gives each process a single GPU, takes
 import logging
 import os
 import re
+import shutil
+import subprocess
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -144,12 +146,26 @@ def _from_slurm(environment: Environment) -> Launch | None:
 
 def _own_devices(environment: Environment, local_rank: int, local_size: int) -> list[int] | None:
     """Divide a node's GPUs among its `local_size` processes."""
-    visible = environment.get("CUDA_VISIBLE_DEVICES")
-    gpus = len(visible.split(",")) if visible else _number(environment, "SLURM_GPUS_ON_NODE", local_size)
-    if local_size == 1 or gpus < local_size or "SLURM_GPUS_PER_TASK" in environment:
-        return None  # The launcher shows each process only its own.
-    each = gpus // local_size
-    return list(range(local_rank * each, (local_rank + 1) * each))
+    if local_size == 1 or "SLURM_GPUS_PER_TASK" in environment:
+        return None
+    each = (_count_gpus(environment) or local_size) // local_size
+    # With fewer GPUs than processes, the launcher shows each process only its own.
+    return list(range(local_rank * each, (local_rank + 1) * each)) or None
+
+
+def _count_gpus(environment: Environment) -> int:
+    """Those that this process may use, or 0 if unknown. JAX cannot be asked before the processes have joined."""
+    if visible := environment.get("CUDA_VISIBLE_DEVICES"):
+        return len(visible.split(","))
+    if "SLURM_GPUS_ON_NODE" in environment:
+        return _number(environment, "SLURM_GPUS_ON_NODE")
+    if (tool := shutil.which("nvidia-smi", path=environment.get("PATH", ""))) is None:
+        return 0
+    try:
+        listed = subprocess.run([tool, "--list-gpus"], capture_output=True, check=True, timeout=60).stdout
+    except (OSError, subprocess.SubprocessError):
+        return 0
+    return sum(line.startswith(b"GPU ") for line in listed.splitlines())
 
 
 def _port(environment: Environment, job: int) -> int:
