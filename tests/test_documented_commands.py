@@ -69,7 +69,7 @@ def test_the_reference_lists_each_command_with_its_flags(capsys):
         rows[command] += rows["train"]
     for command, row in rows.items():
         assert set(re.findall(FLAG, row)) == set(re.findall(FLAG, help_of(command))) - {"--help"}, command
-    others = {"--no-build-isolation", "--version"}
+    others = {"--no-build-isolation", "--signal", "--version"}
     assert set(re.findall(FLAG, TEXT)) - set(re.findall(FLAG, "".join(rows.values()))) == others
 
 
