@@ -172,7 +172,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["dense", "moe"])
     parser.add_argument("--layers", type=int, help="in place of a text model's own depth")
     parser.add_argument("--gpu", choices=CARDS, default="h100")
-    axes = ("replica", "pipeline", "data", "context", "expert")
+    axes = ("replica", "pipeline", "data", "context", "expert", "tensor")
     for axis in axes:
         parser.add_argument(f"--{axis}", type=int, default=1, metavar="CARDS", help="the size of this axis of the mesh")
     args = parser.parse_args(argv)

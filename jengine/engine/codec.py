@@ -89,8 +89,9 @@ class StateCodec:
         }
         if self._saves_base:
             tensors = layout.abstract_tensors()
+            base = {name: tensors[name] for name in self._base}
             items["base"] = {
-                name: tensors[name].update(sharding=layout.logical_sharding(tensors[name].shape)) for name in self._base
+                name: x.update(sharding=layout.logical_sharding(x.shape, name)) for name, x in base.items()
             }
         return items
 

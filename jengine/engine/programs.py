@@ -105,7 +105,7 @@ class Programs:
         """Gradients or maxima in the logical view. They lie on the devices, wherever the masters do."""
         shapes = {name: self.layout.tensors[name].shape for name in names}
         sharding = self.layout.logical_sharding
-        return {name: jax.ShapeDtypeStruct(x, jnp.float32, sharding=sharding(x)) for name, x in shapes.items()}
+        return {name: jax.ShapeDtypeStruct(x, jnp.float32, sharding=sharding(x, name)) for name, x in shapes.items()}
 
     def changing(self, compute: Mapping[str, Any]) -> dict[str, Any]:
         """The part of the compute view that is rebuilt from the masters."""
@@ -151,7 +151,7 @@ class Programs:
         params = {name: tensors[name] for name in layout.masters}
         compute = jax.eval_shape(layout.compute_copy, tensors)
         opt_state, _, accumulator = jax.eval_shape(self._start, params)
-        params, opt_state = jax.tree.map(lambda x: placed(x, self._home(x)), (params, opt_state))
+        params, opt_state = jax.tree.map_with_path(lambda at, x: placed(x, self._home(at, x)), (params, opt_state))
         small = np.int32(0), accumulator.totals, AccumulationStatus.empty()
         step, totals, status = jax.tree.map(lambda x: placed(x, self._replicated), small)
         accumulator = GradAccumulator(
@@ -162,9 +162,12 @@ class Programs:
             auxiliary = dict.fromkeys(auxiliary, placed(np.zeros(0, np.float32), self._replicated))
         return TrainState(step, params, opt_state, in_compute_view(compute), accumulator, status, auxiliary)
 
-    def _home(self, x: Any) -> NamedSharding:
-        """Of a master, or of a leaf of the optimizer's state."""
-        sharding = self.layout.logical_sharding(x.shape)
+    def _home(self, path: jax.tree_util.KeyPath, x: Any) -> NamedSharding:
+        """Of a master, or of a leaf of the optimizer's state, which has its master's name in its path."""
+        keys = (entry.key for entry in path if isinstance(entry, jax.tree_util.DictKey))
+        sharding = self.layout.logical_sharding(
+            x.shape, next((key for key in keys if key in self.layout.tensors), None)
+        )
         return sharding.with_memory_kind(host.HOST) if self.offload and host.worth_moving(x) else sharding
 
     def _fetched(self, tree: Any) -> Any:

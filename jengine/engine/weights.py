@@ -30,7 +30,7 @@ def initial_tensor(
     spec = layout.tensors[name]
     if spec.form is not None:
         return _initial_words(model, layout, key, faults, name)
-    sharding = layout.logical_sharding(spec.shape)
+    sharding = layout.logical_sharding(spec.shape, name)
     if name in model.preset:
         return jax.make_array_from_callback(spec.shape, sharding, lambda index: model.preset[name][index].copy())
     if model.source is not None and name in model.source.spellings:
@@ -76,7 +76,7 @@ def _initial_words(
 def _random_tensor(layout: WeightLayout, key: jax.Array, name: str) -> jax.Array:
     """Keyed by name, so a tensor's values depend on neither the mesh nor the other tensors."""
     spec = layout.tensors[name]
-    return _sampler(spec, layout.logical_sharding(spec.shape))(key, jnp.uint32(zlib.crc32(name.encode())))
+    return _sampler(spec, layout.logical_sharding(spec.shape, name))(key, jnp.uint32(zlib.crc32(name.encode())))
 
 
 def base_view(layout: WeightLayout, read: Callable[[str], jax.Array]) -> Tensors:

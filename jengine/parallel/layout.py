@@ -152,12 +152,18 @@ class WeightLayout:
         split = Split.of(spec.held, self.mesh, _kept(spec, cut))
         self.placements[key] = Placement(spec.held, members, staged, split, cut)
 
-    def logical_sharding(self, shape: tuple[int, ...]) -> NamedSharding:
-        """Where a master weight lies. It depends on the shape alone, so it places any optimizer's state too."""
+    def logical_sharding(self, shape: tuple[int, ...], name: str | None = None) -> NamedSharding:
+        """Where the master of that name lies, or any array that an optimizer keeps. Only a cut depends on the name."""
         left = list(shape)
         axes: list[tuple[str, ...]] = [()] * len(shape)
         # First as in the compute view: to move a split to another axis, XLA would gather the whole tensor.
-        for choice in (WEIGHT_AXES, ("pipeline",)):
+        of_weights = list(WEIGHT_AXES)
+        at = self.placements[self.copies[name][0].key] if name in self.copies else None
+        if at and at.spec.shape == shape and (axis := _kept(at.spec, at.cut).get("tensor")) is not None:
+            left[axis] //= self.mesh.shape["tensor"]
+            axes[axis] += ("tensor",)
+            of_weights.remove("tensor")
+        for choice in (of_weights, ["pipeline"]):
             over = above_one(self.mesh, choice)
             shards = shards_over(self.mesh, *over)
             if (axis := split_axis(tuple(left), shards)) is not None:

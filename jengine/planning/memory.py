@@ -53,7 +53,7 @@ def _state(run: Run, moments: float, *, moved_only: bool = False) -> dict[str, i
 
 def _master_bytes(run: Run) -> dict[str, int]:
     shapes = {name: run.layout.tensors[name].shape for name in run.layout.masters}
-    return {name: 4 * _held(run.layout.logical_sharding(shape), shape) for name, shape in shapes.items()}
+    return {name: 4 * _held(run.layout.logical_sharding(shape, name), shape) for name, shape in shapes.items()}
 
 
 def _saved(run: Run) -> int:
