@@ -14,7 +14,7 @@ from support import assert_matches, make_engine, random_datums, write_config
 
 A, B = random_datums(0, [5, 30]), random_datums(1, [12, 3, 8])
 OPTIMIZER = optax.adamw(optax.linear_schedule(1e-3, 1e-2, 10), eps=1e-3)
-ELSEWHERE = [{}, {"context": 2, "data": 2}]
+ELSEWHERE = [{}, {"tensor": 2, "data": 2}]
 
 
 class Saved(NamedTuple):

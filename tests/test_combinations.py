@@ -27,7 +27,7 @@ from resharding import write_model
 from support import DEEPSEEK, FP8_FLIPS, TINY, assert_matches, logprobs_by_datum, make_engine, random_datums
 from vision_support import TINY_QWEN3_VL, qwen_datum
 
-SAMPLE = covering_sample(14, seed=3)
+SAMPLE = covering_sample(15, seed=1)
 DRAWS = dict(enumerate(SAMPLE))
 if "JENGINE_DRAWS" in os.environ:
     DRAWS = {n: random_draw(random.Random(n)) for n in range(*map(int, os.environ["JENGINE_DRAWS"].split(":")))}

@@ -84,8 +84,8 @@ def test_with_images_gradients_and_exports_match_transformers(tmp_path, case):
 @pytest.mark.parametrize(
     ("case", "meshes"),
     [
-        ("gemma4-experts", [{"context": 2, "data": 2, "expert": 2}, {"context": 4, "replica": 2}]),
-        ("gemma4-shared", [{"pipeline": 2, "context": 2, "data": 2}]),
+        ("gemma4-experts", [{"context": 2, "data": 2, "expert": 2}, {"context": 2, "tensor": 2, "replica": 2}]),
+        ("gemma4-shared", [{"pipeline": 2, "context": 2, "tensor": 2}]),
     ],
 )
 def test_the_blocks_pass_check_family(tmp_path, case, meshes):

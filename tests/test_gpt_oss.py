@@ -42,7 +42,7 @@ def square(tmp_path_factory):
 @pytest.mark.meshes
 def test_the_blocks_pass_check_family(tmp_path):
     folder = save_random_model(tmp_path, "gpt_oss", **GPT_OSS | {"router_aux_loss_coef": 0.1})
-    check_family(folder, meshes=[{"context": 2, "data": 2, "expert": 2}, {"pipeline": 2, "replica": 2, "context": 2}])
+    check_family(folder, meshes=[{"context": 2, "data": 2, "expert": 2}, {"pipeline": 2, "context": 2, "tensor": 2}])
 
 
 def test_experts_in_mxfp4_train_as_transformers_decodes_them(tmp_path):

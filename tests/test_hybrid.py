@@ -183,7 +183,8 @@ def test_bfloat16_is_no_further_from_float32_than_transformers_bfloat16(text):
 def test_the_blocks_pass_check_family(tmp_path):
     """Together these meshes have every axis, both context strategies and every recomputation."""
     folder = save_random_model(tmp_path, "qwen3_5_moe_text", **HYBRID | SHARED_EXPERT | {"router_aux_loss_coef": 0.1})
-    meshes = [{"context": 2, "data": 2, "expert": 2}, {"pipeline": 2, "replica": 2}, {"context": 4, "pipeline": 2}]
+    meshes = [{"context": 2, "data": 2, "expert": 2}, {"pipeline": 2, "replica": 2}]
+    meshes += [{"context": 2, "tensor": 2, "pipeline": 2}]
     check_family(folder, meshes=meshes)
 
 

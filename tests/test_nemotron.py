@@ -126,7 +126,7 @@ def test_bfloat16_is_no_further_from_float32_than_transformers_bfloat16(tmp_path
 @pytest.mark.meshes
 def test_the_blocks_pass_check_family(base):
     """Together these meshes have every axis, both context strategies and every recomputation."""
-    meshes = [{"context": 2, "data": 2, "expert": 2}, {"pipeline": 2, "replica": 2}, {"context": 4}]
+    meshes = [{"context": 2, "data": 2, "expert": 2}, {"pipeline": 2, "replica": 2}, {"context": 2, "tensor": 2}]
     check_family(base, meshes=meshes)
 
 

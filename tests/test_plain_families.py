@@ -53,9 +53,9 @@ def save_mistral3(folder, text, *, tied=False, **settings):
 @pytest.mark.parametrize(
     ("case", "mesh"),
     [
-        ("phi3", {"context": 2, "data": 2}),
-        ("olmo3", {"pipeline": 2, "replica": 2}),
-        ("ministral3", {"context": 2}),
+        ("phi3", {"context": 2, "tensor": 2}),
+        ("olmo3", {"pipeline": 2, "tensor": 2}),
+        ("ministral3", {"context": 2, "tensor": 2}),
     ],
 )
 def test_the_blocks_pass_check_family(tmp_path, case, mesh):

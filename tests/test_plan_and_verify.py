@@ -5,6 +5,7 @@ import json
 import math
 import re
 import shlex
+from collections import Counter
 from pathlib import Path
 
 import jax
@@ -198,24 +199,26 @@ def test_the_planned_state_is_what_a_device_holds(tiny_folder):
 
 
 @pytest.mark.parametrize(
-    ("strategy", "recompute"),
-    [("all_gather", "selective"), ("all_to_all", "selective"), ("all_to_all", "none"), ("all_to_all", "full")],
+    ("strategy", "recompute", "tensor"),
+    [
+        *((strategy, "selective", tensor) for strategy in ("all_gather", "all_to_all") for tensor in (1, 2)),
+        *(("all_to_all", recompute, 1) for recompute in ("none", "full")),
+    ],
 )
-def test_the_planned_traffic_is_that_of_the_traced_steps_collectives(tiny_folder, strategy, recompute):
+def test_the_planned_traffic_is_that_of_the_traced_steps_collectives(tiny_folder, strategy, recompute, tensor):
     model = jengine.load_model(tiny_folder, pretrained=False, dtype="bfloat16")
-    sizes, settings = {"data": 2, "context": 4}, {"context_strategy": strategy, "recompute": recompute}
+    sizes = {"data": 2, "context": 4 // tensor, "tensor": tensor}
+    settings = {"context_strategy": strategy, "recompute": recompute}
     engine = make_engine(model, mesh=sizes, microbatch_tokens=64, **settings)
     step = jax.make_jaxpr(lambda *inputs: engine.forward_backward(*inputs, outputs=False))
-    sent = {"weights and gradients": 0, "attention": 0}
+    kinds, sent = {"data": "weights and gradients", "context": "attention", "tensor": "tensor axis"}, Counter()
     for found in equations(step(engine._programs.abstract_state, engine.collate(random_datums(0, [64]))).jaxpr):
         if found.primitive.name in ("all_gather", "reduce_scatter", "all_to_all"):
             whole = max(x.aval.size * x.aval.dtype.itemsize for x in (*found.invars, *found.outvars))
-            if "data" in found.params["axis_name"]:
-                sent["weights and gradients"] += whole * 7 / 8
-            else:
-                sent["attention"] += whole * 3 / 4
+            axes = [axis for axis in kinds if axis in found.params["axis_name"]]
+            sent[kinds[axes[0]]] += whole * (1 - 1 / math.prod(sizes[axis] for axis in axes))
     planned = traffic(Run(model, sizes, 2, 64, 64, **settings))
-    assert {name: planned[name] for name in sent} == sent
+    assert len(sent) == 1 + tensor and {name: planned[name] for name in sent} == sent
 
 
 @pytest.mark.parametrize(

@@ -124,8 +124,8 @@ def test_the_loss_every_gradient_and_a_trained_export_match_transformers(tmp_pat
 @pytest.mark.parametrize(
     ("config", "meshes"),
     [
-        (DEEPSEEK_V3 | {"router_balance_loss_coef": 0.1}, [{"context": 2, "pipeline": 2, "expert": 2}]),
-        (QWEN3_5, [{"context": 2, "data": 2, "replica": 2}, {"context": 2, "pipeline": 3}]),
+        (DEEPSEEK_V3 | {"router_balance_loss_coef": 0.1}, [{"context": 2, "pipeline": 2, "expert": 2}, {"tensor": 2}]),
+        (QWEN3_5, [{"context": 2, "data": 2, "tensor": 2}, {"context": 2, "pipeline": 3}]),
     ],
     ids=["deepseek_v3", "qwen3_5"],
 )

@@ -140,7 +140,8 @@ def test_the_blocks_pass_check_family(tmp_path):
     # The n-grams' gate takes the root of a score, which magnifies rounding near 0. A common offset keeps it from there.
     offset = (".embed_tokens.", ".ngram_embedding.", ".key_proj.")
     rewrite(base, lambda held: {n: x + np.float32(0.3) if any(p in n for p in offset) else x for n, x in held.items()})
-    meshes = [{"context": 2, "data": 2, "expert": 2}, {"context": 4}, {"pipeline": 2, "replica": 2, "expert": 2}]
+    meshes = [{"context": 2, "data": 2, "expert": 2}, {"context": 2, "tensor": 2}]
+    meshes += [{"pipeline": 2, "replica": 2, "expert": 2}]
     check_family(base, meshes=meshes)
 
 

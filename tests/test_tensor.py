@@ -7,17 +7,21 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 from jax.sharding import Mesh
 
 import jengine
 from jengine.model import LayerOutput
+from jengine.planning.run import Run
+from jengine.planning.traffic import traffic
 from jengine.testing import by_apply
 from jengine_models.layers.attention import SelfAttention
 from jengine_models.layers.basic import GatedMLP
 from jengine_models.layers.config import DecoderConfig
 from jengine_models.layers.decoder import decoder
+from jengine_models.llama import DEFAULTS
 from resharding import write_model
 from support import TINY, assert_matches, equations, make_engine, random_datums, write_config
 
@@ -85,7 +89,7 @@ class Unruly(nnx.Module):
 
 def test_a_layer_that_uses_blocks_in_its_own_way_gets_whole_weights(tmp_path):
     model = jengine.load_model(write_config(tmp_path, BIASED), pretrained=False)
-    sizes = DecoderConfig.read(model.config)
+    sizes = DecoderConfig.read(DEFAULTS | model.config)
     architecture = decoder(sizes, [Unruly(sizes)], model.architecture.positional)
     assert_matches_apply(with_noise(dataclasses.replace(model, architecture=architecture)), {"tensor": 2})
 
@@ -95,14 +99,26 @@ def test_a_layer_sends_only_hidden_states(tmp_path, caplog, recompute, gathers, 
     """Each block gathers and scatters once a pass. A second forward pass needs the MLP's result no more."""
     folder = write_config(tmp_path, BIASED | {"num_hidden_layers": 1})
     with caplog.at_level(logging.INFO, "jengine"):
-        engine = make_engine(jengine.load_model(folder, pretrained=False), mesh={"tensor": 2}, recompute=recompute)
+        model = jengine.load_model(folder, pretrained=False)
+        engine = make_engine(model, mesh={"tensor": 2}, recompute=recompute, microbatch_tokens=128)
     assert "the tensor axis splits 96% of the layers' weights" in caplog.text
     batch = engine.collate(random_datums(0, [128]))
-    traced = jax.make_jaxpr(lambda state: engine.forward_backward(state, batch, outputs=False))(engine.abstract_state())
+    step = jax.make_jaxpr(lambda state: engine.forward_backward(state, batch, outputs=False))
+    traced = step(engine._programs.abstract_state).jaxpr
     sent = [(x.primitive.name, x.invars[0].aval.shape) for x in equations(traced) if "axis_size" in x.params]
     table = TINY["vocab_size"] * 32
     of_layer = [(name, shape) for name, shape in sent if math.prod(shape) not in (table, table // 2)]
     assert sorted(of_layer) == [("all_gather", (64, 32))] * gathers + [("reduce_scatter", (128, 32))] * scatters
+    planned = traffic(Run(engine.model, {"tensor": 2}, 1, 128, 128, recompute))
+    assert (planned["tensor axis"], planned["attention"]) == ((gathers + scatters) * 64 * 32 * 4, 0)
+
+
+def test_masters_and_moments_lie_on_the_shard_that_uses_them(model):
+    """Otherwise each optimizer step would gather the whole of every matrix that is split by columns."""
+    state = make_engine(model, optax.adam(0.1), {"tensor": 2, "data": 2})._programs.abstract_state
+    for tensors in (state.params, *(optax.tree.get(state.opt_state, name) for name in ("mu", "nu"))):
+        q, o = (tensors[f"model.layers.0.self_attn.{name}_proj.weight"].sharding.spec for name in "qo")
+        assert (q, o) == (jax.P(("tensor", "data")), jax.P("data", "tensor"))
 
 
 def test_a_size_that_does_not_divide_the_heads_is_refused_with_those_that_do(model):

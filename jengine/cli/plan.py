@@ -101,7 +101,7 @@ def _figures(run: Run, usable: int, moments: float) -> dict[str, Any]:
         "recompute": run.recompute,
         "offload": sorted(run.offload),
         "pipeline_chunks": run.pipeline_chunks,
-        "context_strategy": run.split.strategy if run.split.shards > 1 else None,
+        "context_strategy": run.split.strategy if run.layout.mesh.shape["context"] > 1 else None,
         "layers": run.layout.counts,
         "microbatch_tokens": run.tokens,
         "microbatches": run.microbatches,

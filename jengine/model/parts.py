@@ -20,6 +20,10 @@ class Blueprint:
     structure: Any
     tensors: tuple[tuple[str, TensorSpec], ...]  # By their paths in the module, such as "mlp.up_proj.weight".
 
+    def __hash__(self) -> int:
+        """Without the graph, which is slow to hash."""
+        return hash((self.structure, tuple(spec.shape for _, spec in self.tensors)))
+
     @classmethod
     def of(cls, module: nnx.Module) -> "Blueprint":
         graph, state = nnx.split(module)

@@ -19,7 +19,7 @@ from jengine.kernels.grouped import Groups, Tiling
 from jengine.parallel.mesh import AXES
 
 SWITCH = "JENGINE_EXPERT_EXCHANGE"
-_NODE_CARDS = 8
+NODE_CARDS = 8
 
 
 def wants_padding(sizes: Mapping[str, int], device_kind: str, *, across_nodes: bool = False) -> bool:
@@ -38,7 +38,7 @@ def wants_padding(sizes: Mapping[str, int], device_kind: str, *, across_nodes: b
 def nodes_spanned(sizes: Mapping[str, int]) -> int:
     """By one expert axis, in nodes of eight cards."""
     cards = math.prod(sizes.get(axis, 1) for axis in AXES[AXES.index("expert") :])
-    return min(sizes["expert"], math.ceil(cards / _NODE_CARDS))
+    return min(sizes["expert"], math.ceil(cards / NODE_CARDS))
 
 
 class Transfer(NamedTuple):

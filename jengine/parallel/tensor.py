@@ -24,6 +24,7 @@ from jengine.errors import ConfigError
 from jengine.kernels.matmul import EXPENSIVE
 from jengine.model import Architecture, Blueprint, Context, Tensors, TensorSpec
 from jengine.model.context import TensorShard
+from jengine.model.tensors import Axis
 from jengine.parallel.context import ContextSplit
 from jengine.parallel.mesh import divisors
 
@@ -50,7 +51,7 @@ class Cut(NamedTuple):
     held: bool  # Whether a shard holds only its part. Otherwise it takes that from the whole.
 
     @classmethod
-    def of(cls, spec: TensorSpec, divided: Sequence[Any]) -> "Cut | None":
+    def of(cls, spec: TensorSpec, divided: Sequence[Axis]) -> "Cut | None":
         """`divided` names the axes that are split. None means that every shard uses the whole."""
         axis = next((number for number, name in enumerate(spec.axes) if name in divided), None)
         if axis is None:
@@ -60,18 +61,26 @@ class Cut(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
-def cuts_of(layer: Blueprint, shards: int) -> dict[str, Cut]:
-    """By the tensors' paths, for each block whose first entry of `tensor_axes` the shards divide."""
-    cuts: dict[str, Cut] = {}
+def split_blocks(layer: Blueprint, shards: int) -> dict[str, list[Axis]]:
+    """The axes that are split, by each block's prefix. A block is split if the shards divide its first axis."""
+    blocks = {}
     for path, block in nnx.iter_graph(layer.unbound()) if shards > 1 else ():
         # A subclass does not inherit the declaration, since it may mix the heads in a way of its own.
         counts = block.tensor_axes if "tensor_axes" in vars(type(block)) else {}
         divided = [name for name, count in counts.items() if count % shards == 0]
         if divided and divided[0] == next(iter(counts)):
-            prefix = "".join(f"{name}." for name in path)
-            specs = ((own, spec) for own, spec in layer.tensors if own.startswith(prefix))
-            cuts |= {own: cut for own, spec in specs if (cut := Cut.of(spec, divided)) is not None}
-    return cuts
+            blocks["".join(f"{name}." for name in path)] = divided
+    return blocks
+
+
+def cuts_of(layer: Blueprint, shards: int) -> dict[str, Cut]:
+    """By the tensors' paths."""
+    return {
+        path: cut
+        for prefix, divided in split_blocks(layer, shards).items()
+        for path, spec in layer.tensors
+        if path.startswith(prefix) and (cut := Cut.of(spec, divided)) is not None
+    }
 
 
 def gather_cut(part: jax.Array, cut: Cut | None) -> jax.Array:

@@ -16,6 +16,8 @@ from jengine.step.platform import GPU_SIZES
 
 # An offloaded tensor's step holds its weight, its two moments, and copies of its gradient and of its new weight.
 _STREAMED_COPIES = 5
+# The gathered inputs and unscattered results of blocks on a tensor axis, with their gradients, as in compiled steps.
+_GATHERED_COPIES = 10
 
 
 def memory(run: Run, *, moments: float = 2) -> dict[str, int]:
@@ -60,7 +62,13 @@ def _saved(run: Run) -> int:
     # Every stage has room for every slot, filled or not.
     kept = sum(bytes_per_token(run, run.recompute)[slot.part.blueprint] for slot in run.layout.slots)
     encoded = run.own_patches and run.own_patches * bytes_per_patch(run.model, run.device_kind, run.recompute)
-    return round(run.depth * (run.own_tokens * kept + encoded))
+    gathered = sum(len(run.split_blocks(slot.part)) for slot in run.layout.slots) if run.recompute == "none" else 0
+    return round(run.depth * (run.own_tokens * kept + encoded + gathered * _from_other_shards(run)))
+
+
+def _from_other_shards(run: Run) -> int:
+    """What a block's gather over the tensor axis adds to the hidden states."""
+    return (run.split.tensor - 1) * hidden_bytes(run)
 
 
 def _fetched(run: Run) -> int:
@@ -98,6 +106,7 @@ def _working(run: Run) -> float:
         + 2 * _made_again(run, slot.part)
         + _wide_weights(run, slot.part)
         + _expert_working(run, slot.part)
+        + _GATHERED_COPIES * _from_other_shards(run) * bool(run.split_blocks(slot.part))
         for slot in run.layout.slots
     )
     if run.split.shards > 1 and run.split.strategy == "all_gather":

@@ -12,12 +12,14 @@ from jengine.batching.shapes import PATCHES_PER_TOKEN, Planner
 from jengine.cards import H100
 from jengine.kernels.attention import BLOCKWISE_GPU, Attention, attention_on
 from jengine.kernels.tiles import tile_size
-from jengine.model import Model
+from jengine.model import Model, Part
+from jengine.model.tensors import Axis
 from jengine.parallel.context import ContextSplit, Strategy, token_multiple
 from jengine.parallel.layout import WeightLayout
 from jengine.parallel.mesh import batch_shards, mesh_shape
 from jengine.parallel.schedule import Schedule, one_forward_one_backward
 from jengine.parallel.stages import head_cost
+from jengine.parallel.tensor import split_blocks
 from jengine.step.platform import GPU_SIZES
 from jengine.step.stage import Recompute
 
@@ -36,7 +38,7 @@ class Run:
     recompute: Recompute = "selective"
     pipeline_chunks: int = 1
     context_strategy: Strategy = "auto"
-    default_tokens: int = GPU_SIZES.microbatch_tokens  # For each context shard, where `microbatch_tokens` is None.
+    default_tokens: int = GPU_SIZES.microbatch_tokens  # For each device, where `microbatch_tokens` is None.
     kernel_for: Callable[[int], Attention] = _ON_H100  # By a head's width. Only its workspace is counted.
     device_kind: str = H100.device_kind  # It decides the other kernels, and fused ones keep less.
     offload: frozenset[str] = frozenset()
@@ -54,15 +56,15 @@ class Run:
 
     @functools.cached_property
     def _packed(self) -> tuple[int, int]:
-        shards, context = batch_shards(self.layout.mesh), self.split.shards
-        default, multiple = self.default_tokens * context, token_multiple(context)
+        shards = batch_shards(self.layout.mesh)
+        default, multiple = self.default_tokens * self.split.shards, token_multiple(self.split.shards)
         planner = Planner(shards, True, self.microbatch_tokens, default, None, multiple, self.layout.stages)
         arrangement = planner.arrange([self.length] * self.samples)
         return arrangement.shape.tokens, len(arrangement.bins) // shards
 
     @property
     def tokens(self) -> int:
-        """Of a micro-batch, before the context split."""
+        """Of a micro-batch, before the context and tensor axes split it."""
         return self._packed[0]
 
     @property
@@ -115,6 +117,10 @@ class Run:
         room = self.microbatches * batch_shards(self.layout.mesh) * self.tokens
         filled = min(1, self.samples * self.length / room)
         return 1 - filled * (1 - self.bubble) * (3 / 4 if self.recompute == "full" else 1)
+
+    def split_blocks(self, part: Part) -> list[list[Axis]]:
+        """For each block of a layer that the tensor axis splits, the axes that it splits."""
+        return list(split_blocks(part.blueprint, self.split.tensor).values())
 
     def trained(self, keys: Any) -> list[str]:
         return [key for key in keys if self.layout.placements[key].spec.trainable]

@@ -2,11 +2,14 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterator
 
 from jengine.model import Architecture, Model
+from jengine.parallel.exchange import NODE_CARDS
 from jengine.parallel.expert import expert_sizes
 from jengine.parallel.mesh import batch_shards, divisors
+from jengine.parallel.tensor import tensor_sizes
 from jengine.planning.memory import memory
 from jengine.planning.run import Run
 from jengine.planning.traffic import traffic
@@ -92,7 +95,15 @@ def plainest(
 
 
 def _meshes(devices: int, architecture: Architecture) -> Iterator[dict[str, int]]:
-    """Without `replica`, which never saves memory."""
+    """Without `replica`, which never saves memory. A tensor axis comes last, and stays within a node."""
+    for tensor in tensor_sizes(architecture, math.gcd(devices, NODE_CARDS)):
+        if tensor == 1:
+            yield from _without_tensor(devices, architecture)
+        elif not architecture.expert_counts:  # It does not split experts, which hold most of the weights.
+            yield from (sizes | {"tensor": tensor} for sizes in _without_tensor(devices // tensor, architecture))
+
+
+def _without_tensor(devices: int, architecture: Architecture) -> Iterator[dict[str, int]]:
     for pipeline in divisors(devices):
         for context in divisors(devices // pipeline) if pipeline <= len(architecture.layers) else ():
             rest = devices // pipeline // context

@@ -1,5 +1,6 @@
 """The bytes that the busiest device sends in an optimizer step, if collectives run as rings."""
 
+import collections
 import math
 
 from jengine.model import AttentionSpec, Part, RecurrenceSpec, Role
@@ -7,13 +8,15 @@ from jengine.parallel.context import HeadShare
 from jengine.parallel.exchange import wants_padding
 from jengine.parallel.expert import CAPACITY_FACTOR
 from jengine.parallel.fsdp import repeated_axes
-from jengine.planning.memory import passed_bytes, routed_bytes, view_elements
+from jengine.planning.memory import hidden_bytes, passed_bytes, routed_bytes, view_elements
 from jengine.planning.run import Run
 
 
 def traffic(run: Run) -> dict[str, int]:
     stages = run.layout.stages
     kinds = {"weights and gradients": _weights, "attention": _attention, "routed tokens": _routed}
+    if run.split.tensor > 1:
+        kinds["tensor axis"] = _between_blocks
     by_stage = [{name: count(run, stage) for name, count in kinds.items()} for stage in range(stages)]
     parts = max(by_stage, key=lambda parts: sum(parts.values())) | {
         "between stages": 2 * len(run.schedule.forward) * passed_bytes(run) * (stages > 1),
@@ -53,6 +56,15 @@ def _routed(run: Run, stage: int) -> float:
     return run.microbatches * layers * (5 + (run.recompute == "full")) * rows * _others(sizes["expert"])
 
 
+def _between_blocks(run: Run, stage: int) -> float:
+    """A block gathers and scatters the hidden states in each pass. Recomputation repeats the gather, or both."""
+    each = {"none": 4, "selective": 5, "full": 6}[run.recompute]
+    blocks = [count for part in _layers(run, stage) if (count := len(run.split_blocks(part)))]
+    # Nothing needs a layer's last result again.
+    collectives = each * sum(blocks) - len(blocks) * (run.recompute == "full")
+    return run.microbatches * collectives * (run.split.tensor - 1) * hidden_bytes(run)
+
+
 def _layers(run: Run, stage: int) -> list[Part]:
     layout = run.layout
     return [slot.part for slot in layout.slots for filled in slot.filled[stage :: layout.stages] if filled]
@@ -62,27 +74,35 @@ def _attention(run: Run, stage: int) -> float:
     """Each of the stage's layers counts as the model's mean layer."""
     architecture = run.model.architecture
     share = sum(run.layout.counts[stage :: run.layout.stages]) / len(architecture.layers)
-    per_token = sum(_attention_bytes_per_token(run, spec) for spec in architecture.sizes.attention)
-    per_token += sum(_recurrence_bytes_per_token(run, spec) for spec in architecture.sizes.recurrences)
-    return run.microbatches * share * per_token * run.tokens * _others(run.split.shards)
+    specs = collections.Counter(architecture.sizes.attention)
+    slots = run.layout.slots
+    by_heads = sum(sum(slot.filled) for slot in slots for axes in run.split_blocks(slot.part) if "heads" in axes)
+    per_token = sum(_recurrence_bytes_per_token(run, spec) for spec in architecture.sizes.recurrences)
+    for tensor, layers in ((run.split.tensor, by_heads), (1, specs.total() - by_heads)):
+        for spec, count in specs.items():
+            per_token += layers * count / specs.total() * _attention_bytes_per_token(run, spec, tensor)
+    return run.microbatches * share * per_token * run.tokens
 
 
-def _attention_bytes_per_token(run: Run, spec: AttentionSpec) -> int:
-    itemsize = run.model.dtype.itemsize
+def _attention_bytes_per_token(run: Run, spec: AttentionSpec, tensor: int) -> float:
+    """Where `tensor` shards have split the heads already, only the context shards trade."""
+    itemsize, shards = run.model.dtype.itemsize, run.split.shards // tensor
+    heads, key_heads = spec.heads // tensor, spec.kv_heads // math.gcd(spec.kv_heads, tensor)
     if run.split.strategy == "all_gather":
         # Keys and values are gathered in both passes, and their gradients scattered in float32.
-        return 2 * spec.kv_heads * spec.head_dim * (2 * itemsize + 4)
-    share = HeadShare.of(spec.heads, spec.kv_heads, run.split.shards)
+        return 2 * key_heads * spec.head_dim * (2 * itemsize + 4) * _others(shards)
+    share = HeadShare.of(heads, key_heads, shards)
     both_ways = 2 * (share.queries + share.keys)
     recomputed = {"none": 0, "selective": share.queries, "full": both_ways}[run.recompute]
-    return (2 * both_ways + recomputed) * spec.head_dim * itemsize
+    return (2 * both_ways + recomputed) * spec.head_dim * itemsize * _others(shards)
 
 
-def _recurrence_bytes_per_token(run: Run, spec: RecurrenceSpec) -> int:
+def _recurrence_bytes_per_token(run: Run, spec: RecurrenceSpec) -> float:
     """Its heads are exchanged under either strategy. Selective recomputation repeats only the outputs' exchange."""
     both_ways = spec.inputs + spec.outputs
     recomputed = {"none": 0, "selective": spec.outputs, "full": both_ways}[run.recompute]
-    return (2 * both_ways + recomputed) * math.ceil(spec.heads / run.split.shards) * run.model.dtype.itemsize
+    own_heads = math.ceil(spec.heads / run.split.shards)
+    return (2 * both_ways + recomputed) * own_heads * run.model.dtype.itemsize * _others(run.split.shards)
 
 
 def _once(run: Run) -> float:

@@ -14,6 +14,12 @@ from support import LLAMA3_8B, LLAMA3_70B, write_config
 pytestmark = MARKS
 
 
+@pytest.fixture(autouse=True)
+def without_other_meshes(monkeypatch):
+    """Searching them takes most of a plan's time."""
+    monkeypatch.setattr("jengine.cli.plan.alternatives", lambda *_, **__: [])
+
+
 def shipped(name, folder, model, *changes):
     path = CONFIGS / f"{name}xh100.yaml"
     return load_config(path, [f"model.name={write_config(folder, model)}", "model.dtype=bfloat16", *changes])
@@ -67,6 +73,31 @@ def assert_moves_what_it_must(program):
     of_layers = elements(exposed.elements())["bf16"] - tables
     print(f"{exposed.total()} have no product beside them, with {of_layers / (2 * layers):.1%} of the layers' weights")
     assert waited_for <= exposed.total() and of_layers < 0.075 * 2 * layers
+
+
+def test_llama_70b_on_a_tensor_axis_sends_hidden_states_and_never_a_layers_weights(tmp_path, caplog):
+    config = shipped("llama3-70b-tensor-64", tmp_path, LLAMA3_70B)
+    program, figures = compile_step(config, 64), plan(config, 64)
+    assert_fits_as_planned(program, figures, caplog.text)
+    # A stage has 11 slots of 2 blocks. A block gathers and scatters in each pass, and gathers its input once more.
+    blocks, hidden, table = 11 * 2, 8192 * 8192, 128256 * 8192
+    # The embedding and the head split the tokens, so their tables are gathered and reduced as under FSDP.
+    assert moved(program, "all-gather") == {"bf16": 3 * blocks * hidden + 2 * table}
+    assert moved(program, "reduce-scatter") == {"bf16": 2 * blocks * hidden // 8, "f32": 2 * table // 8}
+    assert moved(program, "collective-permute") == {"bf16": 2 * hidden // 8}  # Nothing else of a layer leaves the node.
+    # Once a call: the tables' gradients over the stages, and the norms' over the tensor axis.
+    assert moved(program, "all-reduce").total() == pytest.approx(2 * table // 8 + (blocks + 1) * 8192, abs=100)
+    assert not moved(program, "all-to-all")
+    assert figures["sent_bytes"]["tensor axis"] == 128 * 5 * blocks * 2 * hidden * 7 // 8
+    assert program.matches(MOSAIC_KERNEL)["attention_backward"] == 11
+
+
+@pytest.mark.parametrize(("recompute", "tokens"), [("none", 8192), ("full", 131072)])
+def test_the_plan_counts_what_a_tensor_axis_gathers(tmp_path, caplog, recompute, tokens):
+    changes = [f"train.recompute={recompute}", f"data.max_length={tokens}", f"train.microbatch_tokens={tokens}"]
+    changes += ["mesh.pipeline=1", "train.batch_size=2"]
+    config = shipped("llama3-70b-tensor-64", tmp_path, LLAMA3_8B | {"num_hidden_layers": 4}, *changes)
+    assert_fits_as_planned(compile_step(config, 8), plan(config, 8), caplog.text)
 
 
 def test_the_expert_parallel_step_trades_tokens_and_never_the_experts_weights(tmp_path, caplog):
@@ -212,8 +243,9 @@ def test_gpt_oss_20b_fits_eight_cards_on_the_fast_paths_and_its_plan_is_within_1
     assert (calls["attention_backward"], calls["grouped_outer"]) == (layers, 2 * 2 * layers)  # And in further rounds.
 
 
-def test_the_optimizer_step_moves_weights_between_stages_without_gathering_them(tmp_path):
-    config = shipped("llama3-70b-64", tmp_path, LLAMA3_70B | {"num_hidden_layers": 16})
+@pytest.mark.parametrize("name", ["llama3-70b-64", "llama3-70b-tensor-64"])
+def test_the_optimizer_step_moves_weights_between_stages_without_gathering_them(tmp_path, name):
+    config = shipped(name, tmp_path, LLAMA3_70B | {"num_hidden_layers": 16})
     program = compile_step(config, 64, "optim_step")
     parts = plan(config, 64)["memory_bytes"]
     state = sum(parts.values()) - parts["saved activations"] - parts["working memory"]
