@@ -67,6 +67,7 @@ FEATURES = [
     ),
     Feature("Collectives, and FSDP", "virtual devices", "8 to 64 H100s", (*_cases("collectives", "devices"), "fsdp")),
     Feature("Pipeline, context and expert parallelism", "virtual devices", "16 to 64 H100s"),
+    Feature("Tensor parallelism", "virtual devices", "2 to 64 H100s", ("tensor",)),
     Feature("Several processes", "two, on one host", "no"),
     Feature("Several hosts, and network file systems", "no", "no"),
     Feature("SLURM, Open MPI and `examples/train.sbatch`", "mock environments", "no"),

@@ -81,7 +81,7 @@ CASES = {
         Case("te-attention", "kernels", "te"),
         Case("te-fp8-product", "kernels", "te"),
         Case("te-fp8", "features", "te"),
-        Case("fsdp", "features", "devices", alone=True),
+        *(Case(name, "features", "devices", alone=True) for name in ("fsdp", "tensor")),
         *(Case(name, "collectives", "devices", alone=True) for name in _COLLECTIVES),
         Case("first-use", "start", "gpu", alone=True),
     )

@@ -38,6 +38,7 @@ class Feature:
     samples: bool = False  # Whether it trains on its own samples.
     resumes: bool = False  # Whether its second step starts from a checkpoint.
     every_device: bool = False
+    tensor: int = 1  # The size of that axis.
     means: Mapping[str, float] = dataclasses.field(default_factory=dict)  # Added to the weights of these names.
 
     def build(self, folder: Path, devices: Sequence[Any]) -> Engine:
@@ -45,7 +46,7 @@ class Feature:
         # With a large epsilon an update follows the gradient's size. Its sign alone would magnify rounding.
         # The rate is so large that the second step's gradient differs from the first's by more than any tolerance.
         optimizer = optax.adamw(2e-3 if model.lora is None else 2e-2, eps=1e-2)
-        mesh = make_mesh(devices=devices if self.every_device else devices[:1])
+        mesh = make_mesh(tensor=self.tensor, devices=devices if self.every_device else devices[: self.tensor])
         return Engine(model, optimizer, mesh=mesh, **{"microbatch_tokens": 1024, **self.engine})
 
     @property
@@ -59,6 +60,7 @@ FEATURES = {
     "dense-cudnn": Feature(models.DENSE, engine={"recompute": "full"}),
     "dense-unpacked": Feature(models.DENSE, engine={"packing": False, "recompute": "none"}),
     "fsdp": Feature(models.DENSE, every_device=True),
+    "tensor": Feature(models.DENSE, tensor=2),
     "resume": Feature(models.DENSE, engine={"recompute": "none"}, resumes=True),
     "offload": Feature(
         models.DENSE, engine={"recompute": "full", "offload": ("optimizer", "activations")}, resumes=True
