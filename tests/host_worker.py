@@ -1,6 +1,7 @@
 """One process of a run, to which a fault happens. Run by test_hosts.py."""
 
 import collections
+import gc
 import json
 import logging
 import os
@@ -18,6 +19,9 @@ from jengine.data import preflight
 from jengine.data.dataset import Dataset
 from jengine.io import export
 from jengine.io.manifest import saved_steps
+from jengine.parallel.group import Group
+from jengine.recipes import watchdog
+from jengine.recipes.batches import Batches
 from jengine.recipes.loader import DataLoader
 from jengine.recipes.output.checkpoints import RunCheckpoints
 
@@ -37,6 +41,28 @@ def wait_until(condition):
         time.sleep(0.02)
 
 
+def untimed():
+    """For the tests' own waits, which on a busy machine would be hangs."""
+    [watching] = (x for x in gc.get_objects() if type(x) is watchdog.Watchdog)
+    return watching.untimed()
+
+
+def hang_in_a_read():
+    before(Dataset, "without_pixels", threading.Event().wait)
+
+
+def hang_in_a_compilation():
+    watchdog.LONGEST_WORK_SECONDS = 1
+    jax.jit(lambda: threading.Event().wait()).trace()
+
+
+HANGS = {
+    "read": hang_in_a_read,
+    "compile": hang_in_a_compilation,
+    "stop": lambda: os.kill(os.getpid(), signal.SIGSTOP),
+}
+
+
 def main(settings, address, count, own, fault=None, at_fault=None, namespace=None, pause=None):
     if namespace:
         namespaces.enter(namespace, own)
@@ -45,10 +71,7 @@ def main(settings, address, count, own, fault=None, at_fault=None, namespace=Non
     preflight.RENDER_ALL = 0, 0  # Rows are rendered as they are used.
     folder, hooks = Path(settings["output_dir"]), []
 
-    def hang_in_a_read(*_):
-        before(Dataset, "without_pixels", lambda *_: threading.Event().wait())
-
-    def dawdle(*_):
+    def dawdle():
         if own == 0:
             time.sleep(1.25 * 60 * settings["train.hang_minutes"])
 
@@ -71,17 +94,23 @@ def main(settings, address, count, own, fault=None, at_fault=None, namespace=Non
 
     def wait_for_the_fault(info):
         if info.step == pause:
-            wait_until(lambda: pause - 1 in saved_steps(folder / "checkpoints"))
-            (folder.parent / f"paused-{pause}-{own}").touch()
-            wait_until((folder.parent / f"go-{pause}").exists)
+            with untimed():
+                wait_until(lambda: pause - 1 in saved_steps(folder / "checkpoints"))
+                (folder.parent / f"paused-{pause}-{own}").touch()
+                wait_until((folder.parent / f"go-{pause}").exists)
 
-    if fault == "read" and own == at_fault:
-        before(DataLoader, "batches", hang_in_a_read)
-    if fault == "stop" and own == at_fault:
-        before(DataLoader, "batches", lambda *_: os.kill(os.getpid(), signal.SIGSTOP))
+    def hang_once_the_other_waits():
+        if own != at_fault:
+            return before(Group, "_all_reduce", (folder.parent / "waiting").touch)
+        with untimed():
+            wait_until((folder.parent / "waiting").exists)
+        return HANGS[fault]()
+
+    if fault in HANGS:
+        before(Batches, "advance", hang_once_the_other_waits)
     if fault == "hook":
         traffic, rendered = Traffic(), collections.Counter()
-        before(DataLoader, "batches", lambda *_: before(Dataset, "without_pixels", lambda *_: rendered.update(rows=1)))
+        before(DataLoader, "batches", lambda: before(Dataset, "without_pixels", lambda: rendered.update(rows=1)))
         hooks = [count_traffic, slow_but_healthy, stuck_hook]
     jengine.train(settings, [*hooks, wait_for_the_fault])
 

@@ -18,7 +18,8 @@ from jengine.recipes.watchdog import Standing, Waits, blame
 from resharding import write_model
 from support import TINY, assert_matches, chat, write_rows, write_tokenizer
 
-HANG_SECONDS, BATCH_SIZE = 4, 12
+BATCH_SIZE = 12
+IMPATIENT = {"train.hang_minutes": 5 / 60}  # Only for runs that hang, since a busy machine may stall any for as long.
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +28,7 @@ def settings(tmp_path_factory):
     folder = write_tokenizer(write_model(tmp_path_factory.mktemp("hosts"), TINY | sizes))
     rows = write_rows(folder / "rows.jsonl", [chat("n" * (1 + n % 50), "yes " * (1 + n % 7)) for n in range(1, 145)])
     settings = {"model.name": folder, "data.train": rows, "train.steps": 12, "train.batch_size": BATCH_SIZE}
-    settings |= {"train.recompute": "none", "train.microbatch_tokens": 128, "train.hang_minutes": HANG_SECONDS / 60}
+    settings |= {"train.recompute": "none", "train.microbatch_tokens": 128}
     # With a constant rate, a shorter run is the start of a longer one.
     optimizer = {"learning_rate": 0.01, "eps": 0.001, "decay": "constant", "warmup_steps": 0}
     return settings | {"optimizer": optimizer, "checkpoint.every": 2, "data.max_length": 80}
@@ -73,9 +74,9 @@ def read_lines(path):
 
 @pytest.mark.slow
 def test_a_run_on_three_hosts_outlives_a_killed_host_and_a_cut_link_by_resuming_on_two(hosts, start, tmp_path):
-    def interrupt(step, fault):
+    def interrupt(step, fault, changes=None):
         """The exit statuses of three hosts, to which `fault` happens between this step and the next."""
-        job, deadline = start(3, hosts, pause=step), time.monotonic() + PATIENCE
+        job, deadline = start(3, hosts, changes, pause=step), time.monotonic() + PATIENCE
         while len(list(tmp_path.glob(f"paused-{step}-?"))) < 3:
             assert all(child.is_alive() for child in job) and time.monotonic() < deadline, logs(tmp_path)
             time.sleep(0.02)
@@ -89,7 +90,7 @@ def test_a_run_on_three_hosts_outlives_a_killed_host_and_a_cut_link_by_resuming_
     assert statuses(start(2, hosts, {"train.steps": 6})) == [0, 0], logs(tmp_path)
 
     # Both still reach the coordinator, so their heartbeats go on while all three wait in a collective.
-    assert interrupt(9, lambda _: namespaces.cut(hosts, 1, 2)) == [124] * 3, logs(tmp_path)
+    assert interrupt(9, lambda _: namespaces.cut(hosts, 1, 2), IMPATIENT) == [124] * 3, logs(tmp_path)
     assert all("hangs in step 10, waiting for its devices" in log for log in logs(tmp_path)), logs(tmp_path)
     assert statuses(start(2, hosts)) == [0, 0], logs(tmp_path)
 
@@ -103,7 +104,7 @@ def test_a_run_on_three_hosts_outlives_a_killed_host_and_a_cut_link_by_resuming_
 @pytest.mark.slow
 def test_a_step_makes_one_small_exchange_and_a_stuck_hook_is_named_but_slow_work_is_not(start, tmp_path):
     """After step 6, process 0 outlasts the limit three times: in a compilation, an export and a save."""
-    job = start(2, changes={"checkpoint.every": 6}, fault="hook", at_fault=1)
+    job = start(2, changes=IMPATIENT | {"checkpoint.every": 6}, fault="hook", at_fault=1)
     assert statuses(job) == [124, 124], logs(tmp_path)
     for log in logs(tmp_path):
         assert "process 1 hangs in the hooks of step 7, at stuck_hook (" in log, log
@@ -125,6 +126,7 @@ def test_a_step_makes_one_small_exchange_and_a_stuck_hook_is_named_but_slow_work
     ("fault", "at_fault", "message"),
     [
         ("read", 1, "process 1 hangs in reading the data of step 1"),
+        ("compile", 1, r"process 1 hangs in reading the data of step 1, at <lambda> \(.*host_worker"),
         ("stop", 1, r"stopped sending heartbeats\):\s\S*\b1\n"),  # JAX's own words.
         ("stop", 0, "process 0, which runs the coordinator, has not answered"),
     ],

@@ -209,11 +209,13 @@ class Loop:
         return _is_multiple(info.step, self.config.checkpoint.every) or self.checkpoints.is_best(info.eval_loss)
 
     def _save(self, progress: Progress) -> None:
+        self._watchdog.move_on(f"the save of step {progress.info.step}")
         user_state = self.group.together(self.hooks.state)
         with self._watchdog.untimed():
             self.checkpoints.save(self.engine, progress, user_state)
 
     def _wait_for_save(self) -> None:
+        self._watchdog.move_on("the last save")
         with self._watchdog.untimed():
             self.checkpoints.wait()
 

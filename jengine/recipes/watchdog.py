@@ -25,9 +25,10 @@ EXIT_STATUS = 124  # As that of `timeout`.
 _SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 5
 _ANSWER_SECONDS = 20  # Python's lock may be held for a while by a healthy process.
 _MOST_NAMED = 8
+LONGEST_WORK_SECONDS = 4 * 3600  # After this the clock runs in a save or a compilation too, since those can hang.
 # A thread whose innermost frame is in one of these has called into XLA.
 _ON_DEVICES = ("jax.", "jaxlib.", "jengine.engine.", "jengine.step.", "jengine.parallel.")
-# Downloads, saves, loads and exports take as long as they take, also in a hook.
+# Downloads, saves, loads and exports may take long, also in a hook.
 _UNTIMED = ("jengine.io.hub.", "jengine.io.checkpoint.", "jengine.io.background.", "jengine.io.export.")
 
 
@@ -54,7 +55,7 @@ class Watchdog:
         self._group = group
         self._limit = 60 * (minutes or 0)
         self._doing, self._moves, self._untimed = "the start", 0, 0
-        self._moved_at = time.monotonic()
+        self._began_at = self._moved_at = time.monotonic()
         self._compiling = CompileTimer()
         self._watched = threading.get_ident()
         self._done = threading.Event()
@@ -76,7 +77,8 @@ class Watchdog:
 
     def move_on(self, doing: str) -> None:
         """Start the clock again. All processes pass the same points, so the count of them tells who is behind."""
-        self._doing, self._moves, self._moved_at = doing, self._moves + 1, time.monotonic()
+        self._doing, self._moves = doing, self._moves + 1
+        self._began_at = self._moved_at = time.monotonic()
 
     @contextlib.contextmanager
     def untimed(self) -> Iterator[None]:
@@ -92,7 +94,8 @@ class Watchdog:
         with contextlib.suppress(RuntimeError):  # The coordinator is gone, and JAX ends the process.
             while not self._done.wait(min(max(self._limit / 10, _SHORTEST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)):
                 if self._untimed or self._compiling.active or self._compiling.seconds != compiled:
-                    self._moved_at, compiled = time.monotonic(), self._compiling.seconds
+                    compiled = self._compiling.seconds
+                    self._hold_the_clock()
                 standing = self._standing()
                 if not (roll_call.is_open() or (standing.idle >= self._limit and time.monotonic() >= ask_at)):
                     continue
@@ -101,6 +104,10 @@ class Watchdog:
                     self._exit(text, hung)
                 ask_at = time.monotonic() + self._limit - idle
 
+    def _hold_the_clock(self) -> None:
+        if (now := time.monotonic()) - self._began_at < LONGEST_WORK_SECONDS:
+            self._moved_at = now
+
     def _standing(self) -> Standing:
         frames = list(traceback.walk_stack(sys._current_frames()[self._watched]))  # noqa: SLF001
         modules = [f"{frame.f_globals.get('__name__')}." for frame, _ in frames]
@@ -108,7 +115,7 @@ class Watchdog:
         if frames[0][0].f_code.co_qualname.startswith("Group."):
             waits = Waits.PROCESSES
         if waits is Waits.NOTHING and any(module.startswith(_UNTIMED) for module in modules):
-            self._moved_at = time.monotonic()
+            self._hold_the_clock()
         # The innermost frame that is not the standard library's or JAX's says most.
         foreign = {*sys.stdlib_module_names, "jax"}
         own = (x for x, module in zip(frames, modules, strict=True) if module.partition(".")[0] not in foreign)
