@@ -9,6 +9,7 @@ import pytest
 
 import jengine
 from jengine.losses import dpo
+from jengine.losses.preference import differentiate_dpo
 from support import assert_matches, compilations, datum, make_engine, random_datums, with_inputs
 
 LENGTHS = [150, 3, 1, 140, 70, 99]
@@ -24,6 +25,12 @@ def test_dpo_and_its_gradient_match_a_hand_calculation():
     chosen, rejected = jax.grad(lambda x: loss(pair, x)[0])(logprobs)
     slope = 0.5 / (1 + exp(2))
     np.testing.assert_allclose(np.concatenate([chosen, rejected]), [0, -slope, -2 * slope, slope], rtol=1e-6)
+
+    # The form that `jengine train` uses.
+    inputs = ([np.float32(x.loss_fn_inputs[name]) for x in pair] for name in ("weights", "reference_logprobs"))
+    cotangents, figures = differentiate_dpo(0.5, *inputs, jax.device_get(logprobs))
+    assert figures == (pytest.approx(log(1 + exp(-2))), 1, statistics)
+    np.testing.assert_allclose(np.concatenate(cotangents), [0, -slope, -2 * slope, slope], rtol=1e-6)
 
 
 def test_a_dpo_pair_without_weight_does_not_count_and_alone_skips_the_step(engine, state):

@@ -51,6 +51,20 @@ class Reading:
         return terms.reshape(count, -1).sum(axis=1), {self.output: values}
 
 
+@dataclasses.dataclass(frozen=True)
+class Differentiated:
+    """In place of a `CustomFn`: from the values to their cotangents, and the two sums and the statistics.
+
+    It stays in NumPy. `jax.grad` takes a quarter of a millisecond for each Datum, on every process that shares them.
+    """
+
+    func: Callable[[list[np.ndarray]], tuple[list[np.ndarray], tuple[Any, Any, Mapping[str, Any]]]]
+
+    def __call__(self, _: Datums, values: Any) -> tuple[list[np.ndarray], Any]:
+        cotangents, (loss_sum, weight_sum, statistics) = self.func(values)
+        return cotangents, ({"loss_sum": loss_sum, "weight_sum": weight_sum}, statistics)
+
+
 def check_function(fn: Any) -> None:
     if not callable(fn):
         raise ConfigError(f"fn: expected a function of (datums, logprobs), got {fn!r}")
@@ -70,8 +84,11 @@ def differentiate(
     def own() -> list[dict[str, float]]:
         if not datums:
             return [{}, {}]
-        evaluate = jax.grad(lambda values: _checked(fn, datums, values), has_aux=True)
-        cotangents, figures = evaluate([jax.device_put(x) for x in values])
+        if isinstance(fn, Differentiated):
+            cotangents, figures = fn(datums, values)
+        else:
+            evaluate = jax.grad(lambda values: _checked(fn, datums, values), has_aux=True)
+            cotangents, figures = evaluate([jax.device_put(x) for x in values])
         sums, statistics = ({name: float(x) for name, x in part.items()} for part in figures)
         if not 0 <= sums["weight_sum"] < np.inf:
             raise ConfigError(

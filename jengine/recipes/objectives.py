@@ -1,6 +1,7 @@
 """What a run minimises: cross-entropy on single samples, or DPO on pairs."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, overload
@@ -13,10 +14,12 @@ from jengine.batching.shared import SharedDatums
 from jengine.batching.statistics import Statistic
 from jengine.data.samples import Sample
 from jengine.datum import Datum
+from jengine.engine.custom import Differentiated
 from jengine.engine.engine import Engine
 from jengine.engine.results import ForwardBackwardResult
 from jengine.engine.state import Snapshot, TrainState
 from jengine.losses import ModelOutput, cross_entropy, dpo
+from jengine.losses.preference import differentiate_dpo
 
 # For each held-out figure, a sum and the count that divides it.
 Sums = dict[str, tuple[float, float]]
@@ -87,8 +90,9 @@ class Preference:
 
     def backward(self, state: TrainState, prepared: Pairs) -> tuple[TrainState, ForwardBackwardResult]:
         reference = self._engine.forward(state, prepared.batch, _reference_loss, **self._as_reference).outputs
-        compared = [Datum({}, {"weights": x["weights"], "reference_logprobs": x["logprobs"]}) for x in reference]
-        return self._engine.forward_backward_custom(state, prepared.datums, lambda _, x: self._loss(compared, x))
+        weights, logprobs = ([x[name] for x in reference] for name in ("weights", "logprobs"))
+        loss = Differentiated(functools.partial(differentiate_dpo, self._loss.beta, weights, logprobs))
+        return self._engine.forward_backward_custom(state, prepared.datums, loss)
 
     def score(self, state: TrainState, prepared: Pairs) -> Sums:
         """A reward is β · Σ weight · (log-probability - the reference's). Token accuracy is the chosen replies'."""
