@@ -16,6 +16,8 @@ from mixed import mixed_datums, mixed_loss
 
 # The first axis of each crosses the processes.
 MESHES = {"pipeline": {"pipeline": 2, "data": 2}, "context": {"context": 4}, "data": {"data": 2, "context": 2}}
+# These only collate.
+WITH_TENSOR = {"tensor": {"tensor": 4}, "data and tensor": {"data": 2, "tensor": 2}}
 
 
 def calls():
@@ -113,10 +115,14 @@ def gathered_in_pieces():
 def main(model_folder, folder):
     jengine.initialize_distributed()
     own, model, found = jax.process_index(), jengine.load_model(model_folder), {}
+    datums = [x for call in calls() for part in call for x in part]
     for axis, sizes in MESHES.items():
         engine = jengine.Engine(model, optax.sgd(0.1), mesh=jengine.make_mesh(**sizes), microbatch_tokens=48)
         state, found[axis] = run_calls(engine, own)
-        found[axis]["read"] = read_alone(engine, [x for call in calls() for part in call for x in part], own)
+        found[axis]["read"] = read_alone(engine, datums, own)
+    for name, sizes in WITH_TENSOR.items():
+        other = jengine.Engine(model, mesh=jengine.make_mesh(**sizes), microbatch_tokens=48)
+        found[name] = {"read": read_alone(other, datums, own)}
     found |= extras(engine, state, own, folder)
     found["gathered"] = gathered_in_pieces()
     if own == 1:  # A mesh of one process needs nothing of the other.

@@ -19,7 +19,7 @@ import planted_kernels
 import vision_worker
 from mixed import assert_outputs_match, mixed_loss
 from oracle import Oracle
-from process_worker import MESHES, calls
+from process_worker import MESHES, WITH_TENSOR, calls
 from resharding import write_model
 from support import (
     DEEPSEEK,
@@ -89,12 +89,12 @@ def test_two_processes_match_one_whichever_axis_crosses_them(job, model, plain, 
             assert_outputs_match(outputs, call[own], expected)
 
 
-@pytest.mark.parametrize("axis", MESHES)
+@pytest.mark.parametrize("axis", MESHES | WITH_TENSOR)
 def test_a_process_reads_only_the_shared_datums_of_its_own_shards(job, axis):
     (first, first_held), (second, second_held) = (found[axis]["read"] for found in job[1])
     assert (first, second) == (first_held, second_held)
     # Processes that share their data shards each read all of them.
-    assert sorted(first + second) == sorted(list(range(len(ALL_DATUMS))) * (1 if axis == "data" else 2))
+    assert sorted(first + second) == sorted(list(range(len(ALL_DATUMS))) * (1 if axis.startswith("data") else 2))
 
 
 @pytest.mark.parametrize(
