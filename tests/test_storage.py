@@ -188,6 +188,11 @@ def test_an_export_in_a_bucket_replaces_the_last_and_loads_back(place, engine, s
     assert (again.model.source.read(norm, ()) == engine.weights(later)[norm]).all()
 
 
+def test_a_run_in_a_bucket_that_does_not_exist_is_refused(settings, place):
+    with pytest.raises(jengine.CheckpointError, match="s3://misspelt/run: the bucket does not exist"):
+        jengine.train(settings | {"output_dir": "s3://misspelt/run"})
+
+
 def test_a_run_in_a_bucket_keeps_what_a_local_one_keeps(settings, place, monkeypatch, caplog):
     def run(*hooks, **changes):
         steps, changes = [], {key.replace("__", "."): x for key, x in changes.items()}

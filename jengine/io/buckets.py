@@ -17,6 +17,7 @@ from typing import IO, Any
 from jengine.errors import CheckpointError, ConfigError, JengineError
 
 LIBRARIES = {"s3": "s3fs", "gs": "gcsfs"}
+_NO_BUCKET = "bucket does not exist"  # Only the message tells it from a missing object.
 
 
 @dataclasses.dataclass(frozen=True, order=True)
@@ -58,6 +59,15 @@ class BucketPath:
 
     def mkdir(self, parents: bool = False, exist_ok: bool = False) -> None:
         """A folder exists as soon as an object lies in it."""
+
+    def check_bucket(self) -> None:
+        """It lists only this folder, since the keys may allow no more."""
+        try:
+            with self._asking() as store:
+                store.ls(self._key)
+        except FileNotFoundError as error:
+            if _NO_BUCKET in str(error):
+                raise CheckpointError(f"{self}: the {_NO_BUCKET}; check its name, or create it") from None
 
     def size(self) -> int | None:
         """None unless it is an object."""
@@ -168,7 +178,7 @@ class BucketPath:
         try:
             yield _file_system(self.scheme)
         except FileNotFoundError as error:
-            reason = str(error) if "bucket does not exist" in str(error) else os.strerror(errno.ENOENT)
+            reason = str(error) if _NO_BUCKET in str(error) else os.strerror(errno.ENOENT)
             raise FileNotFoundError(errno.ENOENT, reason, self.url) from None
         except JengineError:
             raise

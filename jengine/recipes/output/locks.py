@@ -87,7 +87,7 @@ class Lease:
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
-        (self._folder / _LOCK).size()  # This client tells of wrong keys or a wrong address sooner, and more clearly.
+        self._folder.check_bucket()  # This client tells of a wrong name, key or address sooner, and more clearly.
         self._store = self._answer(tensorstore.KvStore.open(self._folder.kvstore()))
         found = self._read()
         if found.state == "value":
