@@ -227,7 +227,8 @@ def _verify(args: argparse.Namespace) -> int:
 
     import jax
 
-    from jengine.cli.verify import verdict_text, verify
+    from jengine.cli.verdict import verdict_text
+    from jengine.cli.verify import verify
 
     verdict = verify(config, samples=args.samples, tolerance=args.tolerance)
     if jax.process_index() == 0:

@@ -3,14 +3,14 @@
 import dataclasses
 import logging
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jengine.cli.terminal import plain
+from jengine.cli.verdict import Comparisons, Verdict, compare, judge, judge_second_run
 from jengine.data.batch_sampler import BatchSampler
 from jengine.datum import Datum
 from jengine.engine.engine import Engine
@@ -18,7 +18,9 @@ from jengine.errors import ConfigError, require_positive
 from jengine.model import Model
 from jengine.parallel.group import Group, to_host
 from jengine.parallel.mesh import describe, make_mesh
-from jengine.planning.search import plainest
+from jengine.planning.run import Run
+from jengine.planning.search import fitting_settings, plainest
+from jengine.recipes.config.model import ModelConfig
 from jengine.recipes.config.schema import Config
 from jengine.recipes.objectives import datums_of
 from jengine.recipes.open_model import open_model
@@ -26,78 +28,161 @@ from jengine.recipes.setup import build_engine, join_mesh, load_inputs
 from jengine.step.platform import memory_limit
 
 logger = logging.getLogger(__name__)
-# The measure that is judged, and its limit. In bfloat16, rounding alone moves single entries of a real model's
-# gradient by a third of the largest. FP8 rounds far more coarsely.
-_LIMITS = {"float32": ("largest", 1e-4), "bfloat16": ("rms", 0.25), "fp8": ("rms", 0.5)}
-
-
-class Difference(NamedTuple):
-    size: float
-    where: str
-
-
-@dataclasses.dataclass(frozen=True)
-class Verdict:
-    samples: int
-    layouts: tuple[str, str]  # The configured one, and the reference.
-    differences: dict[str, dict[str, Difference]]  # Of the loss, outputs and gradients, by each measure.
-    measure: str
-    tolerance: float
-
-    @property
-    def passed(self) -> bool:
-        return all(found[self.measure].size <= self.tolerance for found in self.differences.values())
+# A call keeps one device of the reference busy for each sample, and float32 is about ten times slower on a GPU.
+_FLOAT32_CALLS = 8
 
 
 class _Found(NamedTuple):
+    layout: str
+    tokens: int  # Of a micro-batch.
     loss: float
     logprobs: dict[int, np.ndarray]  # Of the samples that this process passed.
-    gradients: dict[str, jax.Array]  # They stay on the devices, as a large model's would not fit a host.
+    gradients: dict[str, jax.Array | np.ndarray]
 
 
 def verify(config: Config, *, samples: int | None = None, tolerance: float | None = None) -> Verdict:
-    """The reference runs one sample a call. By default there is a sample for each device, and at least 8."""
+    """The reference runs one sample a call. By default there is a sample for each device, and at least 8.
+
+    Rounding hides small faults, so a model in bfloat16 or FP8 also runs on both layouts in float32, if that fits.
+    A `tolerance` asks for the model's own precision alone.
+    """
     for setting, value in (("--samples", samples), ("--tolerance", tolerance)):
         if value is not None:
             require_positive(setting, value)
     mesh = join_mesh(config)
     group = Group.of(mesh)
     model, _, loader = group.together(lambda: load_inputs(config, mesh))
-    model = group.together(lambda: _comparable(model, config))
+    model = group.together(lambda: _comparable(model, config.model))
     chosen = _choose(datums_of(loader.checked), samples or max(8, mesh.size), config.train.seed)
     sides = 2 if loader.pairs else 1
     datums = group.together(lambda: [loader.complete(n // sides)[n % sides] for n in chosen])
-    own = group.share_of(list(range(len(datums))))
-    engine = build_engine(config, model, mesh, None)
-    reference = _reference_engine(model, mesh, group, max(map(_length, datums)), frozenset(config.train.offload))
+    trial = _Trial(config, mesh, group, datums)
+    precision = "fp8" if model.architecture.tuning.unrounded else model.dtype.name
+    if (reference := trial.plainest(model, held_on=mesh.shape)) is None:
+        raise ConfigError(
+            f"verify: a sample of {trial.longest} tokens fits no layout beside the first gradient; "
+            "lower data.max_length, or use more devices"
+        )
 
-    found = _run(engine, datums, [own], config.train.seed, as_in_training=True)
-    alone = Group.of(reference.mesh).alone
-    expected = _run(
-        reference, datums, [[n] if alone or n in own else [] for n in range(len(datums))], config.train.seed
-    )
+    found = trial.on_mesh(build_engine(config, model, mesh, None))
+    expected = trial.on_reference(reference, calls=len(datums))
+    layouts, differences, tokens = (found.layout, expected.layout), trial.compare(found, expected), found.tokens
+    del found  # Its gradients make room for those in float32.
+    if precision == "float32" or tolerance or not (plan := trial.in_float32(tokens, held_on=reference.sizes)):
+        return Verdict(len(datums), layouts, [judge(precision, differences, tolerance=tolerance)])
 
-    outputs = group.gather(lambda: [_compare(f"sample {n + 1}", found.logprobs[n], expected.logprobs[n]) for n in own])
-    gradients = [_compare(name, to_host(found.gradients[name]), to_host(x)) for name, x in expected.gradients.items()]
-    # Each process may have run the reference on a device of its own, and all must give one verdict.
-    others = group.gather(lambda: [[_compare("", np.array(found.loss), np.array(expected.loss))], gradients])
-    differences = {
-        "loss": _worst(x for losses, _ in others for x in losses),
-        "outputs": _worst(x for own_outputs in outputs for x in own_outputs),
-        "gradients": _worst(x for _, own_gradients in others for x in own_gradients),
-    }
-    layouts = describe(mesh.shape), describe(reference.mesh.shape)
-    measure, limit = _LIMITS["fp8" if model.architecture.tuning.unrounded else model.dtype.name]
-    return Verdict(len(datums), layouts, differences, measure, tolerance or limit)
+    logger.info("running both layouts again in float32, on the portable kernels")
+    settings, reference = plan
+    exact = trial.on_reference(reference, calls=_FLOAT32_CALLS)
+    first = judge(precision, differences, rounding=trial.compare(expected, exact))
+    del expected
+    found, sizes = trial.on_mesh(build_engine(settings, reference.model, mesh, None)), model.architecture.sizes
+    has_ties = bool(sizes.experts_per_token) or any(spec.indexer for spec in sizes.attention)
+    return Verdict(len(datums), layouts, [first, judge_second_run(trial.compare(found, exact), has_ties=has_ties)])
 
 
-def _comparable(model: Model, config: Config) -> Model:
+@dataclasses.dataclass(frozen=True)
+class _Trial:
+    """Runs the samples. Every process calls each method."""
+
+    config: Config
+    mesh: Mesh
+    group: Group
+    datums: list[Datum]
+
+    @property
+    def longest(self) -> int:
+        return max(map(_length, self.datums))
+
+    @property
+    def _own(self) -> list[int]:
+        return self.group.share_of(list(range(len(self.datums))))
+
+    @property
+    def _holds_on_host(self) -> bool:
+        """A host with room for the optimizer has room for gradients. Otherwise a large model's would not fit it."""
+        return self.group.alone and "optimizer" in self.config.train.offload
+
+    def _room(self, model: Model, held_on: Mapping[str, int]) -> float:
+        """The bytes that a device has left beside the gradient of an earlier run, whose mesh had these sizes."""
+        limit = min(self.group.gather(lambda: memory_limit(self.mesh) or math.inf))
+        trained = sum(math.prod(spec.shape) for spec in model.architecture.tensors.values() if spec.trainable)
+        return 0.9 * limit - (0 if self._holds_on_host else 4 * trained / math.prod(held_on.values()))
+
+    def plainest(self, model: Model, held_on: Mapping[str, int]) -> Run | None:
+        length, offload = self.longest + -self.longest % 256, frozenset(self.config.train.offload)
+        return plainest(model, length, self.mesh.size, self._room(model, held_on), offload)
+
+    def in_float32(self, tokens: int, held_on: Mapping[str, int]) -> tuple[Config, Run] | None:
+        """The settings with which the model fits the mesh in float32, and its reference."""
+        section = self.config.model.model_copy(update={"dtype": "float32", "fp8": None, "kernels": "auto"})
+        model = self.group.together(lambda: _comparable(open_model(section, pretrained=section.pretrained), section))
+        train = self.config.train
+        settings = tokens, train.recompute, train.pipeline_chunks, train.context_strategy
+        run = Run(model, self.mesh.shape, len(self.datums), self.longest, *settings, offload=frozenset(train.offload))
+        reference = self.plainest(model, held_on)
+        if not reference or not (fitting := fitting_settings(run, self._room(model, reference.sizes), moments=0)):
+            logger.warning(
+                "float32 does not fit, so only large faults will show; for a sharp check of the mesh, lower "
+                "data.max_length, or set model.pretrained=false and fewer layers in model.overrides"
+            )
+            return None
+        changes = {name: getattr(fitting, name) for name in ("microbatch_tokens", "recompute", "offload")}
+        return self.config.model_copy(update={"train": train.model_copy(update=changes)}), reference
+
+    def on_mesh(self, engine: Engine) -> _Found:
+        return self._run(engine, [self._own], as_in_training=True)
+
+    def on_reference(self, run: Run, calls: int) -> _Found:
+        mesh = make_mesh(**run.sizes, devices=None if run.sizes else self.mesh.local_devices[:1])
+        engine = Engine(
+            run.model, mesh=mesh, microbatch_tokens=run.microbatch_tokens, recompute=run.recompute, offload=run.offload
+        )
+        own = range(len(self.datums)) if Group.of(mesh).alone else self._own
+        calls = min(calls, len(self.datums))
+        return self._run(engine, [[n for n in own if n % calls == call] for call in range(calls)])
+
+    def _run(self, engine: Engine, calls: list[list[int]], *, as_in_training: bool = False) -> _Found:
+        state, loss_sum, weight_sum = engine.init(self.config.train.seed), 0.0, 0.0
+        logprobs: dict[int, np.ndarray] = {}
+        for indices in calls:
+            batch = engine.collate([self.datums[index] for index in indices])
+            state, result = engine.forward_backward(state, batch, outputs=not as_in_training)
+            outputs = (engine.forward(state, batch) if as_in_training else result).outputs
+            logprobs |= {index: output["logprobs"] for index, output in zip(indices, outputs, strict=True)}
+            loss_sum, weight_sum = loss_sum + float(result.loss_sum), weight_sum + float(result.weight_sum)
+        state = dataclasses.replace(state, params={}, compute={})  # The weights make room for the gradients.
+        gradients = {
+            name: to_host(x) if self._holds_on_host else x for name, x in engine.codec.gradients(state).items()
+        }
+        tokens = batch.tokens.datum.shape[-1]
+        return _Found(describe(engine.mesh.shape), tokens, loss_sum / weight_sum, logprobs, gradients)
+
+    def compare(self, found: _Found, expected: _Found) -> Comparisons:
+        own = {
+            "loss": [compare("", np.array(found.loss), np.array(expected.loss))],
+            "outputs": [compare(f"sample {n + 1}", found.logprobs[n], expected.logprobs[n]) for n in self._own],
+            "gradients": [
+                compare(name, _on_host(found.gradients[name]), _on_host(expected.gradients[name]))
+                for name in sorted(expected.gradients)
+            ],
+        }
+        # Each process may have run the reference on a device of its own, and all must give one verdict.
+        everyones = self.group.gather(lambda: own)
+        return {kind: [x for theirs in everyones for x in theirs[kind]] for kind in own}
+
+
+def _on_host(x: jax.Array | np.ndarray) -> np.ndarray:
+    return x if isinstance(x, np.ndarray) else to_host(x)
+
+
+def _comparable(model: Model, section: ModelConfig) -> Model:
     if model.config.get("text_config", model.config).get("router_loss_scope") == "microbatch":
         logger.warning("verifying with router_loss_scope=datum, as pooled losses depend on the layout")
         change: dict[str, Any] = {"router_loss_scope": "datum"}
         if "text_config" in model.config:
-            change = {"text_config": config.model.overrides.get("text_config", {}) | change}
-        section = config.model.model_copy(update={"overrides": config.model.overrides | change})
+            change = {"text_config": section.overrides.get("text_config", {}) | change}
+        section = section.model_copy(update={"overrides": section.overrides | change})
         model = open_model(section, pretrained=section.pretrained)
     # A new adapter's B is 0, which would hide any fault in the gradient of A.
     rng, tensors = np.random.default_rng(0), model.architecture.tensors
@@ -116,65 +201,3 @@ def _choose(datums: Sequence[Datum], count: int, seed: int) -> list[int]:
     """The longest, which is the likeliest to span shards, and then the first that training would see."""
     longest = max(range(len(datums)), key=lambda index: _length(datums[index]))
     return list(dict.fromkeys([longest, *BatchSampler([len(datums)], count, seed).batch(1)]))[:count]
-
-
-def _reference_engine(model: Model, mesh: Mesh, group: Group, longest: int, offload: frozenset[str]) -> Engine:
-    own_limit = memory_limit(mesh) or math.inf
-    # The configured layout's gradients are still held.
-    held = 4 * sum(math.prod(spec.shape) for spec in model.architecture.tensors.values() if spec.trainable) / mesh.size
-    run = plainest(
-        model, longest + -longest % 256, mesh.size, 0.9 * min(group.gather(lambda: own_limit)) - held, offload
-    )
-    if run is None:
-        raise ConfigError(
-            f"verify: a sample of {longest} tokens fits no layout beside the {held / 2**30:.1f} GiB of "
-            "the first gradient; lower data.max_length, or use more devices"
-        )
-    plain_mesh = make_mesh(**run.sizes, devices=None if run.sizes else mesh.local_devices[:1])
-    return Engine(
-        model, mesh=plain_mesh, microbatch_tokens=run.microbatch_tokens, recompute=run.recompute, offload=run.offload
-    )
-
-
-def _run(
-    engine: Engine, datums: Sequence[Datum], calls: list[list[int]], seed: int, *, as_in_training: bool = False
-) -> _Found:
-    state, loss_sum, weight_sum = engine.init(seed), 0.0, 0.0
-    logprobs: dict[int, np.ndarray] = {}
-    for indices in calls:
-        batch = engine.collate([datums[index] for index in indices])
-        state, result = engine.forward_backward(state, batch, outputs=not as_in_training)
-        outputs = (engine.forward(state, batch) if as_in_training else result).outputs
-        logprobs |= {index: output["logprobs"] for index, output in zip(indices, outputs, strict=True)}
-        loss_sum, weight_sum = loss_sum + float(result.loss_sum), weight_sum + float(result.weight_sum)
-    state = dataclasses.replace(state, params={}, compute={})  # The weights make room for the gradients.
-    return _Found(loss_sum / weight_sum, logprobs, engine.codec.gradients(state))
-
-
-def _compare(where: str, found: np.ndarray, expected: np.ndarray) -> dict[str, Any]:
-    """By each measure, the size of the difference and of the reference."""
-    sides = np.abs(found - expected), np.abs(expected)
-    rms = [math.sqrt(np.square(x).mean(dtype=np.float64)) for x in sides]
-    return {"where": where, "largest": [float(x.max()) for x in sides], "rms": rms}
-
-
-def _worst(comparisons: Iterable[dict[str, Any]]) -> dict[str, Difference]:
-    """Relative to a tensor's own size, or to 1% of the largest of any. What is not finite counts as infinite."""
-    comparisons, worst = list(comparisons), {}
-    for measure in ("largest", "rms"):
-        errors, scales = np.array([comparison[measure] for comparison in comparisons]).T
-        with np.errstate(all="ignore"):
-            relative = errors / np.maximum(scales, 0.01 * np.nanmax([1e-30, *scales]))
-        relative = np.where(np.isnan(relative), np.inf, relative)
-        worst[measure] = Difference(float(relative.max()), comparisons[relative.argmax()]["where"])
-    return worst
-
-
-def verdict_text(verdict: Verdict) -> str:
-    lines = [f"{verdict.samples} sample(s) on {verdict.layouts[0]}, against one at a time on {verdict.layouts[1]}"]
-    lines.append(f"{'Relative difference':<20}{'largest':>9}{'rms':>9}")
-    for name, found in verdict.differences.items():
-        where = plain(found[verdict.measure].where)
-        lines.append(f"  {name:<18}{found['largest'].size:9.1e}{found['rms'].size:9.1e}  {where}".rstrip())
-    outcome = "PASSED" if verdict.passed else "FAILED"
-    return "\n".join([*lines, f"{outcome}: the limit on the {verdict.measure} difference is {verdict.tolerance:g}"])
