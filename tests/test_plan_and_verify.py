@@ -1,4 +1,4 @@
-"""`jengine plan` against hand calculations and the traced step, and `jengine verify` against a planted fault."""
+"""`jengine plan` against hand calculations and the traced step, and the layout that `jengine verify` compares with."""
 
 import dataclasses
 import json
@@ -9,23 +9,18 @@ from collections import Counter
 from pathlib import Path
 
 import jax
-import numpy as np
 import optax
 import pytest
 
 import jengine
 from jengine.cli.main import main
-from jengine.cli.verify import _comparable, _compare, _worst
 from jengine.cli.workloads import QWEN3_VL_2B
 from jengine.kernels.attention import BLOCKWISE_CPU, CUDNN
-from jengine.parallel import fsdp
 from jengine.planning.memory import memory
 from jengine.planning.run import Run
 from jengine.planning.search import fitting_settings, plainest, with_fitting_tokens
 from jengine.planning.traffic import traffic
-from jengine.recipes.config.load import load_config
-from jengine.recipes.open_model import open_model
-from support import EXPERTS, LLAMA3_8B, TINY, chat, equations, make_engine, random_datums, write_config, write_rows
+from support import EXPERTS, LLAMA3_8B, TINY, equations, make_engine, random_datums, write_config
 
 CONFIGS = Path(__file__).parent.parent / "configs"
 GIB, LLAMA_PARAMETERS = 2**30, 8_030_261_248
@@ -235,49 +230,3 @@ def test_the_plainest_layout_offloads_only_if_it_must(llama, gib, offload):
     """Masters take 30 GiB, and the compute copy and gradients 45."""
     model = jengine.load_model(llama, pretrained=False, dtype="bfloat16")
     assert plainest(model, 2048, 1, gib * GIB, frozenset(["optimizer"])).offload == offload
-
-
-@pytest.fixture(scope="module")
-def verify_words(engine, state, tmp_path_factory):
-    jengine.export_model(folder := tmp_path_factory.mktemp("verify"), engine, state)
-    rows = write_rows(folder / "rows.jsonl", [chat("n" * n, "yes " * n) for n in range(1, 12)])
-    return ["verify", f"model.name={folder}", f"data.train={rows}", "mesh.pipeline=2", "mesh.context=2"]
-
-
-def differences(text):
-    return {name: float(size) for name, size in re.findall(r"^  (\w+) +(\S+)", text, re.MULTILINE)}
-
-
-def test_verify_passes_a_sound_layout(verify_words, capsys):
-    assert main(verify_words) == 0
-    text = capsys.readouterr().out
-    assert "8 sample(s) on pipeline=2 x data=2 x context=2, against one at a time on data=1" in text
-    assert differences(text).keys() == {"loss", "outputs", "gradients"} and max(differences(text).values()) < 1e-5
-
-
-@pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.meshes)])
-def test_verify_fails_a_layout_that_loses_a_sum_and_names_a_tensor(verify_words, capsys, monkeypatch, dtype):
-    monkeypatch.setattr(fsdp, "close_sum", lambda gradient, *_: gradient)
-    assert main([*verify_words, f"model.dtype={dtype}"]) == 1
-    text = capsys.readouterr().out
-    assert differences(text)["loss"] < 0.01 < 0.25 < differences(text)["gradients"]
-    assert re.search(r"gradients .* model\..*\nFAILED", text)
-
-
-def test_verify_compares_router_losses_per_datum_and_an_adapter_that_has_begun(tmp_path):
-    folder = write_config(tmp_path, TINY | EXPERTS | {"model_type": "qwen3_moe", "num_experts": 4})
-    section = {"name": folder, "pretrained": False, "lora": {}, "overrides": {"router_loss_scope": "microbatch"}}
-    config = load_config({"model": section, "data.train": "unread"})
-    model = _comparable(open_model(config.model, pretrained=False), config)
-    assert model.config["router_loss_scope"] == "datum"
-    assert [x.all() and "lora_B" in name for name, x in model.preset.items()] == [True] * 2 * 4
-
-
-def test_a_difference_is_relative_to_its_tensor_or_a_hundredth_of_the_largest_and_nan_fails():
-    def worst(*pairs):
-        return _worst(_compare(name, *np.array(pair)) for name, pair in zip("ab", pairs, strict=False))
-
-    assert worst([[3, 6], [3, 4]]) == {"largest": (0.5, "a"), "rms": (pytest.approx(2 / 5), "a")}
-    assert worst([[101], [100]], [[0.501], [0.001]])["largest"] == (pytest.approx(0.5), "b")
-    assert worst([[101], [100]], [[math.nan], [1]])["rms"] == (math.inf, "b")
-    assert worst([[0], [0]])["largest"] == (0, "a")

@@ -19,7 +19,7 @@ class Case(NamedTuple):
 
 _WITHOUT_HOPPER = {"JENGINE_HOPPER_KERNELS": "0"}
 _COLLECTIVES = ("all-gather", "reduce-scatter", "all-reduce", "collective-permute", "all-to-all")
-_COLLECTIVES += ("padded-all-to-all", "ragged-all-to-all")
+_EXCHANGES = ("padded-all-to-all", "ragged-all-to-all")
 CASES = {
     case.name: case
     for case in (
@@ -82,7 +82,7 @@ CASES = {
         Case("te-fp8-product", "kernels", "te"),
         Case("te-fp8", "features", "te"),
         *(Case(name, "features", "devices", alone=True) for name in ("fsdp", "tensor")),
-        *(Case(name, "collectives", "devices", alone=True) for name in _COLLECTIVES),
+        *(Case(name, "collectives", "devices", alone=True) for name in _COLLECTIVES + _EXCHANGES),
         Case("first-use", "start", "gpu", alone=True),
     )
 }
