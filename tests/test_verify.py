@@ -1,11 +1,11 @@
 """`jengine verify` on sound layouts, and against planted faults."""
 
+import dataclasses
 import math
 import re
 import types
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
@@ -15,7 +15,8 @@ from jengine.cli.commands import parse, run_config
 from jengine.cli.main import main
 from jengine.cli.verdict import compare, judge, verdict_text
 from jengine.cli.verify import _comparable, _Trial, verify
-from jengine.parallel import fsdp, tensor
+from jengine.parallel import fsdp
+from jengine.parallel.context import ContextSplit
 from jengine.parallel.group import Group
 from jengine.parallel.mesh import mesh_shape
 from jengine.recipes.config.load import load_config
@@ -98,15 +99,19 @@ def weaken_a_stages_gradient(monkeypatch):
     scale_sent_gradients(monkeypatch, 0.95, ("bfloat16", "float32"))
 
 
-def weaken_one_shards_sum(monkeypatch):
-    scatter = tensor._Shard.scatter
-    monkeypatch.setattr(
-        tensor._Shard, "scatter", lambda shard, x: scatter(shard, jnp.where(lax.axis_index("tensor"), x, x * 0.97))
-    )
+def shift_positions(monkeypatch):
+    """By one, on the second shard. No sample is long enough to reach that by itself."""
+    own_tokens = ContextSplit.own_tokens
+
+    def faulty(split, tokens):
+        own = own_tokens(split, tokens)
+        return dataclasses.replace(own, positions=own.positions + lax.axis_index("context"))
+
+    monkeypatch.setattr(ContextSplit, "own_tokens", faulty)
 
 
 @pytest.mark.meshes
-@pytest.mark.parametrize(("plant", "axis"), [(weaken_a_stages_gradient, "pipeline"), (weaken_one_shards_sum, "tensor")])
+@pytest.mark.parametrize(("plant", "axis"), [(weaken_a_stages_gradient, "pipeline"), (shift_positions, "context")])
 def test_a_fault_that_hides_in_bfloat16s_rounding_fails_by_far_in_float32(in_bfloat16, monkeypatch, plant, axis):
     plant(monkeypatch)
     verdict, first, second = in_bfloat16(f"mesh.{axis}=2")

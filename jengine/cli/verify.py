@@ -17,7 +17,7 @@ from jengine.engine.engine import Engine
 from jengine.errors import ConfigError, require_positive
 from jengine.model import Model
 from jengine.parallel.group import Group, to_host
-from jengine.parallel.mesh import describe, make_mesh
+from jengine.parallel.mesh import batch_shards, describe, make_mesh
 from jengine.planning.run import Run
 from jengine.planning.search import fitting_settings, plainest
 from jengine.recipes.config.model import ModelConfig
@@ -36,7 +36,7 @@ class _Found(NamedTuple):
     layout: str
     tokens: int  # Of a micro-batch.
     loss: float
-    logprobs: dict[int, np.ndarray]  # Of the samples that this process passed.
+    logprobs: dict[int, list[np.ndarray]]  # Of each copy of the samples that this process passed.
     gradients: dict[str, jax.Array | np.ndarray]
 
 
@@ -131,7 +131,14 @@ class _Trial:
         return self.config.model_copy(update={"train": train.model_copy(update=changes)}), reference
 
     def on_mesh(self, engine: Engine) -> _Found:
-        return self._run(engine, [self._own], as_in_training=True)
+        """Copies of the samples nearly fill several micro-batches, and leave the normalised gradient as it is.
+
+        A few short samples would lie on the first context or tensor shard alone, and hide a fault on the others.
+        """
+        tokens = engine.collate([self.datums[n] for n in self._own]).tokens.datum.shape[-1]
+        room = batch_shards(self.mesh) * max(2, self.mesh.shape["pipeline"]) * tokens
+        copies = max(1, int(0.95 * room / sum(map(_length, self.datums))))
+        return self._run(engine, [self._own * copies], as_in_training=True)
 
     def on_reference(self, run: Run, calls: int) -> _Found:
         mesh = make_mesh(**run.sizes, devices=None if run.sizes else self.mesh.local_devices[:1])
@@ -144,12 +151,13 @@ class _Trial:
 
     def _run(self, engine: Engine, calls: list[list[int]], *, as_in_training: bool = False) -> _Found:
         state, loss_sum, weight_sum = engine.init(self.config.train.seed), 0.0, 0.0
-        logprobs: dict[int, np.ndarray] = {}
+        logprobs: dict[int, list[np.ndarray]] = {}
         for indices in calls:
             batch = engine.collate([self.datums[index] for index in indices])
             state, result = engine.forward_backward(state, batch, outputs=not as_in_training)
             outputs = (engine.forward(state, batch) if as_in_training else result).outputs
-            logprobs |= {index: output["logprobs"] for index, output in zip(indices, outputs, strict=True)}
+            for index, output in zip(indices, outputs, strict=True):
+                logprobs.setdefault(index, []).append(output["logprobs"])
             loss_sum, weight_sum = loss_sum + float(result.loss_sum), weight_sum + float(result.weight_sum)
         state = dataclasses.replace(state, params={}, compute={})  # The weights make room for the gradients.
         gradients = {
@@ -161,7 +169,10 @@ class _Trial:
     def compare(self, found: _Found, expected: _Found) -> Comparisons:
         own = {
             "loss": [compare("", np.array(found.loss), np.array(expected.loss))],
-            "outputs": [compare(f"sample {n + 1}", found.logprobs[n], expected.logprobs[n]) for n in self._own],
+            "outputs": [
+                compare(f"sample {n + 1}", np.stack(found.logprobs[n]), np.stack(expected.logprobs[n]))
+                for n in self._own
+            ],
             "gradients": [
                 compare(name, _on_host(found.gradients[name]), _on_host(expected.gradients[name]))
                 for name in sorted(expected.gradients)
