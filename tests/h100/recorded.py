@@ -26,9 +26,6 @@ RECORD = Path(__file__).with_name("recorded.jsonl")
 _LIBRARIES = (*installation.KERNEL_LIBRARIES, "nvidia-cuda-nvcc-cu12", "nvidia-cuda-nvcc")
 _MOSAIC_RULE = "jax._src.pallas.mosaic_gpu.pallas_call_registration.mpmd_map_mgpu_lowering_rule"
 
-# The kernels' source, and the earlier one that the record names. They differ only in grids, which a jaxpr shows.
-_SAME_SOURCE = {"54b21d876e73": "52263eb750cd"}
-
 
 class Program:
     """`lower` gives the lowered program, and may be called twice. `options` are XLA's."""
@@ -105,6 +102,6 @@ def _setup():
     return [
         installation.versions(*_LIBRARIES),
         compiled.TARGET.read_text(),
-        _SAME_SOURCE.get(source := installation.source_digest(Path(hopper.__file__).parent), source),
+        installation.source_digest(Path(hopper.__file__).parent),
         [inspect.getsource(reader) for reader in (compiled.target, compiled.text_of, compiled.gib_of, Program)],
     ]
