@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import pytest
 
 import jengine
-from jengine.engine import first_use, installation
+from jengine import installation
+from jengine.engine import first_use
 from jengine.kernels import compare, fp8, gate
 from jengine.kernels.attention import CUDNN, CUDNN_ON_HOPPER, HOPPER
 from jengine.kernels.gate import Use, Verdicts

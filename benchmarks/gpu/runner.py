@@ -13,7 +13,7 @@ from typing import Any
 from jengine.cli.terminal import plain
 from jengine.doctor.jobs import Ended, Job, run_job
 from jengine.doctor.run import Machine
-from jengine.engine.installation import cache_folder
+from jengine.installation import cache_folder
 
 JENGINE = [sys.executable, "-P", "-m", "jengine"]
 # A command that hangs must count as failed, or every later run would wait for it again.

@@ -10,8 +10,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jengine import installation
 from jengine.doctor.cases import Figures
-from jengine.engine import installation
 from jengine.errors import require
 from jengine.kernels import fp8, hopper, jla
 from jengine.kernels.attention import cudnn_obstacle, te_obstacle

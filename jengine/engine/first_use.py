@@ -12,12 +12,12 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
+from jengine import installation
 from jengine.batching.batch import Batch
 from jengine.batching.collate import collate, with_blank_patches
 from jengine.batching.samples import Accepted, check_datums
 from jengine.batching.shapes import Planner
 from jengine.datum import Datum
-from jengine.engine import installation
 from jengine.kernels import gate
 from jengine.kernels.compare import Trial, Verdict, compare
 from jengine.kernels.gate import Use, Verdicts

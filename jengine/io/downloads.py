@@ -8,8 +8,8 @@ from pathlib import Path
 
 import filelock
 
-from jengine.engine.installation import cache_folder
 from jengine.errors import ConfigError
+from jengine.installation import cache_folder
 from jengine.io.locations import Location
 
 

@@ -9,7 +9,7 @@ import jax
 from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Mesh
 
-from jengine.engine.installation import cache_folder
+from jengine.installation import cache_folder
 
 logger = logging.getLogger(__name__)
 

@@ -18,8 +18,8 @@ from unittest import mock
 import jax
 
 import compiled
+from jengine import installation
 from jengine.cards import H100
-from jengine.engine import installation
 from jengine.kernels import hopper
 
 RECORD = Path(__file__).with_name("recorded.jsonl")
