@@ -1,4 +1,4 @@
-"""Save on pipeline 2 x data 2, and go on elsewhere."""
+"""Save on one mesh, and go on elsewhere."""
 
 from typing import Any, NamedTuple
 
@@ -45,9 +45,9 @@ def finish(engine, state):
     return engine.optim_step(engine.forward_backward(state, B)[0])[0]
 
 
-def save_in_a_window(model, folder):
+def save_in_a_window(model, folder, mesh=None):
     """In the middle of a planned second step, which goes on, and donates the state, while the files are written."""
-    engine = make_engine(model, OPTIMIZER, {"pipeline": 2, "data": 2})
+    engine = make_engine(model, OPTIMIZER, mesh or {"pipeline": 2, "data": 2})
     state = engine.begin_accumulation(finish(engine, engine.init()), [A, B])
     state, _ = engine.forward_backward(state, A)
     kept = jax.tree.map(np.array, (state.params, state.opt_state))

@@ -49,7 +49,8 @@ def test_a_dense_checkpoint_continues_on_another_mesh(saved, mesh):
 @pytest.mark.meshes
 def test_a_mixture_of_experts_continues_on_other_meshes(tmp_path):
     folder = write_model(tmp_path / "moe", TINY | DEEPSEEK | {"model_type": "deepseek_v3"})
-    saved = save_in_a_window(jengine.load_model(folder, router_aux_loss_coef=0.2), tmp_path / "saved")
+    model = jengine.load_model(folder, router_aux_loss_coef=0.2)
+    saved = save_in_a_window(model, tmp_path / "saved", {"pipeline": 2, "tensor": 2})
     assert saved.kept[0]["model.layers.1.mlp.gate.e_score_correction_bias"].any()
     for mesh in ELSEWHERE:
         assert_continues(saved, mesh)

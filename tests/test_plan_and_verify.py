@@ -18,9 +18,9 @@ from jengine.cli.workloads import QWEN3_VL_2B
 from jengine.kernels.attention import BLOCKWISE_CPU, CUDNN
 from jengine.planning.memory import memory
 from jengine.planning.run import Run
-from jengine.planning.search import fitting_settings, plainest, with_fitting_tokens
+from jengine.planning.search import alternatives, fitting_settings, plainest, with_fitting_tokens
 from jengine.planning.traffic import traffic
-from support import EXPERTS, LLAMA3_8B, TINY, equations, make_engine, random_datums, write_config
+from support import EXPERTS, LLAMA3_8B, LLAMA3_70B, TINY, equations, make_engine, random_datums, write_config
 
 CONFIGS = Path(__file__).parent.parent / "configs"
 GIB, LLAMA_PARAMETERS = 2**30, 8_030_261_248
@@ -59,6 +59,14 @@ def test_a_run_that_does_not_fit_is_given_meshes_that_do(plan):
     offers = re.findall(r"  (mesh\..*)", text)
     assert len(offers) >= 2 and all("It fits" in plan(*long, *offer.split()) for offer in offers[:2])
     assert "No mesh fits" in plan("--devices", "1", "mesh.data=1")
+
+
+def test_a_tensor_axis_is_offered_with_the_micro_batch_of_one_device(tmp_path):
+    """The state takes 19 GiB on each card, and four samples are too few for FSDP."""
+    folder = write_config(tmp_path, LLAMA3_70B | {"num_hidden_layers": 8})
+    model = jengine.load_model(folder, pretrained=False, dtype="bfloat16")
+    best, *_ = alternatives(Run(model, {}, 4, 8192), 8, 34 * GIB)
+    assert (best.sizes["tensor"], best.tokens, best.recompute) == (8, 8192, "selective")
 
 
 def test_offload_moves_the_state_and_the_layers_inputs_to_the_host(plan):

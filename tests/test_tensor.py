@@ -13,17 +13,17 @@ from flax import nnx
 from jax.sharding import Mesh
 
 import jengine
-from jengine.model import LayerOutput
+from jengine.model import LayerOutput, parameter
 from jengine.planning.run import Run
 from jengine.planning.traffic import traffic
 from jengine.testing import by_apply
 from jengine_models.layers.attention import SelfAttention
-from jengine_models.layers.basic import GatedMLP
+from jengine_models.layers.basic import MLP, GatedMLP, Linear
 from jengine_models.layers.config import DecoderConfig
 from jengine_models.layers.decoder import decoder
 from jengine_models.llama import DEFAULTS
 from resharding import write_model
-from support import TINY, assert_matches, equations, make_engine, random_datums, write_config
+from support import DEEPSEEK, TINY, assert_matches, equations, make_engine, random_datums, write_config
 
 DATUMS = random_datums(0, [30, 1, 7, 13, 22])
 # Six query heads share three key heads, so on two shards one key head serves both.
@@ -74,15 +74,31 @@ class MixesColumns(GatedMLP):
         return self.down_proj(jax.nn.softmax(self.gate_proj(x)) * self.up_proj(x))
 
 
+class OwnBlock(MLP):
+    """Every shard applies the gain, and only one the output's bias. The names of their axes do not tell them apart."""
+
+    tensor_axes = GatedMLP.tensor_axes
+
+    def __init__(self, width):
+        self.gain = parameter(width, axes=("embed",))
+        self.up_proj = Linear(width, 48, bias=True, std=0.1, axes=("mlp", None))
+        self.down_proj = Linear(48, width, bias=True, std=0.1, axes=(None, "mlp"))
+
+    def transform(self, x):
+        return self.down_proj(jnp.tanh(self.up_proj(x * self.gain[...][None])))
+
+
 class Unruly(nnx.Module):
-    """Each of its three blocks would be wrong on a shard's part of the weights."""
+    """Each of its first three blocks would be wrong on a shard's part of the weights."""
 
     def __init__(self, sizes):
         self.attention = SelfAttention(sizes, qkv_bias=False, out_bias=False)
         self.direct = GatedMLP(sizes.width, 48, bias=False, std=sizes.std)
         self.mixing = MixesColumns(sizes.width, 48, bias=False, std=sizes.std)
+        self.own = OwnBlock(sizes.width)
 
     def __call__(self, x, context):
+        x = x + self.own(x, context).hidden
         turned = dataclasses.replace(context, positional=jax.tree.map(jnp.tanh, context.positional))
         return LayerOutput(x + self.attention(x, turned) + self.direct.transform(x) + self.mixing(x, context).hidden)
 
@@ -113,6 +129,15 @@ def test_a_layer_sends_only_hidden_states(tmp_path, caplog, recompute, gathers, 
     assert (planned["tensor axis"], planned["attention"]) == ((gathers + scatters) * 64 * 32 * 4, 0)
 
 
+def test_the_prediction_layer_is_split_although_it_changes_the_tokens(tmp_path):
+    config = TINY | DEEPSEEK | {"model_type": "deepseek_v3", "num_hidden_layers": 1, "mtp_loss_coef": 0.1}
+    engine = make_engine(jengine.load_model(write_config(tmp_path, config), pretrained=False), mesh={"tensor": 2})
+    traced = jax.make_jaxpr(engine.forward_backward)(engine._programs.abstract_state, engine.collate(DATUMS)).jaxpr
+    gathered = {x.outvars[0].aval.shape for x in equations(traced) if x.primitive.name == "all_gather"}
+    shapes = {spec.shape for name, spec in engine.model.architecture.tensors.items() if "kv_b_proj" in name}
+    assert len(engine.model.architecture.layers) == 2 and shapes and not shapes & gathered
+
+
 def test_masters_and_moments_lie_on_the_shard_that_uses_them(model):
     """Otherwise each optimizer step would gather the whole of every matrix that is split by columns."""
     state = make_engine(model, optax.adam(0.1), {"tensor": 2, "data": 2})._programs.abstract_state
@@ -122,7 +147,9 @@ def test_masters_and_moments_lie_on_the_shard_that_uses_them(model):
 
 
 def test_a_size_that_does_not_divide_the_heads_is_refused_with_those_that_do(model):
-    with pytest.raises(jengine.ConfigError, match=r"mesh.tensor: .* 4 attention heads .* 8 shards; .* \[1, 2, 4\]"):
+    with pytest.raises(
+        jengine.ConfigError, match=r"mesh.tensor: .* 4 attention heads .* 8 shards; on 8 devices, .* \[1, 2, 4\]"
+    ):
         make_engine(model, mesh={"tensor": 8})
     with pytest.raises(jengine.ConfigError, match=r"mesh.tensor: expected a positive integer"):
         jengine.make_mesh(tensor=0)

@@ -68,9 +68,12 @@ FEATURES = [
     Feature("Collectives, and FSDP", "virtual devices", "8 to 64 H100s", (*_cases("collectives", "devices"), "fsdp")),
     Feature("Pipeline, context and expert parallelism", "virtual devices", "16 to 64 H100s"),
     Feature("Tensor parallelism", "virtual devices", "2 to 64 H100s", ("tensor",)),
-    Feature("Several processes", "two, on one host", "no"),
-    Feature("Several hosts, and network file systems", "no", "no"),
-    Feature("SLURM, Open MPI and `examples/train.sbatch`", "mock environments", "no"),
+    Feature("Several processes, and naming one that hangs", "two and three, on one host", "no"),
+    Feature("Several hosts, with a kill and a cut link", "three network namespaces", "no"),
+    Feature("NFS", "a stand-in", "no"),
+    Feature("S3", "SeaweedFS", "no"),
+    Feature("Google Cloud Storage", "only its URLs", "no"),
+    Feature("SLURM, Open MPI and `examples/train.sbatch`", "mock environments; once on a one-node Slurm", "no"),
     Feature("Exports in vLLM", "no", "no"),
 ]
 

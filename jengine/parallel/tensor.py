@@ -10,6 +10,7 @@ A layer that reads a block's weights in some other way is therefore slower, and 
 import dataclasses
 import functools
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -35,12 +36,12 @@ def tensor_sizes(architecture: Architecture, devices: int) -> list[int]:
 
 
 def check_tensor(architecture: Architecture, sizes: Mapping[str, int]) -> None:
-    shards, choices = sizes.get("tensor", 1), tensor_sizes(architecture, math.prod(sizes.values()))
-    if shards not in choices:
+    shards, devices = sizes.get("tensor", 1), math.prod(sizes.values())
+    if shards not in (choices := tensor_sizes(architecture, devices)):
         heads = " and ".join(map(str, sorted({spec.heads for spec in architecture.sizes.attention})))
         raise ConfigError(
             f"mesh.tensor: the model's {heads} attention heads do not divide over {shards} shards; "
-            f"choose from {choices}"
+            f"on {devices} devices, choose from {choices}"
         )
 
 
@@ -54,10 +55,8 @@ class Cut(NamedTuple):
     def of(cls, spec: TensorSpec, divided: Sequence[Axis]) -> "Cut | None":
         """`divided` names the axes that are split. None means that every shard uses the whole."""
         axis = next((number for number, name in enumerate(spec.axes) if name in divided), None)
-        if axis is None:
-            return cls(None, held=False) if spec.axes == ("embed",) and len(spec.shape) == 1 else None
         # A quantised row's codes and scales lie in one run of words, which cannot be cut.
-        return cls(axis, held=len(spec.shape) > 1 and spec.form is None)
+        return None if axis is None else cls(axis, held=len(spec.shape) > 1 and spec.form is None)
 
 
 @functools.lru_cache(maxsize=256)
@@ -75,12 +74,15 @@ def split_blocks(layer: Blueprint, shards: int) -> dict[str, list[Axis]]:
 
 def cuts_of(layer: Blueprint, shards: int) -> dict[str, Cut]:
     """By the tensors' paths."""
-    return {
+    cuts = {
         path: cut
         for prefix, divided in split_blocks(layer, shards).items()
         for path, spec in layer.tensors
         if path.startswith(prefix) and (cut := Cut.of(spec, divided)) is not None
     }
+    # A linear whose inputs are split gives a part of a sum, which must have the bias once.
+    biases = {re.sub(r"weight$", "bias", path) for path, cut in cuts.items() if cut.axis == 1}
+    return {path: Cut(None, held=False) for path, _ in layer.tensors if path in biases} | cuts
 
 
 def gather_cut(part: jax.Array, cut: Cut | None) -> jax.Array:
@@ -124,12 +126,15 @@ class TensorSplit:
         counterparts = {id(outer): inner for outer, inner in self.counterparts}
         mixer = context.token_mixer
         is_cut = any(id(x) in counterparts for x in jax.tree.leaves(block))
-        # A layer may have changed the context, in a way that is known only for its own tokens.
-        is_known = all(id(x) in counterparts for x in _per_token(context))
+        # A layer may have changed what is positional, whose form only the model knows.
+        is_known = all(id(x) in counterparts for x in jax.tree.leaves((context.positional, context.tokens.segments)))
         if not (is_cut and is_known and isinstance(mixer, ContextSplit)):
             return TensorShard(block, context)
-        outer = block, _without_layer_inputs(context.tokens), context.positional
-        own, tokens, positional = jax.tree.map(lambda x: counterparts.get(id(x), x), outer)
+        own, positional = jax.tree.map(lambda x: counterparts.get(id(x), x), (block, context.positional))
+        tokens = jax.tree.map(
+            lambda x: counterparts[id(x)] if id(x) in counterparts else _gather(x),
+            _without_layer_inputs(context.tokens),
+        )
         inner = Context(tokens, positional, context.dtype, mixer.within_tensor, context.expert_mixer)
         return _Shard(own, inner, mixer.tensor)
 
@@ -142,11 +147,15 @@ def _without_layer_inputs(tokens: Tokens) -> Tokens:
     return dataclasses.replace(tokens, layer_inputs={})
 
 
+def _gather(x: jax.Array) -> jax.Array:
+    return lax.all_gather(x, "tensor", tiled=True)
+
+
 class _Shard(TensorShard):
     """What travels is named, where selective recomputation would otherwise keep a larger array and send it again."""
 
     def gather(self, x: jax.Array) -> jax.Array:
-        return lax.all_gather(x, "tensor", tiled=True)
+        return _gather(x)
 
     def exchange(self, x: jax.Array) -> jax.Array:
         return checkpoint_name(lax.all_to_all(x, "tensor", 1, 0, tiled=True), EXPENSIVE)

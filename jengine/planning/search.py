@@ -50,8 +50,9 @@ def alternatives(run: Run, devices: int, limit: float, *, moments: float = 2) ->
         for recompute in (run.recompute, "full"):
             option = dataclasses.replace(run, sizes=sizes, pipeline_chunks=chunks, recompute=recompute)
             option = with_fitting_tokens(option, limit, moments=moments)
-            # Smaller micro-batches would fit on many meshes, and gather the weights more often.
-            if option.default_tokens >= run.default_tokens and sum(memory(option, moments=moments).values()) <= limit:
+            # Smaller micro-batches would fit on many meshes, and gather the weights more often. A tensor axis does not.
+            large = option.default_tokens * option.split.tensor >= run.default_tokens
+            if large and sum(memory(option, moments=moments).values()) <= limit:
                 found.append(option)
                 break
     best: dict[int, Run] = {}
