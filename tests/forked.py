@@ -15,6 +15,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast  # noqa: E402, F
 
 import jengine.recipes.train  # noqa: E402, F401
 import quick_compile  # noqa: E402
+from jengine.io import visibility  # noqa: E402
 from jengine.parallel import launch  # noqa: E402
 
 
@@ -30,6 +31,7 @@ def run(words, environment, log, devices):
     jax.config.update("jax_enable_compilation_cache", True)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     launch.HEARTBEAT_SECONDS = 10
+    visibility.PATIENCE_SECONDS = 5
     tqdm.set_lock(threading.RLock())  # A kill would leak its semaphore.
     try:
         if words[0] == "-m":
