@@ -68,6 +68,8 @@ FEATURES = [
     Feature("Collectives, and FSDP", "virtual devices", "8 to 64 H100s", (*_cases("collectives", "devices"), "fsdp")),
     Feature("Pipeline, context and expert parallelism", "virtual devices", "16 to 64 H100s"),
     Feature("Tensor parallelism", "virtual devices", "2 to 64 H100s", ("tensor",)),
+    Feature("The padded expert exchange", "virtual devices", "16 H100s, in two nodes"),
+    Feature("Short blocks and joined gathers beside NCCL", "short blocks, interpreted", "64 H100s, in eight nodes"),
     Feature("Several processes, and naming one that hangs", "two and three, on one host", "no"),
     Feature("Several hosts, with a kill and a cut link", "three network namespaces", "no"),
     Feature("NFS", "a stand-in", "no"),
