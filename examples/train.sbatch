@@ -26,14 +26,16 @@ noticed=0
 trap 'noticed=1; scancel --signal=TERM "$SLURM_JOB_ID"' USR1
 
 run() {
-  if ((noticed)); then return 143; fi
   srun --kill-on-bad-exit jengine "$@" & # Bash runs no trap during a command in the foreground.
   while kill -0 $! 2>/dev/null; do wait $! || true; done
   wait $!
 }
 
+# A job that is still verifying at the notice would never get to train, so it is not requeued.
+run verify "$@"
+if ((noticed)); then exit 143; fi
 status=0
-run verify "$@" && run train "$@" || status=$?
+run train "$@" || status=$?
 
 # SLURM does not requeue at the time limit. The status cannot tell the notice from an error, after which srun ends the
 # other tasks with SIGTERM too.

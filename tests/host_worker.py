@@ -15,13 +15,16 @@ import jax
 
 import jengine
 import namespaces
+from jengine.cli import verify
 from jengine.data import preflight
 from jengine.data.dataset import Dataset
 from jengine.io import export
 from jengine.io.manifest import saved_steps
 from jengine.parallel.group import Group
+from jengine.recipes import train as recipe
 from jengine.recipes import watchdog
 from jengine.recipes.batches import Batches
+from jengine.recipes.config.load import load_config
 from jengine.recipes.loader import DataLoader
 from jengine.recipes.output.checkpoints import RunCheckpoints
 
@@ -45,6 +48,13 @@ def untimed():
     """For the tests' own waits, which on a busy machine would be hangs."""
     [watching] = (x for x in gc.get_objects() if type(x) is watchdog.Watchdog)
     return watching.untimed()
+
+
+def hang_at_the_start(at_fault):
+    watchdog.LONGEST_WORK_SECONDS = 1
+    if at_fault:
+        threading.Event().wait()
+    Group.of(jengine.make_mesh()).gather(lambda: None)
 
 
 def hang_in_a_read():
@@ -77,6 +87,7 @@ def main(settings, address, count, own, fault=None, at_fault=None, namespace=Non
 
     def slow_but_healthy(info, engine, state):
         if info.step == SLOW_STEP:
+            dawdle()
             before(export, "check_export_folder", dawdle)
             before(RunCheckpoints, "save", dawdle)
             jax.jit(dawdle).trace()
@@ -106,6 +117,15 @@ def main(settings, address, count, own, fault=None, at_fault=None, namespace=Non
             wait_until((folder.parent / "waiting").exists)
         return HANGS[fault]()
 
+    def start_untimed(*arguments, start=recipe._start):
+        with untimed():
+            return start(*arguments)
+
+    recipe._start = start_untimed
+    if fault in ("start", "verify"):
+        before(recipe if fault == "start" else verify, "build_engine", lambda: hang_at_the_start(own == at_fault))
+    if fault == "verify":
+        verify.verify(load_config(settings))
     if fault in HANGS:
         before(Batches, "advance", hang_once_the_other_waits)
     if fault == "hook":

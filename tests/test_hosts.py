@@ -103,8 +103,8 @@ def test_a_run_on_three_hosts_outlives_a_killed_host_and_a_cut_link_by_resuming_
 
 @pytest.mark.slow
 def test_a_step_makes_one_small_exchange_and_a_stuck_hook_is_named_but_slow_work_is_not(start, tmp_path):
-    """After step 6, process 0 outlasts the limit three times: in a compilation, an export and a save."""
-    job = start(2, changes=IMPATIENT | {"checkpoint.every": 6}, fault="hook", at_fault=1)
+    """After step 6, process 0 outlasts the limit four times: in a hook, a compilation, an export and a save."""
+    job = start(2, changes=IMPATIENT | {"checkpoint.every": 6, "train.hook_minutes": 5 / 60}, fault="hook", at_fault=1)
     assert statuses(job) == [124, 124], logs(tmp_path)
     for log in logs(tmp_path):
         assert "process 1 hangs in the hooks of step 7, at stuck_hook (" in log, log
@@ -126,6 +126,8 @@ def test_a_step_makes_one_small_exchange_and_a_stuck_hook_is_named_but_slow_work
     ("fault", "at_fault", "message"),
     [
         ("read", 1, "process 1 hangs in reading the data of step 1"),
+        ("start", 1, "process 1 hangs in loading the weights"),
+        ("verify", 1, "process 1 hangs in loading the weights"),
         ("compile", 1, r"process 1 hangs in reading the data of step 1, at <lambda> \(.*host_worker"),
         ("stop", 1, r"stopped sending heartbeats\):\s\S*\b1\n"),  # JAX's own words.
         ("stop", 0, "process 0, which runs the coordinator, has not answered"),

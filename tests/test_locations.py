@@ -12,6 +12,7 @@ import jengine
 from jengine.cli.main import main
 from jengine.io import visibility
 from jengine.io.arrays import Writer
+from jengine.io.locations import location
 from jengine.io.orbax_paths import for_orbax
 from jengine.recipes.config.load import load_config
 
@@ -85,6 +86,12 @@ def test_a_config_keeps_its_urls(monkeypatch):
     config = load_config(SETTINGS, ["output_dir=gs://bucket/a b/", "checkpoint.weights_from=s3://bucket"])
     recorded = load_config(config).model_dump(mode="json")
     assert (recorded["output_dir"], recorded["checkpoint"]["weights_from"]) == ("gs://bucket/a b", "s3://bucket")
+
+
+@pytest.mark.parametrize("given", ["exp:", "./gs:/bucket/run"])
+def test_a_local_folder_with_a_colon_stays_local_when_it_is_read_again(given):
+    config = load_config(load_config(SETTINGS | {"output_dir": given, "data.train": f"{given}.jsonl"}))
+    assert location(config.output_dir / "model") == Path.cwd() / given / "model"
 
 
 def test_orbax_does_not_take_a_local_folder_for_a_bucket():

@@ -42,7 +42,7 @@ def test_the_script_gets_notice_before_the_time_limit():
         (NOTICE, [*SAVED, REQUEUE], 143),
         (NOTICE | {"train": "137"}, [*SAVED, REQUEUE], 137),
         (NOTICE | {"train": "0"}, SAVED, 0),
-        ({"notice": "verify"}, [VERIFY, STOP, ["saved"], REQUEUE], 143),
+        ({"notice": "verify"}, [VERIFY, STOP, ["saved"]], 143),
         (NOTICE | {"SLURM_RESTART_COUNT": "30"}, SAVED, 143),
         (NOTICE | {"SLURM_RESTART_COUNT": "30", "MAX_REQUEUES": "31"}, [*SAVED, REQUEUE], 143),
     ],

@@ -1,10 +1,12 @@
 """Runs, checkpoints and exports in a bucket of a real S3 server, and on a stand-in for NFS."""
 
 import dataclasses
+import errno
 import json
 import os
 import shutil
 import signal
+from pathlib import Path
 
 import chex
 import pytest
@@ -14,12 +16,13 @@ import children
 import jengine
 import object_store
 from jengine.cli.main import main
-from jengine.io import export, export_files
+from jengine.io import checkpoint, export, export_files
 from jengine.io.buckets import BucketPath, _file_system
 from jengine.io.manifest import Checkpoint, saved_steps
 from jengine.recipes import loop, setup
 from jengine.recipes import train as recipe
 from jengine.recipes.output import locks
+from jengine.recipes.output.working_copy import WorkingCopy
 from resharding import write_model
 from support import TINY, chat, make_engine, make_mesh, write_rows, write_tokenizer
 
@@ -188,6 +191,38 @@ def test_an_export_in_a_bucket_replaces_the_last_and_loads_back(place, engine, s
     assert (again.model.source.read(norm, ()) == engine.weights(later)[norm]).all()
 
 
+def test_a_run_that_has_lost_its_lease_replaces_and_deletes_nothing(place, engine, state, monkeypatch):
+    def commit_late(*arguments, commit=checkpoint._commit):
+        (place / ".lock").unlink()
+        commit(*arguments)
+
+    jengine.save_checkpoint(str(place / "saved"), engine, state)
+    jengine.export_model(str(place / "model"), engine, state)
+    exported, later = (place / "model").files(), changed(state)
+    monkeypatch.setattr(checkpoint, "_commit", commit_late)
+    with locks.Lease(place).held():
+        for write, name in ((jengine.save_checkpoint, "saved"), (jengine.export_model, "model")):
+            with pytest.raises(jengine.CheckpointError, match="taken over .* or its .lock was deleted"):
+                write(str(place / name), engine, later)
+    assert (place / "model").files() == exported
+    chex.assert_trees_all_equal(jengine.load_checkpoint(str(place / "saved"), engine), state)
+    with pytest.raises(FileNotFoundError):
+        (place / "absent").move(place / "saved")
+
+
+def test_metrics_that_do_not_fit_the_local_disk_stay_whole_in_the_bucket(place, monkeypatch):
+    def fill_up(path, content, write=Path.write_bytes):
+        write(path, content[:3])
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    (place / "metrics.jsonl").write_bytes(b"all of it")
+    monkeypatch.setattr(Path, "write_bytes", fill_up)
+    copy = WorkingCopy(place, lambda: None)
+    with pytest.raises(OSError, match="No space"), copy.kept():
+        copy.fetch("metrics.jsonl")
+    assert names(place) == ["metrics.jsonl"] and (place / "metrics.jsonl").read_bytes() == b"all of it"
+
+
 def test_a_run_in_a_bucket_that_does_not_exist_is_refused(settings, place):
     with pytest.raises(jengine.CheckpointError, match="s3://misspelt/run: the bucket does not exist"):
         jengine.train(settings | {"output_dir": "s3://misspelt/run"})
@@ -230,8 +265,8 @@ def test_a_run_in_a_bucket_keeps_what_a_local_one_keeps(settings, place, monkeyp
 
     def take_over(info):
         assert info.step == 7
-        (place / ".lock").write_bytes(b"another run's")
         (checkpoints / ".partial-step-9").write_bytes(b"")
+        (place / ".lock").write_bytes(b"another run's")
         taken.update(place.files())
 
     taken = {}

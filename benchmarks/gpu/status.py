@@ -74,7 +74,7 @@ FEATURES = [
     Feature("Several hosts, with a kill and a cut link", "three network namespaces", "no"),
     Feature("NFS", "a stand-in", "no"),
     Feature("S3", "SeaweedFS", "no"),
-    Feature("Google Cloud Storage", "only its URLs", "no"),
+    Feature("Google Cloud Storage", "its URLs; once on a mock", "no"),
     Feature("SLURM, Open MPI and `examples/train.sbatch`", "mock environments; once on a one-node Slurm", "no"),
     Feature("Exports in vLLM", "no", "no"),
 ]

@@ -25,6 +25,7 @@ from jengine.recipes.config.schema import Config
 from jengine.recipes.objectives import datums_of
 from jengine.recipes.open_model import open_model
 from jengine.recipes.setup import build_engine, join_mesh, load_inputs
+from jengine.recipes.watchdog import Watchdog
 from jengine.step.platform import memory_limit
 
 logger = logging.getLogger(__name__)
@@ -56,7 +57,13 @@ def verify(config: Config, *, samples: int | None = None, tolerance: float | Non
     chosen = _choose(datums_of(loader.checked), samples or max(8, mesh.size), config.train.seed)
     sides = 2 if loader.pairs else 1
     datums = group.together(lambda: [loader.complete(n // sides)[n % sides] for n in chosen])
-    trial = _Trial(config, mesh, group, datums)
+    with Watchdog(group, config.train.hang_minutes) as watchdog:
+        watchdog.move_on("loading the weights", patient=True)
+        return _verdict(_Trial(config, mesh, group, datums, watchdog), model, tolerance)
+
+
+def _verdict(trial: "_Trial", model: Model, tolerance: float | None) -> Verdict:
+    config, mesh, datums = trial.config, trial.mesh, trial.datums
     precision = "fp8" if model.architecture.tuning.unrounded else model.dtype.name
     if (reference := trial.plainest(model, held_on=mesh.shape)) is None:
         raise ConfigError(
@@ -89,6 +96,7 @@ class _Trial:
     mesh: Mesh
     group: Group
     datums: list[Datum]
+    watchdog: Watchdog
 
     @property
     def longest(self) -> int:
@@ -153,6 +161,7 @@ class _Trial:
         state, loss_sum, weight_sum = engine.init(self.config.train.seed), 0.0, 0.0
         logprobs: dict[int, list[np.ndarray]] = {}
         for indices in calls:
+            self.watchdog.move_on(f"verifying {describe(engine.mesh.shape)}", patient=True)
             batch = engine.collate([self.datums[index] for index in indices])
             state, result = engine.forward_backward(state, batch, outputs=not as_in_training)
             outputs = (engine.forward(state, batch) if as_in_training else result).outputs

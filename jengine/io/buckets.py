@@ -10,7 +10,7 @@ import fnmatch
 import functools
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -18,6 +18,7 @@ from jengine.errors import CheckpointError, ConfigError, JengineError
 
 LIBRARIES = {"s3": "s3fs", "gs": "gcsfs"}
 _NO_BUCKET = "bucket does not exist"  # Only the message tells it from a missing object.
+_GUARDS: dict[str, Callable[[], None]] = {}  # By folder. See `BucketPath.guarded`.
 
 
 @dataclasses.dataclass(frozen=True, order=True)
@@ -115,10 +116,12 @@ class BucketPath:
 
     def write_bytes(self, content: bytes) -> None:
         """All or nothing."""
+        self._check_guards()
         with self._asking() as store:
             store.pipe_file(self._key, content)
 
     def upload(self, file: Path) -> None:
+        self._check_guards()
         with self._asking() as store:
             store.put_file(str(file), self._key)
 
@@ -127,11 +130,13 @@ class BucketPath:
             store.get_file(self._key, str(file))
 
     def unlink(self, missing_ok: bool = True) -> None:
+        self._check_guards()
         with contextlib.suppress(FileNotFoundError), self._asking() as store:
             store.rm_file(self._key)
 
     def remove_tree(self) -> None:
         keys = [f"{self._key}/{name}" for name in self.files()]
+        self._check_guards()
         with contextlib.suppress(FileNotFoundError), self._asking() as store:
             if plain := [key for key in keys if not has_wildcard(key)]:
                 store.rm(plain)  # Many in one request, but it expands wildcards.
@@ -141,13 +146,30 @@ class BucketPath:
     def move(self, target: "BucketPath") -> None:
         """The store copies every object, and only then are they deleted."""
         names = [""] if self.is_file() else list(self.files())
+        target._check_guards()  # noqa: SLF001
         with self._asking() as store:
+            if not names:
+                raise FileNotFoundError
             for name in names:
                 store.cp_file((self / name).url, (target / name).url)
         if names == [""]:
             self.unlink()
         else:
             self.remove_tree()
+
+    @contextlib.contextmanager
+    def guarded(self, check: Callable[[], None]) -> Iterator[None]:
+        """Within the block, this process calls `check` before it replaces or deletes anything in this folder."""
+        _GUARDS[self.url] = check
+        try:
+            yield
+        finally:
+            del _GUARDS[self.url]
+
+    def _check_guards(self) -> None:
+        for folder, check in list(_GUARDS.items()):
+            if self.url.startswith(f"{folder}/"):
+                check()
 
     def kvstore(self) -> dict[str, Any]:
         """TensorStore's spec for this folder. It reads none of the AWS client's settings for another server."""

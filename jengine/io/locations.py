@@ -23,7 +23,9 @@ def local_path(given: Given) -> Path:
     """For what cannot be in a bucket."""
     if is_url(given):
         raise ConfigError(f"{_text(given)!r}: expected a local path, and not a URL")
-    return Path(os.path.expanduser(_text(given)))
+    path = Path(os.path.expanduser(_text(given)))
+    # `Path` drops a leading "./", and then a folder such as "exp:" would read as a scheme.
+    return path.absolute() if is_url(path / "file") else path
 
 
 def location(given: Given) -> Location:

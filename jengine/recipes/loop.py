@@ -60,15 +60,13 @@ class Loop:
     track: Callable[[Mapping[str, Any]], None]
     steps: int
     skipped_in_a_row: int
-
-    def __post_init__(self) -> None:
-        self._watchdog = Watchdog(self.group, self.config.train.hang_minutes)
+    watchdog: Watchdog
 
     def run(self, state: TrainState) -> TrainState:
         """Train from the newest checkpoint's step to the last. Whatever stops it sooner, the last step is saved."""
         done = self.checkpoints.newest
-        with self._watchdog, contextlib.closing(self.loader.batches(done + 1, self.steps)) as samples:
-            self._watchdog.move_on(f"reading the data of step {done + 1}")
+        with contextlib.closing(self.loader.batches(done + 1, self.steps)) as samples:
+            self.watchdog.move_on(f"reading the data of step {done + 1}")
             batches = Batches(samples, self.objective)
             self.precompiler.start_forward_backward(self.group.together(batches.take))
             initial = {} if done else self._evaluate(state, 0) or {}
@@ -79,7 +77,7 @@ class Loop:
 
     def _train(self, state: TrainState, done: int, batches: Batches, initial: Figures) -> TrainState:
         profiler = Profiler(self.config.log.profile, self.folder.path / "profile")
-        rescue = Rescue(self.engine, self.group, self.folder, self.checkpoints, self.hooks, self.track, self._watchdog)
+        rescue = Rescue(self.engine, self.group, self.folder, self.checkpoints, self.hooks, self.track, self.watchdog)
         with StopSignals() as signals:
             with rescue, contextlib.ExitStack() as stack:
                 stack.callback(self.loader.report)
@@ -88,7 +86,7 @@ class Loop:
                 bar = stack.enter_context(tqdm(total=self.steps, initial=done, unit="step", disable=hidden))
                 batches.start_clock()
                 for step in range(done + 1, self.steps + 1):
-                    self._watchdog.move_on(f"step {step}")
+                    self.watchdog.move_on(f"step {step}")
                     profiler.before(step)
                     with jax.profiler.StepTraceAnnotation("step", step_num=step):
                         state, info = self._step(state, step, batches)
@@ -112,9 +110,9 @@ class Loop:
                 # Otherwise the device would work while optim_step compiles, and that work would not be timed.
                 jax.block_until_ready(state)
             state, result = self.engine.optim_step(state)
-        self._watchdog.move_on(f"reading the data of step {step + 1}")
+        self.watchdog.move_on(f"reading the data of step {step + 1}")
         waited = batches.advance()  # The host prepares the next batch while the device works.
-        self._watchdog.move_on(f"step {step}")
+        self.watchdog.move_on(f"step {step}")
         result = jax.device_get(result)
         seconds = time.perf_counter() - start - compiling.seconds
 
@@ -143,11 +141,12 @@ class Loop:
             if figures is not None:
                 progress.info = progress.info.evaluated(figures)
                 progress.owes_evaluation = False
-        self._watchdog.move_on(f"the metrics of step {step}")
+        self.watchdog.move_on(f"the metrics of step {step}")
         unlogged = self._log(progress)
-        self._watchdog.move_on(f"the hooks of step {step}")
+        self.watchdog.move_on(f"the hooks of step {step}")
         # Not inside a gather: a process whose hook failed would wait there for others that are still in theirs.
-        progress.call_hooks(self.hooks, self.engine)
+        with self.watchdog.allowing(self.config.train.hook_minutes):
+            progress.call_hooks(self.hooks, self.engine)
 
         def standing() -> list[bool]:
             batches.check()
@@ -189,7 +188,7 @@ class Loop:
             if self.group.first:
                 self.folder.on_first_alone().log(line)
         self.track(line)
-        with self._watchdog.untimed():
+        with self.watchdog.untimed():
             self.checkpoints.finish(line.get("eval_loss"))
 
     def _gives_up(self) -> bool:
@@ -209,14 +208,14 @@ class Loop:
         return _is_multiple(info.step, self.config.checkpoint.every) or self.checkpoints.is_best(info.eval_loss)
 
     def _save(self, progress: Progress) -> None:
-        self._watchdog.move_on(f"the save of step {progress.info.step}")
+        self.watchdog.move_on(f"the save of step {progress.info.step}")
         user_state = self.group.together(self.hooks.state)
-        with self._watchdog.untimed():
+        with self.watchdog.untimed():
             self.checkpoints.save(self.engine, progress, user_state)
 
     def _wait_for_save(self) -> None:
-        self._watchdog.move_on("the last save")
-        with self._watchdog.untimed():
+        self.watchdog.move_on("the last save")
+        with self.watchdog.untimed():
             self.checkpoints.wait()
 
     def _evaluates(self, step: int) -> bool:
@@ -229,12 +228,12 @@ class Loop:
         """The held-out figures under their names in the metrics, or None without held-out data or after `stop`."""
 
         def before_batch() -> bool:
-            self._watchdog.move_on(f"the evaluation after step {step}")
+            self.watchdog.move_on(f"the evaluation after step {step}")
             return stop()
 
         if (held_out := self.loader.held_out) is None:
             return None
-        self._watchdog.move_on(f"the evaluation after step {step}")
+        self.watchdog.move_on(f"the evaluation after step {step}")
         scores = evaluate(self.objective, state, held_out, before_batch)
         if scores is None:
             return None
@@ -243,7 +242,8 @@ class Loop:
             for name, figures in scores.files.items():
                 logger.info("  %s: %s", name, describe(figures))
         if self.generations is not None:
-            self.folder.log_samples(self.generations(self.engine, state, step))
+            with self.watchdog.allowing(self.config.train.hook_minutes):
+                self.folder.log_samples(self.generations(self.engine, state, step))
         return scores.as_metrics("eval_" if step else "initial_eval_")
 
 

@@ -29,6 +29,7 @@ from jengine.recipes.output.folder import RunFolder
 from jengine.recipes.output.record import describe_run
 from jengine.recipes.precompile import Precompiler
 from jengine.recipes.setup import build_engine, join_mesh, load_inputs
+from jengine.recipes.watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
 
@@ -67,7 +68,8 @@ def train(config: ConfigLike, hooks: Iterable[Hook] = ()) -> None:
     folder = RunFolder(config.output_dir, group)
     checkpoints = RunCheckpoints(config.checkpoint, folder, record, tokenizer and tokenizer.chat_template, group)
     group.together(lambda: check_export_folder(folder.model, model))
-    with folder.locked(), cached_compilation(mesh):
+    with folder.locked(), cached_compilation(mesh), Watchdog(group, config.train.hang_minutes) as watchdog:
+        watchdog.move_on("loading the weights", patient=True)
         saved = checkpoints.open(steps)
         engine = build_engine(config, model, mesh, make_optimizer(config.optimizer, steps, model.architecture))
         kind = "pairs with DPO" if loader.pairs else "samples"
@@ -93,8 +95,10 @@ def train(config: ConfigLike, hooks: Iterable[Hook] = ()) -> None:
                 track=track,
                 steps=steps,
                 skipped_in_a_row=0 if saved is None else saved.manifest["run"]["skipped_in_a_row"],
+                watchdog=watchdog,
             )
             state = loop.run(state)
+        watchdog.move_on("the export", patient=True)
         if group.first:
             plot_loss(folder.logged(), folder.plot)
         _export(folder, engine, state, tokenizer)

@@ -54,6 +54,7 @@ class Watchdog:
     def __init__(self, group: Group, minutes: float | None) -> None:
         self._group = group
         self._limit = 60 * (minutes or 0)
+        self._patient, self._allowed_until = False, 0.0
         self._doing, self._moves, self._untimed = "the start", 0, 0
         self._began_at = self._moved_at = time.monotonic()
         self._compiling = CompileTimer()
@@ -75,9 +76,12 @@ class Watchdog:
         self._done.set()
         self._stack.close()
 
-    def move_on(self, doing: str) -> None:
-        """Start the clock again. All processes pass the same points, so the count of them tells who is behind."""
-        self._doing, self._moves = doing, self._moves + 1
+    def move_on(self, doing: str, *, patient: bool = False) -> None:
+        """Start the clock again. All processes pass the same points, so the count of them tells who is behind.
+
+        If `patient`, work on the host may take long, and only waiting for devices or processes is timed.
+        """
+        self._doing, self._moves, self._patient = doing, self._moves + 1, patient
         self._began_at = self._moved_at = time.monotonic()
 
     @contextlib.contextmanager
@@ -88,6 +92,15 @@ class Watchdog:
         finally:
             self._moved_at = time.monotonic()
             self._untimed -= 1
+
+    @contextlib.contextmanager
+    def allowing(self, minutes: float) -> Iterator[None]:
+        """Within the block, the clock starts this much later."""
+        self._allowed_until = time.monotonic() + 60 * minutes
+        try:
+            yield
+        finally:
+            self._allowed_until, self._moved_at = 0.0, time.monotonic()
 
     def _watch(self, roll_call: RollCall) -> None:
         ask_at, compiled = 0.0, 0.0
@@ -114,14 +127,15 @@ class Watchdog:
         waits = Waits.DEVICES if modules[0].startswith(_ON_DEVICES) else Waits.NOTHING
         if frames[0][0].f_code.co_qualname.startswith("Group."):
             waits = Waits.PROCESSES
-        if waits is Waits.NOTHING and any(module.startswith(_UNTIMED) for module in modules):
+        if waits is Waits.NOTHING and (self._patient or any(module.startswith(_UNTIMED) for module in modules)):
             self._hold_the_clock()
         # The innermost frame that is not the standard library's or JAX's says most.
         foreign = {*sys.stdlib_module_names, "jax"}
         own = (x for x, module in zip(frames, modules, strict=True) if module.partition(".")[0] not in foreign)
         frame, line = next(own, frames[0])
         place = f"{frame.f_code.co_name} ({frame.f_code.co_filename}, line {line})"
-        return Standing(time.monotonic() - self._moved_at, waits, self._moves, self._doing, place)
+        idle = max(time.monotonic() - max(self._moved_at, self._allowed_until), 0)
+        return Standing(idle, waits, self._moves, self._doing, place)
 
     def _judge(self, answers: Mapping[int, Any]) -> tuple[float, str, list[int]]:
         """For how long no process has moved, and if that is too long, the reason and the processes at fault."""
@@ -134,7 +148,7 @@ class Watchdog:
         threading.Timer(_LONGEST_PAUSE_SECONDS, os._exit, [EXIT_STATUS]).start()  # The log may be what hangs.
         logger.error(
             "%s. No process has moved for %.3g minutes (train.hang_minutes), so all exit; "
-            "the same command resumes from the last checkpoint",
+            "a run resumes from its last checkpoint",
             text,
             self._limit / 60,
         )

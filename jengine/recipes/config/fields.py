@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, Pl
 
 from jengine.errors import ConfigError
 from jengine.io.buckets import BucketPath
-from jengine.io.locations import is_url, location
+from jengine.io.locations import is_url, local_path, location
 
 LARGEST = 3e38  # About the most that float32 holds.
 
@@ -38,10 +38,10 @@ def _a_path(value: Any) -> Any:
     return value
 
 
-def _a_local_path(value: Any) -> Any:
+def _a_local_path(value: Any) -> Path:
     if isinstance(value, str | os.PathLike | BucketPath) and is_url(value):
         raise ValueError("expected a local path, and not a URL")
-    return _a_path(value)
+    return local_path(_a_path(value))
 
 
 def _a_folder(value: Any) -> Path | BucketPath:
@@ -65,7 +65,7 @@ Beta = Annotated[Number, Field(lt=1), AfterValidator(_below_one_in_float32)]
 # For a number that the device computes with. One that is only compared with may be larger.
 IN_FLOAT32 = AfterValidator(_not_too_large)
 Name = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)]
-Location = Annotated[Path, BeforeValidator(_a_local_path), AfterValidator(lambda path: Path(os.path.expanduser(path)))]
+Location = Annotated[Path, BeforeValidator(_a_local_path)]
 # Local, or in a bucket.
 Folder = Annotated[Path | BucketPath, PlainValidator(_a_folder), PlainSerializer(str)]
 

@@ -32,6 +32,7 @@ class TrainConfig(Section):
     eval_every: Count | None = None
     max_skipped_steps: Count | None = 10
     hang_minutes: Positive | None = 30
+    hook_minutes: Number = 240
     dpo_beta: Annotated[Positive, IN_FLOAT32] = 0.1
     microbatch_tokens: Annotated[Count, AfterValidator(_possible_microbatch)] | None = None
     packing: bool = True

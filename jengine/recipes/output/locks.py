@@ -102,7 +102,7 @@ class Lease:
         if not self._write(found):
             raise _in_use(self._folder)
         try:
-            with repeating(self.confirm, RENEW_SECONDS):
+            with repeating(self.confirm, RENEW_SECONDS), self._folder.guarded(self._check):
                 yield
         finally:
             with contextlib.suppress(CheckpointError):  # It then runs out.
@@ -114,7 +114,15 @@ class Lease:
         with self._turn:
             self.lost = self.lost or not (self._is_own(found := self._read()) and self._write(found))
         if self.lost:
-            raise CheckpointError(f"another run has taken over output_dir {self._folder}, so this one writes no more")
+            raise CheckpointError(
+                f"another run has taken over output_dir {self._folder}, or its {_LOCK} was deleted, "
+                "so this one writes no more"
+            )
+
+    def _check(self) -> None:
+        """It only reads while all is well, since a store may limit the writes to one object."""
+        if self.lost or not self._is_own(self._read()):
+            self.confirm()
 
     def _read(self) -> Any:
         return self._answer(self._store.read(_LOCK))

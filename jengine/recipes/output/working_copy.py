@@ -47,7 +47,10 @@ class WorkingCopy:
             with self._turn:
                 for name in names:
                     with contextlib.suppress(FileNotFoundError):
-                        (self.path / name).write_bytes((self._folder / name).read_bytes())
+                        # Half a file under its own name would be sent back.
+                        partial = self.path / f"{PARTIAL}{name}"
+                        partial.write_bytes((self._folder / name).read_bytes())
+                        partial.replace(self.path / name)
 
     def secure(self, file: Path) -> None:
         """Make what has been written to it outlast this host."""
