@@ -66,7 +66,11 @@ FAULTS = {
         ("(lax.pmax if placement.spec.role is Role.OBSERVED else lax.psum)", "(lax.psum)"),
         "fp8_scales",
     ),
-    "padding-sets-a-scale": ("jengine/fp8/layer.py", ("jnp.where(self.real[:, None], x, 0)", "x"), "fp8_scales"),
+    "padding-sets-a-scale": (
+        "jengine/fp8/layer.py",
+        ("jnp.where(self.real[len(x)][:, None], x, 0)", "x"),
+        "fp8_scales",
+    ),
     "padding-is-routed": (f"{MOE}/router.py", ("jnp.where(real[:, None], best, -1)", "best"), "router"),
     "router-loss-on-one-stage": (
         "jengine/step/executor.py",

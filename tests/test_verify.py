@@ -130,9 +130,8 @@ def trial_on_h100s(monkeypatch, folder, sizes, **train):
     section = {"name": folder, "pretrained": False, "dtype": "bfloat16"}
     config = load_config({"model": section, "data.train": "unread", "train": train})
     mesh = types.SimpleNamespace(shape=mesh_shape(sizes), size=math.prod(sizes.values()))
-    return _Trial(config, mesh, Group((0,), 0), random_datums(0, [2048] * 8)), open_model(
-        config.model, pretrained=False
-    )
+    trial = _Trial(config, mesh, Group((0,), 0), random_datums(0, [2048] * 8), watchdog=None)
+    return trial, open_model(config.model, pretrained=False)
 
 
 def test_with_the_optimizer_on_the_host_the_first_gradient_waits_there_too(tmp_path, monkeypatch, caplog):
