@@ -112,7 +112,7 @@ def test_the_outside_family_passes_its_check(outside_package, monkeypatch, capsy
 
     monkeypatch.setattr(testing, "_every_mesh", meshes)
     exec(blocks(ADDING)[1], {})
-    assert len({frozenset(mesh) for mesh in found}) == 15
+    assert len({frozenset(mesh) for mesh in found}) == 17
     assert re.search("later one.*ministral against.*pipeline=2.*export.*LoRA.*sampling", capsys.readouterr().out, re.S)
 
 
