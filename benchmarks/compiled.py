@@ -23,6 +23,7 @@ from jax.experimental import topologies
 import jengine
 from jengine.cards import CARDS, GIB
 from jengine.cli.workloads import WORKLOADS, Workload
+from jengine.parallel.mesh import AXES
 from jengine.step import offload
 
 TARGET = Path(__file__).parent / "gpu/h100.txtpb"
@@ -172,12 +173,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["dense", "moe"])
     parser.add_argument("--layers", type=int, help="in place of a text model's own depth")
     parser.add_argument("--gpu", choices=CARDS, default="h100")
-    axes = ("replica", "pipeline", "data", "context", "expert", "tensor")
-    for axis in axes:
+    for axis in AXES:
         parser.add_argument(f"--{axis}", type=int, default=1, metavar="CARDS", help="the size of this axis of the mesh")
     args = parser.parse_args(argv)
     jax.config.update("jax_platforms", "cpu")  # The plugin would otherwise look for a card.
-    sizes = {axis: getattr(args, axis) for axis in axes}
+    sizes = {axis: getattr(args, axis) for axis in AXES}
     mesh = jengine.make_mesh(**sizes, devices=cards(math.prod(sizes.values()), args.gpu))
     workloads = {name: describe_workload(WORKLOADS[name], mesh, args.layers) for name in args.workloads}
     report = {"jax": jax.__version__, "gpu": args.gpu, "mesh": sizes, "layers": args.layers, "workloads": workloads}

@@ -63,10 +63,10 @@ def _saved(run: Run) -> int:
     kept = sum(bytes_per_token(run, run.recompute)[slot.part.blueprint] for slot in run.layout.slots)
     encoded = run.own_patches and run.own_patches * bytes_per_patch(run.model, run.device_kind, run.recompute)
     gathered = sum(len(run.split_blocks(slot.part)) for slot in run.layout.slots) if run.recompute == "none" else 0
-    return round(run.depth * (run.own_tokens * kept + encoded + gathered * _from_other_shards(run)))
+    return round(run.depth * (run.own_tokens * kept + encoded + gathered * from_other_shards(run)))
 
 
-def _from_other_shards(run: Run) -> int:
+def from_other_shards(run: Run) -> int:
     """What a block's gather over the tensor axis adds to the hidden states."""
     return (run.split.tensor - 1) * hidden_bytes(run)
 
@@ -106,7 +106,7 @@ def _working(run: Run) -> float:
         + 2 * _made_again(run, slot.part)
         + _wide_weights(run, slot.part)
         + _expert_working(run, slot.part)
-        + _GATHERED_COPIES * _from_other_shards(run) * bool(run.split_blocks(slot.part))
+        + _GATHERED_COPIES * from_other_shards(run) * bool(run.split_blocks(slot.part))
         for slot in run.layout.slots
     )
     if run.split.shards > 1 and run.split.strategy == "all_gather":

@@ -8,7 +8,7 @@ from jengine.parallel.context import HeadShare
 from jengine.parallel.exchange import wants_padding
 from jengine.parallel.expert import CAPACITY_FACTOR
 from jengine.parallel.fsdp import repeated_axes
-from jengine.planning.memory import hidden_bytes, passed_bytes, routed_bytes, view_elements
+from jengine.planning.memory import from_other_shards, passed_bytes, routed_bytes, view_elements
 from jengine.planning.run import Run
 
 
@@ -62,7 +62,7 @@ def _between_blocks(run: Run, stage: int) -> float:
     blocks = [count for part in _layers(run, stage) if (count := len(run.split_blocks(part)))]
     # Nothing needs a layer's last result again.
     collectives = each * sum(blocks) - len(blocks) * (run.recompute == "full")
-    return run.microbatches * collectives * (run.split.tensor - 1) * hidden_bytes(run)
+    return run.microbatches * collectives * from_other_shards(run)
 
 
 def _layers(run: Run, stage: int) -> list[Part]:
