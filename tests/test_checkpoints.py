@@ -41,7 +41,7 @@ def test_a_restored_run_is_bit_identical_and_keeps_its_window_and_plan(saved):
     chex.assert_trees_all_equal(finish(engine, state), expected)
 
 
-@pytest.mark.parametrize("mesh", [*ELSEWHERE, {"data": 4}], ids=str)
+@pytest.mark.parametrize("mesh", [*ELSEWHERE, {"context": 2, "data": 2}, {"data": 4}], ids=str)
 def test_a_dense_checkpoint_continues_on_another_mesh(saved, mesh):
     assert_continues(saved, mesh)
 
