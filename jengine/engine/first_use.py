@@ -5,7 +5,7 @@ import dataclasses
 import hashlib
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,8 @@ from jengine.batching.collate import collate, with_blank_patches
 from jengine.batching.samples import Accepted, check_datums
 from jengine.batching.shapes import Planner
 from jengine.datum import Datum
-from jengine.kernels import gate
+from jengine.engine.runtime import Runtime
+from jengine.kernels import gate, hopper
 from jengine.kernels.compare import Trial, Verdict, compare
 from jengine.kernels.gate import Use, Verdicts
 from jengine.parallel.group import Group
@@ -44,6 +45,21 @@ def probe(step: Step, planner: Planner, group: Group) -> tuple[Totals, Verdicts 
     with gate.judged_by(recorder := gate.Recorder(answer=False)):
         totals = step.abstract_totals(with_blank_patches(_one_token(planner), planner))
     return totals, _agree(sorted(recorder.asked), card, mesh, group)
+
+
+def judge(runtime: Runtime, trace: Callable[[], Any]) -> Verdicts | None:
+    """The runtime's verdicts, and those on any other kernels that `trace` asks for. Every process must call it.
+
+    `trace` traces a function that is not yet a `Program`, as `jax.eval_shape` does. Without a card it is not called.
+    """
+    mesh, known = runtime.layout.mesh, runtime.kernels.verdicts
+    card = platform.local_card(mesh)
+    if card is None or known is None:
+        return known
+    with hopper.switched(runtime.kernels.hopper), gate.judged_by(recorder := gate.Recorder(answer=False)):
+        trace()
+    new = _agree(sorted(recorder.asked - known.passed - known.failed), card, mesh, runtime.group)
+    return Verdicts(known.passed | new.passed, known.failed | new.failed)
 
 
 def _one_token(planner: Planner) -> Batch:
