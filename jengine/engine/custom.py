@@ -1,6 +1,7 @@
 """A loss across Datums: score them, differentiate the user's function on the host, and send its cotangents back."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -8,11 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jengine.batching.batch import TokenOutputs
 from jengine.batching.shared import SharedDatums, read_datums
 from jengine.datum import Datum, Layout
 from jengine.errors import ConfigError, DatumError
 from jengine.losses import LossFn, ModelOutput, cross_entropy, distillation
 from jengine.losses.policy import PolicyLoss
+from jengine.losses.sequences import SequenceLoss
 from jengine.parallel.group import Group
 from jengine.step.head import COTANGENTS
 from jengine.step.loss_call import describe, loss_name
@@ -20,6 +23,7 @@ from jengine.step.loss_call import describe, loss_name
 Datums = Sequence[Datum] | SharedDatums
 CustomFn = Callable[[Any, list[jax.Array]], Any]  # It gets the call's Datums as they were passed.
 # In the backward pass, `weights` marks the tokens with a cotangent, and the Datums' own travel under this name.
+# They also come back under it with the values, since no process holds all of shared Datums.
 _WEIGHTS = "jengine.weights"
 
 
@@ -48,7 +52,14 @@ class Reading:
             )
         values = values.astype(jnp.float32)
         terms = values * inputs[COTANGENTS] if COTANGENTS in inputs else jnp.zeros(count)
-        return terms.reshape(count, -1).sum(axis=1), {self.output: values}
+        return terms.reshape(count, -1).sum(axis=1), {self.output: values, _WEIGHTS: inputs["weights"]}
+
+    def split(self, outputs: Sequence[Mapping[str, np.ndarray]]) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        """Each Datum's weights and values."""
+        return [x[_WEIGHTS] for x in outputs], [x[self.output] for x in outputs]
+
+    def values_only(self, found: TokenOutputs | None) -> TokenOutputs | None:
+        return found and found._replace(values={self.output: found.values[self.output]})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,7 +84,7 @@ def check_function(fn: Any) -> None:
 
 
 def differentiate(
-    fn: CustomFn, datums: Datums, values: list[np.ndarray], group: Group
+    fn: CustomFn, datums: Datums, weights: list[np.ndarray], values: list[np.ndarray], group: Group
 ) -> tuple[dict[str, Any], dict[str, Any], Datums]:
     """The two sums and the statistics' means over all processes, and the Datums with their cotangents as an input.
 
@@ -86,8 +97,12 @@ def differentiate(
             return [{}, {}]
         if isinstance(fn, Differentiated):
             cotangents, figures = fn(datums, values)
+        elif isinstance(fn, SequenceLoss):
+            loss = functools.partial(_checked, loss_name(fn), lambda scores: fn.of_scores(scores, datums), datums)
+            cotangents, figures = fn.gradient(loss, weights, values)
         else:
-            evaluate = jax.grad(lambda values: _checked(fn, datums, values), has_aux=True)
+            loss = functools.partial(_checked, loss_name(fn), lambda values: fn(datums, values), datums)
+            evaluate = jax.grad(loss, has_aux=True)
             cotangents, figures = evaluate([jax.device_put(x) for x in values])
         sums, statistics = ({name: float(x) for name, x in part.items()} for part in figures)
         if not 0 <= sums["weight_sum"] < np.inf:
@@ -105,10 +120,9 @@ def differentiate(
     return sums, means, _all_with_cotangents(datums, found)
 
 
-def _checked(fn: CustomFn, datums: Datums, values: list[jax.Array]) -> tuple[jax.Array, Any]:
-    name = loss_name(fn)
+def _checked(name: str, loss: Callable[[Any], Any], datums: Datums, values: Any) -> tuple[jax.Array, Any]:
     try:
-        returned = fn(datums, values)
+        returned = loss(values)
     except KeyError as error:
         held = sorted((datums.example if isinstance(datums, SharedDatums) else datums[0]).loss_fn_inputs)
         raise DatumError(f"loss {name}: it reads {error}, and the Datums' loss_fn_inputs hold {held}") from error

@@ -237,6 +237,7 @@ class Engine:
             state: The state to add to.
             datums: This process's samples. With `SharedDatums`, `fn` gets the values of all, on every process.
             fn: `(datums, logprobs)` to `(loss_sum, weight_sum)`, and optionally a dict of sums to report.
+                Make it with `losses.over_sequences`, or it compiles again for every new length.
             read: `(output, inputs)` to other per-token values, which `fn` gets in place of the log-probabilities.
 
         Returns:
@@ -250,11 +251,12 @@ class Engine:
         reading = custom.Reading(as_pytree(read))
         status = lifecycle.record_call(state.status, batch.fingerprint, lifecycle.CUSTOM_WEIGHT_SUM)
         scored = self.forward(state, batch, reading)
-        values = [output[reading.output] for output in scored.outputs]
-        sums, means, with_cotangents = custom.differentiate(fn, datums, values, self.runtime.group)
+        weights, values = reading.split(scored.outputs)
+        sums, means, with_cotangents = custom.differentiate(fn, datums, weights, values, self.runtime.group)
         batch = self.collate(with_cotangents)
         state, result = self._accumulate(state, status, batch, reading, outputs=False, own_divisor=True, sums=sums)
-        return state, dataclasses.replace(result, statistics=means, token_outputs=scored.token_outputs)
+        token_outputs = reading.values_only(scored.token_outputs)
+        return state, dataclasses.replace(result, statistics=means, token_outputs=token_outputs)
 
     def optim_step(self, state: TrainState, **hyperparameters: Any) -> tuple[TrainState, OptimStepResult]:
         """Divide the accumulated gradient, clip it, update the weights, and clear the accumulator.

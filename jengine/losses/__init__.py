@@ -3,6 +3,7 @@
 from jengine.losses.output import LossFn, ModelOutput
 from jengine.losses.policy import cispo, dro, importance_sampling, ppo
 from jengine.losses.preference import dpo
+from jengine.losses.sequences import over_sequences
 from jengine.losses.supervised import cross_entropy, distillation
 
 __all__ = [
@@ -14,5 +15,6 @@ __all__ = [
     "dpo",
     "dro",
     "importance_sampling",
+    "over_sequences",
     "ppo",
 ]
