@@ -35,6 +35,8 @@ from .parallel.mesh import make_mesh as make_mesh
 from .recipes.chat_datums import chat_datums as chat_datums
 from .recipes.step_info import TrainStepInfo as TrainStepInfo
 from .recipes.train import train as train
-from .sampling.sample import Completion as Completion
+from .sampling.completion import Completion as Completion
+from .sampling.request import Request as Request
 from .sampling.sample import sample as sample
+from .sampling.sampler import Sampler as Sampler
 from .transforms.lora import Lora as Lora

@@ -11,7 +11,7 @@ import torch
 
 import jengine
 from jengine.cli.main import main
-from jengine.sampling.choose import choose
+from jengine.sampling.choose import Draws, choose
 from support import DEEPSEEK, VOCAB, compilations, make_engine, rollouts, write_tokenizer
 from transformers_reference import load, save_random_model
 
@@ -95,7 +95,7 @@ def test_an_moe_with_latent_attention_is_served_on_every_axis_and_gives_its_rout
 def test_tokens_are_drawn_as_often_as_temperature_and_top_p_say(temperature, top_p, expected):
     shares, draws = np.array([0.1, 0.4, 0.2, 0.3]), 20_000
     logits, keys = jnp.asarray(np.tile(np.log(shares), (draws, 1))), jax.random.split(jax.random.key(0), draws)
-    tokens, logprobs = jax.jit(choose)(logits, keys, temperature, top_p)
+    tokens, (logprobs, *_) = jax.jit(choose)(logits, keys, Draws(*(np.full(draws, x) for x in (temperature, 0, top_p))))
     counts = np.bincount(tokens, minlength=4)
     assert counts / draws == pytest.approx(expected, abs=0.015) and (counts > 0).tolist() == [x > 0 for x in expected]
     tempered = shares ** (1 / temperature)

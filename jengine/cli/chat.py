@@ -21,7 +21,8 @@ from jengine.io.hub import locate, read_json
 from jengine.io.load import load_model
 from jengine.model import Model
 from jengine.parallel.mesh import make_mesh
-from jengine.sampling.sample import check_settings, most_tokens, sample
+from jengine.sampling.request import check_draws, most_tokens
+from jengine.sampling.sample import sample
 from jengine.transforms.lora import as_base
 
 logger = logging.getLogger(__name__)
@@ -30,7 +31,7 @@ MAX_LINE_CHARACTERS = 2**20
 
 def chat(name: str, *, system: str | None, seed: int | None, **settings: Any) -> None:
     """`settings` are those of `sample`."""
-    check_settings(**settings)
+    check_draws(settings["temperature"], settings["top_p"])
     model, template = _open(name)
     tokenizer = model_tokenizer(model, template)
     renderer = Renderer(tokenizer)

@@ -20,7 +20,8 @@ from jengine.io.checkpoint import load_checkpoint, save_checkpoint
 from jengine.kernels import fp8
 from jengine.losses import LossFn, cross_entropy, importance_sampling
 from jengine.parallel.mesh import make_mesh
-from jengine.sampling.sample import Completion, sample
+from jengine.sampling.completion import Completion
+from jengine.sampling.sample import sample
 from jengine.step.platform import GPU_SIZES
 from jengine.testing import assert_matches, rms_error
 from jengine.transforms.lora import Lora

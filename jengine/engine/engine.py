@@ -113,7 +113,7 @@ class Engine:
 
         options = platform.compiler_options(mesh, on_host - {"optimizer"}, layout)
         # jengine's own sampler and checkpoints work through these two. They are not part of the stable API.
-        self.runtime = Runtime(model, layout, group, options, Kernels(use_hopper, verdicts))
+        self.runtime = Runtime(model, layout, group, options, Kernels(use_hopper, verdicts), step.split.kernel)
         self._programs = Programs(self.runtime, step, chain, totals, donate, offload="optimizer" in on_host)
         self.codec = StateCodec(self.runtime, self._programs)
 

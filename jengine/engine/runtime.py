@@ -2,19 +2,21 @@
 
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 
 from jengine.engine.lifecycle import tracing
 from jengine.errors import memory_advice
 from jengine.kernels import gate, hopper
+from jengine.kernels.attention import Attention
 from jengine.kernels.hopper import numbering
 from jengine.model import Model
 from jengine.parallel.group import Group
 from jengine.parallel.layout import WeightLayout
+
+Made = TypeVar("Made")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,13 +41,14 @@ class Runtime:
     group: Group
     options: Mapping[str, Any]
     kernels: Kernels
-    _programs: dict[Any, "Program"] = dataclasses.field(default_factory=dict)
+    attention: Attention  # The kernel that an encoder attends with.
+    _kept: dict[Any, Any] = dataclasses.field(default_factory=dict)
 
-    def program_for(self, function: Callable[..., Any]) -> "Program":
-        """`function(model, layout, ...)` as a program of its other arguments. It is made once for each function."""
-        if function not in self._programs:
-            self._programs[function] = Program(self, functools.partial(function, self.model, self.layout))
-        return self._programs[function]
+    def once(self, make: Callable[["Runtime"], Made]) -> Made:
+        """`make(self)`, which is kept for as long as the engine lives, with the programs that it has compiled."""
+        if make not in self._kept:
+            self._kept[make] = make(self)
+        return self._kept[make]
 
 
 class Program:

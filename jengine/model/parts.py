@@ -34,12 +34,8 @@ class Blueprint:
         """The module, holding the values given for its own tensor paths."""
         return nnx.merge(self.graph, jax.tree.unflatten(self.structure, [values[path] for path, _ in self.tensors]))
 
-    def bind_held(self, held: Tensors, *inputs: Any) -> Any:
-        """The module that will be called with `inputs`, from whole tensors as a state holds them."""
-        return self.bind(self.widened(held, *inputs))
-
     def widened(self, held: Tensors, *inputs: Any) -> Tensors:
-        """What `bind_held` binds.
+        """What to bind for a call with `inputs`, from whole tensors as a state holds them.
 
         It is float32, but a quantised weight in the compute type. XLA cannot cancel two casts with a loop over tiles
         between them, and would keep a float32 copy.

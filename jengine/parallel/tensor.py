@@ -100,6 +100,14 @@ def _own_part(whole: jax.Array, cut: Cut) -> jax.Array:
     return jnp.take(parts, shard[None], cut.axis, mode="clip").reshape(*before, -1, *after)
 
 
+def own_parts(whole: Tensors, held: Tensors, cuts: Mapping[str, Cut]) -> list[tuple[jax.Array, jax.Array]]:
+    """Each whole tensor that is cut, with this shard's part of it."""
+    return [
+        (whole[path], held[path].astype(jnp.float32) if cut.held else _own_part(whole[path], cut))
+        for path, cut in cuts.items()
+    ]
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class TensorSplit:
@@ -115,10 +123,7 @@ class TensorSplit:
         """The context of a layer that is bound to the `whole` tensors. `held` are gathered over the other axes."""
         split = context.tensor_mixer
         assert isinstance(split, cls)
-        counterparts = list(zip(_per_token(context), _per_token(split), strict=True))
-        for path, cut in cuts.items():
-            own = held[path].astype(jnp.float32) if cut.held else _own_part(whole[path], cut)
-            counterparts.append((whole[path], own))
+        counterparts = [*zip(_per_token(context), _per_token(split), strict=True), *own_parts(whole, held, cuts)]
         return dataclasses.replace(context, tensor_mixer=dataclasses.replace(split, counterparts=counterparts))
 
     def shard(self, block: Any, context: Context) -> TensorShard:
@@ -162,3 +167,27 @@ class _Shard(TensorShard):
 
     def scatter(self, x: jax.Array) -> jax.Array:
         return checkpoint_name(lax.psum_scatter(x, "tensor", tiled=True), EXPENSIVE)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class RepeatedTokens:
+    """The TensorMixer of sampling, where tokens are few. Every shard has them all, and a block ends in one sum."""
+
+    tokens: Tokens
+    counterparts: Sequence[tuple[jax.Array, jax.Array]]  # See `own_parts`.
+
+    def shard(self, block: Any, context: Context) -> TensorShard:
+        counterparts = {id(whole): own for whole, own in self.counterparts}
+        if not any(id(x) in counterparts for x in jax.tree.leaves(block)):
+            return TensorShard(block, context)
+        own = jax.tree.map(lambda x: counterparts.get(id(x), x), block)
+        return _SummedShard(own, dataclasses.replace(context, tensor_mixer=None), lax.axis_size("tensor"))
+
+
+class _SummedShard(TensorShard):
+    def exchange(self, x: jax.Array) -> jax.Array:
+        return _own_part(x, Cut(1, held=False))
+
+    def scatter(self, x: jax.Array) -> jax.Array:
+        return lax.psum(x, "tensor")

@@ -1,7 +1,10 @@
-"""Run the model's own layers on a few new tokens of each row, with what they need of the earlier ones cached."""
+"""What a layer keeps of earlier tokens, and the mixer that reads and extends it.
+
+A text is padded on the left, so that its prompt fills whole pages, which all the prompt's samples then share.
+A token's place is its position plus that padding.
+"""
 
 import dataclasses
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -11,74 +14,98 @@ from jax import lax
 from jengine.batching.batch import Tokens
 from jengine.errors import ConfigError
 from jengine.kernels.indexer import Index
-from jengine.kernels.matmul import einsum
-from jengine.model import Architecture, AttentionSpec, Blueprint, Context, LayerOutput, Part, Tensors
-from jengine.model.activations import run_embedding, run_layer
+from jengine.kernels.paged import PAGE, empty_pages, paged_attention, read_pages, write_pages
+from jengine.model import AttentionSpec
 from jengine.model.context import Recurrence
-from jengine.model.plain import PlainMixer, causal_mask, indexed_mask
-from jengine.parallel import fsdp, pipeline, tensor
-from jengine.parallel.expert import ExpertSplit
-from jengine.parallel.layout import WeightLayout
+from jengine.model.plain import indexed_mask
 
-# An entry for each time that a layer's tokens meet, in order. Each is a tree of arrays with a leading axis of rows:
-# the keys and values of an attention, [rows, key heads, places, head_dim], an indexer's keys, or the state of a
-# recurrence.
-LayerCache = list[Any]
+IDLE = 2**30  # The `first` and the `slot` of a row that only fills the batch.
 
 
-class Places(NamedTuple):
-    """Rows are padded on the left, so that all write to the same places of the cache."""
+class Rows(NamedTuple):
+    """New tokens: one of each text when decoding, and a page of some prompt in each row when prefilling."""
 
-    new: jax.Array  # [new tokens]
-    first: jax.Array  # [rows]: where each row begins.
-    end: jax.Array  # No row's input goes as far as this place.
+    ids: Any  # [rows, new]
+    place: Any  # Of the row's first new token.
+    first: Any  # The place at which the row's text begins.
+    length: Any  # The most positions that the text may reach.
+    table: Any  # [rows, width]: the text's pages.
+    slot: Any  # Where its recurrent states lie.
+    position_shifts: Any = None  # [rows, new, axes]. See `Media`.
+    image_ends: Any = None  # [rows, new]: the place after a token's image, or 0 for text. None without images.
+
+    @property
+    def places(self) -> jax.Array:
+        return self.place[:, None] + jnp.arange(self.ids.shape[1])[None]
+
+
+class Cache(NamedTuple):
+    """Both have a list for each part of the model, with an entry for each time that the part's tokens meet."""
+
+    pages: Any  # Pools of keys and values.
+    states: Any  # Of recurrences, with a leading axis of slots. While decoding it is one of rows.
 
 
 @dataclasses.dataclass(eq=False)
-class _CachedMixer:
-    """The TokenMixer of one run of one layer. It reads the cache from `before`, and collects the new one."""
+class CachedMixer:
+    """The TokenMixer of one run of one part. It reads its entries from `before`, and collects the new ones.
 
-    places: Places
-    size: int
-    before: LayerCache | None
-    after: LayerCache = dataclasses.field(default_factory=list)
+    Without `before`, it starts from one page and one slot, which tells their shapes.
+    """
+
+    rows: Rows
+    before: Cache | None
+    after: Cache = dataclasses.field(default_factory=lambda: Cache([], []))
 
     def attend(
         self, q: jax.Array, k: jax.Array, v: jax.Array, tokens: Tokens, spec: AttentionSpec, *, logsumexp: bool
     ) -> Any:
-        both = self._attend(q, k, v, spec, causal_mask(self.places.new, self.size, spec.window)[None])
+        both = self._attend(q, k, v, spec)
         return both if logsumexp else both[0]
 
     def attend_indexed(
         self, q: jax.Array, k: jax.Array, v: jax.Array, tokens: Tokens, spec: AttentionSpec, index: Index
     ) -> jax.Array:
-        new, first, _ = self.places
-        (keys,) = self._extended(index.keys[:, None])
-        by_row = Index(self._by_row(index.queries), keys[:, 0])
-        chosen = jax.vmap(lambda index, first: indexed_mask(index, spec.indexer, new, first))(by_row, first)
-        return self._attend(q, k, v, spec, chosen & causal_mask(new, self.size, None)[None])[0]
+        keys = read_pages(self._extended(index.keys[:, None]), self.rows.table)[:, :, 0]
+        choose = jax.vmap(lambda index, places, first: indexed_mask(index, spec.indexer, places, first))
+        chosen = choose(Index(self._by_row(index.queries), keys), self.rows.places, self.rows.first)
+        return self._attend(q, k, v, spec, chosen)[0]
 
     def _attend(
-        self, q: jax.Array, k: jax.Array, v: jax.Array, spec: AttentionSpec, visible: jax.Array
+        self, q: jax.Array, k: jax.Array, v: jax.Array, spec: AttentionSpec, visible: jax.Array | None = None
     ) -> tuple[jax.Array, jax.Array]:
-        """The output and the log-sum-exp. `visible` is [rows, new, places], and need not leave out a row's padding."""
-        new, first, _ = self.places
-        k, v = self._extended(k, v)
-        grouped = q.reshape(len(first), len(new), k.shape[1], -1, q.shape[2])
-        scores = einsum("bqngd,bnkd->bngqk", grouped, k, jnp.float32) * spec.scale
-        in_row = first[:, None, None] <= jnp.arange(self.size)[None, None]
-        scores = jnp.where((in_row & visible)[:, None, None], scores, -1e30)
-        out = einsum("bngqk,bnkd->bqngd", jax.nn.softmax(scores).astype(v.dtype), v).reshape(*q.shape[:2], -1)
-        return out, jnp.moveaxis(jax.nn.logsumexp(scores, axis=-1), 3, 1).reshape(q.shape[:2])
+        rows, last = self.rows, self.rows.places
+        first = jnp.broadcast_to(rows.first[:, None], last.shape)
+        if spec.window is not None:
+            first = jnp.maximum(first, last + 1 - min(spec.window, IDLE))
+        if spec.two_way_images and rows.image_ends is not None:
+            last = jnp.maximum(last, rows.image_ends - 1)
+        # Every row is written before any attends, so a prompt's pages may lie in several rows of one call.
+        keys, values = self._extended(k), self._extended(v)
+        out, logsumexp = paged_attention(self._by_row(q), keys, values, rows.table, first, last, spec.scale, visible)
+        return out.reshape(len(q), *out.shape[2:]), logsumexp.reshape(q.shape[:2])
 
     def recur(self, recurrence: Recurrence, inputs: Any, weights: Any, segments: jax.Array) -> jax.Array:
-        new, first, _ = self.places
-        empty = recurrence.empty_state(inputs)
-        state = self._entry(jax.tree.map(lambda x: jnp.broadcast_to(x, (len(first), *x.shape)), empty))
-        starts = new[None] <= first[:, None]
-        scan = jax.vmap(recurrence.scan, in_axes=(0, 0, 0, None))
-        out, state = scan(state, starts, jax.tree.map(self._by_row, inputs), weights)
-        self.after.append(state)
+        if self.before is None:
+            states = jax.tree.map(lambda x: x[None], recurrence.empty_state(inputs))
+        else:
+            states = self.before.states[len(self.after.states)]
+
+        def run(state: Any, starts: jax.Array, inputs: Any) -> tuple[jax.Array, Any]:
+            # `scan` may forget by multiplying with 0, and the slot's last user may have left NaN.
+            return recurrence.scan(jax.tree.map(lambda x: jnp.where(starts[0], 0, x), state), starts, inputs, weights)
+
+        def run_in_turn(states: Any, row: tuple[Any, ...]) -> tuple[Any, jax.Array]:
+            slot, *arguments = row
+            out, state = run(read_slots(states, slot), *arguments)
+            return write_slots(states, slot, state), out
+
+        by_row = self.rows.places <= self.rows.first[:, None], jax.tree.map(self._by_row, inputs)
+        if self.rows.ids.shape[1] == 1:
+            out, states = jax.vmap(run)(states, *by_row)
+        else:  # A page of a prompt goes on from the state that the one before it left.
+            states, out = lax.scan(run_in_turn, states, (self.rows.slot, *by_row))
+        self.after.states.append(states)
         return out.reshape(-1, *out.shape[2:])
 
     def total(self, x: jax.Array, segments: jax.Array | None) -> jax.Array:
@@ -86,101 +113,29 @@ class _CachedMixer:
         return x.astype(jnp.promote_types(x.dtype, jnp.int32))
 
     def lengths(self, tokens: Tokens) -> jax.Array:
-        new, first, end = self.places
-        return jnp.repeat(end - first, len(new))
+        return jnp.repeat(self.rows.length, self.rows.ids.shape[1])
 
     def roll(self, x: jax.Array) -> jax.Array:
         raise ConfigError("sample: a layer reads later tokens, which do not exist yet")
 
-    def _extended(self, *arrays: jax.Array) -> list[jax.Array]:
-        """The next entry, with these [tokens, heads, head_dim] arrays written to the new places."""
-        new = [self._by_row(x).swapaxes(1, 2) for x in arrays]
-        held = self._entry([jnp.zeros((*x.shape[:2], self.size, x.shape[3]), x.dtype) for x in new])
-        start = self.places.new[0]
-        self.after.append([lax.dynamic_update_slice_in_dim(*pair, start, 2) for pair in zip(held, new, strict=True)])
-        return self.after[-1]
-
-    def _entry(self, empty: Any) -> Any:
-        return empty if self.before is None else self.before[len(self.after)]
+    def _extended(self, x: jax.Array) -> jax.Array:
+        """The next pool, with this [tokens, heads, head_dim] array written to the new places."""
+        rows = self.rows
+        pool = empty_pages(1, x.shape[1], x.shape[2], x.dtype)
+        if self.before is not None:
+            pool = self.before.pages[len(self.after.pages)]
+        pages = rows.table[jnp.arange(len(rows.table)), rows.place // PAGE]
+        pages = jnp.where(rows.first == IDLE, len(pool), pages)
+        self.after.pages.append(write_pages(pool, self._by_row(x), pages, rows.place % PAGE))
+        return self.after.pages[-1]
 
     def _by_row(self, x: jax.Array) -> jax.Array:
-        return x.reshape(len(self.places.first), len(self.places.new), *x.shape[1:])
+        return x.reshape(*self.rows.ids.shape, *x.shape[1:])
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class CachedModel:
-    """Lives for one trace inside a shard_map. `weights` are this device's shards of the compute view."""
-
-    architecture: Architecture
-    layout: WeightLayout
-    weights: Tensors
-    size: int  # Places in the cache.
-
-    def advance(
-        self, cache: list[LayerCache] | None, ids: jax.Array, places: Places
-    ) -> tuple[jax.Array, list[LayerCache], Tensors]:
-        """For [rows, new] ids: flat hidden states, the cache, and the layers' choices as [rows, new, layers, ...].
-
-        The cache has an entry for each layer, and a last one for the embedding.
-        """
-        positions = (places.new[None] - places.first[:, None]).ravel()
-        owners = jnp.where(positions >= 0, jnp.arange(ids.size) // ids.shape[1], -1)
-        tokens = Tokens(ids.ravel(), jnp.maximum(positions, 0), owners, jnp.zeros(ids.size), jnp.zeros((1, 1), int))
-        experts = ExpertSplit.over(self.layout.mesh)
-        # The embedding and each layer get a mixer of their own in place of this one.
-        context = Context(tokens, self.architecture.positional(tokens), self.layout.dtype, PlainMixer(), experts)
-        after: list[LayerCache] = []
-
-        def call(number: int, hidden: jax.Array, context: Context) -> LayerOutput:
-            layer = self.architecture.layers[number]
-            weights = {path: self._whole(name) for path, name in layer.names.items()}
-            before = None if cache is None else cache[number]
-            output, own = _with_cache(layer.blueprint, self.size, weights, hidden, context, places, before)
-            after.append(own)
-            return output
-
-        embedding_mixer = _CachedMixer(places, self.size, None if cache is None else cache[-1])
-        embedding_context = dataclasses.replace(context, token_mixer=embedding_mixer)
-        activations = run_embedding(self._bound(self.architecture.embed), None, embedding_context)
-        choices = []
-        for number in range(len(self.architecture.sampled_layers)):
-            activations, output = run_layer(functools.partial(call, number), activations, context, number)
-            choices.append(output.choices)
-        stacked = {
-            name: jnp.stack([own[name].reshape(*ids.shape, -1) for own in choices if name in own], axis=2)
-            for name in self.architecture.traits.layer_inputs
-        }
-        return activations.hidden, [*after, embedding_mixer.after], stacked
-
-    def logits(self, hidden: jax.Array) -> jax.Array:
-        head = self._bound(self.architecture.head)
-        return head.logits(head(hidden)).astype(jnp.float32)
-
-    def _bound(self, part: Part) -> Any:
-        return part.bind({name: self._whole(name).astype(jnp.float32) for name in part.names.values()})
-
-    def _whole(self, name: str) -> jax.Array:
-        """Every device runs every layer on its own rows, so a stage lends its weights to the others."""
-        key, row = self.layout.copies[name][0]
-        shard = self.weights[key]
-        if row is not None:
-            stage, chunk = divmod(row, self.layout.chunks)
-            shard = pipeline.from_stage(shard[chunk], stage)
-        placement = self.layout.placements[key]
-        return tensor.gather_cut(fsdp.gather(shard, placement.split), placement.cut)
+def read_slots(states: Any, slots: jax.Array) -> Any:
+    return jax.tree.map(lambda x: x.at[slots].get(mode="clip"), states)
 
 
-# The jit traces equal layers once.
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _with_cache(
-    blueprint: Blueprint,
-    size: int,
-    weights: Tensors,
-    hidden: jax.Array,
-    context: Context,
-    places: Places,
-    cache: LayerCache | None,
-) -> tuple[LayerOutput, LayerCache]:
-    mixer = _CachedMixer(places, size, cache)
-    output = blueprint.bind_held(weights, hidden, context)(hidden, dataclasses.replace(context, token_mixer=mixer))
-    return output, mixer.after
+def write_slots(states: Any, slots: jax.Array, new: Any) -> Any:
+    return jax.tree.map(lambda x, own: x.at[slots].set(own, mode="drop"), states, new)

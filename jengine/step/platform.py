@@ -42,6 +42,12 @@ def memory_limit(mesh: Mesh) -> int | None:
     return min(((device.memory_stats() or {}).get("bytes_limit", 0) for device in _present(mesh)), default=0) or None
 
 
+def free_memory(mesh: Mesh) -> float:
+    """The bytes that JAX may still take on the fullest of this process's devices."""
+    reports = (device.memory_stats() or {} for device in _present(mesh))
+    return min((x["bytes_limit"] - x["bytes_in_use"] for x in reports if "bytes_limit" in x), default=math.inf)
+
+
 def compiler_options(mesh: Mesh, offload: Collection[str] = (), layout: WeightLayout | None = None) -> dict[str, Any]:
     """Options for a program that moves these things to and from the host, less any that the user set in XLA_FLAGS.
 

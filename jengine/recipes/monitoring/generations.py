@@ -16,7 +16,8 @@ from jengine.io.generation import generation_settings, listed
 from jengine.model import Model
 from jengine.parallel.group import Group
 from jengine.recipes.loader import HeldOut
-from jengine.sampling.sample import most_tokens, sample
+from jengine.sampling.request import most_tokens
+from jengine.sampling.sample import sample
 
 logger = logging.getLogger(__name__)
 MAX_TOKENS = 128

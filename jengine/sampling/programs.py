@@ -1,0 +1,148 @@
+"""An engine's compiled sampling steps, with the layout of their weights and the size of their cache."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from jengine.batching.media import Media
+from jengine.engine import first_use
+from jengine.engine.runtime import Program, Runtime
+from jengine.errors import ConfigError
+from jengine.kernels.paged import PAGE
+from jengine.model import Tensors
+from jengine.model.activations import Features
+from jengine.model.context import Patches
+from jengine.parallel import serving
+from jengine.parallel.context import ContextSplit
+from jengine.parallel.group import place
+from jengine.parallel.mesh import BATCH_AXES, batch_shards
+from jengine.sampling import steps
+from jengine.sampling.cache import Cache, Rows
+from jengine.sampling.cached_model import CachedModel
+from jengine.sampling.inputs import bucket, idle_rows, patch_inputs
+from jengine.sampling.scheduler import Sizes
+from jengine.step import platform
+
+# A GPU decodes long bursts, because it waits for the host between them. A CPU pays for every token past a row's end.
+GPU_SIZES = Sizes(rows=256, prefill_pages=64, burst=16)
+CPU_SIZES = Sizes(rows=64, prefill_pages=8, burst=4)
+_CPU_ROW_TOKENS = 256  # Of cache for each row. A GPU takes what the rows could use, as far as it fits.
+_SHORTEST_TABLE = 4096  # Tokens. Each longer table has four times as many.
+# Of the memory that is free at an engine's first sampling: the most for a copy of the weights, and for that and the
+# cache together. The rest is for activations.
+_WEIGHTS_SHARE, _TOTAL_SHARE = 0.5, 0.8
+
+
+class Programs:
+    def __init__(self, runtime: Runtime) -> None:
+        self._model, self._trained = runtime.model, runtime.layout
+        mesh, architecture = runtime.layout.mesh, runtime.model.architecture
+        # Read once, and the same on every process, since it decides the programs' shapes.
+        free = runtime.group.gather(lambda: platform.free_memory(mesh), min)
+        self.layout = serving.serving_layout(architecture, runtime.layout, _WEIGHTS_SHARE * free)
+        self._room = _TOTAL_SHARE * free - serving.copied_bytes(runtime.layout, self.layout)
+        self.shards = batch_shards(self.layout.mesh)
+        self.on_gpu = mesh.devices.flat[0].platform == "gpu"
+        self._position_axes = 0 if architecture.vision.media is None else architecture.vision.media.position_axes
+        self._patch_mixer = ContextSplit(runtime.attention, 1, "all_to_all")
+        self._by_device = P(self.layout.mesh.axis_names)  # A device's cache is its own affair.
+
+        verdicts = first_use.judge(runtime, self._trace_one_page)
+        kernels = dataclasses.replace(runtime.kernels, verdicts=verdicts)
+        program = functools.partial(Program, dataclasses.replace(runtime, kernels=kernels))
+        with kernels.in_force():
+            self._one_page = self._trace_one_page()
+        # Every process gets all the results, as each runs all the schedulers.
+        to = self._sharding(self._by_device), self._sharding(P())
+        on_cache = {"donate_argnums": 1, "out_shardings": to}
+        self.prefill = program(self._on_rows(steps.prefill), static_argnames="top", **on_cache)
+        self.decode = program(self._on_rows(steps.decode), static_argnames=("top", "count"), **on_cache)
+        self.empty_cache = program(self._empty_cache, static_argnums=0, out_shardings=to[0])
+        self._encode = program(self._on_mesh(self._encoded, (P(),), P()))
+
+    def sizes(self, batch_size: int | None, cache_tokens: int | None, longest: int) -> Sizes:
+        """Few lengths of the `longest` text lead to different sizes."""
+        sizes = GPU_SIZES if self.on_gpu else CPU_SIZES
+        if batch_size is not None:
+            sizes = sizes._replace(rows=math.ceil(batch_size / self.shards))
+        tokens = bucket(longest, _SHORTEST_TABLE, 4)
+        sizes = sizes._replace(width=sizes.pages_for(tokens))
+        if cache_tokens is not None:
+            return sizes._replace(pages=sizes.pages_for(math.ceil(cache_tokens / self.shards)))
+        wanted = max(sizes.width, sizes.rows * (sizes.width if self.on_gpu else _CPU_ROW_TOKENS // PAGE))
+        page_bytes, slot_bytes = (self._bytes_on_device(x) for x in self._one_page)
+        # While it decodes, a call holds a second copy of its rows' states.
+        room = self._room - (sizes.slots + sizes.rows) * slot_bytes
+        if room < 0:
+            raise ConfigError(f"the states of {sizes.rows} samples do not fit a device's free memory; lower batch_size")
+        return sizes._replace(pages=int(min(wanted, room / max(page_bytes, 1))))
+
+    def lay_out(self, compute: Tensors) -> Tensors:
+        return serving.lay_out(self._trained, self.layout, compute)
+
+    def without_adapter(self, weights: Tensors) -> Tensors:
+        """An adapter of zeros, so that the base runs the same programs."""
+        keys = (copy.key for name in self._model.architecture.adapter_tensors for copy in self.layout.copies[name])
+        return weights | {key: jnp.zeros_like(weights[key]) for key in sorted(keys)}
+
+    def idle_rows(self, height: int, new: int, width: int) -> Rows:
+        return idle_rows(self.shards * height, new, width, self._position_axes)
+
+    def placed(self, inputs: Any) -> Any:
+        return place(inputs, self._sharding(P(BATCH_AXES)))
+
+    def encode(self, weights: Tensors, media: Media) -> Features:
+        """On the host: a row for each of the images' tokens, and then padding. Every device does the same work."""
+        format_ = self._model.architecture.vision.media
+        assert format_ is not None
+        inputs = place(patch_inputs(format_.in_type(self._model.dtype), media), self._sharding(P()))
+        return jax.device_get(self._encode(weights, inputs))
+
+    def _encoded(self, model: CachedModel, inputs: Any) -> Features:
+        return steps.encode(model, Patches(inputs[0], inputs[1], self._patch_mixer))
+
+    def _sharding(self, spec: P) -> NamedSharding:
+        return NamedSharding(self.layout.mesh, spec)
+
+    def _on_mesh(self, function: Callable[..., Any], in_specs: tuple[P, ...], out_specs: Any) -> Callable[..., Any]:
+        """`function(model, ...)` on each device, as a function of the weights and the other arguments."""
+
+        def on_device(weights: Tensors, *arguments: Any) -> Any:
+            return function(CachedModel(self._model.architecture, self.layout, weights), *arguments)
+
+        specs = self.layout.partitions(), *in_specs
+        return jax.shard_map(on_device, mesh=self.layout.mesh, in_specs=specs, out_specs=out_specs, check_vma=False)
+
+    def _on_rows(self, step: Callable[..., Any]) -> Callable[..., Any]:
+        specs = self._by_device, P(BATCH_AXES)
+
+        def run(weights: Tensors, cache: Cache, inputs: Any, **settings: Any) -> Any:
+            return self._on_mesh(functools.partial(step, **settings), specs, specs)(weights, cache, inputs)
+
+        run.__name__ = step.__name__  # For profiles.
+        return run
+
+    def _trace_one_page(self) -> Cache:
+        """The shapes of a cache with one page and one slot on each device."""
+        weights = {
+            key: jax.ShapeDtypeStruct((1,) * at.staged + at.spec.shape, at.spec.held_type(self.layout.dtype))
+            for key, at in self.layout.placements.items()
+        }
+        first_cache = self._on_mesh(lambda model, rows: model.advance(None, rows)[1], (P(BATCH_AXES),), self._by_device)
+        return jax.eval_shape(first_cache, weights, self.idle_rows(1, 1, 1))
+
+    def _bytes_on_device(self, tree: Any) -> int:
+        return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree)) // self.layout.mesh.size
+
+    def _empty_cache(self, sizes: Sizes) -> Cache:
+        def zeros(count: int, tree: Any) -> Any:
+            return jax.tree.map(lambda x: jnp.zeros((count * x.shape[0], *x.shape[1:]), x.dtype), tree)
+
+        return Cache(zeros(sizes.pages, self._one_page.pages), zeros(sizes.slots, self._one_page.states))
