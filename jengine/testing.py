@@ -25,7 +25,8 @@ from jengine.model.apply import run
 from jengine.parallel.expert import expert_sizes
 from jengine.parallel.mesh import AXES, describe, make_mesh
 from jengine.parallel.tensor import tensor_sizes
-from jengine.sampling.sample import sample
+from jengine.sampling.request import Request, most_tokens
+from jengine.sampling.sampler import Sampler
 from jengine.step.stage import POLICIES
 from jengine.transforms.lora import Lora
 
@@ -226,7 +227,14 @@ def _check_lora(engine: Engine, datums: Sequence[Datum]) -> None:
 
 
 def _check_sampling(engine: Engine, state: TrainState, tokens: int) -> None:
-    prompt = _random_ids(engine.model, (tokens + 1) // 2)
-    (completion,) = sample(engine, state, [prompt], max_tokens=min(8, len(prompt)), stop_tokens=[])
-    _, scored = _run(engine, state, [[Datum.from_tokens([*prompt, *completion.tokens])]])
-    assert_matches({"logprobs": completion.logprobs}, {"logprobs": scored["Datum 0"][len(prompt) - 1 :]}, 1e-4)
+    """More samples than rows, and of unequal lengths, so that they join and leave a running batch."""
+    requests = []
+    for length in ((tokens + 1) // 2, 1):
+        most = most_tokens(engine.model, length, min(10, (tokens + 1) // 2))
+        requests.append(Request(_random_ids(engine.model, length), 2, max_tokens=[1, most], stop_tokens=[]))
+    with Sampler(engine, state, batch_size=2) as sampler:
+        completions = [one for group in sampler.generate(requests) for one in group]
+    texts = [Datum.from_tokens([*one.model_inputs["input_ids"], one.tokens[-1]]) for one in completions]
+    _, scored = _run(engine, state, [texts])
+    expected = [x[-len(one.tokens) :] for x, one in zip(scored.values(), completions, strict=True)]
+    assert_matches(_by_datum([one.logprobs for one in completions]), _by_datum(expected), 1e-4)

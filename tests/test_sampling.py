@@ -83,19 +83,22 @@ def test_an_moe_with_latent_attention_is_served_on_every_axis_and_gives_its_rout
 
 
 @pytest.mark.parametrize(
-    ("temperature", "top_p", "expected"),
+    ("temperature", "top_k", "top_p", "expected"),
     [
-        (1.0, 1.0, [0.1, 0.4, 0.2, 0.3]),
-        (0.5, 1.0, [1 / 30, 16 / 30, 4 / 30, 9 / 30]),
-        (1.0, 0.65, [0, 4 / 7, 0, 3 / 7]),
-        (1.0, 0.75, [0, 4 / 9, 2 / 9, 3 / 9]),
-        (1.0, 1e-9, [0, 1, 0, 0]),
+        (1.0, 0, 1.0, [0.1, 0.4, 0.2, 0.3]),
+        (0.5, 0, 1.0, [1 / 30, 16 / 30, 4 / 30, 9 / 30]),
+        (1.0, 0, 0.65, [0, 4 / 7, 0, 3 / 7]),
+        (1.0, 0, 0.75, [0, 4 / 9, 2 / 9, 3 / 9]),
+        (1.0, 0, 1e-9, [0, 1, 0, 0]),
+        (1.0, 3, 1.0, [0, 4 / 9, 2 / 9, 3 / 9]),
+        (1.0, 9, 1.0, [0.1, 0.4, 0.2, 0.3]),
+        (1.0, 3, 0.75, [0, 4 / 7, 0, 3 / 7]),  # Of the three, the first two have 7/9.
     ],
 )
-def test_tokens_are_drawn_as_often_as_temperature_and_top_p_say(temperature, top_p, expected):
+def test_tokens_are_drawn_as_often_as_the_settings_say(temperature, top_k, top_p, expected):
     shares, draws = np.array([0.1, 0.4, 0.2, 0.3]), 20_000
     logits, keys = jnp.asarray(np.tile(np.log(shares), (draws, 1))), jax.random.split(jax.random.key(0), draws)
-    tokens, (logprobs, *_) = jax.jit(choose)(logits, keys, Draws(*(np.full(draws, x) for x in (temperature, 0, top_p))))
+    tokens, (logprobs, *_) = jax.jit(choose)(logits, keys, Draws(*(np.full(draws, x) for x in (temperature, top_k, top_p))))
     counts = np.bincount(tokens, minlength=4)
     assert counts / draws == pytest.approx(expected, abs=0.015) and (counts > 0).tolist() == [x > 0 for x in expected]
     tempered = shares ** (1 / temperature)
