@@ -98,7 +98,9 @@ def test_an_moe_with_latent_attention_is_served_on_every_axis_and_gives_its_rout
 def test_tokens_are_drawn_as_often_as_the_settings_say(temperature, top_k, top_p, expected):
     shares, draws = np.array([0.1, 0.4, 0.2, 0.3]), 20_000
     logits, keys = jnp.asarray(np.tile(np.log(shares), (draws, 1))), jax.random.split(jax.random.key(0), draws)
-    tokens, (logprobs, *_) = jax.jit(choose)(logits, keys, Draws(*(np.full(draws, x) for x in (temperature, top_k, top_p))))
+    tokens, (logprobs, *_) = jax.jit(choose)(
+        logits, keys, Draws(*(np.full(draws, x) for x in (temperature, top_k, top_p)))
+    )
     counts = np.bincount(tokens, minlength=4)
     assert counts / draws == pytest.approx(expected, abs=0.015) and (counts > 0).tolist() == [x > 0 for x in expected]
     tempered = shares ** (1 / temperature)

@@ -6,32 +6,32 @@ import secrets
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import jax
 
 from jengine.cli.terminal import plain
 from jengine.data.chat import Renderer
 from jengine.engine.engine import Engine
-from jengine.errors import ConfigError
+from jengine.errors import ConfigError, require_positive
 from jengine.io import peft
 from jengine.io.companions import model_tokenizer
-from jengine.io.generation import generation_settings, listed
 from jengine.io.hub import locate, read_json
 from jengine.io.load import load_model
 from jengine.model import Model
 from jengine.parallel.mesh import make_mesh
-from jengine.sampling.request import check_draws, most_tokens
-from jengine.sampling.sample import sample
+from jengine.recipes.compilation_cache import cached_compilation
+from jengine.sampling.completion import Completion
+from jengine.sampling.request import Request, check_draws, most_tokens
+from jengine.sampling.sampler import Sampler
 from jengine.transforms.lora import as_base
 
 logger = logging.getLogger(__name__)
 MAX_LINE_CHARACTERS = 2**20
 
 
-def chat(name: str, *, system: str | None, seed: int | None, **settings: Any) -> None:
-    """`settings` are those of `sample`."""
-    check_draws(settings["temperature"], settings["top_p"])
+def chat(name: str, *, system: str | None, seed: int | None, max_tokens: int, temperature: float, top_p: float) -> None:
+    require_positive("max_tokens", max_tokens, integer=True)
+    check_draws(temperature, top_p)
     model, template = _open(name)
     tokenizer = model_tokenizer(model, template)
     renderer = Renderer(tokenizer)
@@ -40,21 +40,38 @@ def chat(name: str, *, system: str | None, seed: int | None, **settings: Any) ->
     # Freeze the model, so that no memory goes to master weights and gradients.
     model = dataclasses.replace(model, architecture=as_base(model.architecture))
     engine = Engine(model, mesh=make_mesh(devices=jax.local_devices()[:1]))
-    state = engine.init()
-    stops = listed(generation_settings(model, tokenizer).get("eos_token_id"))
     messages = [] if system is None else [{"role": "system", "content": system}]
-    for key, line in enumerate(_lines(), secrets.randbits(31) if seed is None else seed):
-        messages.append({"role": "user", "content": line})
-        prompt = renderer.prompt(messages)
-        limited = settings | {"max_tokens": most_tokens(model, len(prompt), settings["max_tokens"])}
-        [reply] = sample(engine, state, [prompt], stop_tokens=stops, key=key, **limited)
-        tokens = reply.tokens[: -1 if reply.stopped else None].tolist()
+    with cached_compilation(engine.mesh), Sampler(engine, engine.init(), batch_size=1, tokenizer=tokenizer) as sampler:
+        for key, line in enumerate(_lines(), secrets.randbits(31) if seed is None else seed):
+            messages.append({"role": "user", "content": line})
+            prompt = renderer.prompt(messages)
+            limit = most_tokens(model, len(prompt), max_tokens)
+            sampler.add(Request(prompt, max_tokens=limit, temperature=temperature, top_p=top_p, seed=key))
+            reply, text = _stream(sampler, renderer)
+            messages.append({"role": "assistant", "content": text})
+            if not reply.stopped:
+                logger.warning("the reply was cut at --max-tokens=%d", limit)
+
+
+def _stream(sampler: Sampler, renderer: Renderer) -> tuple[Completion, str]:
+    """Print the answer as it grows."""
+    template, tokens, shown = renderer.template, list[int](), ""
+
+    def answer(reply: list[int]) -> str:
         # Some models mark off their reasoning with special tokens alone, and it would run into the answer.
-        text = tokenizer.decode(tokens[renderer.template.answer_start(tokens) :], skip_special_tokens=True)
-        messages.append({"role": "assistant", "content": text})
-        print(plain(text), flush=True)
-        if not reply.stopped:
-            logger.warning("the reply was cut at --max-tokens=%d", limited["max_tokens"])
+        return renderer.tokenizer.decode(reply[template.answer_start(reply) :], skip_special_tokens=True)
+
+    while True:
+        for update in sampler.step():
+            tokens += update.tokens
+            if (reply := update.completion) is not None:
+                text = answer(tokens[: -1 if reply.stopped else None])
+                print(plain(text.removeprefix(shown)), flush=True)
+                return reply, text
+            # The last character may lack bytes, and a tokenizer may still join a space to what follows.
+            if template.is_past_reasoning(tokens) and (text := answer(tokens).rstrip("\ufffd ")).startswith(shown):
+                print(plain(text.removeprefix(shown)), end="", flush=True)
+                shown = text
 
 
 def _open(name: str) -> tuple[Model, Path | None]:

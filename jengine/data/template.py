@@ -79,11 +79,19 @@ class Template:
 
     def answer_start(self, reply: Sequence[int]) -> int:
         """The place in a sampled reply after the special token, if any, with which the template ends reasoning."""
+        return max((at + 1 for at, token in enumerate(reply) if token in self._reasoning_marks[-1:]), default=0)
+
+    def is_past_reasoning(self, reply: Sequence[int]) -> bool:
+        """Whether an unfinished reply has all the special tokens, if any, that the template ends reasoning with."""
+        tokens = iter(reply)
+        return all(mark in tokens for mark in self._reasoning_marks)
+
+    @functools.cached_property
+    def _reasoning_marks(self) -> list[int]:
         text = self._probe([{"role": "user", "content": _ASKED}, STAND_IN | dict.fromkeys(REASONING, _THOUGHT)])
         between = text.partition(_THOUGHT)[2].rpartition(MARK)[0]
         special = {token for token, added in self._tokenizer.added_tokens_decoder.items() if added.special}
-        marks = [token for token in self._tokenizer.encode(between, add_special_tokens=False) if token in special]
-        return max((at + 1 for at, token in enumerate(reply) if token in marks[-1:]), default=0)
+        return [token for token in self._tokenizer.encode(between, add_special_tokens=False) if token in special]
 
     def opener(self, role: str) -> str | None:
         """The added token that stands right after a reply, when a message of this role follows."""

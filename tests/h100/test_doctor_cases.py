@@ -140,7 +140,9 @@ def test_a_programs_code_does_not_depend_on_what_was_lowered_before_it():
         check_vma=False,
     )
     x = jax.ShapeDtypeStruct((16, 256), "bfloat16", sharding=jax.NamedSharding(mesh, jax.P()))
-    runtime = Runtime(model=None, layout=None, group=None, options={}, kernels=Kernels(hopper=True, verdicts=None), attention=None)
+    runtime = Runtime(
+        model=None, layout=None, group=None, options={}, kernels=Kernels(hopper=True, verdicts=None), attention=None
+    )
     hashes = []
     for _ in range(2):
         jax.clear_caches()
