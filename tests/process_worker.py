@@ -18,6 +18,9 @@ from mixed import mixed_datums, mixed_loss
 MESHES = {"pipeline": {"pipeline": 2, "data": 2}, "context": {"context": 4}, "data": {"data": 2, "context": 2}}
 # These only collate.
 WITH_TENSOR = {"tensor": {"tensor": 4}, "data and tensor": {"data": 2, "tensor": 2}}
+# Of each process.
+PROMPTS = [[[1, 2, 3], [4] * 40], [[4] * 40, [5], [6, 7]]]
+SAMPLING = {"max_tokens": 9, "stop_tokens": [], "key": 3, "batch_size": 4}
 
 
 def calls():
@@ -120,6 +123,9 @@ def main(model_folder, folder):
         engine = jengine.Engine(model, optax.sgd(0.1), mesh=jengine.make_mesh(**sizes), microbatch_tokens=48)
         state, found[axis] = run_calls(engine, own)
         found[axis]["read"] = read_alone(engine, datums, own)
+        found[axis]["sampled"] = jengine.sample(engine, state, PROMPTS[own], **SAMPLING)
+    with jengine.Sampler(engine, state) as sampler:
+        found["different requests"] = error_of(sampler.generate, [jengine.Request([own])])
     for name, sizes in WITH_TENSOR.items():
         other = jengine.Engine(model, mesh=jengine.make_mesh(**sizes), microbatch_tokens=48)
         found[name] = {"read": read_alone(other, datums, own)}

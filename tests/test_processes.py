@@ -19,7 +19,7 @@ import planted_kernels
 import vision_worker
 from mixed import assert_outputs_match, mixed_loss
 from oracle import Oracle
-from process_worker import MESHES, WITH_TENSOR, calls
+from process_worker import MESHES, PROMPTS, SAMPLING, WITH_TENSOR, calls
 from resharding import write_model
 from support import (
     DEEPSEEK,
@@ -87,6 +87,15 @@ def test_two_processes_match_one_whichever_axis_crosses_them(job, model, plain, 
             assert loss == pytest.approx(plain(model.preset, call[0] + call[1]).loss, rel=1e-5)
             expected = plain(model.preset, call[own]).outputs if call[own] else []
             assert_outputs_match(outputs, call[own], expected)
+
+
+@pytest.mark.parametrize("axis", MESHES)
+def test_two_processes_sample_what_one_does(job, engine, state, axis):
+    expected = jengine.sample(engine, state, PROMPTS[0] + PROMPTS[1], **SAMPLING)
+    for found, one in zip(job[1][0][axis]["sampled"] + job[1][1][axis]["sampled"], expected, strict=True):
+        assert found.tokens.tolist() == one.tokens.tolist()
+        np.testing.assert_allclose(found.logprobs, one.logprobs, atol=1e-5)
+    assert all("processes were given different requests" in found["different requests"] for found in job[1])
 
 
 @pytest.mark.parametrize("axis", MESHES | WITH_TENSOR)

@@ -99,7 +99,8 @@ def test_a_seeded_request_draws_alike_alone_and_when_it_is_added_to_a_running_ba
             if waiting:
                 sampler.add(waiting.pop())
             for update in sampler.step():
-                assert (key := (4 - update.request, update.sample)) not in ended
+                key = 4 - update.request, update.sample
+                assert key not in ended
                 streamed.setdefault(key, []).extend(update.tokens)
                 if update.completion is not None:
                     ended[key] = update.completion.tokens.tolist()

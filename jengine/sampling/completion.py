@@ -95,7 +95,8 @@ class Draft:
         request, ids = self.request, self.text()[:-1]
         new = _joined(self.of_tokens, len(self.tokens))
         assert new.scores is not None
-        inputs = {"input_ids": ids, **_joined([x.choices for x in (*self.of_prompt, new)], len(ids))}
+        choices = _joined([x.choices for x in (*self.of_prompt, new)], len(ids))
+        inputs = {"input_ids": ids} | choices
         for name, x in request.media_inputs.items():
             # One with a value for each token marks the images' tokens, and 0 is text.
             inputs[name] = np.pad(x, (0, len(ids) - len(x))) if x.shape == request.ids.shape else x

@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jengine.model import Tensors
 from jengine.model.activations import Features
 from jengine.model.context import Patches
 from jengine.sampling.cache import Cache, Rows, read_slots, write_slots
@@ -34,7 +33,7 @@ class Decode(NamedTuple):
 class Results(NamedTuple):
     """Each array leads with [rows, tokens]."""
 
-    choices: Tensors  # See `LayerOutput`. They are those of the tokens that were read.
+    choices: dict[str, Any]  # See `LayerOutput`. They are those of the tokens that were read.
     scores: Scores | None = None  # Of the tokens that follow those.
     tokens: Any = None  # The ones that were drawn.
 
