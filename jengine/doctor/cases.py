@@ -44,6 +44,7 @@ CASES = {
         Case("fp8-product", "kernels", "fp8"),
         Case("vision", "features"),
         Case("sampling", "features"),
+        Case("paged-attention", "kernels", "gpu"),
         Case("window", "features"),
         Case("hopper-logsumexp", "kernels", "hopper"),
         Case("sinks", "features"),

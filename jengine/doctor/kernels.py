@@ -34,6 +34,12 @@ _SIZES: dict[str, list] = {
     # The first two take several batches, and the last is an adapter's.
     "batched-grouped": [((1536, 2048), 8320), ((2880, 5760), None), ((16, 2048), None)],
     "hopper-rows": [((2048, 8), None), ((2048, 1), None), ((256, 3), 9), ((1280, 2), 4100)],
+    "paged-attention": [
+        ((16, 8, 128, 128), None),
+        ((9, 3, 64, 64), 201),
+        ((4, 4, 192, 128), 201),
+        ((8, 1, 512, 512), 201),
+    ],
     # The library cuts a sequence into pieces when it has few heads.
     "jla-delta-rule": [((16, 32, 128, 128), None), ((16, 16, 128, 128), 4096), ((2, 6, 64, 128), 200)],
     "jla-state-space": [((8, 64, 128, 64), None), ((1, 4, 256, 80), 4096)],

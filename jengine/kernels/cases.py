@@ -1,4 +1,4 @@
-"""A small case for each fast kernel, forwards and backwards.
+"""A small case for each fast kernel, forwards and, if it trains, backwards.
 
 A case calls the function that a model would call, so the gate decides whether it runs on the kernel or on its twin.
 """
@@ -20,6 +20,7 @@ from jengine.kernels import (
     grouped,
     indexer,
     jla,
+    paged,
     state_space,
     transformer_engine,
 )
@@ -161,6 +162,34 @@ def _within_images(noise: Noise, tokens: int, heads: int, key_heads: int, width:
     return _with_gradients(attend, noise, **_attention_inputs(noise, tokens, tokens, heads, key_heads, width))
 
 
+def _over_pages(noise: Noise, tokens: int, heads: int, key_heads: int, width: int, value_width: int) -> Results:
+    """Decoding and prefill: a long row, one that shares its first page, a window, a row of one token and an idle one.
+
+    The pages are in no order, and the places that nothing sees hold NaN.
+    """
+    begins, ends = np.array([[0], [0], [37], [0], [0]]), np.array([[tokens], [paged.PAGE + 7], [140], [1], [0]])
+    columns = -(-max(tokens, 140) // paged.PAGE)
+    table = np.random.default_rng(0).permutation(len(ends) * columns).reshape(-1, columns)
+    places = np.arange(columns * paged.PAGE)
+    filled = np.zeros((table.size, 1, paged.PAGE, 1), bool)
+    filled[table.ravel()] = ((begins <= places) & (places < ends)).reshape(filled.shape)
+    table[1, 0] = table[0, 0]
+    keys, values = (
+        jnp.where(filled, noise.activation(table.size, key_heads, paged.PAGE, x), jnp.nan) for x in (width, value_width)
+    )
+    results: Results = {}
+    for name, own in (
+        ("decoding", ends - 1),
+        ("prefill", (ends - 1) // paged.PAGE * paged.PAGE + places[: paged.PAGE]),
+    ):
+        q = noise.activation(*own.shape, heads, width, std=2)
+        first, last = np.where(begins > 0, np.maximum(begins, own - 96), 0), np.where(own < ends, own, -1)
+        indices = (jnp.asarray(x) for x in (table, first, last))
+        out, logsumexp = paged.paged_attention(q, keys, values, *indices, scale=width**-0.5)
+        results |= {f"the output of {name}": out, f"the log-sum-exp of {name}": logsumexp}
+    return results
+
+
 def _norm(noise: Noise, tokens: int, width: int) -> Results:
     def every_form(x: jax.Array, weight: jax.Array) -> jax.Array:
         normed, residual = rms_norm_and_residual(x, weight, _EPS)
@@ -290,6 +319,7 @@ KERNELS = {
     "hopper-grouped": Kernel(_grouped, 3072),
     grouped.BATCHED_CHECK_NAME: Kernel(_batched, 1408),
     "hopper-rows": Kernel(_rows, 1000),
+    paged.CHECK_NAME: Kernel(_over_pages, 2500),
     jla.DELTA_RULE: Kernel(_delta_rule, 2100, 2**-5),
     jla.STATE_SPACE: Kernel(_state_space, 2100, 2**-5),
 } | dict(

@@ -4,13 +4,19 @@ A pool is [pages, heads, PAGE, head_dim]. A row of a table lists the pages of on
 place `p` lies in page `table[row, p // PAGE]`, at offset `p % PAGE`.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
+from jengine.kernels import gate
 from jengine.kernels.matmul import einsum
 
 PAGE = 32
-_LANES = 16
+CHECK_NAME = "paged-attention"
+_WIDEST = 512  # Of the heads that the fast kernel takes.
+# The pages that the twin reads at a time. A CPU's must stay in its cache, and a GPU waits for the host at each turn.
+_CPU_LANES, _GPU_LANES = 16, 256
 _UNSEEN = -1e30  # Finite, so that a query that sees nothing makes no NaN.
 
 
@@ -48,13 +54,28 @@ def paged_attention(
     """The output and the log-sum-exp of [rows, new, heads, head_dim] queries, each over its places `first` to `last`.
 
     `visible`, [rows, new, width * PAGE], leaves out more places. A query that sees none gets zeros.
-    Places that no query of the row sees may hold anything, NaN too.
+    Places before a row's lowest `first` and after its highest `last` may hold anything, NaN too.
     """
     rows, new, heads, _ = q.shape
     key_heads, width = keys.shape[1], values.shape[3]
+    if visible is None and _fast(q, keys, values):
+        from jengine.kernels import paged_triton  # Importing Pallas takes a second.
+
+        return paged_triton.attention(q, keys, values, table, first, last, scale)
     grouped = q.reshape(rows, new, key_heads, heads // key_heads, -1).transpose(0, 2, 1, 3, 4)
     out, logsumexp = _portable(grouped, keys, values, table, first, last, scale, visible)
     return out.swapaxes(1, 2).reshape(rows, new, heads, width), logsumexp.swapaxes(1, 2).reshape(rows, new, heads)
+
+
+def _device() -> Any:
+    return jax.sharding.get_abstract_mesh().abstract_device
+
+
+def _fast(q: jax.Array, keys: jax.Array, values: jax.Array) -> bool:
+    widths = q.shape[3], values.shape[3]
+    suits = q.dtype == keys.dtype == values.dtype == jnp.bfloat16 and max(widths) <= _WIDEST
+    on_card = getattr(_device(), "device_kind", "").startswith("NVIDIA")
+    return on_card and suits and gate.allows(CHECK_NAME, q.shape[2], keys.shape[1], *widths)
 
 
 def _take(x: jax.Array, index: jax.Array) -> jax.Array:
@@ -85,7 +106,8 @@ def _portable(
     The rows' pages are laid end to end and cut into lanes of equal length, so the work follows their sum.
     No row is longer than a lane, so no two lanes hold the same row at once (McNaughton's rule).
     """
-    rows, lanes = len(q), min(len(q), _LANES)
+    rows = len(q)
+    lanes = min(rows, _GPU_LANES if getattr(_device(), "platform", None) == "gpu" else _CPU_LANES)
     begin, counts = _pages_seen(first, last)
     ends = jnp.cumsum(counts)
     steps = jnp.maximum(counts.max(), -(-ends[-1] // lanes))
