@@ -21,6 +21,8 @@ _MOST_SPLITS = 16
 _FEWEST_PAGES = 4  # Of a split, so that a short row stays in one block.
 _SMALLEST_TILE = 16  # That the tensor cores take.
 _TILE_CELLS = 64 * 128  # Of a block's float32 sums, which must stay in registers.
+# Triton shares its stages between the table and the pages, so 5 keep two pages in flight. Wide pages leave no room.
+_STAGES = {256: 3, 512: 1}
 _UNSEEN = -1e30
 
 
@@ -42,7 +44,7 @@ def attention(
         ),
         # Neighbouring rows run together, so the pages of their prompt come from the card's cache.
         grid=(rows, key_heads * pl.cdiv(queries, tile), splits),
-        compiler_params=triton.CompilerParams(num_warps=4, num_stages=3 if widest <= 256 else 1),
+        compiler_params=triton.CompilerParams(num_warps=4, num_stages=_STAGES.get(widest, 5)),
         name="paged_attention",
     )(q.reshape(-1, q.shape[3]), keys, values, table, first, last)
 
@@ -71,7 +73,7 @@ def _kernel(
     lines = ((row * new + token) * key_heads + head) * group + lax.rem(query, group)
 
     low = jnp.maximum(triton.load(first.at[row, token], mask=real, other=0), 0)
-    high = triton.load(last.at[row, token], mask=real, other=-1)
+    high = jnp.minimum(triton.load(last.at[row, token], mask=real, other=-1), table.shape[1] * page_size - 1)
     highest = jnp.where(high >= low, high, -1).max()
     lowest = jnp.where(high >= low, low, highest + 1).min()
     begin, end = lax.div(lowest, page_size), lax.div(highest + page_size, page_size)
@@ -83,7 +85,7 @@ def _kernel(
 
     def read_page(column: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         out, total, peak = carry
-        page, offsets = table[row, column], jnp.arange(page_size)
+        page, offsets = jnp.minimum(table[row, column], keys.shape[0] - 1), jnp.arange(page_size)
         places = column * page_size + offsets
 
         def load(pool: Ref) -> jax.Array:

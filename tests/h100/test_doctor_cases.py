@@ -62,6 +62,7 @@ def test_a_kernels_trials_reach_it_and_its_twin_does_not(name):
     card = cards(8)[3]  # On a cluster, only the first process has card 0.
     options = platform.compiler_options(jengine.make_mesh(devices=[card]))
     calls = {"cudnn": "__cudnn$fmha", "fp8": "__cublas$lt$matmul$f8", "batched": "trm,trn->tmn"}
+    calls["paged"] = "xla.gpu.triton"
     call = calls.get(name.partition("-")[0], "mosaic_gpu")
     for trial in kernels.TRIALS[name]:
         twin = recorded.Program(functools.partial(compare.lower_twin, trial, card), options)
