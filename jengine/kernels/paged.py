@@ -33,7 +33,7 @@ def write_pages(pool: jax.Array, x: jax.Array, pages: jax.Array, offsets: jax.Ar
     if x.shape[1] == PAGE:
         return pool.at[pages].set(x.swapaxes(1, 2), mode="drop")
     # The heads are indexed too, because XLA transposes the pool to bring the indexed axes together.
-    return pool.at[pages[:, None], jnp.arange(pool.shape[1]), offsets[:, None]].set(x.squeeze(1), mode="drop")
+    return pool.at[pages[:, None], jnp.arange(pool.shape[1])[None], offsets[:, None]].set(x.squeeze(1), mode="drop")
 
 
 def read_pages(pool: jax.Array, table: jax.Array) -> jax.Array:
@@ -114,10 +114,10 @@ def _portable(
 
     def read_page(step: jax.Array, state: jax.Array) -> jax.Array:
         item = jnp.arange(lanes) * steps + step
-        row = (item[:, None] >= ends).sum(axis=1)  # Past the last row in a lane with nothing left.
+        row = (item[:, None] >= ends[None]).sum(axis=1)  # Past the last row in a lane with nothing left.
         column = item + _take(begin + counts - ends, row)
         page = table.at[row, column].get(mode="clip")
-        places = column[:, None, None] * PAGE + jnp.arange(PAGE)
+        places = column[:, None, None] * PAGE + jnp.arange(PAGE)[None, None]
         seen = (_take(first, row)[..., None] <= places) & (places <= _take(last, row)[..., None])
         if visible is not None:
             seen &= visible.reshape(rows, q.shape[2], -1, PAGE).at[row, :, column].get(mode="clip")
