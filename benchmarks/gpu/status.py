@@ -44,6 +44,7 @@ FEATURES = [
     Feature("Custom losses and DPO", "yes", "no"),
     Feature("Saving and resuming", "yes", "no", ("resume",)),
     Feature("`jengine train`, with a kill and an export", "yes", "H100, its step", (), ("train",)),
+    Feature("Paged attention", "interpreted", "H100, RTX 4090", ("paged-attention",), ("sample",)),
     Feature("Hopper kernels", "interpreted", "H100", _cases("kernels", "hopper"), ("dense", "moe")),
     Feature(
         "cuDNN attention, packed and in buckets",

@@ -49,9 +49,9 @@ def attention(
     )(q.reshape(-1, q.shape[3]), keys, values, table, first, last)
 
     peak = log_sums.max(axis=0)
-    weights = jnp.exp2(log_sums - peak)
+    weights = jnp.exp2(log_sums - peak[None])
     total = weights.sum(axis=0)
-    out = (outs * (weights / total)[..., None]).sum(axis=0).astype(q.dtype)
+    out = (outs * (weights / total[None])[..., None]).sum(axis=0).astype(q.dtype)
     logsumexp = jnp.where(peak > _UNSEEN, (peak + jnp.log2(total)) * math.log(2), 0)
     return out.reshape(rows, new, heads, value_width), logsumexp.reshape(rows, new, heads)
 

@@ -1,5 +1,6 @@
 """Compile steps for cards that have no Hopper kernels. JENGINE_ALL_LAYERS=1 takes every model to every card."""
 
+import functools
 import logging
 import os
 
@@ -7,11 +8,13 @@ import numpy as np
 import optax
 import pytest
 from compiling import MARKS, compile_verb, cut
+from recorded import Program
 
 import jengine
 from compiled import cards
 from jengine.cli.workloads import QWEN3_VL_2B, WORKLOADS
-from jengine.doctor import models
+from jengine.doctor import kernels, models
+from jengine.kernels import compare
 from support import write_config
 
 pytestmark = MARKS
@@ -50,3 +53,11 @@ def test_a_step_takes_no_slow_path_and_no_layer_has_a_loop_of_unknown_length(tmp
         "while": 1,
         "while/body/jit(score)/while": 2,
     }
+
+
+def test_paged_attention_fits_the_smallest_shared_memory():
+    card = cards(1, "rtx4090")[0]
+    for trial in kernels.TRIALS["paged-attention"][::2]:
+        expected = compare.lower_twin(trial, card).out_info
+        program = Program(functools.partial(compare.lower_fast, trial, card, expected), {}, card.device_kind)
+        assert program.count("xla.gpu.triton") == 2  # Decoding and prefill.
