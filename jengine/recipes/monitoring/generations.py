@@ -31,13 +31,12 @@ class Generations:
     def __init__(self, count: int, model: Model, renderer: Renderer, held_out: HeldOut | None, group: Group) -> None:
         if held_out is None:
             raise ConfigError("log.samples takes its prompts from held-out rows; set data.eval or data.eval_share")
-        if not group.alone:
-            raise ConfigError("log.samples needs a run in one process; set it to 0")
         if not model.architecture.traits.attends_only:
             raise ConfigError(f"log.samples: the {model.config['model_type']} family cannot generate text; set it to 0")
         self._prompts = list(itertools.islice(_prompts(held_out.checked, model), count))
         if not self._prompts:
             raise ConfigError("log.samples needs held-out rows whose prompts have no images; set it to 0")
+        self._prompts = self._prompts if group.first else []  # It alone writes them down.
         self._tokenizer = renderer.tokenizer
         stops = listed(generation_settings(model, renderer.tokenizer).get("eos_token_id"))
         self._stops = [token for token in stops if 0 <= token < model.architecture.sizes.vocab_size]
