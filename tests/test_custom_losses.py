@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 
 import jengine
-from jengine.losses import dpo
-from jengine.losses.preference import differentiate_dpo
+from jengine.losses import dpo, ipo, simpo
 from support import assert_matches, compilations, datum, make_engine, random_datums, with_inputs
 
 LENGTHS = [150, 3, 1, 140, 70, 99]
@@ -26,11 +25,15 @@ def test_dpo_and_its_gradient_match_a_hand_calculation():
     slope = 0.5 / (1 + exp(2))
     np.testing.assert_allclose(np.concatenate([chosen, rejected]), [0, -slope, -2 * slope, slope], rtol=1e-6)
 
-    # The form that `jengine train` uses.
-    inputs = ([np.float32(x.loss_fn_inputs[name]) for x in pair] for name in ("weights", "reference_logprobs"))
-    cotangents, figures = differentiate_dpo(0.5, *inputs, jax.device_get(logprobs))
-    assert figures == (pytest.approx(log(1 + exp(-2))), 1, statistics)
-    np.testing.assert_allclose(np.concatenate(cotangents), [0, -slope, -2 * slope, slope], rtol=1e-6)
+
+def test_ipo_and_simpo_match_a_hand_calculation():
+    pair = [datum([0, 1, 2], reference_logprobs=[np.nan, -2, -2]), datum([1], reference_logprobs=[-1.0])]
+    logprobs = [jnp.array([-5, -1, -1.5]), jnp.array([-3.0])]
+    # For each unit of weight, the chosen gains 2/3 and the rejected -2. Their means are -4/3 and -3.
+    assert ipo.replace(beta=0.5)(pair, logprobs)[:2] == (pytest.approx((2 / 3 + 2 - 1) ** 2), 1)
+    assert simpo.replace(beta=3, gamma=1)(pair, logprobs)[:2] == (pytest.approx(log(1 + exp(-4))), 1)
+    with pytest.raises(jengine.ConfigError, match="ipo: beta: expected a positive number"):
+        ipo.replace(beta=0)
 
 
 def test_a_dpo_pair_without_weight_does_not_count_and_alone_skips_the_step(engine, state):

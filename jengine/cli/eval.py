@@ -16,7 +16,6 @@ from jengine.io.downloads import local_copy
 from jengine.io.hub import locate, read_json
 from jengine.io.manifest import Checkpoint
 from jengine.io.saved_model import FOLDER
-from jengine.model import Model
 from jengine.parallel.group import Group
 from jengine.parallel.layout import check_layout
 from jengine.recipes.compilation_cache import cached_compilation
@@ -25,7 +24,8 @@ from jengine.recipes.config.load import check_settings
 from jengine.recipes.config.schema import Config
 from jengine.recipes.evaluation import Scores, describe, evaluate
 from jengine.recipes.loader import HeldOut, check_files, open_held_out
-from jengine.recipes.objectives import Objective, Preference, Supervised
+from jengine.recipes.objectives import Objective
+from jengine.recipes.objectives.method import Method, choose_method
 from jengine.recipes.open_model import open_model
 from jengine.recipes.output.lines import as_json
 from jengine.recipes.setup import build_engine, join_mesh, load_renderer
@@ -34,7 +34,7 @@ from jengine.transforms.lora import as_base
 
 def eval_config(settings: dict[str, Any]) -> Config:
     """What the settings leave out is taken from the checkpoint or the adapter that they name."""
-    if not all(isinstance(settings[name], dict) for name in ("model", "data", "train", "checkpoint")):
+    if not all(isinstance(settings[name], dict) for name in ("model", "data", "loss", "train", "checkpoint")):
         return check_settings(settings)  # It says what is wrong.
     if isinstance(folder := settings["checkpoint"].get("weights_from"), str) and folder:
         settings = _completed_by(Checkpoint.find(folder), settings)
@@ -83,6 +83,8 @@ def _completed_by(checkpoint: Checkpoint, settings: dict[str, Any]) -> dict[str,
     if data.get("chat_template") and (copy := checkpoint.path(FOLDER) / "chat_template.jinja").exists():
         data["chat_template"] = local_copy(copy.parent, [copy.name]) / copy.name
     earlier = {"model": model, "data": data, "train": {key: run["train"][key] for key in ("dpo_beta", "seed")}}
+    if settings["loss"].get("name") is None:
+        earlier["loss"] = run.get("loss", {})
     return settings | {name: section | settings[name] for name, section in earlier.items()}
 
 
@@ -96,39 +98,41 @@ def _holds_adapter(name: Any) -> bool:
 def score(config: Config) -> Scores:
     mesh = join_mesh(config)
     group = Group.of(mesh)
-    model, held_out = group.together(lambda: _open(config, mesh, group))
+    method, held_out = group.together(lambda: _open(config, mesh, group))
     with cached_compilation(mesh):
-        engine = build_engine(config, model, mesh, None)
-        state, objective = _start(config, engine, held_out.pairs)
+        engine = build_engine(config, method.model, mesh, None)
+        state, objective = _start(config, engine, method)
         scores = evaluate(objective, state, held_out)
     held_out.report()
     assert scores is not None
     return scores
 
 
-def _open(config: Config, mesh: Mesh, group: Group) -> tuple[Model, HeldOut]:
+def _open(config: Config, mesh: Mesh, group: Group) -> tuple[Method, HeldOut]:
     check_files(config)
     model = open_model(config.model, pretrained=config.model.pretrained)
     check_layout(model.architecture, mesh.shape, config.train.pipeline_chunks)
-    held_out = open_held_out(config, load_renderer(config, model), model.architecture.sizes.vocab_size, group)
+    renderer = load_renderer(config, model)
+    held_out = open_held_out(config, renderer, model.architecture.sizes.vocab_size, group)
+    method = choose_method(config, model, renderer.tokenizer, held_out, mesh)
+    model = method.model
     if model.lora is None and config.checkpoint.weights_from is None:
         # Freeze the model, so that no memory goes to master weights and gradients.
         model = dataclasses.replace(model, architecture=as_base(model.architecture))
-    return model, held_out
+    return dataclasses.replace(method, model=model), held_out
 
 
-def _start(config: Config, engine: Engine, pairs: bool) -> tuple[TrainState, Objective]:
+def _start(config: Config, engine: Engine, method: Method) -> tuple[TrainState, Objective]:
     """The reference of a checkpoint is the model without it, and that of an adapter is its base."""
     given = config.checkpoint.weights_from
-    objective: Objective = Supervised(engine)
-    state: Any = engine.init(config.train.seed) if given is None or pairs else None
-    if pairs:
-        reference = None if given is None and engine.model.lora is not None else engine.snapshot(state)
-        objective = Preference(engine, reference, config.train.dpo_beta)
+    state: Any = engine.init(config.train.seed) if given is None or method.needs_reference else None
+    reference = None
+    if method.needs_reference and (given is not None or engine.model.lora is None):
+        reference = engine.snapshot(state)
     if given is not None:
         del state  # Free its memory before the checkpoint is read.
         state = load_checkpoint(given, engine, weights_only=True)
-    return state, objective
+    return state, method.objective(engine, reference)
 
 
 def scores_json(scores: Scores) -> str:

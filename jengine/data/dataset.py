@@ -18,12 +18,13 @@ import numpy as np
 from jengine.data.chat import Renderer
 from jengine.data.column_report import ColumnReport
 from jengine.data.fields import plain_name
-from jengine.data.formats import parse_row
+from jengine.data.formats import ParsedRow, parse_row
 from jengine.data.images import find_image
+from jengine.data.labels import take_label
 from jengine.data.placeholders import ImageSpan
 from jengine.data.readers.rows import ChosenRows, Row, RowLocation, Rows, Spool
 from jengine.data.rendered import Rendered
-from jengine.data.samples import Note, Sample, SampleSettings
+from jengine.data.samples import Note, Sample, SampleSettings, with_label
 from jengine.data.sources import find_files, is_hub, open_rows
 from jengine.datum import Datum
 from jengine.errors import ConfigError, DatumError
@@ -107,6 +108,8 @@ class Dataset:
             results = [self._result(piece, weight) for parts in rendered for piece in settings.by_length(parts)]
         except DatumError as error:
             raise DatumError(f"{self.location(number)}: {error}") from None
+        if settings.labelled:
+            results = [_with_label(result, examples[0]["desirable"]) for result in results]
         if weight != 1 and examples[0]["weight column"] == "weight":  # That name may mean something else.
             results[0].notes.append(Note("its targets are scaled by its column 'weight'"))
         if unread:
@@ -193,7 +196,7 @@ class Dataset:
     def _examples(self, number: int) -> list[Row]:
         rows, source, index = self._locate(number)
         try:
-            examples, read, passed_over = parse_row(rows[index], source.columns, vision=self.vision)
+            examples, read, passed_over = self._parse(rows[index], source.columns)
         except RecursionError:
             raise DatumError("nested too deeply") from None
         self._check_like_first(number, is_pair=len(examples) == 2)
@@ -203,6 +206,14 @@ class Dataset:
                 folder = Path() if is_hub(rows.name) else Path(rows.name).parent
                 example["images"] = [find_image(image, n, folder) for n, image in enumerate(example["images"], 1)]
         return examples
+
+    def _parse(self, given: Row, columns: Mapping[str, str]) -> ParsedRow:
+        if not self.settings.labelled:
+            return parse_row(given, columns, vision=self.vision)
+        rest, desirable = take_label(given, columns)
+        examples, read, passed_over = parse_row(rest, columns, vision=self.vision)
+        read |= {plain_name(key) for key in given.keys() - rest.keys()}
+        return ParsedRow([example | {"desirable": desirable} for example in examples], read, passed_over)
 
     def _check_like_first(self, number: int, *, is_pair: bool) -> None:
         self._first = self._first or (number, is_pair)
@@ -219,8 +230,12 @@ class Dataset:
 
 def _reason_not_to_train(example: Row) -> str | None:
     if column := example.get("labelled false"):
-        return f"its column {column!r} is false; jengine has no KTO, so rename the column if it means something else"
+        return f"its column {column!r} is false; loss.name=kto learns from such rows, or rename the column"
     return "its weight is 0" if example.get("weight") == 0 else None
+
+
+def _with_label(result: RowResult, desirable: bool) -> RowResult:
+    return result._replace(sample=result.sample and tuple(with_label(datum, desirable) for datum in result.sample))
 
 
 def _first_target(part: Rendered) -> int:

@@ -17,6 +17,8 @@ Overlong = Literal["cut", "skip", "error", "split"]
 Turns = Literal["all", "each", "last"]
 # The Datums of a row: one, or a chosen and a rejected one.
 Sample = tuple[Datum, ...]
+# The loss input that says whether a labelled row is desirable. As a column it keeps a bad row from being imitated.
+LABEL = "kto_tag"
 
 
 class Note(NamedTuple):
@@ -36,6 +38,7 @@ class SampleSettings:
     vocab_size: int | None = None
     microbatch_tokens: int | None = None
     turns: Turns = "all"
+    labelled: bool = False  # Whether each row says if its reply is desirable, for KTO.
 
     @property
     def splits_rows(self) -> bool:
@@ -135,6 +138,10 @@ def _up_to(example: dict[str, Any], index: int) -> dict[str, Any]:
 def _scaled(datum: Datum, weight: float) -> Datum:
     weights = datum.loss_fn_inputs["weights"] * np.float32(weight)
     return dataclasses.replace(datum, loss_fn_inputs={**datum.loss_fn_inputs, "weights": weights})
+
+
+def with_label(datum: Datum, desirable: bool) -> Datum:
+    return dataclasses.replace(datum, loss_fn_inputs={**datum.loss_fn_inputs, LABEL: desirable})
 
 
 def _cut(part: Rendered, limit: int) -> Rendered:

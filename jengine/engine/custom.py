@@ -62,20 +62,6 @@ class Reading:
         return found and found._replace(values={self.output: found.values[self.output]})
 
 
-@dataclasses.dataclass(frozen=True)
-class Differentiated:
-    """In place of a `CustomFn`: from the values to their cotangents, and the two sums and the statistics.
-
-    It stays in NumPy. `jax.grad` takes a quarter of a millisecond for each Datum, on every process that shares them.
-    """
-
-    func: Callable[[list[np.ndarray]], tuple[list[np.ndarray], tuple[Any, Any, Mapping[str, Any]]]]
-
-    def __call__(self, _: Datums, values: Any) -> tuple[list[np.ndarray], Any]:
-        cotangents, (loss_sum, weight_sum, statistics) = self.func(values)
-        return cotangents, ({"loss_sum": loss_sum, "weight_sum": weight_sum}, statistics)
-
-
 def check_function(fn: Any) -> None:
     if not callable(fn):
         raise ConfigError(f"fn: expected a function of (datums, logprobs), got {fn!r}")
@@ -95,9 +81,7 @@ def differentiate(
     def own() -> list[dict[str, float]]:
         if not datums:
             return [{}, {}]
-        if isinstance(fn, Differentiated):
-            cotangents, figures = fn(datums, values)
-        elif isinstance(fn, SequenceLoss):
+        if isinstance(fn, SequenceLoss):
             loss = functools.partial(_checked, loss_name(fn), lambda scores: fn.of_scores(scores, datums), datums)
             cotangents, figures = fn.gradient(loss, weights, values)
         else:

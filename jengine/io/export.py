@@ -15,13 +15,14 @@ import numpy as np
 from jengine.engine.engine import Engine
 from jengine.engine.state import TrainState
 from jengine.errors import CheckpointError, ConfigError
-from jengine.io import left_out, peft, saved_model, visibility, vllm
+from jengine.io import classifier, left_out, peft, saved_model, visibility, vllm
 from jengine.io.companions import companions_of, model_tokenizer, write_companions
 from jengine.io.export_files import file_notes, move_into_place
 from jengine.io.folders import hand_over, local_side, remove_partial, staging, write_json, write_once
 from jengine.io.generation import GENERATION_FILE, generation_settings
 from jengine.io.hub import (
     COMPANION_FILES,
+    HEADS,
     INDEX,
     PROCESSOR_FILES,
     PROCESSOR_TEMPLATE,
@@ -38,6 +39,7 @@ from jengine.io.tensors import append_tensors, start_tensors, write_tensors
 from jengine.io.tokenizer import has_tokenizer, load_tokenizer
 from jengine.model import Model, TensorSpec
 from jengine.model.checkpoint_map import piece_shape, whole
+from jengine.model.loaded import LeftOut
 from jengine.parallel.group import Group
 from jengine.transforms.tables import tables_of
 
@@ -45,8 +47,6 @@ logger = logging.getLogger(__name__)
 Folder = Given
 Read = Callable[[str], np.ndarray]  # A float32 weight. Every process takes part.
 FILE_BYTES = 2 * 2**30
-# In a folder of its own, because vLLM reads every safetensors file beside a model.
-HEADS = "heads/heads.safetensors"
 _PROCESSOR = (*PROCESSOR_FILES, PROCESSOR_TEMPLATE)
 
 
@@ -131,6 +131,9 @@ def _write_model(
     write_once(folder, group, lambda: remove_partial(folder))
     with staging(folder, group) as staged, local_side(staged) as scratch:
         tensors, copied = _exported_tensors(model), {**left_out.tensors_of(model), **left_out.constants_of(model)}
+        if classifier.KERNEL in heads and classifier.is_classifier(model.config):
+            score = read(classifier.KERNEL).T
+            copied[classifier.STORED] = LeftOut(score.shape, None, lambda: score)
         repeats = _repeats(model, tensors, copied)
         spellings = {name: whole(name) if name in copied else model.spelling(name) for name in (*tensors, *copied)}
         tensors |= {name: tensors[own] for name, own in repeats.items()}

@@ -37,6 +37,8 @@ COMPANION_FILES = (
     "generation_config.json",
 )
 QUANTISATION = "hf_quant_config.json"  # Where NVIDIA's Model Optimizer says what config.json may not.
+# In a folder of its own, because vLLM reads every safetensors file beside a model.
+HEADS = "heads/heads.safetensors"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 # The names that transformers and an export give a model's weights.
 WEIGHT_FILES = (WEIGHTS, INDEX, f"model-{'[0-9]' * 5}-of-{'[0-9]' * 5}.safetensors")

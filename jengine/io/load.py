@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 from jengine.errors import ConfigError, require_choice
 from jengine.fp8.convert import RECIPES, with_fp8
-from jengine.io import peft, vocabulary, yarn
+from jengine.io import classifier, peft, vocabulary, yarn
 from jengine.io.companions import read_companions, tokenizer_in, with_named_tokenizer, with_tokenizer, with_tokenizer_of
 from jengine.io.hub import locate, locate_weights
 from jengine.io.locations import is_url
@@ -141,7 +141,8 @@ def load_model(
     @functools.cache
     def files() -> SafetensorsSource:
         """It downloads the weights, so it is called as late as can be: once the settings are known to be usable."""
-        return SafetensorsSource(locate_weights(name_or_folder, commit), stored, schemes)
+        expected = classifier.with_stored_head(stored) if classifier.is_classifier(config) else stored
+        return SafetensorsSource(locate_weights(name_or_folder, commit), expected, schemes)
 
     @functools.cache
     def source() -> WeightSource | None:

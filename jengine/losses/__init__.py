@@ -2,7 +2,7 @@
 
 from jengine.losses.output import LossFn, ModelOutput
 from jengine.losses.policy import cispo, dro, importance_sampling, ppo
-from jengine.losses.preference import dpo
+from jengine.losses.preference import dpo, ipo, simpo
 from jengine.losses.sequences import over_sequences
 from jengine.losses.supervised import cross_entropy, distillation
 
@@ -15,6 +15,8 @@ __all__ = [
     "dpo",
     "dro",
     "importance_sampling",
+    "ipo",
     "over_sequences",
     "ppo",
+    "simpo",
 ]

@@ -1,88 +1,188 @@
-"""Direct preference optimisation, for `forward_backward_custom`."""
+"""Losses that prefer one reply to another, for `forward_backward_custom`. Each has TRL's formula and defaults."""
 
+import abc
 import dataclasses
 from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jengine.datum import Datum
-from jengine.errors import DatumError
+from jengine.errors import ConfigError, DatumError
+from jengine.losses.sequences import Scores, SequenceLoss, every_datum, weighted_sums
 from jengine.losses.settings import Settings
 
-Rows = Sequence[np.ndarray]  # For each Datum, a value for each token.
+Figures = dict[str, jax.Array]  # Each is a sum over the pairs or the rows that count.
+
+
+class Side(NamedTuple):
+    """The chosen replies, or the rejected. `total` is Σ weight · (log-probability - any reference's)."""
+
+    total: jax.Array
+    mean: jax.Array  # That, divided by Σ weight.
 
 
 @dataclasses.dataclass(frozen=True)
-class Dpo(Settings):
-    """-log sigmoid(β · (chosen's gain - rejected's gain)) for each pair; a gain is Σ w · (logprob - reference's).
+class PairLoss(Settings, SequenceLoss):
+    """Datums alternate between chosen and rejected. A pair without any weight does not count.
 
-    Datums alternate between chosen and rejected, and each has the input `reference_logprobs`.
-    A pair without any weight does not count.
+    With `needs_reference`, each Datum has the input `reference_logprobs`.
     """
 
-    __name__ = "dpo"
-    compares_datums = True  # So that `forward_backward` refuses it.
-    beta: float = 0.1
+    needs_reference: ClassVar[bool] = False
 
-    def __call__(
-        self, datums: Sequence[Datum], logprobs: Sequence[jax.Array]
-    ) -> tuple[jax.Array, int, dict[str, jax.Array]]:
+    @abc.abstractmethod
+    def reward(self, side: Side) -> jax.Array: ...
+
+    @abc.abstractmethod
+    def pair_loss(self, chosen: Side, rejected: Side) -> jax.Array: ...
+
+    def of_scores(self, scores: Scores, datums: Any) -> tuple[jax.Array, int, Figures]:
         if len(datums) % 2:
             raise DatumError(f"expected pairs of a chosen and a rejected Datum, got {len(datums)} Datum(s)")
-        for index, (datum, found) in enumerate(zip(datums, logprobs, strict=True)):
-            given = np.shape(datum.loss_fn_inputs["reference_logprobs"])
-            if given != found.shape or found.ndim != 1:
-                raise DatumError(f"Datum {index}: reference_logprobs: expected shape {found.shape[:1]}, got {given}")
-        weights = [np.asarray(datum.loss_fn_inputs["weights"], np.float32) for datum in datums]
-        references, counted = [datum.loss_fn_inputs["reference_logprobs"] for datum in datums], _counted(weights)
-        loss, statistics = _loss(_traced_gains(weights, references, logprobs), counted, self.beta)
-        return loss, int(counted.sum()), statistics
+        if scores.sums.ndim != 1:
+            raise DatumError(f"expected one log-probability a token, got shape {list(scores.sums.shape[1:])}")
+        reference = _reference_sums(every_datum(datums)) if self.needs_reference else 0.0
+        loss, pairs, figures = self.compare(scores, reference)
+        return loss, int(pairs), {name: figures[name] for name in ("reward_margin", "reward_accuracy")}
 
-
-def differentiate_dpo(
-    beta: float, weights: Rows, references: Rows, logprobs: Rows
-) -> tuple[list[np.ndarray], tuple[jax.Array, int, dict[str, jax.Array]]]:
-    """The gradient of `Dpo`'s loss and what it returns, without a JAX array for each Datum."""
-    gains, counted = _gains(weights, references, logprobs), _counted(weights)
-    (loss, statistics), d_gains = jax.value_and_grad(_loss, has_aux=True)(gains, counted, beta)
-    return _cotangents(weights, d_gains), (loss, int(counted.sum()), statistics)
+    def compare(self, scores: Scores, reference: jax.typing.ArrayLike) -> tuple[jax.Array, jax.Array, Figures]:
+        """The sum of the losses, the number of pairs and the rewards, given the reference's `sums`."""
+        return _compare(self, scores.sums, reference, scores.weight_sums)
 
 
 @jax.jit
-def _loss(gains: jax.Array, counted: np.ndarray, beta: float) -> tuple[jax.Array, dict[str, jax.Array]]:
-    margins = beta * (gains[::2] - gains[1::2])
-    statistics = {"reward_margin": margins.sum(), "reward_accuracy": (margins > 0).sum()}
-    return -jax.nn.log_sigmoid(margins).sum(where=counted), statistics
+def _compare(
+    loss: PairLoss, sums: jax.Array, reference: jax.Array, weight_sums: jax.Array
+) -> tuple[jax.Array, jax.Array, Figures]:
+    totals = sums - reference
+    means = totals / jnp.where(weight_sums > 0, weight_sums, 1)
+    chosen, rejected = Side(totals[::2], means[::2]), Side(totals[1::2], means[1::2])
+    counted = (weight_sums[::2] > 0) | (weight_sums[1::2] > 0)
+    better, worse = loss.reward(chosen), loss.reward(rejected)
+    figures = {
+        "reward_accuracy": better > worse,
+        "reward_margin": better - worse,
+        "chosen_reward": better,
+        "rejected_reward": worse,
+    }
+    loss_sum = loss.pair_loss(chosen, rejected).sum(where=counted)
+    return loss_sum, counted.sum(), {name: x.sum(where=counted) for name, x in figures.items()}
 
 
-def _counted(weights: Rows) -> np.ndarray:
-    weighted = np.array([w.any() for w in weights], bool)
-    return weighted[::2] | weighted[1::2]
+def _reference_sums(datums: Sequence[Datum]) -> np.ndarray:
+    weights, references = (
+        [np.asarray(datum.loss_fn_inputs[name], np.float32) for datum in datums]
+        for name in ("weights", "reference_logprobs")
+    )
+    for index, (own, given) in enumerate(zip(weights, references, strict=True)):
+        if given.shape != own.shape:
+            raise DatumError(f"Datum {index}: reference_logprobs: expected shape {own.shape}, got {given.shape}")
+    return weighted_sums(weights, references)
 
 
-def _gains(weights: Rows, references: Rows, logprobs: Rows) -> jax.Array:
-    """In NumPy, where JAX would compile for every new length."""
-    rows = zip(weights, logprobs, references, strict=True)
-    gains = [np.sum(w * np.where(w > 0, p - q, 0), dtype=np.float64) for w, p, q in rows]
-    return jnp.asarray(np.array(gains, np.float32))
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Dpo(PairLoss):
+    """-log sigmoid(β · (chosen's total - rejected's)). https://arxiv.org/abs/2305.18290"""
+
+    __name__ = "dpo"
+    needs_reference = True
+    beta: float = 0.1
+
+    def reward(self, side: Side) -> jax.Array:
+        return self.beta * side.total
+
+    def pair_loss(self, chosen: Side, rejected: Side) -> jax.Array:
+        return -jax.nn.log_sigmoid(self.beta * (chosen.total - rejected.total))
 
 
-def _cotangents(weights: Rows, d_gains: jax.Array) -> list[np.ndarray]:
-    return [w * d for w, d in zip(weights, np.asarray(d_gains), strict=True)]
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Ipo(Dpo):
+    """(chosen's mean - rejected's - 1 / 2β)². https://arxiv.org/abs/2310.12036"""
+
+    __name__ = "ipo"
+
+    def check(self) -> None:
+        if self.beta == 0:
+            raise ConfigError("ipo: beta: expected a positive number, got 0")
+
+    def pair_loss(self, chosen: Side, rejected: Side) -> jax.Array:
+        return jnp.square(chosen.mean - rejected.mean - 1 / (2 * self.beta))
 
 
-def _traced_gains(weights: Rows, references: Rows, logprobs: Sequence[jax.Array]) -> jax.Array:
-    def forward(logprobs: list[jax.Array]) -> jax.Array:
-        return _gains(weights, references, jax.device_get(logprobs))
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Simpo(PairLoss):
+    """-log sigmoid(β · (chosen's mean - rejected's) - gamma). https://arxiv.org/abs/2405.14734"""
 
-    def backward(_: None, d_gains: jax.Array) -> tuple[list[jax.Array]]:
-        return ([jax.device_put(x) for x in _cotangents(weights, d_gains)],)
+    __name__ = "simpo"
+    beta: float = 0.1
+    gamma: float = 0.5
 
-    gains = jax.custom_vjp(forward)
-    gains.defvjp(lambda logprobs: (forward(logprobs), None), backward)
-    return gains(list(logprobs))
+    def reward(self, side: Side) -> jax.Array:
+        return self.beta * side.mean
+
+    def pair_loss(self, chosen: Side, rejected: Side) -> jax.Array:
+        return -jax.nn.log_sigmoid(self.beta * (chosen.mean - rejected.mean) - self.gamma)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class OddsRatio(PairLoss):
+    """-β · log sigmoid(chosen's log-odds - rejected's). ORPO adds cross-entropy. https://arxiv.org/abs/2403.07691"""
+
+    __name__ = "orpo"
+    beta: float = 0.1
+
+    def reward(self, side: Side) -> jax.Array:
+        return self.beta * side.mean
+
+    def pair_loss(self, chosen: Side, rejected: Side) -> jax.Array:
+        return -self.beta * jax.nn.log_sigmoid(_log_odds(chosen.mean) - _log_odds(rejected.mean))
+
+
+def _log_odds(logprob: jax.Array) -> jax.Array:
+    # A reply that is certain in float32 would have infinite odds.
+    return logprob - jnp.log(-jnp.expm1(jnp.minimum(logprob, -1e-9)))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class BradleyTerry(PairLoss):
+    """A reward model's loss, of the two scores. `center_coef` pulls their sum towards 0."""
+
+    __name__ = "reward"
+    center_coef: float = 0.0
+
+    def reward(self, side: Side) -> jax.Array:
+        return side.total
+
+    def pair_loss(self, chosen: Side, rejected: Side) -> jax.Array:
+        off_center = jnp.square(chosen.total + rejected.total)
+        return -jax.nn.log_sigmoid(chosen.total - rejected.total) + self.center_coef * off_center
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Kto(Settings):
+    """1 - sigmoid(±β · (total - KL)), with + for a desirable reply. https://arxiv.org/abs/2402.01306"""
+
+    __name__ = "kto"
+    beta: float = 0.1
+    desirable_weight: float = 1.0
+    undesirable_weight: float = 1.0
+
+    @jax.jit
+    def loss_sum(self, totals: jax.Array, desirable: np.ndarray, undesirable: np.ndarray, kl: float) -> jax.Array:
+        gain = self.beta * (totals - kl)
+        good, bad = jax.nn.sigmoid(-gain).sum(where=desirable), jax.nn.sigmoid(gain).sum(where=undesirable)
+        return self.desirable_weight * good + self.undesirable_weight * bad
 
 
 dpo = Dpo()
+ipo = Ipo()
+simpo = Simpo()

@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 from jengine.batching.shared import SharedDatums, read_datums
+from jengine.datum import Datum
 from jengine.errors import ConfigError, DatumError
 
 Rows = Sequence[np.ndarray]  # For each Datum, a value for each token.
@@ -30,6 +31,10 @@ class Scores:
     weight_sums: jax.Array  # [Datums]
     logprobs: jax.Array | None  # [Datums, width], with 0 after a Datum's end. None with `padded=False`.
     weights: jax.Array | None  # The same.
+
+    @classmethod
+    def of(cls, weights: Rows, values: Rows, *, padded: bool) -> "Scores":
+        return _scores(weights, _primals(weights, values, padded))
 
     def pad(self, rows: Sequence[Any]) -> jax.Array:
         """An array for each Datum, such as one of its per-token inputs, padded as `weights` is."""
@@ -54,11 +59,10 @@ class SequenceLoss(abc.ABC):
 
     def __call__(self, datums: Any, logprobs: Sequence[jax.Array]) -> Any:
         """For a call from another loss. The engine takes `gradient`, which needs no JAX array for each Datum."""
-        every = read_datums(datums, list(range(len(datums)))) if isinstance(datums, SharedDatums) else datums
-        weights = [np.asarray(datum.loss_fn_inputs["weights"], np.float32) for datum in every]
+        weights = [np.asarray(datum.loss_fn_inputs["weights"], np.float32) for datum in every_datum(datums)]
 
         def forward(logprobs: list[jax.Array]) -> Primals:
-            return self._primals(weights, jax.device_get(logprobs))
+            return _primals(weights, jax.device_get(logprobs), self.padded)
 
         def backward(_: None, cotangents: Primals) -> tuple[list[jax.Array]]:
             return (jax.device_put(_pull_back(weights, cotangents)),)
@@ -72,12 +76,8 @@ class SequenceLoss(abc.ABC):
     ) -> tuple[list[np.ndarray], Any]:
         """The gradient of `loss`'s first result for each Datum's values, and its second result."""
         differentiated = jax.grad(lambda primals: loss(_scores(weights, primals)), has_aux=True)
-        cotangents, rest = differentiated(self._primals(weights, values))
+        cotangents, rest = differentiated(_primals(weights, values, self.padded))
         return _pull_back(weights, cotangents), rest
-
-    def _primals(self, weights: Rows, values: Rows) -> Primals:
-        width = max(_LEAST_WIDTH, 1 << (max(map(len, weights)) - 1).bit_length())
-        return jax.device_put((weighted_sums(weights, values), _padded(values, width) if self.padded else None))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,6 +108,15 @@ def weighted_sums(weights: Rows, values: Rows) -> np.ndarray:
     """Σ weight · value for each Datum. A token of weight 0 may hold anything, even NaN."""
     sums = [np.tensordot(w[w > 0].astype(np.float64), x[w > 0], 1) for w, x in zip(weights, values, strict=True)]
     return np.array(sums, np.float32)
+
+
+def every_datum(datums: Sequence[Datum] | SharedDatums) -> Sequence[Datum]:
+    return read_datums(datums, list(range(len(datums)))) if isinstance(datums, SharedDatums) else datums
+
+
+def _primals(weights: Rows, values: Rows, padded: bool) -> Primals:
+    width = max(_LEAST_WIDTH, 1 << (max(map(len, weights)) - 1).bit_length())
+    return jax.device_put((weighted_sums(weights, values), _padded(values, width) if padded else None))
 
 
 def _scores(weights: Rows, primals: Primals) -> Scores:

@@ -1,5 +1,6 @@
 """The samples of a run: those of each step, and the held-out ones."""
 
+import dataclasses
 import datetime
 import logging
 from collections.abc import Generator, Iterator
@@ -74,6 +75,7 @@ class DataLoader:
 
         self.checked = self._train.checked
         self.pairs = self._train.pairs
+        self.shows_images = self._train.shows_images or bool(self.held_out and self.held_out.shows_images)
         self.samples_per_epoch = sum(self._train.sizes)
         self.steps_per_epoch = self._sampler.steps_per_epoch
         self.held_out_samples = self.held_out.samples if self.held_out else 0
@@ -134,6 +136,7 @@ class HeldOut:
         self.names = [name for name, _, indices in parts if indices]
         self.checked = [sample for split in self._splits for sample in split.checked]
         self.samples = sum(len(indices) for _, indices in self._parts)
+        self.shows_images = any(split.shows_images for split in self._splits)
         self._batch_size = config.train.batch_size
 
     def batches(self, index: int) -> Iterator[Samples]:
@@ -164,7 +167,8 @@ def open_dataset(
 ) -> Dataset:
     data = config.data
     files = [Source(x.path, data.columns if x.columns is None else x.columns) for x in listed(sources)]
-    return Dataset(files, renderer, data.sample_settings(vocab_size, config.train.microbatch_tokens))
+    settings = data.sample_settings(vocab_size, config.train.microbatch_tokens)
+    return Dataset(files, renderer, dataclasses.replace(settings, labelled=config.loss.name == "kto"))
 
 
 def _named_spans(dataset: Dataset) -> list[tuple[str, range]]:

@@ -67,8 +67,11 @@ def _check_keep_best(config: Config) -> None:
 def _warn_of_unused_keys(config: Config, model: Model, loader: DataLoader) -> None:
     if config.train.eval_every and loader.held_out is None:
         logger.warning("train.eval_every has no effect without data.eval")
-    if config.train.dpo_beta != TrainConfig().dpo_beta and not loader.pairs:
-        logger.warning("train.dpo_beta has no effect without preference pairs")
+    if config.train.dpo_beta != TrainConfig().dpo_beta:
+        if not loader.pairs:
+            logger.warning("train.dpo_beta has no effect without preference pairs")
+        elif config.loss.beta is not None or config.loss.name not in (None, "dpo"):
+            logger.warning("train.dpo_beta has no effect beside loss.beta, or on another loss than DPO")
     if config.data.max_pixels and not model.architecture.vision.media:
         logger.warning("data.max_pixels has no effect without a model that takes images")
 

@@ -45,6 +45,7 @@ class Split:
         self.pairs = len(self.checked[0]) == 2
         digests = [image.info.digest for x in result.checked for datum in x.images for image in datum]
         self.image_checksum = f"{zlib.crc32(b''.join(digests)):08x}"
+        self.shows_images = bool(digests)  # Among the rows that were checked.
         result.counts.log("" if self.all_rendered else "among the rows checked so far: ")
         if dataset.vision and not digests:
             logger.warning("%s: no row that was checked has an image; data.columns.images names their column", key)
@@ -209,4 +210,5 @@ def _sizes(result: RowResult) -> list[int]:
 
 def _zero_weight_datum(datum: Datum) -> Datum:
     """Made from the last token, which is never an image placeholder and so needs no pixels."""
-    return Datum.from_tokens(datum.loss_fn_inputs["target_tokens"][-1:].repeat(2), np.zeros(1, np.float32))
+    blank = Datum.from_tokens(datum.loss_fn_inputs["target_tokens"][-1:].repeat(2), np.zeros(1, np.float32))
+    return Datum(blank.model_inputs, {**datum.loss_fn_inputs, **blank.loss_fn_inputs})  # It keeps any label.

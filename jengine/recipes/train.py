@@ -5,8 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from jengine.engine.engine import Engine
-from jengine.engine.state import TrainState
-from jengine.errors import ConfigError
+from jengine.engine.state import Snapshot, TrainState
 from jengine.io.checkpoint import load_checkpoint, restore
 from jengine.io.export import check_export_folder, export_adapter, export_model
 from jengine.io.manifest import Checkpoint
@@ -21,7 +20,7 @@ from jengine.recipes.loop import Loop
 from jengine.recipes.monitoring.generations import Generations
 from jengine.recipes.monitoring.loss_plot import plot_loss
 from jengine.recipes.monitoring.trackers import check_extras, tracking
-from jengine.recipes.objectives import Objective, Preference, Supervised
+from jengine.recipes.objectives.method import choose_method
 from jengine.recipes.open_model import changes_tokenizer
 from jengine.recipes.optimizer import make_optimizer
 from jengine.recipes.output.checkpoints import RunCheckpoints
@@ -60,8 +59,10 @@ def train(config: ConfigLike, hooks: Iterable[Hook] = ()) -> None:
     group = Group.of(mesh)
     group.on_first(lambda: check_extras(config.log))
     model, renderer, loader = group.together(lambda: load_inputs(config, mesh, group))
+    method = group.together(lambda: choose_method(config, model, renderer.tokenizer, loader, mesh))
+    model = method.model
     steps = count_steps(config, loader.steps_per_epoch)
-    record = describe_run(config, model, loader, group)
+    record = describe_run(config, method, loader, group)
     count = config.log.samples
     generations = Generations(count, model, renderer, loader.held_out, group) if count else None
     tokenizer = renderer.tokenizer if changes_tokenizer(config) else None
@@ -72,7 +73,7 @@ def train(config: ConfigLike, hooks: Iterable[Hook] = ()) -> None:
         watchdog.move_on("loading the weights", patient=True)
         saved = checkpoints.open(steps)
         engine = build_engine(config, model, mesh, make_optimizer(config.optimizer, steps, model.architecture))
-        kind = "pairs with DPO" if loader.pairs else "samples"
+        kind = method.description
         resuming = "" if saved is None else f", resuming after step {checkpoints.newest}"
         logger.info("training on %d %s for %d steps%s", loader.samples_per_epoch, kind, steps, resuming)
         if saved is not None:
@@ -80,7 +81,8 @@ def train(config: ConfigLike, hooks: Iterable[Hook] = ()) -> None:
         with tracking(config, folder.local, checkpoints.newest, group) as track, Precompiler(engine) as precompiler:
             if checkpoints.newest < steps:
                 precompiler.start_optim_step()
-            state, objective = _start(config, engine, saved, loader.pairs)
+            state, reference = _states(config, engine, saved, with_reference=method.needs_reference)
+            objective = method.objective(engine, reference)
             loop = Loop(
                 config=config,
                 engine=engine,
@@ -104,19 +106,19 @@ def train(config: ConfigLike, hooks: Iterable[Hook] = ()) -> None:
         _export(folder, engine, state, tokenizer)
 
 
-def _start(config: Config, engine: Engine, saved: Checkpoint | None, pairs: bool) -> tuple[TrainState, Objective]:
-    """The state to train from, and the objective. A resumed DPO run needs its first state again, as the reference."""
-    if pairs and (ahead := list(engine.model.architecture.traits.lookahead)):
-        raise ConfigError(f"{ahead[0]} would teach the rejected replies too; for pairs, set its coefficient to 0")
+def _states(
+    config: Config, engine: Engine, saved: Checkpoint | None, *, with_reference: bool
+) -> tuple[TrainState, Snapshot | None]:
+    """The state to train from, and the reference: the run's first weights, which a resumed run reads again."""
     state: Any = None
-    if saved is None or pairs:
+    if saved is None or with_reference:
         given = config.checkpoint.weights_from
         state = engine.init(config.train.seed) if given is None else load_checkpoint(given, engine, weights_only=True)
-    objective = Preference(engine, engine.snapshot(state), config.train.dpo_beta) if pairs else Supervised(engine)
+    reference = engine.snapshot(state) if with_reference else None
     if saved is not None:
         del state  # Free its memory before the checkpoint is read.
         state = restore(saved, engine)
-    return state, objective
+    return state, reference
 
 
 def _export(folder: RunFolder, engine: Engine, state: TrainState, tokenizer: Any) -> None:

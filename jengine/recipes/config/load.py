@@ -23,6 +23,7 @@ _TEXT_KEYS = (
     "model.revision",
     "model.tokenizer",
     "model.adapter",
+    "loss.teacher",
     "data.train",
     "data.eval",
     "data.chat_template",
@@ -69,6 +70,8 @@ def check_settings(settings: Mapping[str, Any]) -> Config:
         more = [f"and {len(problems) - _PROBLEMS_SHOWN:,} more"] if len(problems) > _PROBLEMS_SHOWN else []
         raise ConfigError("; ".join([*map(_explain, problems[:_PROBLEMS_SHOWN]), *more])) from None
     count_steps(config, steps_per_epoch=1)  # What is too long with any data is refused before the data is read.
+    if config.loss.chosen:
+        config.loss.check_settings_of(config.loss.chosen)
     return config
 
 

@@ -7,6 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from jengine.recipes.config.data import DataConfig
 from jengine.recipes.config.fields import IN_FLOAT32, Beta, Count, Folder, Integer, Number, Positive, Section, as_list
+from jengine.recipes.config.loss import LossConfig
 from jengine.recipes.config.model import ModelConfig
 
 MAX_WARMUP_STEPS = 2**31 - 1  # The optimizer counts its steps in int32.
@@ -87,6 +88,7 @@ class LogConfig(Section):
 class Config(Section):
     model: ModelConfig
     data: DataConfig
+    loss: LossConfig = LossConfig()
     train: TrainConfig = TrainConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     mesh: MeshConfig = MeshConfig()

@@ -7,23 +7,24 @@ from typing import Any
 
 from jengine.errors import ConfigError
 from jengine.io.locations import is_url
-from jengine.io.manifest import Checkpoint
 from jengine.model import Model
 from jengine.parallel.group import Group
 from jengine.recipes.config.data import listed
 from jengine.recipes.config.schema import Config
 from jengine.recipes.loader import DataLoader
+from jengine.recipes.objectives.method import Method
 
 logger = logging.getLogger(__name__)
 Record = dict[str, Any]
 _FOLDER_KEYS = ("model.name", "model.adapter", "checkpoint.weights_from")
 
 
-def describe_run(config: Config, model: Model, loader: DataLoader, group: Group) -> Record:
+def describe_run(config: Config, method: Method, loader: DataLoader, group: Group) -> Record:
     """The `identity`, on which a resumed run must agree, and the `config`. All processes must have the same."""
+    model = method.model
 
     def describe() -> Record:
-        identity = _identity(config, model, loader)
+        identity = _identity(config, model, loader) | method.identity
         # Where the paths lead, since a resumed run may spell them otherwise or have another working directory.
         places: Record = {key: _place(identity[key]) for key in _FOLDER_KEYS}
         if config.model.tokenizer:
@@ -39,6 +40,7 @@ def describe_run(config: Config, model: Model, loader: DataLoader, group: Group)
     shared |= {
         "model.dtype": model.dtype.name,
         "model.fp8": config.model.fp8,
+        "loss": record["config"]["loss"],
         "held-out samples": loader.held_out_samples,
     }
     everyone = [json.loads(text) for text in group.gather(lambda: json.dumps(shared))]
@@ -55,8 +57,8 @@ def check_same_run(before: Record | None, now: Record, steps: int) -> None:
         raise ConfigError(f"{where} holds a checkpoint that `jengine train` did not write; {advice}")
     advice += ", with checkpoint.weights_from to start from this run's weights"
     respelt = {key: now["identity"][key] for key in _FOLDER_KEYS if _same_folder(before, now, key)}
-    # A run from before this key was not quantised.
-    if changes := _changes({"model.quantize": None} | before["identity"] | respelt, now["identity"]):
+    # A run from before these keys was not quantised, and had the loss that its data implies.
+    if changes := _changes({"model.quantize": None, "loss.name": None} | before["identity"] | respelt, now["identity"]):
         raise ConfigError(f"{where} holds a different run ({changes}); {advice}")
     if before["step"] > steps:
         raise ConfigError(f"{where} holds a run of {before['step']} steps, past the {steps} asked for")
@@ -95,7 +97,9 @@ def _place(name: str | None) -> str | None:
 
 def _learning(record: Record) -> Record:
     config = record["config"]
-    return {"optimizer": config["optimizer"], "train": {"dpo_beta": config["train"]["dpo_beta"]}}
+    # The identity covers the loss's name and its teacher, however they are spelt.
+    loss = {key: x for key, x in config.get("loss", {}).items() if key not in ("name", "teacher")}
+    return {"optimizer": config["optimizer"], "train": {"dpo_beta": config["train"]["dpo_beta"]}, "loss": loss}
 
 
 def _identity(config: Config, model: Model, loader: DataLoader) -> Record:
@@ -113,8 +117,6 @@ def _identity(config: Config, model: Model, loader: DataLoader) -> Record:
         "the checksum of the model's weights": model.checksum(model.architecture.tensors),
         "optimizer.name": config.optimizer.name,
         "checkpoint.weights_from": start and str(start),
-        # A resumed run reads the reference again, so it must still be the same checkpoint.
-        "DPO's reference": Checkpoint.find(start).manifest["arrays"] if start and loader.pairs else None,
         **loader.identity,
     }
 
