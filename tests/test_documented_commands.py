@@ -101,7 +101,7 @@ def test_the_yaml_loads(text, tmp_path):
 
 def test_each_key_and_override_in_the_prose_is_real():
     sections = "|".join({key.partition(".")[0] for key in KEYS})
-    found = re.findall(rf"`((?:{sections})\.(?!jsonl)\w+)([\w.]*)(=[^`]+)?`", TEXT)
+    found = re.findall(rf"`((?:{sections})\.(?!jsonl|png)\w+)([\w.]*)(=[^`]+)?`", TEXT)
     assert {key for key, _, _ in found} <= set(KEYS)
     overrides = ["".join(parts) for parts in found if parts[2]]
     assert overrides and all(load_config({}, [*REQUIRED, x]) != load_config({}, REQUIRED) for x in overrides)
