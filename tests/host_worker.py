@@ -117,11 +117,11 @@ def main(settings, address, count, own, fault=None, at_fault=None, namespace=Non
             wait_until((folder.parent / "waiting").exists)
         return HANGS[fault]()
 
-    def start_untimed(*arguments, start=recipe._start):
+    def start_untimed(*arguments, start=recipe._states):
         with untimed():
             return start(*arguments)
 
-    recipe._start = start_untimed
+    recipe._states = start_untimed
     if fault in ("start", "verify"):
         before(recipe if fault == "start" else verify, "build_engine", lambda: hang_at_the_start(own == at_fault))
     if fault == "verify":
