@@ -16,6 +16,7 @@ from pathlib import Path
 
 from gpu import fine_tune, record, targets, workloads
 from gpu.runner import OutOfTimeError, Runner, TaskError
+from gpu.workloads import SAMPLE
 from jengine.cli.commands import set_up_gpus
 from jengine.cli.doctor import exit_on_signals, machine_text, result_text
 from jengine.doctor.cases import CASES
@@ -28,7 +29,7 @@ TASKS = [DOCTOR, *(f"{DOCTOR}:{name}" for name in CASES), *targets.TARGETS, PROF
 # For killing what still runs, and writing the record.
 _LEAVING_SECONDS = 3
 # First guesses of how long things take on a card. A task that has been timed goes by its own last time.
-_GUESSES = {"compile": 80, TRAIN: 220, PROFILE: 40, "workload": 40, "peer": 70}
+_GUESSES = {"compile": 80, TRAIN: 220, PROFILE: 40, "workload": 40, "peer": 70, SAMPLE: 120, "generate": 230}
 _REHEARSAL_SHARE = 0.25
 # What the autotuner takes of the card while a full-size step compiles.
 _COMPILE_GIB = 8
@@ -42,7 +43,9 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--train", type=Path, metavar="FILE", help="the rows for jengine train")
     parser.add_argument("--eval", type=Path, metavar="FILE", help="its held-out rows")
     parser.add_argument("--tokenizer", type=Path, metavar="DIR", help="its tokenizer, with a chat template")
-    parser.add_argument("--torch-python", default=sys.executable, metavar="PYTHON", help="loads its export")
+    parser.add_argument(
+        "--torch-python", default=sys.executable, metavar="PYTHON", help="loads its export, and runs generate"
+    )
     parser.add_argument("--only", nargs="+", metavar="TASK", help="doctor, doctor:CASE, a workload, train or profile")
     args = parser.parse_args(argv)
     if not args.seconds > 0:
@@ -103,7 +106,9 @@ class Run:
         while chosen := self._fitting(due):
             due = [name for name in due if name not in chosen]
             workers = count_workers(self.runner.machine, _COMPILE_GIB)
-            compiled = workloads.precompile(self.runner, {name: self._command(name) for name in chosen}, workers)
+            # The sampler sizes its cache by the card's free memory, so it compiles only with the card to itself.
+            commands = {name: self._command(name) for name in chosen if name != SAMPLE}
+            compiled = workloads.precompile(self.runner, commands, workers)
             for name in chosen:
                 if self._estimate(name) <= self.runner.left:
                     self._attempt(name, self._stages(name, compiled.get(name)))
@@ -134,6 +139,8 @@ class Run:
         args = self.args
         if name == TRAIN:
             stages = fine_tune.measure(self.runner, self._command(name), args.torch_python)
+        elif name == SAMPLE and args.peer:
+            stages = workloads.measure(self.runner, name, workloads.generate_command(self.runner, args.torch_python))
         else:
             stages = workloads.measure(self.runner, name, args.peer)
         return ({**entry, "cold_compile_seconds": compile_seconds} for entry in stages)
@@ -173,8 +180,8 @@ class Run:
         last = self.book.record["workloads"].get(name, {})
         if "seconds" in last and self._whole(name, last):
             return 1.1 * last["seconds"]
-        with_peer = name in targets.TARGETS and self.args.peer and targets.TARGETS[name].peer
-        guess = _GUESSES.get(name, _GUESSES["workload"]) + (_GUESSES["peer"] if with_peer else 0)
+        peer = name in targets.TARGETS and self.args.peer and targets.TARGETS[name].peer
+        guess = _GUESSES.get(name, _GUESSES["workload"]) + (_GUESSES.get(peer, _GUESSES["peer"]) if peer else 0)
         return guess * (_REHEARSAL_SHARE if self.runner.rehearsal else 1)
 
 

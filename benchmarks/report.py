@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from gpu import record, status, targets
 from gpu.record import Record
 
-PEERS = {"torchtitan": "torchtitan", "transformers": "transformers with Liger"}
+PEERS = {"torchtitan": "torchtitan", "transformers": "transformers with Liger", "generate": "transformers' `generate`"}
 
 
 def take_in(path: Path) -> None:
@@ -47,6 +47,8 @@ def speed_rows(h100: Record) -> list[list[str]]:
         beside = PEERS[target.peer] if target.peer else f"jengine's `{target.beside}`" if target.beside else ""
         other = rate(entry["peer"], entry.get("peer_peak_gib")) if entry and target.peer else ""
         own, commit = rate(entry.get("jengine"), entry.get("peak_gib")), status.commit(entry) if entry else ""
+        if share := entry.get("bandwidth_share"):
+            own += f", {share:.0%} of the bandwidth"
         rows.append([f"`{name}`", own, beside, other, f"{ratio:.2f}" if ratio else "", commit])
     return rows
 

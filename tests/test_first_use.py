@@ -156,6 +156,14 @@ def test_a_verdict_holds_for_one_card_library_source_and_width(narrow, tiny_fold
         assert checked() == [MLP, NORM] and not checked(), name
 
 
+def test_a_later_program_has_only_its_own_kernels_checked(narrow, monkeypatch, checks):
+    plant(monkeypatch, "none")
+    runtime, paged = make_engine(narrow).runtime, Use("paged-attention", (2, 1, 16, 16))
+    checks.clear()
+    verdicts = first_use.judge(runtime, lambda: [gate.allows(use.kernel, *use.widths) for use in (NORM, paged)])
+    assert checks == [paged] and verdicts == Verdicts(frozenset({MLP, NORM, paged}), frozenset())
+
+
 def test_a_cache_that_cannot_be_written_only_repeats_the_check(narrow, monkeypatch, checks, tmp_path):
     plant(monkeypatch)
     (tmp_path / "jengine").touch()

@@ -37,7 +37,9 @@ def home(tmp_path, monkeypatch):
 def measure(home, monkeypatch):
     """Times the workloads that are due, with stand-ins for jengine and the peer, and gives those that were timed."""
     monkeypatch.setattr(workloads, "precompile", lambda *_: {})
+    monkeypatch.setattr(workloads, "generate_command", lambda *_: ["echo", '{"tokens_per_second": 100}'])
     figures = dict.fromkeys(("peak_gib", "compile_seconds", "step_seconds", "padding_share", "jax"))
+    figures["bandwidth_share"] = 0.5
     timed = home / "timed"
 
     def measure(*flags, seconds=5000, broken=""):
@@ -63,7 +65,7 @@ def test_the_unmeasured_come_before_the_stale_and_nothing_is_timed_twice(measure
     # 80 s for compiling and 110 for a workload with its peer, and then only one without a peer fits.
     assert measure(*peer(200), "--only", "chat", seconds=185) == []
     assert measure(*peer(200), "--only", "chat", "long", seconds=125) == ["long"]
-    assert measure(*peer(200)) == ["chat", "moe", "dense-fp8", "lora", "vlm", "hybrid", "short", "dense"]
+    assert measure(*peer(200)) == ["chat", "moe", "dense-fp8", "lora", "vlm", "hybrid", "sample", "short", "dense"]
     assert measure(*peer(200)) == []
     saved = record.read(home / "h100.json")
     assert saved == record.read(home / "out/h100.json")
@@ -73,12 +75,14 @@ def test_the_unmeasured_come_before_the_stale_and_nothing_is_timed_twice(measure
         "source": "new",
     }
     assert '"of": "transformers lora"' in (home / "log.txt").read_text()
+    row = ["`sample`", "300, 50% of the bandwidth", "transformers' `generate`", "100", "3.00"]
+    assert row in [cells[:5] for cells in report.speed_rows(saved)]
     assert targets.furthest(saved["workloads"]) == "vlm"  # 1.5 times its peer, of 2.
 
 
 def test_a_workload_without_its_peer_is_timed_again_once_there_is_one(measure):
     measure()
-    assert measure(*peer(200)) == ["dense", "chat", "moe", "dense-fp8", "lora", "vlm", "hybrid"]
+    assert measure(*peer(200)) == ["dense", "chat", "moe", "dense-fp8", "lora", "vlm", "hybrid", "sample"]
 
 
 def test_a_failure_keeps_the_last_figures_and_is_tried_again_only_when_named(measure, home):
@@ -194,7 +198,7 @@ def test_the_manual_shows_the_record_and_every_case():
 @pytest.mark.slow
 def test_each_workload_runs_on_the_programs_that_were_compiled_ahead(tmp_path):
     """In one process, to save its start. h100/test_gpu_run.py takes `dense` and `train` through the whole run."""
-    names = [name for name in targets.TARGETS if name not in ("dense", "train")]
+    names = [name for name in targets.TARGETS if name not in ("dense", "train", "sample")]
     code = f"""
 import pathlib
 from gpu import precompile, workloads
@@ -222,6 +226,19 @@ for name in {names}:
     printed = subprocess.check_output(command, cwd=record.ROOT / "benchmarks", env=os.environ | variables, text=True)
     figures = [json.loads(line) for line in printed.splitlines()]
     assert [x["workload"] for x in figures] == names and all(x["tokens_per_second"] > 0 for x in figures)
+
+
+def test_generate_runs_the_rehearsals_rollouts(tmp_path, monkeypatch, capsys):
+    pytest.importorskip("torch")
+    from gpu import generate
+
+    runner = Runner({"platform": "cpu"}, 0, tmp_path, tmp_path / "log.txt")
+    command = workloads.generate_command(runner, "python")
+    monkeypatch.setattr(sys, "argv", [*command[2:], "--batch-sizes", "100", "256"])
+    generate.main()
+    figures = json.loads(capsys.readouterr().out)
+    assert list(figures["by_batch_size"]) == ["100", "256"]
+    assert figures["tokens_per_second"] == max(figures["by_batch_size"].values()) > 0
 
 
 def test_a_cards_profile_counts_each_kernel_once():

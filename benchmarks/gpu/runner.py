@@ -18,6 +18,7 @@ from jengine.installation import cache_folder
 JENGINE = [sys.executable, "-P", "-m", "jengine"]
 # A command that hangs must count as failed, or every later run would wait for it again.
 _JOB_SECONDS = 300
+_SLOW_JOBS = {"generate sample": 600}
 
 
 class OutOfTimeError(Exception):
@@ -64,7 +65,9 @@ class Runner:
             "JAX_COMPILATION_CACHE_DIR": str(cache),
             "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
         }
-        return Job(name, command, math.inf if self.rehearsal else _JOB_SECONDS, shared | variables)
+        return Job(
+            name, command, math.inf if self.rehearsal else _SLOW_JOBS.get(name, _JOB_SECONDS), shared | variables
+        )
 
     def run(self, name: str, command: Sequence[str], kill_when: Callable[[], bool] = lambda: False) -> Ended:
         """Raises unless the command succeeds, or is killed as asked."""

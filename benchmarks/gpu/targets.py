@@ -21,6 +21,7 @@ TARGETS = {
     "lora": Target(1.35, "transformers"),
     "vlm": Target(2.0, "transformers"),
     "hybrid": Target(1.2, "transformers"),
+    "sample": Target(5.0, "generate"),
     "short": Target(0.9, beside="chat"),
     "long": Target(),
 }
@@ -38,10 +39,10 @@ def ratio(name: str, workloads: Mapping[str, Any]) -> float | None:
 
 
 def furthest(workloads: Mapping[str, Any]) -> str:
-    """The bench workload that is furthest below its target, or `dense` while no ratio is known."""
+    """The training workload that is furthest below its target, or `dense` while no ratio is known."""
     shares = {
         name: found / target.ratio
         for name, target in TARGETS.items()
-        if name != "train" and target.ratio and (found := ratio(name, workloads))
+        if name not in ("train", "sample") and target.ratio and (found := ratio(name, workloads))
     }
     return min(shares, key=shares.__getitem__, default="dense")

@@ -1,13 +1,17 @@
 """Compile, time and profile the workloads of `jengine bench`, and time their peers."""
 
 import contextlib
+import json
 from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
 from gpu.record import Stages
 from gpu.runner import JENGINE, Runner, TaskError, choices_of, figures_of, script
 from gpu.targets import TARGETS
 from jengine.doctor.jobs import run_jobs
 
+SAMPLE = "sample"
 SHRUNKEN = {
     "num_hidden_layers": 1,
     "hidden_size": 32,
@@ -15,7 +19,8 @@ SHRUNKEN = {
     "num_attention_heads": 2,
     "num_key_value_heads": 1,
 }
-_SHRUNKEN_TEXT = [f"{key}={value}" for key, value in (SHRUNKEN | {"vocab_size": 512}).items()]
+_SHRUNKEN_CONFIG, _SHRUNKEN_LENGTH = SHRUNKEN | {"vocab_size": 512}, 16
+_SHRUNKEN_TEXT = [f"{key}={value}" for key, value in _SHRUNKEN_CONFIG.items()]
 _SHRUNKEN_TOWER = ["depth=1", "hidden_size=32", "intermediate_size=32", "num_heads=2", "out_hidden_size=32"]
 _SHRUNKEN_MODELS = {
     "moe": [*_SHRUNKEN_TEXT, "num_experts=4", "num_experts_per_tok=2", "moe_intermediate_size=16"],
@@ -33,7 +38,9 @@ def arguments(name: str, rehearsal: bool) -> list[str]:
     """Of `jengine`."""
     if not rehearsal:
         return ["bench", name]
-    sizes = ["--steps", "3", "--max-length", "16", "--microbatch-tokens", "256"]
+    sizes = ["--steps", "3", "--max-length", str(_SHRUNKEN_LENGTH)]
+    if name != SAMPLE:
+        sizes += ["--microbatch-tokens", "256"]
     return ["bench", name, *_SHRUNKEN_MODELS.get(name, _SHRUNKEN_TEXT), *sizes]
 
 
@@ -58,12 +65,30 @@ def precompile(runner: Runner, commands: Mapping[str, Sequence[str]], workers: i
     return seconds
 
 
+def write_work(folder: Path, rollouts: Sequence[Any], **model: Any) -> str:
+    """The file that generate.py takes."""
+    path = folder / "rollouts.json"
+    path.write_text(json.dumps(model | {"rollouts": rollouts}))
+    return str(path)
+
+
+def generate_command(runner: Runner, python: str) -> list[str]:
+    """The peer of `sample`."""
+    from jengine.cli.workloads import QWEN3_1_7B, SAMPLING  # It imports JAX, which takes seconds.
+
+    config: dict[str, Any] = QWEN3_1_7B | (_SHRUNKEN_CONFIG if runner.rehearsal else {})
+    rollouts = SAMPLING.rollouts(config["vocab_size"], _SHRUNKEN_LENGTH if runner.rehearsal else None)
+    work = write_work(runner.scratch, rollouts, config=config)
+    return [*script("generate", python), work, "--device", "cpu" if runner.rehearsal else "cuda"]
+
+
 def measure(runner: Runner, name: str, peer_command: Sequence[str] | None) -> Stages:
     """The workload, and straight after it its peer."""
     ended = runner.run(f"jengine bench {name}", [*JENGINE, *arguments(name, runner.rehearsal)])
     own = figures_of(ended, "tokens_per_second")
     entry = {"jengine": own["tokens_per_second"], "peer": None, "choices": choices_of(ended, runner.machine)}
-    entry |= {key: own[key] for key in ("peak_gib", "compile_seconds", "step_seconds", "padding_share", "jax")}
+    share = "bandwidth_share" if name == SAMPLE else "padding_share"
+    entry |= {key: own[key] for key in ("peak_gib", "compile_seconds", "step_seconds", share, "jax")}
     runner.say(f"timed      {name}: {entry['jengine']:,.0f} tokens/s")
     yield entry
 

@@ -38,14 +38,10 @@ def bench(
     overrides: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """Figures for a workload, which each device gets in full. `max_length` and `overrides` shrink it for a trial."""
-    if steps <= WARMUP_STEPS:
-        raise ConfigError(f"steps: expected more than the {WARMUP_STEPS} warm-up steps, got {steps}")
-    if max_length is not None:
-        require_positive("max_length", max_length, integer=True)
+    check_sizes(steps, max_length)
     overrides = dict(overrides or {})
     workload = configured(name, microbatch_tokens, recompute)
     engine = engine_for(workload, overrides)
-    devices = list(engine.mesh.devices.flat)
     state = jax.block_until_ready(engine.init())
 
     def step(state: TrainState, batch: Batch) -> tuple[TrainState, OptimStepResult]:
@@ -63,29 +59,45 @@ def bench(
             rates.append(sum(len(datum.model_inputs["input_ids"]) for datum in datums) / seconds[-1])
             flops.append(engine.model.architecture.flops(result.info.data) / seconds[-1])
             padding.append(float(result.info["padding_share"]))
-    peaks = [stats["peak_bytes_in_use"] for device in devices if (stats := device.memory_stats())]
     return {
         "workload": name,
         "tokens_per_second": round(statistics.median(rates[WARMUP_STEPS:]), 1),
         "tflops_per_second": float(f"{statistics.median(flops[WARMUP_STEPS:]) / 1e12:.4g}"),
-        "peak_gib": round(max(peaks) / 2**30, 2) if peaks else None,
+        "peak_gib": peak_gib(engine),
         "compile_seconds": round(compiling.seconds, 1),
         "step_seconds": [round(value, 3) for value in seconds],
         "padding_share": round(statistics.mean(padding[WARMUP_STEPS:]), 4),
         "loss": round(float(result.loss), 4),
-        "device": devices[0].device_kind,
-        "devices": len(devices),
         "microbatch_tokens": workload.microbatch_tokens,
         "recompute": workload.recompute,
         "own_jit": own_jit,
-        "changes": overrides | ({} if max_length is None else {"max_length": max_length}),
+    } | run_details(engine, overrides, max_length)
+
+
+def check_sizes(steps: int, max_length: int | None) -> None:
+    if steps <= WARMUP_STEPS:
+        raise ConfigError(f"steps: expected more than the {WARMUP_STEPS} warm-up steps, got {steps}")
+    if max_length is not None:
+        require_positive("max_length", max_length, integer=True)
+
+
+def peak_gib(engine: Engine) -> float | None:
+    peaks = [stats["peak_bytes_in_use"] for device in engine.mesh.devices.flat if (stats := device.memory_stats())]
+    return round(max(peaks) / 2**30, 2) if peaks else None
+
+
+def run_details(engine: Engine, overrides: Mapping[str, Any], max_length: int | None) -> dict[str, Any]:
+    return {
+        "device": engine.mesh.devices.flat[0].device_kind,
+        "devices": engine.mesh.size,
+        "changes": dict(overrides) | ({} if max_length is None else {"max_length": max_length}),
         "jax": jax.__version__,
     }
 
 
 def configured(name: str, microbatch_tokens: int | None, recompute: Recompute | None) -> Workload:
     """The workload, with the settings that are given in place of its own."""
-    require_choice("workload", name, WORKLOADS)
+    require_choice("workload", name, [*WORKLOADS, "sample"])  # That one has a command of its own.
     given: dict[str, Any] = {"microbatch_tokens": microbatch_tokens, "recompute": recompute}
     return dataclasses.replace(WORKLOADS[name], **{key: value for key, value in given.items() if value is not None})
 

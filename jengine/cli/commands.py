@@ -13,6 +13,7 @@ from typing import Any
 
 from jengine.cards import CARDS
 from jengine.cli.terminal import plain, without_orbax_tracebacks
+from jengine.errors import ConfigError
 from jengine.io.locations import is_url
 from jengine.recipes.gpu_setup import set_up_gpus
 
@@ -113,7 +114,7 @@ def _parser() -> argparse.ArgumentParser:
     chat.set_defaults(run=_chat)
 
     bench = commands.add_parser("bench", help="time a workload on random weights, and print JSON")
-    bench.add_argument("workload", help="dense, dense-fp8, chat, moe, hybrid, lora, vlm, short or long")
+    bench.add_argument("workload", help="dense, dense-fp8, chat, moe, hybrid, lora, vlm, short, long or sample")
     bench.add_argument("settings", nargs="*", help="overrides of the model's config, such as num_hidden_layers=2")
     bench.add_argument(
         "--steps", type=integer, default=6, help="optimizer steps, of which the first two are not counted"
@@ -283,8 +284,17 @@ def _doctor(args: argparse.Namespace) -> int:
 def _bench(args: argparse.Namespace) -> None:
     set_up_gpus()
     from jengine.cli.bench import bench
+    from jengine.cli.bench_sample import bench_sample
     from jengine.recipes.config.parse import merge, parse_assignments
 
+    overrides = merge(parse_assignments(args.settings))
+    if args.workload == "sample":
+        if args.microbatch_tokens is not None or args.recompute is not None or args.own_jit:
+            raise ConfigError(
+                "bench sample does not train, so it takes no --microbatch-tokens, --recompute or --own-jit"
+            )
+        print(json.dumps(bench_sample(steps=args.steps, max_length=args.max_length, overrides=overrides)))
+        return
     figures = bench(
         args.workload,
         steps=args.steps,
@@ -292,6 +302,6 @@ def _bench(args: argparse.Namespace) -> None:
         recompute=args.recompute,
         own_jit=args.own_jit,
         max_length=args.max_length,
-        overrides=merge(parse_assignments(args.settings)),
+        overrides=overrides,
     )
     print(json.dumps(figures))

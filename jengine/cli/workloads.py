@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -107,6 +107,35 @@ def _with_image(datum: Datum, model: Model, rng: np.random.Generator) -> Datum:
     return Datum({"input_ids": ids, "pixel_values": pixels, "image_grid_thw": [(1, side, side)]}, datum.loss_fn_inputs)
 
 
+class Rollout(NamedTuple):
+    prompt: list[int]
+    lengths: list[int]  # Of its samples.
+
+
+@dataclasses.dataclass(frozen=True)
+class Sampling:
+    """Prompts within a fifth of `prompt_length`, and samples whose lengths are lognormal around `median`."""
+
+    prompts: int = 32
+    samples: int = 8
+    prompt_length: int = 300
+    median: int = 400
+    sigma: float = 0.7
+    longest: int = 2048
+
+    def rollouts(self, vocab_size: int, max_length: int | None = None) -> list[Rollout]:
+        """A `max_length` below `longest` shrinks every length in proportion."""
+        length_rng, token_rng = np.random.default_rng(0), np.random.default_rng(1)
+        share, rollouts = min((max_length or self.longest) / self.longest, 1), []
+        for _ in range(self.prompts):
+            prompt_length = math.ceil(share * self.prompt_length * length_rng.uniform(0.8, 1.2))
+            lengths = length_rng.lognormal(math.log(self.median), self.sigma, self.samples).clip(1, self.longest)
+            prompt = token_rng.integers(vocab_size, size=prompt_length).tolist()
+            rollouts.append(Rollout(prompt, [math.ceil(share * x) for x in lengths]))
+        return rollouts
+
+
+SAMPLING = Sampling()
 WORKLOADS = {
     "dense": Workload(QWEN3_1_7B, 16384, lambda _: np.full(16, 4096)),
     "dense-fp8": Workload(QWEN3_1_7B, 16384, lambda _: np.full(16, 4096), fp8="delayed"),
