@@ -7,8 +7,9 @@ from typing import Any
 from jax.sharding import Mesh
 
 from jengine.cli.terminal import plain
+from jengine.data.chat import Renderer
 from jengine.engine.engine import Engine
-from jengine.engine.state import TrainState
+from jengine.engine.state import Snapshot, TrainState
 from jengine.errors import ConfigError
 from jengine.io import peft
 from jengine.io.checkpoint import load_checkpoint
@@ -22,19 +23,21 @@ from jengine.recipes.compilation_cache import cached_compilation
 from jengine.recipes.config.data import RowConfig
 from jengine.recipes.config.load import check_settings
 from jengine.recipes.config.schema import Config
-from jengine.recipes.evaluation import Scores, describe, evaluate
+from jengine.recipes.evaluation import Scorer, Scores, describe, evaluate, main_figure
 from jengine.recipes.loader import HeldOut, check_files, open_held_out
-from jengine.recipes.objectives import Objective
 from jengine.recipes.objectives.method import Method, choose_method
 from jengine.recipes.open_model import open_model
 from jengine.recipes.output.lines import as_json
+from jengine.recipes.rl.grpo import Rewarded
+from jengine.recipes.rl.task import Task
 from jengine.recipes.setup import build_engine, join_mesh, load_renderer
+from jengine.recipes.watchdog import Watchdog
 from jengine.transforms.lora import as_base
 
 
 def eval_config(settings: dict[str, Any]) -> Config:
     """What the settings leave out is taken from the checkpoint or the adapter that they name."""
-    if not all(isinstance(settings[name], dict) for name in ("model", "data", "loss", "train", "checkpoint")):
+    if not all(isinstance(settings[name], dict) for name in ("model", "data", "loss", "rl", "train", "checkpoint")):
         return check_settings(settings)  # It says what is wrong.
     if isinstance(folder := settings["checkpoint"].get("weights_from"), str) and folder:
         settings = _completed_by(Checkpoint.find(folder), settings)
@@ -83,7 +86,7 @@ def _completed_by(checkpoint: Checkpoint, settings: dict[str, Any]) -> dict[str,
     if data.get("chat_template") and (copy := checkpoint.path(FOLDER) / "chat_template.jinja").exists():
         data["chat_template"] = local_copy(copy.parent, [copy.name]) / copy.name
     earlier = {"model": model, "data": data, "train": {key: run["train"][key] for key in ("dpo_beta", "seed")}}
-    if settings["loss"].get("name") is None:
+    if settings["loss"].get("name") is None and not settings["rl"].get("reward"):
         earlier["loss"] = run.get("loss", {})
     return settings | {name: section | settings[name] for name, section in earlier.items()}
 
@@ -98,17 +101,23 @@ def _holds_adapter(name: Any) -> bool:
 def score(config: Config) -> Scores:
     mesh = join_mesh(config)
     group = Group.of(mesh)
-    method, held_out = group.together(lambda: _open(config, mesh, group))
+    task = group.together(lambda: Task(config.rl)) if config.rl.reward else None
+    method, renderer, held_out = group.together(lambda: _open(config, mesh, group))
     with cached_compilation(mesh):
         engine = build_engine(config, method.model, mesh, None)
-        state, objective = _start(config, engine, method)
-        scores = evaluate(objective, state, held_out)
+        state, reference = _start(config, engine, with_reference=method.needs_reference and task is None)
+        scorer: Scorer = (
+            method.objective(engine, reference)
+            if task is None
+            else Rewarded(config, engine, renderer, task, group, Watchdog(group, None))
+        )
+        scores = evaluate(scorer, state, held_out)
     held_out.report()
     assert scores is not None
     return scores
 
 
-def _open(config: Config, mesh: Mesh, group: Group) -> tuple[Method, HeldOut]:
+def _open(config: Config, mesh: Mesh, group: Group) -> tuple[Method, Renderer, HeldOut]:
     check_files(config)
     model = open_model(config.model, pretrained=config.model.pretrained)
     check_layout(model.architecture, mesh.shape, config.train.pipeline_chunks)
@@ -119,20 +128,20 @@ def _open(config: Config, mesh: Mesh, group: Group) -> tuple[Method, HeldOut]:
     if model.lora is None and config.checkpoint.weights_from is None:
         # Freeze the model, so that no memory goes to master weights and gradients.
         model = dataclasses.replace(model, architecture=as_base(model.architecture))
-    return dataclasses.replace(method, model=model), held_out
+    return dataclasses.replace(method, model=model), renderer, held_out
 
 
-def _start(config: Config, engine: Engine, method: Method) -> tuple[TrainState, Objective]:
+def _start(config: Config, engine: Engine, *, with_reference: bool) -> tuple[TrainState, Snapshot | None]:
     """The reference of a checkpoint is the model without it, and that of an adapter is its base."""
     given = config.checkpoint.weights_from
-    state: Any = engine.init(config.train.seed) if given is None or method.needs_reference else None
+    state: Any = engine.init(config.train.seed) if given is None or with_reference else None
     reference = None
-    if method.needs_reference and (given is not None or engine.model.lora is None):
+    if with_reference and (given is not None or engine.model.lora is None):
         reference = engine.snapshot(state)
     if given is not None:
         del state  # Free its memory before the checkpoint is read.
         state = load_checkpoint(given, engine, weights_only=True)
-    return state, method.objective(engine, reference)
+    return state, reference
 
 
 def scores_json(scores: Scores) -> str:
@@ -141,4 +150,4 @@ def scores_json(scores: Scores) -> str:
 
 def scores_text(scores: Scores) -> str:
     rows = [*scores.files.items(), *([("all files", scores.pooled)] if len(scores.files) > 1 else [])]
-    return "\n".join(f"{plain(name)}: loss {describe(figures)}" for name, figures in rows)
+    return "\n".join(f"{plain(name)}: {main_figure(figures)} {describe(figures)}" for name, figures in rows)

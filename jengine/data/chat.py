@@ -50,7 +50,7 @@ class Renderer:
             logger.warning("data.template_args: the chat template has no argument %r", name)
         tokens = (processor.token, processor.filler, *processor.reserved) if processor else ()
         vocabulary = tokenizer.get_added_vocab()
-        self._placeholders = {token: vocabulary[token] for token in tokens if token in vocabulary}
+        self.placeholders = {token: vocabulary[token] for token in tokens if token in vocabulary}
         # Some models end a reply by opening the next message, and their templates have no closing token.
         openers = {} if self.template.closer else {role: self.template.opener(role) for role in ("user", "tool")}
         self._stopping = {role: token for role, token in openers.items() if token and vocabulary[token] in stop_tokens}
@@ -67,7 +67,7 @@ class Renderer:
         is_text = np.ones(len(rendered.tokens), bool)
         for image in rendered.images:
             is_text[image.span] = False
-        for token, token_id in self._placeholders.items():
+        for token, token_id in self.placeholders.items():
             if token_id in rendered.tokens[is_text]:
                 raise reserved_token_error(token)
         return rendered._replace(trained=rendered.trained * is_text)
@@ -99,6 +99,8 @@ class Renderer:
             return Rendered(example["tokens"], example["weights"], lead=())
         if "text" in example:
             return self._plain.document(example["text"], wanted)
+        if "unanswered" in example:
+            return self._unanswered(example, wanted)
         eos = self.tokenizer.eos_token_id
         if "messages" not in example or ("plain" in example and not self.tokenizer.chat_template):
             prompt, completion = example["plain"]
@@ -116,6 +118,26 @@ class Renderer:
             ]
             return rendered._replace(trained=rendered.trained * weight, notes=[*rendered.notes, *unused])
         return self._chat(example, wanted)
+
+    def _unanswered(self, example: dict[str, Any], wanted: int | None) -> Rendered:
+        """The prompt that a server would give the model, and an end token that stands for the reply."""
+        messages, images = example["messages"], example.get("images", ())
+        end_token = (self.tokenizer.eos_token_id if self.end_of_turn is None else self.end_of_turn) or 0
+        has_template = bool(self.tokenizer.chat_template)
+        if not has_template and images:
+            raise ConfigError("the model has no chat template; give one as data.chat_template")
+        if not has_template or (not images and self._framing.is_rendered(messages[-1]["content"])):
+            text = messages[-1]["content"] if has_template else "\n\n".join(x["content"] for x in messages)
+            ids, complete = self._plain.prompt(text, wanted)
+            return Rendered(*_with_empty_reply(ids, end_token), complete=complete)
+        unframed = list(map(self._framing.unframed, messages))
+        chat = Chat(self.template, unframed, example.get("tools"), example.get("template_args", {}))
+        text = self.template.render(chat.messages, chat.tools, chat.arguments, prompt=True)
+        expanded = self._expand_images(text, unframed, images)
+        ids, starts, ends, read = encode(self.tokenizer, *((expanded.text, None) if expanded else (text, wanted)))
+        image_spans = expanded.image_spans(starts, ends) if expanded else ()
+        lost, notes = dropped(chat, text, len(messages)), list(self._notes(unframed))
+        return Rendered(*_with_empty_reply(ids, end_token), lost, image_spans, notes, complete=read >= len(text))
 
     def _chat(self, example: dict[str, Any], wanted: int | None) -> Rendered:
         messages = list(map(self._framing.unframed, example["messages"]))
@@ -190,3 +212,8 @@ class Renderer:
         if any(self.processor.token in piece for x in messages for piece in x["content"].split(IMAGE)):
             raise reserved_token_error(self.processor.token)
         return ExpandedText(text, images, self.processor)
+
+
+def _with_empty_reply(prompt: np.ndarray, end_token: int) -> tuple[np.ndarray, np.ndarray]:
+    """The tokens, and which of them are targets."""
+    return np.append(prompt, np.int32(end_token)), np.arange(len(prompt) + 1) == len(prompt)

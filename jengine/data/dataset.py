@@ -5,6 +5,7 @@ A row goes through `readers` (a dict), `formats` (messages, text or ids), `chat`
 
 import bisect
 import contextlib
+import copy
 import dataclasses
 import itertools
 import zlib
@@ -62,9 +63,12 @@ class Dataset:
         if files is None:
             spool = Spool()
             files = [[open_rows(path, spool) for path in find_files(source.path)] for source in sources]
-        self._by_source = files
         self._reports = {source.path: ColumnReport(str(source.path)) for source in sources}
-        self._files = [(rows, source) for source, own in zip(sources, files, strict=True) for rows in own]
+        self._index(files)
+
+    def _index(self, files: Sequence[Sequence[Rows]]) -> None:
+        self._by_source = files
+        self._files = [(rows, source) for source, own in zip(self.sources, files, strict=True) for rows in own]
         self.file_names = [rows.name for rows, _ in self._files]
         self.file_spans = _spans(len(rows) for rows, _ in self._files)
         self.source_spans = _spans(sum(map(len, own)) for own in files)
@@ -158,8 +162,8 @@ class Dataset:
     def _only(self, wanted: np.ndarray) -> "Dataset":
         by_file = (np.flatnonzero(wanted[span.start : span.stop]) for span in self.file_spans)
         files = [[ChosenRows(rows, next(by_file)) for rows in own] for own in self._by_source]
-        dataset = Dataset(self.sources, self._renderer, self.settings, files)
-        dataset._reports = self._reports
+        dataset = copy.copy(self)
+        dataset._index(files)  # noqa: SLF001
         return dataset
 
     def check_format(self, number: int) -> None:

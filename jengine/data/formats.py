@@ -36,18 +36,22 @@ class ParsedRow(NamedTuple):
 
 
 def parse_row(given: Row, columns: Mapping[str, str], *, vision: bool = False) -> ParsedRow:
-    cells = plain_cells(given)
-    if len(cells) < len(given):
-        raise DatumError(f"some of the names {list(given)!r:.200} differ only in case or spaces")
+    cells = checked_cells(given)
     if isinstance(request := cells.get("input"), dict) and "messages" in request:  # OpenAI's preference rows.
         cells = cells | request | {"input": None}
     mapped = {name: plain_name(column) for name, column in columns.items() if plain_name(column) in cells}
-    row = Fields(_renamed(cells, mapped))
+    row = Fields(renamed(cells, mapped))
     examples = [with_images(example, row, vision=vision) for example in _examples(row, given, columns)]
-    settings = _take_weight(row, examples) | _take_template_args(row, examples)
+    settings = _take_weight(row, examples) | take_template_args(row, examples)
     read = {mapped.get(name, name) for name in row.read}
     filled = {name for name, value in cells.items() if value is not None and not _is_empty(value)}
     return ParsedRow([example | settings for example in examples], read & filled, filled - read)
+
+
+def checked_cells(given: Row) -> Row:
+    if len(cells := plain_cells(given)) < len(given):
+        raise DatumError(f"some of the names {list(given)!r:.200} differ only in case or spaces")
+    return cells
 
 
 def _examples(row: Fields, given: Row, columns: Mapping[str, str]) -> list[Row]:
@@ -73,7 +77,7 @@ def _examples(row: Fields, given: Row, columns: Mapping[str, str]) -> list[Row]:
     )
 
 
-def _renamed(cells: Row, mapped: Mapping[str, str]) -> Row:
+def renamed(cells: Row, mapped: Mapping[str, str]) -> Row:
     """The row under jengine's column names."""
     hidden = set(mapped.values())
     hidden.update(*(synonyms for synonyms in _SYNONYMS if mapped.keys() & synonyms))
@@ -120,7 +124,7 @@ def _take_weight(row: Fields, examples: list[Row]) -> Row:
     return settings
 
 
-def _take_template_args(row: Fields, examples: list[Row]) -> Row:
+def take_template_args(row: Fields, examples: list[Row]) -> Row:
     if "messages" not in examples[0]:
         return {}
     given = {key: row.take(key) for key in filter(row.find, spellings.TEMPLATE_COLUMNS)}

@@ -41,6 +41,11 @@ class PlainText:
         trained = np.arange(len(tokens)) >= len(start) + np.searchsorted(ends, len(prompt), "right")
         return Rendered(tokens, trained, notes=notes, complete=read == len(prompt) + len(completion))
 
+    def prompt(self, text: str, wanted: int | None) -> tuple[np.ndarray, bool]:
+        """The ids of a text that is to be continued, and whether they are all of it."""
+        ids, _, _, read = encode(self._tokenizer, text, wanted)
+        return _joined(self._missing_start(ids), ids, []), read == len(text)
+
     def _ended(self, text: str, end_token: int | None) -> tuple[str, list[int]]:
         """The text, and the ids to put after it."""
         if text.rstrip().endswith(self._end_tokens):

@@ -32,6 +32,9 @@ class PolicyLoss(Settings, abc.ABC):
     def objective(self, logprobs: jax.Array, log_ratio: jax.Array, advantages: jax.Array) -> tuple[jax.Array, Any]:
         """What each token gains, and which tokens were clipped, or None."""
 
+    def log_ratio(self, logprobs: jax.Array, inputs: Mapping[str, jax.Array]) -> jax.Array:
+        return logprobs - field(inputs, "logprobs", logprobs.shape)
+
     def check(self) -> None:
         if self.temperature == 0:
             raise ConfigError(f"{self.__name__}: temperature: expected a positive number, got 0")
@@ -41,7 +44,7 @@ class PolicyLoss(Settings, abc.ABC):
         shape = inputs["weights"].shape
         field(inputs, "target_tokens", shape)
         logprobs = output.logprobs
-        log_ratio = logprobs - field(inputs, "logprobs", shape)
+        log_ratio = self.log_ratio(logprobs, inputs)
         gain, clipped = self.objective(logprobs, log_ratio, field(inputs, "advantages", shape))
         ratio = jnp.exp(log_ratio)
         means = {} if clipped is None else {"clip_share": clipped}
@@ -105,6 +108,21 @@ class Ppo(ClippedLoss):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
+class Gspo(Ppo):
+    """`Ppo` with one ratio for a whole completion (arXiv:2507.18071).
+
+    The input `sequence_log_ratio` is the mean of p - q over the completion, at the present weights. Each token takes
+    that value with its own p's gradient, so weights of 1 / length give exactly the gradient of the completion's loss.
+    """
+
+    __name__ = "gspo"
+
+    def log_ratio(self, logprobs: jax.Array, inputs: Mapping[str, jax.Array]) -> jax.Array:
+        return field(inputs, "sequence_log_ratio", logprobs.shape) + (logprobs - jax.lax.stop_gradient(logprobs))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
 class Cispo(ClippedLoss):
     """-stop_gradient(clip(r))·p·A"""
 
@@ -129,5 +147,6 @@ class Dro(PolicyLoss):
 
 importance_sampling = ImportanceSampling()
 ppo = Ppo(clip_low=0.8, clip_high=1.2)
+gspo = Gspo(clip_low=1 - 3e-4, clip_high=1 + 4e-4)
 cispo = Cispo()
 dro = Dro()

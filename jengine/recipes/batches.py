@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from jengine.batching.shared import SharedDatums
-from jengine.recipes.objectives import Objective, Samples
+from jengine.recipes.evaluation import Scorer
+from jengine.recipes.objectives import Samples
 
 logger = logging.getLogger(__name__)
 
@@ -16,7 +17,7 @@ logger = logging.getLogger(__name__)
 class Batches:
     """An error is held back until `check`, so that the step that is running can finish and be saved."""
 
-    def __init__(self, samples: Iterator[Samples], objective: Objective) -> None:
+    def __init__(self, samples: Iterator[Samples], objective: Scorer) -> None:
         self._samples = samples
         self._objective = objective
         self._next: Any = None

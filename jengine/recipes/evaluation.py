@@ -4,14 +4,22 @@ import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 from jengine.engine.state import TrainState
 from jengine.recipes.loader import HeldOut
 from jengine.recipes.monitoring.compile_timer import CompileTimer
-from jengine.recipes.objectives import Objective, Samples
+from jengine.recipes.objectives import Samples, Sums
 
 Figures = dict[str, float]
+
+
+class Scorer(Protocol):
+    """What an evaluation needs of an objective."""
+
+    def prepare(self, samples: Samples) -> Any: ...
+
+    def score(self, state: TrainState, prepared: Any) -> Sums: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +37,7 @@ class Scores:
 
 
 def evaluate(
-    objective: Objective, state: TrainState, held_out: HeldOut, stop: Callable[[], bool] = lambda: False
+    objective: Scorer, state: TrainState, held_out: HeldOut, stop: Callable[[], bool] = lambda: False
 ) -> Scores | None:
     """All processes call it together. It gives None if `stop`, which is asked before each batch, holds on any."""
 
@@ -54,13 +62,18 @@ def evaluate(
 
 
 def describe(figures: Figures) -> str:
-    """As in "0.2676, token accuracy 91.3%"."""
+    """The value of the `main_figure`, and then the others, as in "0.2676, token accuracy 91.3%"."""
+    main = main_figure(figures)
     others = [
-        f"{name.replace('_', ' ')} {x:{'.1%' if name.endswith('accuracy') else '.4f'}}"
+        f"{name.replace('_', ' ')} {x:{'.1%' if name.endswith(('accuracy', '_share')) else '.4f'}}"
         for name, x in figures.items()
-        if name != "loss"
+        if name != main
     ]
-    return ", ".join([f"{figures.get('loss', float('nan')):.4f}", *others])
+    return ", ".join([f"{figures.get(main, float('nan')):.4f}", *others])
+
+
+def main_figure(figures: Mapping[str, Any]) -> str:
+    return "reward" if "reward" in figures else "loss"
 
 
 class _Means:

@@ -10,6 +10,7 @@ from typing import Any
 from jengine.data.batch_sampler import BatchSampler
 from jengine.data.chat import Renderer
 from jengine.data.dataset import Dataset, Source
+from jengine.data.prompt_rows import PromptDataset
 from jengine.data.samples import Sample
 from jengine.data.skip_counts import SkipCounts
 from jengine.data.sources import find_files, is_hub
@@ -21,6 +22,8 @@ from jengine.parallel.group import Group
 from jengine.recipes.config.data import SourceConfig, listed
 from jengine.recipes.config.schema import Config
 from jengine.recipes.objectives import Samples
+from jengine.recipes.rl.prompts import PromptSplit
+from jengine.recipes.rl.task import load_environment
 from jengine.recipes.split import Split
 
 logger = logging.getLogger(__name__)
@@ -61,7 +64,7 @@ class DataLoader:
         if data.eval_share is not None:
             dataset, held_out_rows = dataset.hold_out(data.eval_share)
         sources = listed(data.train)
-        self._train = Split("data.train", dataset, group)
+        self._train = _split("data.train", dataset, group)
         self.held_out = None
         if data.eval is not None or held_out_rows is not None:
             self.held_out = HeldOut(config, renderer, vocab_size, group, held_out_rows)
@@ -74,6 +77,7 @@ class DataLoader:
                 logger.info("an epoch draws %d samples from the %d of %s", share, size, source.path)
 
         self.checked = self._train.checked
+        self.all_checked = self._train.all_rendered
         self.pairs = self._train.pairs
         self.shows_images = self._train.shows_images or bool(self.held_out and self.held_out.shows_images)
         self.samples_per_epoch = sum(self._train.sizes)
@@ -87,6 +91,8 @@ class DataLoader:
             "the samples that an epoch draws from each source": self._sampler.shares if weights else None,
             _DATE: renderer.template.date.isoformat() if renderer.template.shows_date else None,
         }
+        if config.rl.reward:  # The rewards read columns that are in no token.
+            self.identity["the checksum of the rows for rl.reward"] = f"{dataset.checksum:08x}"
         if self._train.has_images:
             self.identity["data.max_pixels"] = data.max_pixels
             self.identity["the checksum of the images"] = self._train.image_checksum
@@ -124,10 +130,10 @@ class HeldOut:
         parts: list[tuple[str, Split, range]] = []
         if config.data.eval is not None:
             dataset = open_dataset(config, config.data.eval, renderer, vocab_size)
-            self._splits.append(split := Split("data.eval", dataset, group))
+            self._splits.append(split := _split("data.eval", dataset, group))
             parts += [(name, split, split.indices(rows)) for name, rows in _named_spans(dataset)]
         if share is not None:
-            self._splits.append(split := Split("data.eval_share", share, group))
+            self._splits.append(split := _split("data.eval_share", share, group))
             parts.append(("data.eval_share", split, split.indices(range(len(share)))))
         self.pairs = self._splits[0].pairs
         if any(split.pairs != self.pairs for split in self._splits):
@@ -168,7 +174,14 @@ def open_dataset(
     data = config.data
     files = [Source(x.path, data.columns if x.columns is None else x.columns) for x in listed(sources)]
     settings = data.sample_settings(vocab_size, config.train.microbatch_tokens)
-    return Dataset(files, renderer, dataclasses.replace(settings, labelled=config.loss.name == "kto"))
+    if not config.rl.reward:
+        return Dataset(files, renderer, dataclasses.replace(settings, labelled=config.loss.name == "kto"))
+    tools = getattr(load_environment(config.rl), "tools", None)
+    return PromptDataset(files, renderer, settings, config.rl.system_prompt, tools)
+
+
+def _split(key: str, dataset: Dataset, group: Group) -> Split:
+    return (PromptSplit if isinstance(dataset, PromptDataset) else Split)(key, dataset, group)
 
 
 def _named_spans(dataset: Dataset) -> list[tuple[str, range]]:

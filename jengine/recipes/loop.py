@@ -13,13 +13,14 @@ import jax
 from tqdm import tqdm
 
 from jengine.engine.engine import Engine
+from jengine.engine.results import OptimStepResult
 from jengine.engine.state import TrainState
 from jengine.errors import JengineError
 from jengine.optim.skip import SkipReason
 from jengine.parallel.group import Group
 from jengine.recipes.batches import Batches
 from jengine.recipes.config.schema import Config
-from jengine.recipes.evaluation import Figures, describe, evaluate
+from jengine.recipes.evaluation import Figures, describe, evaluate, main_figure
 from jengine.recipes.hooks import Hooks
 from jengine.recipes.loader import DataLoader
 from jengine.recipes.monitoring import usage
@@ -32,8 +33,9 @@ from jengine.recipes.output.folder import RunFolder
 from jengine.recipes.precompile import Precompiler
 from jengine.recipes.progress import Progress
 from jengine.recipes.rescue import Rescue
+from jengine.recipes.rl.grpo import Grpo
 from jengine.recipes.signals import StopSignals, stop_for
-from jengine.recipes.step_info import TrainStepInfo
+from jengine.recipes.step_info import TrainStepInfo, held_out_cost
 from jengine.recipes.watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
@@ -49,7 +51,7 @@ _BROKEN_FROM_THE_START = "the loss is not finite before any update; check the we
 class Loop:
     config: Config
     engine: Engine
-    objective: Objective
+    objective: Objective | Grpo
     group: Group
     loader: DataLoader
     folder: RunFolder
@@ -105,11 +107,7 @@ class Loop:
     def _step(self, state: TrainState, step: int, batches: Batches) -> tuple[TrainState, TrainStepInfo]:
         start = time.perf_counter()
         with CompileTimer(f"step {step}") as compiling:
-            state, call = self.objective.backward(state, batches.take())
-            if compiling.seconds:
-                # Otherwise the device would work while optim_step compiles, and that work would not be timed.
-                jax.block_until_ready(state)
-            state, result = self.engine.optim_step(state)
+            state, result, statistics = self._update(state, step, batches.take(), compiling)
         self.watchdog.move_on(f"reading the data of step {step + 1}")
         waited = batches.advance()  # The host prepares the next batch while the device works.
         self.watchdog.move_on(f"step {step}")
@@ -119,7 +117,18 @@ class Loop:
         mesh = self.engine.mesh
         flops = self.engine.model.architecture.flops(result.info.data)
         used = usage.speed(flops / seconds, mesh, self.config.log.peak_tflops) | usage.memory(mesh.local_devices)
-        return state, TrainStepInfo.of(step, result, call.statistics, seconds, data_wait_share=waited / seconds, **used)
+        return state, TrainStepInfo.of(step, result, statistics, seconds, data_wait_share=waited / seconds, **used)
+
+    def _update(
+        self, state: TrainState, step: int, prepared: Any, compiling: CompileTimer
+    ) -> tuple[TrainState, OptimStepResult, dict[str, Any]]:
+        if isinstance(self.objective, Grpo):
+            return self.objective.step(state, prepared, step)
+        state, call = self.objective.backward(state, prepared)
+        if compiling.seconds:
+            # Otherwise the device would work while optim_step compiles, and that work would not be timed.
+            jax.block_until_ready(state)
+        return *self.engine.optim_step(state), call.statistics
 
     def _progress(self, state: TrainState, info: TrainStepInfo) -> Progress:
         self.skipped_in_a_row = self.skipped_in_a_row + 1 if info.skipped else 0
@@ -133,6 +142,7 @@ class Loop:
     def _finish_step(self, progress: Progress, batches: Batches, signals: StopSignals) -> bool:
         """Evaluate, log, call the hooks, and save if it is time. Returns whether to stop, on which all agree."""
         step = progress.info.step
+        self._log_rollouts(step)
         if progress.owes_evaluation:
             if step == self.steps and progress.sound:  # The evaluation may take long, and a kill leaves no time.
                 self._save(progress)
@@ -189,7 +199,7 @@ class Loop:
                 self.folder.on_first_alone().log(line)
         self.track(line)
         with self.watchdog.untimed():
-            self.checkpoints.finish(line.get("eval_loss"))
+            self.checkpoints.finish(held_out_cost(line))
 
     def _gives_up(self) -> bool:
         limit = self.config.train.max_skipped_steps
@@ -205,7 +215,8 @@ class Loop:
         )
 
     def _save_is_due(self, info: TrainStepInfo) -> bool:
-        return _is_multiple(info.step, self.config.checkpoint.every) or self.checkpoints.is_best(info.eval_loss)
+        is_best = self.checkpoints.is_best(held_out_cost(info.evaluation))
+        return is_best or _is_multiple(info.step, self.config.checkpoint.every)
 
     def _save(self, progress: Progress) -> None:
         self.watchdog.move_on(f"the save of step {progress.info.step}")
@@ -237,14 +248,19 @@ class Loop:
         scores = evaluate(self.objective, state, held_out, before_batch)
         if scores is None:
             return None
-        logger.info("held-out loss after %d steps: %s", step, describe(scores.pooled))
+        logger.info("held-out %s after %d steps: %s", main_figure(scores.pooled), step, describe(scores.pooled))
         if len(scores.files) > 1:
             for name, figures in scores.files.items():
                 logger.info("  %s: %s", name, describe(figures))
         if self.generations is not None:
             with self.watchdog.allowing(self.config.train.hook_minutes):
                 self.folder.log_samples(self.generations(self.engine, state, step))
+        self._log_rollouts(step)
         return scores.as_metrics("eval_" if step else "initial_eval_")
+
+    def _log_rollouts(self, step: int) -> None:
+        if isinstance(self.objective, Grpo) and (lines := self.objective.take_samples(step)):
+            self.folder.log_samples(lines)
 
 
 def _is_multiple(step: int, every: int | None) -> bool:
@@ -253,6 +269,8 @@ def _is_multiple(step: int, every: int | None) -> bool:
 
 def _report(info: TrainStepInfo, steps: int, bar: tqdm) -> None:
     figures = f"loss {info.loss:.4f}, grad norm {info.grad_norm:.3f}, {info.tokens_per_second:,.0f} tokens/s"
+    if "reward" in info.statistics:
+        figures = f"reward {info.statistics['reward']:.4f}, {figures}"
     if info.mfu is not None:
         figures += f", MFU {info.mfu:.1%}"
     bar.set_postfix_str(figures, refresh=False)

@@ -90,8 +90,8 @@ class Split:
             yield from ([self.checked[index] for index in batch] for batch in batches)
         else:
             with contextlib.closing(prefetch_batches(self._render, batches, images=self.has_images)) as futures:
-                for results in map(_finished, futures):
-                    self._count(_notes(results))
+                for results in map(finished, futures):
+                    self._count(notes_of(results))
                     yield [x.sample for _, x in results if x.sample is not None] or [self._blank]
 
     @property
@@ -123,8 +123,8 @@ class Split:
         notes: list[Any] = []
 
         def summary() -> list[Any]:
-            results = _finished(future)
-            return [[_sizes(result) for _, result in results], _notes(results)]
+            results = finished(future)
+            return [[_sizes(result) for _, result in results], notes_of(results)]
 
         def merge(summaries: list[Any]) -> list[Any]:
             notes.extend(note for _, own in summaries for note in own)  # Only the first process logs them.
@@ -190,14 +190,14 @@ class Split:
                 logger.warning("%s: %s%s; such rows are counted when the run ends", location, note.what, cause)
 
 
-def _finished(future: Future[Results]) -> Results:
+def finished(future: Future[Results]) -> Results:
     try:
         return future.result()
     except DatumError as error:  # Warn before the user edits the row, which would lose the run.
         raise DatumError(f"{error}. A run cannot be resumed once its training files have changed") from None
 
 
-def _notes(results: Results) -> list[Any]:
+def notes_of(results: Results) -> list[Any]:
     return [[number, *note] for number, result in results for note in result.notes]
 
 

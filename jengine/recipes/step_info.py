@@ -1,6 +1,7 @@
 """What a hook is told about a training step."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -27,7 +28,7 @@ class TrainStepInfo:
     tokens_per_second: float
     data_info: DataBatchInfo
     forward_info: BatchForwardInfo
-    statistics: dict[str, float]  # The loss's own, such as DPO's.
+    statistics: dict[str, float]  # The loss's own, such as DPO's, and RL's rewards.
     data_wait_share: float
     tflops_per_device: float
     mfu: float | None  # None where the device's peak is not known.
@@ -80,3 +81,9 @@ class TrainStepInfo:
         if "data_info" not in vars(self) or name not in self.as_dict():
             raise AttributeError(name)
         return self.as_dict()[name]
+
+
+def held_out_cost(metrics: Mapping[str, Any]) -> float | None:
+    """What `checkpoint.keep_best` wants low: the held-out loss, or the held-out reward with its sign turned."""
+    reward = metrics.get("eval_reward")
+    return metrics.get("eval_loss") if reward is None else -reward

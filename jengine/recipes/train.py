@@ -27,6 +27,8 @@ from jengine.recipes.output.checkpoints import RunCheckpoints
 from jengine.recipes.output.folder import RunFolder
 from jengine.recipes.output.record import describe_run
 from jengine.recipes.precompile import Precompiler
+from jengine.recipes.rl.grpo import Grpo, check_run, optimizer_plan
+from jengine.recipes.rl.task import Task
 from jengine.recipes.setup import build_engine, join_mesh, load_inputs
 from jengine.recipes.watchdog import Watchdog
 
@@ -58,13 +60,16 @@ def train(config: ConfigLike, hooks: Iterable[Hook] = ()) -> None:
     mesh = join_mesh(config)
     group = Group.of(mesh)
     group.on_first(lambda: check_extras(config.log))
+    task = group.together(lambda: Task(config.rl)) if config.rl.reward else None
     model, renderer, loader = group.together(lambda: load_inputs(config, mesh, group))
+    if task is not None:
+        check_run(config, model, loader)
     method = group.together(lambda: choose_method(config, model, renderer.tokenizer, loader, mesh))
     model = method.model
     steps = count_steps(config, loader.steps_per_epoch)
     record = describe_run(config, method, loader, group)
     count = config.log.samples
-    generations = Generations(count, model, renderer, loader.held_out, group) if count else None
+    generations = Generations(count, model, renderer, loader.held_out, group) if count and task is None else None
     tokenizer = renderer.tokenizer if changes_tokenizer(config) else None
     folder = RunFolder(config.output_dir, group)
     checkpoints = RunCheckpoints(config.checkpoint, folder, record, tokenizer and tokenizer.chat_template, group)
@@ -72,7 +77,7 @@ def train(config: ConfigLike, hooks: Iterable[Hook] = ()) -> None:
     with folder.locked(), cached_compilation(mesh), Watchdog(group, config.train.hang_minutes) as watchdog:
         watchdog.move_on("loading the weights", patient=True)
         saved = checkpoints.open(steps)
-        engine = build_engine(config, model, mesh, make_optimizer(config.optimizer, steps, model.architecture))
+        engine = build_engine(config, model, mesh, make_optimizer(*optimizer_plan(config, steps), model.architecture))
         kind = method.description
         resuming = "" if saved is None else f", resuming after step {checkpoints.newest}"
         logger.info("training on %d %s for %d steps%s", loader.samples_per_epoch, kind, steps, resuming)
@@ -82,7 +87,11 @@ def train(config: ConfigLike, hooks: Iterable[Hook] = ()) -> None:
             if checkpoints.newest < steps:
                 precompiler.start_optim_step()
             state, reference = _states(config, engine, saved, with_reference=method.needs_reference)
-            objective = method.objective(engine, reference)
+            objective = (
+                method.objective(engine, reference)
+                if task is None
+                else Grpo(config, engine, renderer, task, group, watchdog, loader, reference)
+            )
             loop = Loop(
                 config=config,
                 engine=engine,

@@ -27,6 +27,7 @@ _TEXT_KEYS = (
     "data.train",
     "data.eval",
     "data.chat_template",
+    "rl.system_prompt",
     "checkpoint.weights_from",
     "log.wandb",
     "output_dir",
@@ -69,6 +70,10 @@ def check_settings(settings: Mapping[str, Any]) -> Config:
         problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
         more = [f"and {len(problems) - _PROBLEMS_SHOWN:,} more"] if len(problems) > _PROBLEMS_SHOWN else []
         raise ConfigError("; ".join([*map(_explain, problems[:_PROBLEMS_SHOWN]), *more])) from None
+    if conflict := config.rl.conflict():
+        raise ConfigError(conflict)
+    if config.rl.reward and (given := list(config.loss.model_dump(exclude_none=True))):
+        raise ConfigError(f"loss.{given[0]} does not go with rl.reward, whose loss is set by rl.loss")
     count_steps(config, steps_per_epoch=1)  # What is too long with any data is refused before the data is read.
     if config.loss.chosen:
         config.loss.check_settings_of(config.loss.chosen)

@@ -9,6 +9,7 @@ from jengine.recipes.config.data import DataConfig
 from jengine.recipes.config.fields import IN_FLOAT32, Beta, Count, Folder, Integer, Number, Positive, Section, as_list
 from jengine.recipes.config.loss import LossConfig
 from jengine.recipes.config.model import ModelConfig
+from jengine.recipes.config.rl import RlConfig
 
 MAX_WARMUP_STEPS = 2**31 - 1  # The optimizer counts its steps in int32.
 MAX_MICROBATCH_TOKENS = 2**21
@@ -90,6 +91,7 @@ class Config(Section):
     data: DataConfig
     loss: LossConfig = LossConfig()
     train: TrainConfig = TrainConfig()
+    rl: RlConfig = RlConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     mesh: MeshConfig = MeshConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()

@@ -1,4 +1,4 @@
-"""Draw a run's loss."""
+"""Draw a run's loss, or its reward."""
 
 import logging
 import math
@@ -20,19 +20,20 @@ def plot_loss(lines: Iterable[Mapping[str, Any]], path: Path) -> None:
 def loss_figure(lines: Iterable[Mapping[str, Any]]) -> Any:
     from matplotlib.figure import Figure  # Not pyplot, which would choose a backend for the whole process.
 
-    training, held_out = {}, {}
+    training, held_out, name = {}, {}, "loss"
     for line in lines:
-        training[line["step"]] = line["loss"] if isinstance(line.get("loss"), int | float) else math.nan
-        if isinstance(line.get("initial_eval_loss"), int | float):
-            held_out[0] = line["initial_eval_loss"]
-        if isinstance(line.get("eval_loss"), int | float):
-            held_out[line["step"]] = line["eval_loss"]
+        name = "reward" if "reward" in line else name  # A policy's loss stays near 0, and says nothing.
+        training[line["step"]] = line[name] if isinstance(line.get(name), int | float) else math.nan
+        if isinstance(line.get(f"initial_eval_{name}"), int | float):
+            held_out[0] = line[f"initial_eval_{name}"]
+        if isinstance(line.get(f"eval_{name}"), int | float):
+            held_out[line["step"]] = line[f"eval_{name}"]
     figure = Figure(figsize=(8, 4.5), layout="constrained")
-    axes = figure.add_subplot(xlabel="step", ylabel="loss")
+    axes = figure.add_subplot(xlabel="step", ylabel=name)
     axes.plot(list(training), list(training.values()), ".-" if len(training) < 50 else "-", lw=1, label="training")
     if held_out:
         axes.plot(list(held_out), list(held_out.values()), "o--", label="held out")
     axes.locator_params("x", integer=True)
     axes.grid(alpha=0.3)
-    axes.legend(loc="upper right")
+    axes.legend(loc="upper right" if name == "loss" else "lower right")
     return figure

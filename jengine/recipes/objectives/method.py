@@ -54,11 +54,13 @@ class Method:
 
     @property
     def needs_reference(self) -> bool:
-        return self.name in ("dpo", "ipo", "kto")
+        return self.name in ("dpo", "ipo", "kto") or bool(self.config.rl.kl_coef)
 
     @property
     def description(self) -> str:
         """What is trained on, for the log."""
+        if self.name == "grpo":
+            return "prompts with GRPO"
         return f"{'pairs' if self.name in _ON_PAIRS else 'samples'}{_IN_THE_LOG[self.name]}"
 
     @property
@@ -99,6 +101,8 @@ class Method:
 
 def choose_method(config: Config, model: Model, tokenizer: Any, data: DataLoader | HeldOut, mesh: Mesh) -> Method:
     """For training on a loader's data, or for scoring held-out data. This does not communicate."""
+    if config.rl.reward:  # Its objective samples, and is made in `recipes/rl`.
+        return Method(config, "grpo", model, None, None)
     name = config.loss.chosen or ("dpo" if data.pairs else "cross_entropy")
     config.loss.check_settings_of(name)
     if data.pairs and name not in _ON_PAIRS:

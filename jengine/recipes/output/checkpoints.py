@@ -34,6 +34,7 @@ from jengine.recipes.output.folder import RunFolder, free_name, set_aside
 from jengine.recipes.output.lines import as_json
 from jengine.recipes.output.record import Record, check_same_run, report_changes, same_held_out
 from jengine.recipes.progress import Progress
+from jengine.recipes.step_info import held_out_cost
 
 logger = logging.getLogger(__name__)
 
@@ -84,7 +85,7 @@ class RunCheckpoints:
     def save(self, engine: Engine, progress: Progress, user_state: Any) -> None:
         """Returns once the state is in host memory. The files are written in the background."""
         self.wait()
-        step, eval_loss = progress.info.step, progress.info.eval_loss
+        step, eval_loss = progress.info.step, held_out_cost(progress.info.evaluation)
         self.unfinished = as_json(progress.line()) if progress.owes_evaluation or not progress.logged else None
         if step == self.newest:
             self._amend(eval_loss, {"user_state": encode(user_state)})

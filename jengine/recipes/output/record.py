@@ -41,6 +41,7 @@ def describe_run(config: Config, method: Method, loader: DataLoader, group: Grou
         "model.dtype": model.dtype.name,
         "model.fp8": config.model.fp8,
         "loss": record["config"]["loss"],
+        "rl": record["config"]["rl"],
         "held-out samples": loader.held_out_samples,
     }
     everyone = [json.loads(text) for text in group.gather(lambda: json.dumps(shared))]
@@ -99,7 +100,9 @@ def _learning(record: Record) -> Record:
     config = record["config"]
     # The identity covers the loss's name and its teacher, however they are spelt.
     loss = {key: x for key, x in config.get("loss", {}).items() if key not in ("name", "teacher")}
-    return {"optimizer": config["optimizer"], "train": {"dpo_beta": config["train"]["dpo_beta"]}, "loss": loss}
+    learning = {"optimizer": config["optimizer"], "train": {"dpo_beta": config["train"]["dpo_beta"]}, "loss": loss}
+    rl = {key: x for key, x in config.get("rl", {}).items() if key not in ("threads", "sampler_batch_size")}
+    return learning | {"rl": rl} if rl.get("reward") else learning
 
 
 def _identity(config: Config, model: Model, loader: DataLoader) -> Record:

@@ -1,0 +1,1 @@
+"""Reinforcement learning from a reward: `jengine train` with `rl.reward`."""
