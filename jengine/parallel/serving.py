@@ -45,12 +45,17 @@ def serving_layout(architecture: Architecture, trained: WeightLayout, room: floa
 
 def copied_bytes(trained: WeightLayout, serving: WeightLayout) -> int:
     """What `lay_out` adds to each device."""
-    total = 0
+    copied = (x for key, x in abstract_weights(serving).items() if not _lies_ready(trained, serving, key))
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in copied)
+
+
+def abstract_weights(serving: WeightLayout) -> dict[str, jax.ShapeDtypeStruct]:
+    """What `lay_out` gives."""
+    weights = {}
     for key, at in serving.placements.items():
-        if not _lies_ready(trained, serving, key):
-            shard = _sharding(serving, key).shard_shape((1, *at.spec.shape) if at.staged else at.spec.shape)
-            total += math.prod(shard) * at.spec.held_type(serving.dtype).itemsize
-    return total
+        shape = (1, *at.spec.shape) if at.staged else at.spec.shape
+        weights[key] = jax.ShapeDtypeStruct(shape, at.spec.held_type(serving.dtype), sharding=_sharding(serving, key))
+    return weights
 
 
 def lay_out(trained: WeightLayout, serving: WeightLayout, compute: Tensors) -> Tensors:

@@ -131,12 +131,8 @@ class Programs:
 
     def _trace_one_page(self) -> Cache:
         """The shapes of a cache with one page and one slot on each device."""
-        weights = {
-            key: jax.ShapeDtypeStruct((1,) * at.staged + at.spec.shape, at.spec.held_type(self.layout.dtype))
-            for key, at in self.layout.placements.items()
-        }
         first_cache = self._on_mesh(lambda model, rows: model.advance(None, rows)[1], (P(BATCH_AXES),), self._by_device)
-        return jax.eval_shape(first_cache, weights, self.idle_rows(1, 1, 1))
+        return jax.eval_shape(first_cache, serving.abstract_weights(self.layout), self.idle_rows(1, 1, 1))
 
     def _bytes_on_device(self, tree: Any) -> int:
         return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree)) // self.layout.mesh.size

@@ -7,7 +7,9 @@ import importlib.util
 import inspect
 import os
 from pathlib import Path
+from unittest import mock
 
+import jax
 import numpy as np
 import optax
 import pytest
@@ -15,8 +17,14 @@ from recorded import Program
 
 import compiled
 import jengine
+from jengine.kernels.paged import PAGE
+from jengine.parallel.mesh import BATCH_AXES
+from jengine.parallel.serving import abstract_weights
 from jengine.recipes.open_model import open_model
 from jengine.recipes.setup import build_engine
+from jengine.sampling.inputs import decode_inputs
+from jengine.sampling.programs import Programs
+from jengine.sampling.steps import Prefill
 
 MARKS = [
     pytest.mark.slow,
@@ -57,3 +65,29 @@ def compile_step(config, devices, verb="forward_backward", card="h100"):
     engine = build_engine(config, open_model(config.model, pretrained=False), mesh, optax.adamw(1e-5))
     longest = jengine.Datum.from_tokens(np.zeros(config.data.max_length, int))
     return compile_verb(engine, [longest] * config.train.batch_size, verb)
+
+
+def compile_sampling(engine, step, batch_size=None, cache_tokens=None):
+    """The sampler's "prefill" or "decode", as it calls them."""
+    programs = engine.runtime.once(Programs)
+    sizes, mesh = programs.sizes(batch_size, cache_tokens, longest=1), programs.layout.mesh
+    if step == "prefill":
+        inputs, settings = Prefill(programs.idle_rows(sizes.prefill_pages, PAGE, sizes.width)), {}
+    else:
+        inputs, settings = decode_inputs([[]], programs.idle_rows(sizes.rows, 1, sizes.width)), {"count": sizes.burst}
+    cache = compiled.abstract(
+        programs.empty_cache.compile(sizes).out_info, jax.NamedSharding(mesh, jax.P(mesh.axis_names))
+    )
+    arguments = (
+        abstract_weights(programs.layout),
+        cache,
+        compiled.abstract(inputs, jax.NamedSharding(mesh, jax.P(BATCH_AXES))),
+    )
+
+    def lower():
+        with mock.patch.object(jax.stages.Lowered, "compile", lambda lowered: lowered):
+            return getattr(programs, step).compile(*arguments, top=False, **settings)
+
+    program = Program(lower, engine.compiler_options)
+    print(f"{step}: {program.gib:.2f} GiB a device")
+    return program

@@ -8,10 +8,10 @@ from unittest import mock
 import jax
 import pytest
 import recorded
-from compiling import MARKS, NEEDS_JLA, compile_verb
+from compiling import MARKS, NEEDS_JLA, compile_sampling, compile_verb
 
 import jengine
-from compiled import abstract, abstract_state, cards
+from compiled import cards
 from jengine.doctor import collectives, features, kernels, models
 from jengine.doctor.cases import CASES
 from jengine.engine import first_use
@@ -95,32 +95,14 @@ def test_a_feature_compiles_on_the_kernels_that_were_checked_at_its_start(name, 
     checked = {use.kernel for use in engine.runtime.kernels.verdicts.passed}
     assert checked == KERNELS_OF.get(name, OF_LAYER)
     if feature.samples:
-        program = compile_sampling(engine, monkeypatch)
+        program = compile_sampling(engine, "prefill", batch_size=16)
+        assert compile_sampling(engine, "decode", batch_size=16).count("paged")
     else:
         program = compile_verb(engine, models.random_datums(engine.model), "forward_backward", outputs=True)
     assert bool(program.count("mosaic_gpu")) == any("hopper" in kernel for kernel in checked)
     if "fp8" in feature.model:
         features.check_fp8_calls(engine, program)
     assert "not checked" not in caplog.text
-
-
-def compile_sampling(engine, monkeypatch):
-    class LoweredError(Exception):
-        pass
-
-    def stop_at(lowered, *_):
-        raise LoweredError(lowered)
-
-    def lower():
-        with monkeypatch.context() as patch, pytest.raises(LoweredError) as stop:
-            patch.setattr(jax.stages.Lowered, "compile", stop_at)
-            jengine.sample(engine, abstract_state(engine), [[1, 2, 3]] * 16, key=jax.random.key(0))
-        return stop.value.args[0]
-
-    monkeypatch.setattr(Program, "__call__", Program.compile)
-    monkeypatch.setattr("jengine.sampling.sample.place", abstract)
-    monkeypatch.setattr(engine.codec, "check", lambda _: None)
-    return recorded.Program(lower, engine.compiler_options)
 
 
 @pytest.mark.parametrize("name", collectives.COLLECTIVES)
