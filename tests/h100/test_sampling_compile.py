@@ -13,7 +13,9 @@ pytestmark = MARKS
 
 
 def engine_for(folder, config, devices):
-    model = jengine.load_model(write_config(folder, cut(config, num_hidden_layers=2)), pretrained=False)
+    model = jengine.load_model(
+        write_config(folder, cut(config, num_hidden_layers=2)), pretrained=False, dtype="bfloat16"
+    )
     return jengine.Engine(model, mesh=jengine.make_mesh(devices=cards(devices)))
 
 
