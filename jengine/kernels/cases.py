@@ -184,8 +184,8 @@ def _over_pages(noise: Noise, tokens: int, heads: int, key_heads: int, width: in
     ):
         q = noise.activation(*own.shape, heads, width, std=2)
         first, last = np.where(begins > 0, np.maximum(begins, own - 96), 0), np.where(own < ends, own, -1)
-        indices = (jnp.asarray(x) for x in (table, first, last))
-        out, logsumexp = paged.paged_attention(q, keys, values, *indices, scale=width**-0.5)
+        bounds = jnp.asarray(first), jnp.asarray(last)
+        out, logsumexp = paged.paged_attention(q, keys, values, jnp.asarray(table), *bounds, width**-0.5)
         results |= {f"the output of {name}": out, f"the log-sum-exp of {name}": logsumexp}
     return results
 
