@@ -9,6 +9,7 @@ from jax import lax
 from jengine.kernels.logprobs import target_logprobs
 
 MAX_TOP = 32  # One program serves every `top_logprobs` up to this.
+_BLOCK = 128
 
 
 class Draws(NamedTuple):
@@ -32,13 +33,14 @@ def choose(logits: jax.Array, keys: jax.Array, draws: Draws, *, top: bool = Fals
     greedy = draws.temperature == 0
     logits /= jnp.where(greedy, 1.0, draws.temperature)[:, None]
 
-    def draw() -> jax.Array:
+    def with_noise() -> jax.Array:
         limited = (draws.top_k > 0) | (draws.top_p < 1)
         kept = lax.cond(limited.any(), lambda: _limit(logits, draws), lambda: logits)
-        return jax.vmap(jax.random.categorical)(keys, kept)
+        noise = jax.vmap(lambda key: jax.random.gumbel(key, logits.shape[1:]))(keys)
+        return jnp.where(greedy[:, None], logits, kept + noise)
 
-    likeliest = logits.argmax(axis=1)
-    tokens = jnp.where(greedy, likeliest, lax.cond(greedy.all(), lambda: likeliest, draw))
+    # The largest logit after Gumbel noise is a draw from the softmax.
+    tokens = _argmax(lax.cond(greedy.all(), lambda: logits, with_noise))
     return tokens, score(logits, tokens, top=top)
 
 
@@ -48,6 +50,14 @@ def score(logits: jax.Array, tokens: jax.Array, *, top: bool) -> Scores:
         return Scores(logprobs)
     top_logprobs, top_tokens = lax.top_k(jax.nn.log_softmax(logits), min(MAX_TOP, logits.shape[1]))
     return Scores(logprobs, top_tokens, top_logprobs)
+
+
+def _argmax(x: jax.Array) -> jax.Array:
+    """Of each row, by way of its blocks' maxima. A CPU finds those over ten times as fast as an index."""
+    padded = jnp.pad(x, ((0, 0), (0, -x.shape[1] % _BLOCK)), constant_values=-jnp.inf)
+    blocks = padded.reshape(len(x), -1, _BLOCK)
+    best = blocks.max(axis=2).argmax(axis=1)
+    return best * _BLOCK + blocks[jnp.arange(len(x)), best].argmax(axis=1)
 
 
 def _limit(logits: jax.Array, draws: Draws) -> jax.Array:
