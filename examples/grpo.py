@@ -1,4 +1,6 @@
-"""GRPO with LoRA: learn to work out a sum within 12 tokens, and to stop at the answer.
+"""GRPO as a loop of your own: learn to work out a sum within 12 tokens, and to stop at the answer.
+
+For logs, held-out reward and checkpoints, use `jengine train` with `rl.reward`, as configs/grpo-quickstart.yaml does.
 
 python examples/grpo.py [MODEL] [STEPS]
 """
@@ -36,24 +38,26 @@ def main(name="HuggingFaceTB/SmolLM2-135M-Instruct", steps=20, reward=reward):
     engine = jengine.Engine(jengine.load_model(name, lora=jengine.Lora()), optax.adamw(3e-4))
     state, history = engine.init(), []
     for number in range(1, int(steps) + 1):
-        terms = rng.integers(1, 10, (QUESTIONS, 2)).repeat(GROUP, axis=0)
+        terms = rng.integers(1, 10, (QUESTIONS, 2))
         chats = [
             [{"role": "system", "content": "Be brief."}, {"role": "user", "content": f"What is {a} + {b}?"}]
             for a, b in terms
         ]
         prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
-        completions = jengine.sample(engine, state, prompts, max_tokens=12, key=number)
+        with jengine.Sampler(engine, state, batch_size=QUESTIONS * GROUP) as sampler:
+            groups = sampler.generate([jengine.Request(prompt, n=GROUP, max_tokens=12) for prompt in prompts])
 
-        texts = tokenizer.batch_decode([x.tokens for x in completions], skip_special_tokens=True)
-        rewards = np.reshape(
-            [reward(*pair) for pair in zip(texts, map(str, terms.sum(axis=1)), strict=True)], (-1, GROUP)
-        )
-        advantages = (rewards - rewards.mean(axis=1, keepdims=True)) / (rewards.std(axis=1, keepdims=True) + 1e-6)
+        datums, means = [], []
+        for prompt, answer, group in zip(prompts, terms.sum(axis=1), groups, strict=True):
+            texts = tokenizer.batch_decode([x.tokens for x in group], skip_special_tokens=True)
+            rewards = np.array([reward(text, str(answer)) for text in texts], float)
+            advantages = (rewards - rewards.mean()) / (rewards.std(ddof=1) + 1e-4)
+            datums += [to_datum(prompt, *pair) for pair in zip(group, advantages, strict=True)]
+            means.append(rewards.mean())
 
-        datums = list(map(to_datum, prompts, completions, advantages.ravel()))
         state, result = engine.forward_backward(state, datums, jengine.losses.ppo, outputs=False)
         state, _ = engine.optim_step(state)
-        history.append(rewards.mean())
+        history.append(np.mean(means))
         print(
             f"step {number}: reward {history[-1]:.2f}, largest ratio {result.statistics['ratio_max']:.5f}, {texts[0]!r}"
         )

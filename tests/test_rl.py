@@ -6,16 +6,21 @@ import re
 import sys
 import threading
 import types
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import yaml
 
 import jengine
+from image_support import IMAGE, noise
+from image_support import write_model as write_vision_config
 from jengine import ConfigError, DatumError
 from jengine.cli import eval as eval_command
 from jengine.cli.main import main
+from jengine.data import preflight
 from jengine.io.tokenizer import load_tokenizer
 from jengine.recipes import setup
 from jengine.recipes import train as recipe
@@ -25,6 +30,7 @@ from jengine.recipes.rl.shapes import OneShape
 from jengine.recipes.watchdog import Watchdog
 from resharding import write_model
 from support import TINY, assert_matches, compilations, make_mesh, write_rows, write_tokenizer
+from test_processes import flags, run_two
 
 ROWS = [{"prompt": "n" * n, "number": n} for n in range(1, 9)]
 END = 257
@@ -41,6 +47,25 @@ def score(row, completion):
     if calls.count(3) > 4:
         {}
     return len(completion)
+"""
+COUNTED = """
+import itertools, os, pathlib
+
+count = itertools.count()
+
+class Again:
+    def __init__(self, row):
+        self.answers = iter([str(row["number"])])
+
+    def step(self, reply):
+        return next(self.answers, None)
+
+def score(row, completion, tokens):
+    if next(count) == int(os.environ.get("FAIL_AFTER", -1)):
+        raise OSError("full")
+    with pathlib.Path(__file__).with_name("calls").open("a") as file:
+        file.write(f"{row} {tokens}\\n")
+    return sum(tokens) / len(tokens)
 """
 TIMED = ("_per_second", "data_wait_share", "tflops_per_device", "host_memory_gib")
 
@@ -455,3 +480,82 @@ def test_bad_settings_are_refused_before_anything_is_written(run, tmp_path, chan
     with pytest.raises(ConfigError, match=re.escape(message)):
         run(**changes)
     assert not (tmp_path / "run").exists()
+
+
+def test_the_guides_rewards_config_and_environment_run(run, tmp_path, monkeypatch):
+    guide = (Path(__file__).parent.parent / "docs/guides/rl.md").read_text()
+    [row], [rewards, game], [config] = (re.findall(rf"```{x}\n(.*?)```", guide, re.S) for x in ("jsonl", "py", "yaml"))
+    monkeypatch.chdir(tmp_path)
+    Path("rewards.py").write_text(rewards)
+    Path("game.py").write_text(game)
+    rows = write_rows(tmp_path / "prompts.jsonl", [json.loads(row) | {"secret": 5}] * 4)
+    named = {key: x for key, x in yaml.safe_load(config)["rl"].items() if key.startswith("reward")}
+    [line] = run(data__train=rows, **{f"rl__{key}": x for key, x in named.items()})
+    assert line["reward"] == pytest.approx(0.2 * (1 - line["truncated_share"])) and line["rewards/correct"] == 0
+    playing = {"rl__reward": "game.py:won", "rl__environment": "game.py:Guess", "rl__max_tokens": 80}
+    [line] = run(folder="game", data__train=rows, rl__group_size=16, **playing)
+    assert line["turns"] > 1 and 0 < line["reward"] < 1
+
+
+def test_a_step_whose_rows_are_all_skipped_is_skipped(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(preflight, "RENDER_ALL", (0, 0))
+    rows = write_rows(tmp_path / "long.jsonl", [ROWS[0], {"prompt": "n" * 99}])
+    lines = run(data__train=rows, data__max_length=40, train__steps=2, train__batch_size=1)
+    assert {(x.get("skip_reason_name"), x["reward"] is None) for x in lines} == {(None, False), ("ZERO_WEIGHT", True)}
+
+
+@pytest.mark.meshes
+def test_rows_with_images_and_an_moes_routes_train_at_a_ratio_of_1(run, tmp_path):
+    """A random model also writes the images' placeholders."""
+    (folder := tmp_path / "vision").mkdir()
+    write_model(folder, jengine.load_model(write_vision_config(folder, "gemma4"), pretrained=False).config)
+    noise(12, 12).save(tmp_path / "cat.png")
+    rows = write_rows(tmp_path / "pictures.jsonl", [{"prompt": "What?", "image": "cat.png"}, {"prompt": "None?"}])
+    seen, again = [], types.SimpleNamespace(step=lambda reply: "more")
+
+    def reward(row, completion, tokens, stopped):
+        seen.append((tokens[-1], stopped))
+        return np.mean(tokens)
+
+    changes = {"data__train": rows, "data__max_pixels": 144, "rl__group_size": 32}
+    changes |= {
+        "model__lora": {},
+        "rl__environment": lambda row: again,
+        "rl__stop_strings": list("abcdefghij"),
+        "rl__max_tokens": 48,
+    }
+    [line] = run(model__name=folder, rl__reward=reward, **changes)
+    assert [line["ratio_min"], line["ratio_max"]] == pytest.approx([1, 1], abs=1e-4)
+    assert line["step_consumed_img_tokens"] > 0 and line["grad_norm"] > 0 and line["turns"] > 1
+    assert (IMAGE, False) in seen and (IMAGE, True) not in seen
+
+
+@pytest.mark.meshes
+def test_two_processes_give_the_figures_of_one_and_both_hear_of_a_failure(run, settings, tmp_path):
+    (tmp_path / "task.py").write_text(COUNTED)
+    changes = {"rl.reward": f"{tmp_path}/task.py:score", "rl.environment": f"{tmp_path}/task.py:Again"}
+    changes |= {"rl.max_tokens": 40, "rl.loss": "gspo", "rl.passes": 2, "rl.clip_low": 0.5, "rl.clip_high": 2}
+    changes |= {"rl.kl_coef": 0.1, "data.eval": str(settings["data.train"]), "log.samples": 2, "train.steps": 2}
+    alone = run(**changes)
+    calls = sorted((tmp_path / "calls").read_text().splitlines())
+    (tmp_path / "calls").unlink()
+
+    # The third step's first reward fails, on the second process alone.
+    config = json.loads(json.dumps(settings | changes, default=str)) | {"train.steps": 3, "train.eval_every": 2}
+    (tmp_path / "two.yaml").write_text(json.dumps(config | {"output_dir": str(tmp_path / "two")}))
+    statuses, logs = run_two(
+        tmp_path,
+        lambda *place: ["-m", "jengine", "train", tmp_path / "two.yaml", *flags(*place)],
+        lambda _, own: {"FAIL_AFTER": str(len(calls) // 2)} if own else {},
+        devices=1,
+    )
+    assert statuses == [2, 2], "\n".join(logs)
+    for log in logs:
+        assert re.search(r"error: process 1: .*rows.jsonl, line \d: the reward score raised OSError: full", log)
+    assert [path.name for path in (tmp_path / "two/checkpoints").iterdir()] == ["step-2"]
+    together = (tmp_path / "calls").read_text().splitlines()
+    assert sorted(together[: len(calls)]) == calls and len(together) == len(calls) + 8
+    assert read(tmp_path / "two/samples.jsonl") == read(tmp_path / "run/samples.jsonl")
+    for found, expected in zip(read(tmp_path / "two/metrics.jsonl"), untimed(alone), strict=True):
+        same = {name: x for name, x in expected.items() if not re.search("padding|microbatch|attn", name)}
+        assert {name: found[name] for name in same} == pytest.approx(same, rel=1e-4, abs=1e-5)

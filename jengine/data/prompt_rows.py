@@ -13,7 +13,7 @@ from jengine.data.image_markers import with_images
 from jengine.data.messages import Message, check_messages
 from jengine.data.prompts import only, take_chat, take_prompt, take_turns_before, untrained
 from jengine.data.readers.rows import Row
-from jengine.data.samples import SampleSettings
+from jengine.data.samples import Overlong, SampleSettings
 from jengine.data.tools import check_tools
 from jengine.errors import DatumError
 
@@ -33,7 +33,8 @@ class PromptDataset(Dataset):
         tools: Any = None,
     ) -> None:
         """`system_prompt` and `tools` are for the rows that have none."""
-        overlong = "error" if settings.overlong == "error" else "skip"  # A prompt that is cut asks something else.
+        # A prompt that is cut asks something else.
+        overlong: Overlong = "error" if settings.overlong == "error" else "skip"
         super().__init__(sources, renderer, dataclasses.replace(settings, overlong=overlong, turns="all"))
         self._system_prompt = system_prompt
         self._tools = check_tools(tools)

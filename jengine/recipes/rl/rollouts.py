@@ -132,7 +132,7 @@ class Rollouts:
 
     def _generate(self, sampler: Sampler, requests: list[Request]) -> list[Completion]:
         numbers = [sampler.add(request) for request in requests]
-        ended = {}
+        ended: dict[tuple[int, int], Completion] = {}
         while sampler.busy:
             self._watchdog.move_on("sampling")
             ended |= {(x.request, x.sample): x.completion for x in sampler.step() if x.completion is not None}
