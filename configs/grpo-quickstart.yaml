@@ -6,6 +6,7 @@ model:
 data:
   train: examples/sums/train.jsonl
   eval: examples/sums/eval.jsonl
+  max_length: 64
 rl:
   reward: jengine.rewards:numeric_answer
   system_prompt: Be brief.

@@ -21,6 +21,7 @@ _MARK = re.compile(r"\\(?:boxed|fbox) ?\{|####(?=\s*[-+$€£.]*\d)(?!\s*\d+[.)]
 _LATEX_FRACTION = re.compile(r"\\[dt]?frac ?(?:\{([^{}]*)\}|(\d)) ?(?:\{([^{}]*)\}|(\d))")
 _SPELLINGS = {"{,}": ",", ",\\!": ",", "\\,": "", "\\!": "", "\\$": "$", "\N{MINUS SIGN}": "-"}
 _UNIT = re.compile(r"\^(?:\{?\\circ\}?)|(?<=\})\^\d|\\(?:text|textbf|mathrm|mathbf|mbox|left|right)\b")
+_ONLY_DIGITS = re.compile(r"[-+\d.,'\s]+")
 _MOST_DIGITS = 200
 
 
@@ -30,11 +31,14 @@ def numeric_answer(row: Mapping[str, Any], completion: str) -> float:
     Raises:
         DatumError: If the row has no `answer` with a number.
     """
-    answer = row.get("answer")
+    answer = next((x for key, x in row.items() if key.strip().lower() == "answer"), None)
+    answer = row.get("answer", answer)
     if isinstance(answer, bool) or not isinstance(answer, str | int | float):
         raise DatumError(
             f"answer: expected a number or a text, got {answer!r:.80}; data.columns.answer names another column"
         )
+    if _ONLY_DIGITS.fullmatch(str(answer)) and len(_NUMBER.findall(str(answer))) > 1:
+        raise DatumError(f"answer: expected one number, written like 1250.5 or 1,250.5, got {answer!r:.80}")
     if (expected := final_number(str(answer))) is None:
         raise DatumError(f"answer: expected a final number in {str(answer)[-80:]!r}")
     return float(final_number(completion) == expected)

@@ -9,6 +9,7 @@ import pytest
 from data_support import renderer_of, reply, user
 from jengine import DatumError
 from jengine.cli.main import main
+from jengine.cli.plan import plan
 from jengine.data import preflight
 from jengine.data.next_turn import as_messages, next_turn
 from jengine.parallel.group import Group
@@ -174,9 +175,16 @@ def test_the_final_number(text, expected):
 def test_the_checker_compares_values_and_refuses_a_row_without_one():
     answers = ["So 1,250.\n#### 1,250", 1250, 1250.0, "2500/2", 125, "-1250"]
     assert [numeric_answer({"answer": x}, "It costs $1,250.00.") for x in answers] == [1, 1, 1, 1, 0, 0]
-    assert numeric_answer({"answer": 1e-5}, "0.00001") == 1 and numeric_answer({"answer": 0}, "none") == 0
-    for row in ({}, {"answer": "yes"}, {"answer": True}, {"answer": float("nan")}):
-        with pytest.raises(DatumError, match="answer: expected a"):
+    assert numeric_answer({"Answer": 1e-5}, "0.00001") == 1 and numeric_answer({"answer": 0}, "none") == 0
+    for row in (
+        {},
+        {"answer": "yes"},
+        {"answer": True},
+        {"answer": float("nan")},
+        {"answer": "0,5"},
+        {"answer": "1 250"},
+    ):
+        with pytest.raises(DatumError, match="answer: expected"):
             numeric_answer(row, "1")
 
 
@@ -187,3 +195,11 @@ def test_the_quickstarts_rows_are_right_and_held_out():
     )
     assert all(eval(x["prompt"].removeprefix("What is")[:-1]) == x["answer"] for x in train + held_out)
     assert not {x["prompt"] for x in train} & {x["prompt"] for x in held_out}
+
+
+def test_plan_counts_an_updates_completions(tiny_folder):
+    common = {"model.name": tiny_folder, "data.train": "rows.jsonl"}
+    rl = {"rl.reward": "a:b", "rl.max_tokens": 4001, "rl.minibatches": 2, "train.batch_size": 4, "data.max_length": 97}
+    assert plan(load_config(common | rl)) == plan(
+        load_config(common | {"train.batch_size": 16, "data.max_length": 4097})
+    )

@@ -63,11 +63,17 @@ def _check(config: Config, devices: int, gib: float | None) -> None:
             raise ConfigError(f"{setting}: plan takes 1 to {most:,}, got {value}")
     if gib is not None and not 0 < gib <= MAX_GIB:
         raise ConfigError(f"--gpu-memory: expected a number of GiB above 0 and up to {MAX_GIB:,}, got {gib:g}")
-    if (train.microbatch_tokens or math.inf) < config.data.max_length - 1:
+    if (train.microbatch_tokens or math.inf) < _length(config):
+        completion = f" and rl.max_tokens={config.rl.max_tokens}" if config.rl.reward else ""
         raise ConfigError(
-            f"a sample of data.max_length={config.data.max_length} tokens does not fit "
+            f"a sample of data.max_length={config.data.max_length}{completion} tokens does not fit "
             f"train.microbatch_tokens={train.microbatch_tokens}; raise that, or lower data.max_length"
         )
+
+
+def _length(config: Config) -> int:
+    """A sample's last token is only a target. In RL, the completion takes that token's place after the prompt."""
+    return config.data.max_length - 1 + (config.rl.max_tokens - 1 if config.rl.reward else 0)
 
 
 def _run(config: Config, devices: int, card: Card) -> Run:
@@ -77,8 +83,8 @@ def _run(config: Config, devices: int, card: Card) -> Run:
     return Run(
         model,
         sizes,
-        samples=train.batch_size,
-        length=config.data.max_length - 1,  # A sample's last token is only a target.
+        samples=config.rl.update_size(train.batch_size) if config.rl.reward else train.batch_size,
+        length=_length(config),
         microbatch_tokens=train.microbatch_tokens,
         recompute=train.recompute,
         pipeline_chunks=train.pipeline_chunks,

@@ -81,6 +81,10 @@ class RlConfig(Section):
         """The optimizer's, in each step of the run."""
         return self.minibatches * self.passes
 
+    def update_size(self, prompts: int) -> int:
+        """The most completions in one update of a step with this many prompts."""
+        return -(-prompts * self.group_size // self.minibatches)
+
     def conflict(self) -> str | None:
         """Why these settings do not go together, if they do not."""
         defaults = RlConfig()

@@ -80,7 +80,14 @@ def report_changes(before: Record, now: Record) -> None:
 def same_held_out(before: Record, now: Record) -> bool:
     old, new = before["config"]["data"], now["config"]["data"]
     same_files = old["eval"] == new["eval"] or before.get("places", {}).get("data.eval") == now["places"]["data.eval"]
-    return same_files and old.get("eval_share") == new.get("eval_share")
+    same_rewards = all(before["config"].get("rl", {}).get(key, x) == x for key, x in _scoring(now).items())
+    return same_files and same_rewards and old.get("eval_share") == new.get("eval_share")
+
+
+def _scoring(record: Record) -> Record:
+    """The settings that give the held-out reward its scale."""
+    keys = "reward", "reward_weights", "environment", "max_tokens", "eval_temperature"
+    return {key: record["config"]["rl"][key] for key in keys}
 
 
 def _same_folder(before: Record, now: Record, key: str) -> bool:

@@ -89,7 +89,7 @@ class Grpo(Rewarded):
         reference: Snapshot | None,
     ) -> None:
         super().__init__(config, engine, renderer, task, group, watchdog)
-        count = -(-config.train.batch_size * config.rl.group_size // config.rl.minibatches)
+        count = config.rl.update_size(config.train.batch_size)
         shortest, longest = _lengths(config, loader)
         self._updates = Updates(config, engine, reference, OneShape(engine, count, shortest, longest), watchdog)
         self._has_held_out = loader.held_out is not None

@@ -20,7 +20,7 @@ class OneShape:
         self._engine = engine
         # The short ones make room for many Datums in a micro-batch.
         self._lengths = [*np.linspace(longest, shortest, count).astype(int).tolist(), *[shortest] * count]
-        self._like: Batch | None = None
+        self._like: dict[frozenset[str], Batch] = {}  # By the model's inputs, since a blank Datum has no routes.
 
     def __call__(self, datums: list[Datum]) -> list[Batch]:
         """One batch, or several if they overfill it. All processes pass the same Datums."""
@@ -31,10 +31,10 @@ class OneShape:
         shared = SharedDatums(lengths, lambda numbers: [datums[n] for n in numbers], datums[0], image_tokens)
         if any(image_tokens) or max(lengths) > self._lengths[0]:  # These take the engine's own few shapes.
             return [self._engine.collate(shared)]
-        if self._like is None:
-            self._like = self._engine.collate(_stand_ins(datums[0], self._lengths))
+        if (names := frozenset(datums[0].model_inputs)) not in self._like:
+            self._like[names] = self._engine.collate(_stand_ins(datums[0], self._lengths))
         try:
-            return [self._engine.collate(shared, self._like)]
+            return [self._engine.collate(shared, self._like[names])]
         except DatumError:
             if len(datums) == 1:
                 raise
