@@ -46,5 +46,5 @@ def test_the_loss_falls(run, script):
 @pytest.mark.parametrize("script", versions("grpo"))
 def test_grpo_raises_a_reward_that_a_random_model_can_reach(run, script, monkeypatch):
     monkeypatch.setattr(optax, "adamw", lambda rate, adamw=optax.adamw: adamw(10 * rate))  # In fewer steps.
-    rewards = run(script, "15", lambda text, _: np.mean([letter.isascii() for letter in text] or 0))
+    rewards = run(script, "25", lambda text, _: np.mean([letter.isascii() for letter in text] or 0))
     assert np.mean(rewards[-5:]) > np.mean(rewards[:5]) + 0.05
