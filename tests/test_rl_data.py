@@ -7,14 +7,16 @@ from pathlib import Path
 import pytest
 
 from data_support import renderer_of, reply, user
-from jengine import DatumError
+from jengine import DatumError, losses
 from jengine.cli.main import main
 from jengine.cli.plan import plan
 from jengine.data import preflight
 from jengine.data.next_turn import as_messages, next_turn
 from jengine.parallel.group import Group
 from jengine.recipes.config.load import load_config
+from jengine.recipes.config.rl import RlConfig
 from jengine.recipes.loader import DataLoader
+from jengine.recipes.rl.updates import policy_loss
 from jengine.rewards import final_number, numeric_answer
 from support import CHATML, VOCAB, write_rows, write_tokenizer
 
@@ -203,3 +205,15 @@ def test_plan_counts_an_updates_completions(tiny_folder):
     assert plan(load_config(common | rl)) == plan(
         load_config(common | {"train.batch_size": 16, "data.max_length": 4097})
     )
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"loss": "dro", "dro_beta": 0.5, "kl_coef": 0.1}, losses.dro.replace(beta=0.5, kl_coef=0.1)),
+        ({"loss": "importance_sampling", "entropy_coef": 0.2}, losses.importance_sampling.replace(entropy_coef=0.2)),
+        ({"clip_low": 0, "temperature": 0.5}, losses.ppo.replace(clip_low=0, temperature=0.5)),
+    ],
+)
+def test_the_configs_keys_set_the_policy_loss(settings, expected):
+    assert policy_loss(RlConfig(**settings)) == expected
