@@ -12,6 +12,7 @@ import jengine
 from jengine import Request, Sampler
 from jengine.engine.runtime import Program
 from jengine.io.tokenizer import load_tokenizer
+from jengine.sampling.sizes import Budget
 from jengine.step import platform
 from resharding import write_model
 from support import HYBRID, TINY, VOCAB, compilations, make_engine, rollouts, write_tokenizer
@@ -142,7 +143,7 @@ def test_when_the_pages_run_out_samples_wait_and_draw_what_they_would_have(serve
     tight = served.generate(requests, cache_tokens=200)
     assert sum(counts) > 3 * 2 and tokens_of(tight) == tokens_of(roomy)
     served.assert_scored_alike(requests, tight)
-    with pytest.raises(jengine.DatumError, match=r"requests\[1\]: .* come to 296 tokens, and the cache has room for"):
+    with pytest.raises(jengine.DatumError, match=r"requests\[1\]: .* 296 tokens, and cache_tokens.* room for 192"):
         served.generate([requests[0], Request(ids(40))], cache_tokens=200)
 
 
@@ -242,6 +243,26 @@ def test_varied_lengths_compile_nothing_and_leave_no_memory(served, groups):
                 sampler.generate(requests)
                 assert step or live_bytes() > before + 2**19
     assert not compiled and live_bytes() == before
+
+
+def test_the_cache_follows_the_texts_lengths_and_the_free_memory():
+    """A page of Qwen3-1.7B has 32 tokens in 28 layers. A slot of Qwen3.5-27B has 157 MB."""
+    dense = Budget(True, 1, 32e9, 32 * 28 * 2 * 8 * 128 * 2, 0, batch_size=64, cache_tokens=None)
+    assert dense.sizes(11) == dense.sizes(1024) and dense.sizes(11).pages == 64 * (1024 // 32 + 2)
+    assert 31.9e9 < dense.sizes(5000).pages * dense.page_bytes <= 32e9
+    with pytest.raises(jengine.DatumError, match="5,000 tokens, and the free memory has room for 800$"):
+        dataclasses.replace(dense, room=1e8).sizes(5000)
+    hybrid = dataclasses.replace(dense, room=8e9, slot_bytes=157 * 10**6)
+    assert hybrid.sizes(11).rows == 8 and dataclasses.replace(hybrid, batch_size=1).sizes(11).slots == 2
+
+
+def test_each_sampler_looks_at_the_memory_again(served, monkeypatch):
+    engine, request = make_engine(served.engine.model), Request([1], max_tokens=900)
+    monkeypatch.setattr(platform, "free_memory", lambda _: 2e5)
+    with pytest.raises(jengine.DatumError, match="the free memory has room for"):
+        Sampler(engine, served.state).add(request)
+    monkeypatch.setattr(platform, "free_memory", lambda _: 2e7)
+    assert Sampler(engine, served.state).add(request) == 0
 
 
 def test_a_sampler_that_is_closed_or_whose_state_is_gone_says_so(served):

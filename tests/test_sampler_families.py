@@ -7,7 +7,7 @@ import pytest
 
 import jengine
 from jengine import Request, Sampler
-from jengine.sampling.programs import CPU_SIZES
+from jengine.sampling.sizes import CPU_SIZES
 from resharding import write_model
 from support import MINISTRAL3, NGRAMS, QWEN4, SHARED_EXPERT, make_engine, rollouts
 from test_families import CASES
@@ -99,7 +99,7 @@ def test_images(tmp_path, config, prompts):
 
 
 def test_an_image_that_attends_both_ways_is_read_in_one_call_and_again_after_an_eviction(tmp_path, monkeypatch):
-    monkeypatch.setattr("jengine.sampling.programs.CPU_SIZES", CPU_SIZES._replace(prefill_pages=1))
+    monkeypatch.setattr("jengine.sampling.sizes.CPU_SIZES", CPU_SIZES._replace(prefill_pages=1))
     prompts = [gemma3_datum(seed, 28, 1).model_inputs for seed in range(2)]
     assert len(prompts[0]["input_ids"]) == 65 and prompts[0]["input_ids"][[31, 32]].tolist() == [IMAGE, IMAGE]
     assert_samples_are_scored_alike(write_model(tmp_path, TINY_GEMMA3), prompts, cache_tokens=96)

@@ -70,6 +70,11 @@ def test_samples_are_rescored_alike_and_depend_on_the_key_but_not_on_the_batch(d
     assert tokens(**boxed, batch_size=np.int64(2)) == tokens(key=1, stop_tokens=[3])
 
 
+def test_sampling_works_with_64_bit_types_on(dense):
+    with jax.enable_x64():
+        assert_greedy_equals_transformers(*dense)
+
+
 def test_an_moe_with_latent_attention_is_served_on_every_axis_and_gives_its_routes(tmp_path):
     model = jengine.load_model(save_random_model(tmp_path, "deepseek_v3", **DEEPSEEK))
     engine = make_engine(model, mesh={"expert": 2, "pipeline": 2, "context": 2})

@@ -36,7 +36,7 @@ def choose(logits: jax.Array, keys: jax.Array, draws: Draws, *, top: bool = Fals
     def with_noise() -> jax.Array:
         limited = (draws.top_k > 0) | (draws.top_p < 1)
         kept = lax.cond(limited.any(), lambda: _limit(logits, draws), lambda: logits)
-        noise = jax.vmap(lambda key: jax.random.gumbel(key, logits.shape[1:]))(keys)
+        noise = jax.vmap(lambda key: jax.random.gumbel(key, logits.shape[1:], logits.dtype))(keys)
         return jnp.where(greedy[:, None], logits, kept + noise)
 
     # The largest logit after Gumbel noise is a draw from the softmax.
@@ -57,7 +57,7 @@ def _argmax(x: jax.Array) -> jax.Array:
     padded = jnp.pad(x, ((0, 0), (0, -x.shape[1] % _BLOCK)), constant_values=-jnp.inf)
     blocks = padded.reshape(len(x), -1, _BLOCK)
     best = blocks.max(axis=2).argmax(axis=1)
-    return best * _BLOCK + blocks[jnp.arange(len(x)), best].argmax(axis=1)
+    return (best * _BLOCK + blocks[jnp.arange(len(x)), best].argmax(axis=1)).astype(jnp.int32)
 
 
 def _limit(logits: jax.Array, draws: Draws) -> jax.Array:

@@ -13,17 +13,11 @@ from jengine.model import Tensors
 from jengine.sampling.cache import IDLE, Rows
 from jengine.sampling.choose import Draws
 from jengine.sampling.scheduler import Prompt, Row
+from jengine.sampling.sizes import bucket
 from jengine.sampling.steps import Decode, Prefill
 
 Item = TypeVar("Item")
 _FEWEST_IMAGE_TOKENS = 64
-
-
-def bucket(size: int, least: int = 1, factor: int = 2) -> int:
-    """The first of `least`, `least · factor` and so on that holds `size`."""
-    while least < size:
-        least *= factor
-    return least
 
 
 def numbered(by_shard: Sequence[Sequence[Item]], height: int) -> Iterator[tuple[int, Item]]:

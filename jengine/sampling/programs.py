@@ -1,4 +1,4 @@
-"""An engine's compiled sampling steps, with the layout of their weights and the size of their cache."""
+"""An engine's compiled sampling steps, with the layout of their weights and the shapes of their cache."""
 
 import dataclasses
 import functools
@@ -14,8 +14,6 @@ from jax.sharding import PartitionSpec as P
 from jengine.batching.media import Media
 from jengine.engine import first_use
 from jengine.engine.runtime import Program, Runtime
-from jengine.errors import ConfigError
-from jengine.kernels.paged import PAGE
 from jengine.model import Tensors
 from jengine.model.activations import Features
 from jengine.model.context import Patches
@@ -26,30 +24,23 @@ from jengine.parallel.mesh import BATCH_AXES, batch_shards
 from jengine.sampling import steps
 from jengine.sampling.cache import Cache, Rows
 from jengine.sampling.cached_model import CachedModel
-from jengine.sampling.inputs import bucket, idle_rows, patch_inputs
-from jengine.sampling.scheduler import Sizes
+from jengine.sampling.inputs import idle_rows, patch_inputs
+from jengine.sampling.sizes import Budget, Sizes
 from jengine.step import platform
 
-# A GPU decodes long bursts, because it waits for the host between them. A CPU pays for every token past a row's end.
-GPU_SIZES = Sizes(rows=256, prefill_pages=64, burst=16)
-CPU_SIZES = Sizes(rows=64, prefill_pages=8, burst=4)
-_CPU_ROW_TOKENS = 256  # Of cache for each row. A GPU takes what the rows could use, as far as it fits.
-_SHORTEST_TABLE = 4096  # Tokens. Each longer table has four times as many.
-# Of the memory that is free at an engine's first sampling: the most for a copy of the weights, and for that and the
-# cache together. The rest is for activations.
+# Of the free memory: the most for a copy of the weights, and for that and the cache. The rest is for activations.
 _WEIGHTS_SHARE, _TOTAL_SHARE = 0.5, 0.8
 
 
 class Programs:
     def __init__(self, runtime: Runtime) -> None:
         self._model, self._trained = runtime.model, runtime.layout
-        mesh, architecture = runtime.layout.mesh, runtime.model.architecture
-        # Read once, and the same on every process, since it decides the programs' shapes.
-        free = runtime.group.gather(lambda: platform.free_memory(mesh), min)
-        self.layout = serving.serving_layout(architecture, runtime.layout, _WEIGHTS_SHARE * free)
-        self._room = _TOTAL_SHARE * free - serving.copied_bytes(runtime.layout, self.layout)
+        architecture = runtime.model.architecture
+        self._group = runtime.group
+        self._free = self._free_now()
+        self.layout = serving.serving_layout(architecture, runtime.layout, _WEIGHTS_SHARE * self._free)
+        self._copied = serving.copied_bytes(runtime.layout, self.layout)
         self.shards = batch_shards(self.layout.mesh)
-        self.on_gpu = mesh.devices.flat[0].platform == "gpu"
         self._position_axes = 0 if architecture.vision.media is None else architecture.vision.media.position_axes
         self._patch_mixer = ContextSplit(runtime.attention, 1, "all_to_all")
         self._by_device = P(self.layout.mesh.axis_names)  # A device's cache is its own affair.
@@ -67,22 +58,13 @@ class Programs:
         self.empty_cache = program(self._empty_cache, static_argnums=0, out_shardings=to[0])
         self._encode = program(self._on_mesh(self._encoded, (P(),), P()))
 
-    def sizes(self, batch_size: int | None, cache_tokens: int | None, longest: int) -> Sizes:
-        """Few lengths of the `longest` text lead to different sizes."""
-        sizes = GPU_SIZES if self.on_gpu else CPU_SIZES
-        if batch_size is not None:
-            sizes = sizes._replace(rows=math.ceil(batch_size / self.shards))
-        tokens = bucket(longest, _SHORTEST_TABLE, 4)
-        sizes = sizes._replace(width=sizes.pages_for(tokens))
-        if cache_tokens is not None:
-            return sizes._replace(pages=sizes.pages_for(math.ceil(cache_tokens / self.shards)))
-        wanted = max(sizes.width, sizes.rows * (sizes.width if self.on_gpu else _CPU_ROW_TOKENS // PAGE))
-        page_bytes, slot_bytes = (self._bytes_on_device(x) for x in self._one_page)
-        # While it decodes, a call holds a second copy of its rows' states.
-        room = self._room - (sizes.slots + sizes.rows) * slot_bytes
-        if room < 0:
-            raise ConfigError(f"the states of {sizes.rows} samples do not fit a device's free memory; lower batch_size")
-        return sizes._replace(pages=int(min(wanted, room / max(page_bytes, 1))))
+    def budget(self, batch_size: int | None, cache_tokens: int | None) -> Budget:
+        """For a new Sampler. Small changes in the free memory are ignored, since other sizes would compile anew."""
+        if math.isfinite(self._free) and not 0.9 * self._free <= (free := self._free_now()) <= 1.5 * self._free:
+            self._free = free
+        on_gpu, room = self.layout.mesh.devices.flat[0].platform == "gpu", _TOTAL_SHARE * self._free - self._copied
+        page_bytes, slot_bytes = map(self._bytes_on_device, self._one_page)
+        return Budget(on_gpu, self.shards, room, page_bytes, slot_bytes, batch_size, cache_tokens)
 
     def lay_out(self, compute: Tensors) -> Tensors:
         return serving.lay_out(self._trained, self.layout, compute)
@@ -104,6 +86,10 @@ class Programs:
         assert format_ is not None
         inputs = place(patch_inputs(format_.in_type(self._model.dtype), media), self._sharding(P()))
         return jax.device_get(self._encode(weights, inputs))
+
+    def _free_now(self) -> float:
+        """The same on every process, since it decides the programs' shapes."""
+        return self._group.gather(lambda: platform.free_memory(self._trained.mesh), min)
 
     def _encoded(self, model: CachedModel, inputs: Any) -> Features:
         return steps.encode(model, Patches(inputs[0], inputs[1], self._patch_mixer))

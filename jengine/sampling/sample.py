@@ -14,9 +14,9 @@ from jengine.engine.weights import as_key
 from jengine.errors import DatumError, require_positive, unboxed
 from jengine.model import Model
 from jengine.sampling.completion import Completion
-from jengine.sampling.inputs import bucket
-from jengine.sampling.request import MAX_SAMPLES, Request, check_draws, check_length
+from jengine.sampling.request import MAX_SAMPLES, Request, check_draws, check_length, check_stop_tokens
 from jengine.sampling.sampler import Sampler, check_engine
+from jengine.sampling.sizes import bucket
 
 
 def sample(
@@ -52,13 +52,19 @@ def sample(
     """
     check_engine(engine, state)
     max_tokens, batch_size = unboxed(max_tokens), unboxed(batch_size)
-    require_positive("max_tokens", max_tokens, integer=True)
-    require_positive("batch_size", batch_size, integer=True)
-    check_draws(temperature, top_p)
+    seed, group = int(state.step) if key is None else key, engine.runtime.group
+
+    def checked() -> list[np.ndarray]:
+        require_positive("max_tokens", max_tokens, integer=True)
+        require_positive("batch_size", batch_size, integer=True)
+        check_draws(temperature, top_p)
+        check_stop_tokens(() if stop_tokens is None else stop_tokens, engine.model.architecture.sizes.vocab_size)
+        as_key(seed)
+        return _check_prompts(prompts, engine.model, max_tokens, may_be_empty=not group.alone)
+
+    by_process = group.gather(checked)
     settings: dict[str, Any] = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p}
-    settings |= {"stop_tokens": stop_tokens, "seed": as_key(int(state.step) if key is None else key)}
-    group = engine.runtime.group
-    by_process = group.gather(lambda: _check_prompts(prompts, engine.model, max_tokens, may_be_empty=not group.alone))
+    settings |= {"stop_tokens": stop_tokens, "seed": as_key(seed)}
     everyones = [ids for own in by_process for ids in own]
 
     # Equal prompts make one request, and so are read once.

@@ -1,5 +1,6 @@
 """`jengine.Sampler`: serve requests from a state's weights, a step at a time."""
 
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,10 +16,11 @@ from jengine.kernels.paged import PAGE
 from jengine.model import Tensors
 from jengine.sampling.cache import Cache
 from jengine.sampling.completion import Completion, Draft, Update, piece_for
-from jengine.sampling.inputs import bucket, decode_inputs, numbered, prefill_inputs
+from jengine.sampling.inputs import decode_inputs, numbered, prefill_inputs
 from jengine.sampling.programs import Programs
 from jengine.sampling.request import Checked, Request, check_request
 from jengine.sampling.scheduler import Scheduler
+from jengine.sampling.sizes import bucket
 from jengine.sampling.steps import Results
 
 _PREFILL_CALLS = 8  # The most between two bursts, so that a long prompt does not hold up the samples that run.
@@ -34,7 +36,7 @@ class Sampler:
     Args:
         engine: The engine that made `state`.
         state: The weights to sample from.
-        batch_size: How many samples run at once. By default, 256 for each copy of the weights on GPUs, and 64 on CPUs.
+        batch_size: The most samples at once. By default, 256 for each copy of the weights on GPUs, and 64 on CPUs.
         cache_tokens: The room in the cache. By default, what those samples need, as far as the free memory allows.
         tokenizer: For stop strings, and for the token that ends a turn. By default, the model's own finds stop strings.
     """
@@ -49,20 +51,22 @@ class Sampler:
         tokenizer: Any = None,
     ) -> None:
         check_engine(engine, state)
-        self._limits = unboxed(batch_size), unboxed(cache_tokens)
-        for setting, limit in zip(("batch_size", "cache_tokens"), self._limits, strict=True):
+        self._step = int(state.step)  # This waits for the last update, whose buffers would hide free memory.
+        batch_size, cache_tokens = unboxed(batch_size), unboxed(cache_tokens)
+        for setting, limit in (("batch_size", batch_size), ("cache_tokens", cache_tokens)):
             if limit is not None:
                 require_positive(setting, limit, integer=True)
         self._model, self._group, self._tokenizer = engine.model, engine.runtime.group, tokenizer
         self._programs = engine.runtime.once(Programs)
-        self._sizes = self._programs.sizes(*self._limits, longest=1)
+        self._budget = self._programs.budget(batch_size, cache_tokens)
+        self._sizes = self._budget.sizes(longest=1)
         architecture = engine.model.architecture
         two_way = any(spec.two_way_images for spec in architecture.sizes.attention)
         self._schedulers = [Scheduler(self._sizes, two_way_images=two_way) for _ in range(self._programs.shards)]
         stops = listed(generation_settings(engine.model, tokenizer).get("eos_token_id"))
         self._stop_tokens = [token for token in stops if 0 <= token < architecture.sizes.vocab_size]
-        self._step = int(state.step)
-        self._requests = self._compared = self._checksum = 0
+        self._requests = self._checksum = 0
+        self._compared = True
         self._cache: Cache | None = None
         self._weights = {True: self._programs.lay_out(state.compute)}  # With the adapter, and without.
 
@@ -83,17 +87,9 @@ class Sampler:
 
     def generate(self, requests: Sequence[Request]) -> list[list[Completion]]:
         """The `n` completions of each request, in order. If a request is refused, none is run."""
-        if not isinstance(requests, Sequence) or isinstance(requests, str):
-            raise ConfigError(f"generate: expected a list of jengine.Request, got {requests!r:.80}")
-        if self.busy:
-            raise LifecycleError("generate: earlier requests have not ended; call step until the sampler is not busy")
-        checked = []
-        for index, request in enumerate(requests):
-            try:
-                checked.append(self._check(request, self._requests + index))
-            except (ConfigError, DatumError) as error:
-                raise type(error)(f"requests[{index}]: {error}") from None
+        checked = self._group.together(lambda: self._check_all(requests))
         groups: dict[int, list[Any]] = {self._queue(x): [None] * len(x.max_tokens) for x in checked}
+        self._compare_requests()
         while self.busy:
             for update in self.step():
                 groups[update.request][update.sample] = update.completion
@@ -123,7 +119,8 @@ class Sampler:
         """
         self._check_usable()
         try:
-            self._compare_requests()
+            if not self._compared:
+                self._compare_requests()
             for _ in range(_PREFILL_CALLS):
                 if not self._fill():
                     break
@@ -142,22 +139,30 @@ class Sampler:
         if any(x.is_deleted() for x in self._weights[True].values()):
             raise LifecycleError("this Sampler's state was donated to optim_step; make a new one from the new state")
 
+    def _check_all(self, requests: Sequence[Request]) -> list[Checked]:
+        if not isinstance(requests, Sequence) or isinstance(requests, str):
+            raise ConfigError(f"generate: expected a list of jengine.Request, got {requests!r:.80}")
+        if self.busy:
+            raise LifecycleError("generate: earlier requests have not ended; call step until the sampler is not busy")
+        checked = []
+        for index, request in enumerate(requests):
+            try:
+                checked.append(self._check(request, self._requests + index))
+            except (ConfigError, DatumError) as error:
+                raise type(error)(f"requests[{index}]: {error}") from None
+        return checked
+
     def _check(self, request: Request, number: int) -> Checked:
         self._check_usable()
         checked = check_request(request, self._model, (self._step, number), self._stop_tokens)
         if checked.stop_strings and self._tokenizer is None:
             self._tokenizer = model_tokenizer(self._model)
-        sizes = self._programs.sizes(*self._limits, checked.longest)
-        if sizes.pages_for(checked.longest) > sizes.pages:
-            room = (sizes.pages - sizes.pages_for(0)) * PAGE
-            raise DatumError(
-                f"the prompt and max_tokens come to {checked.longest:,} tokens, and the cache has room for {room:,} "
-                "with each copy of the weights; lower max_tokens, or raise cache_tokens"
-            )
+        self._budget.sizes(checked.longest)  # It refuses what cannot fit.
         return checked
 
     def _queue(self, request: Checked, numbers: Sequence[int] | None = None) -> int:
-        if (sizes := self._programs.sizes(*self._limits, request.longest)).width > self._sizes.width:
+        sizes = self._budget.sizes(request.longest)
+        if sizes.width > self._sizes.width or sizes.pages > self._sizes.pages:
             self._sizes, self._cache = sizes, None
             for scheduler in self._schedulers:
                 scheduler.resize(sizes)
@@ -167,16 +172,17 @@ class Sampler:
         for start in range(0, len(drafts), self._sizes.rows):
             min(self._schedulers, key=lambda scheduler: scheduler.load).add(drafts[start : start + self._sizes.rows])
         if not self._group.alone:
-            self._checksum = request.checksum(self._checksum)
+            self._checksum = zlib.crc32(ascii([x.number for x in drafts]).encode(), request.checksum(self._checksum))
+            self._compared = False
         self._requests += 1
         return self._requests - 1
 
     def _compare_requests(self) -> None:
         """Processes with different requests would run different programs, and hang."""
-        if self._compared < self._requests:
-            self._compared = self._requests
-            if self._group.gather(lambda: [self._checksum, *self._sizes], lambda x: x.count(x[0]) < len(x)):
-                raise ConfigError("Sampler: the processes were given different requests or sizes; all need the same")
+        self._compared = True
+        if self._group.gather(lambda: [self._checksum, *self._sizes], lambda x: x.count(x[0]) < len(x)):
+            self.close()
+            raise ConfigError("Sampler: the processes were given different requests or sizes; all need the same")
 
     def _fill(self) -> bool:
         """Whether any prompt waits to be read."""

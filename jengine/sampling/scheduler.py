@@ -8,33 +8,14 @@ import collections
 import dataclasses
 import functools
 from collections.abc import Iterable
-from typing import NamedTuple
 
 import numpy as np
 
 from jengine.kernels.paged import PAGE
 from jengine.model.activations import Features
 from jengine.sampling.completion import Draft
+from jengine.sampling.sizes import Sizes
 from jengine.sampling.steps import Results
-
-
-class Sizes(NamedTuple):
-    """Of each data shard. They decide the programs' shapes."""
-
-    rows: int  # Samples that decode at once.
-    prefill_pages: int  # Read in one call.
-    burst: int  # Tokens that one call decodes.
-    pages: int = 0
-    width: int = 0  # The most pages of one text.
-
-    @property
-    def slots(self) -> int:
-        """One for each row, and one for each prompt whose samples wait."""
-        return self.rows + self.prefill_pages
-
-    def pages_for(self, length: int) -> int:
-        """Enough for a text of this length, with its padding and what is decoded past its end."""
-        return (length + self.burst) // PAGE + 2
 
 
 class Prompt:
@@ -165,7 +146,7 @@ class Scheduler:
         waiting = [len(prompt.waiting) for prompt in self._admitted if prompt.waiting]
         unread = sum(prompt.size - prompt.read for prompt in self.unread)
         wanted = running + sum(waiting) < self.sizes.rows or 0 < unread < self.sizes.prefill_pages
-        return wanted and len(waiting) < self.sizes.prefill_pages
+        return wanted and len(waiting) < self.sizes.waiting_prompts
 
     def _has_room(self, pages: int, running: int) -> bool:
         """A page is left for each sample, so that the next burst need not evict what has just been read."""

@@ -70,7 +70,7 @@ def compile_step(config, devices, verb="forward_backward", card="h100"):
 def compile_sampling(engine, step, batch_size=None, cache_tokens=None):
     """The sampler's "prefill" or "decode", as it calls them."""
     programs = engine.runtime.once(Programs)
-    sizes, mesh = programs.sizes(batch_size, cache_tokens, longest=1), programs.layout.mesh
+    sizes, mesh = programs.budget(batch_size, cache_tokens).sizes(longest=1), programs.layout.mesh
     if step == "prefill":
         inputs, settings = Prefill(programs.idle_rows(sizes.prefill_pages, PAGE, sizes.width)), {}
     else:
