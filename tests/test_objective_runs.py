@@ -9,11 +9,14 @@ import torch
 import transformers
 from safetensors.numpy import load_file, save_file
 
+import children
 import jengine
+import objectives_worker
 from image_support import noise
 from image_support import write_model as write_vision_config
 from jengine.cli.main import main
 from jengine.recipes import setup
+from jengine.recipes.config.load import load_config
 from resharding import write_model
 from support import TINY, chat, make_mesh, write_config, write_rows, write_tokenizer
 
@@ -116,6 +119,31 @@ def test_a_run_learns_resumes_to_the_same_weights_and_its_checkpoint_scores_alik
         save_file(changed, shutil.copytree(files / "teacher", files / "other") / "model.safetensors")
         assert train(name, "loss.teacher=other") == 2
         assert "a different run (the checksum of the teacher's weights was" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_two_processes_that_share_the_rows_train_as_one(files, tmp_path):
+    """They hold different data shards. A batch of 3 leaves a last one of 1 or 2."""
+
+    def settings(name, folder):
+        words = [*COMMON.split(), *RUNS[name].split(), "train.steps=3", "train.batch_size=3", "optimizer.eps=0.001"]
+        return load_config({}, [*words, f"output_dir=runs/{folder}/{name}"]).model_dump(mode="json")
+
+    names = ["kto", "reward", "distillation"]
+    words = [objectives_worker.__file__, files, json.dumps([settings(name, "two") for name in names])]
+    address, logs = f"127.0.0.1:{children.free_port()}", [tmp_path / f"{own}.log" for own in range(2)]
+    job = [children.start([*words, address, own], logs[own], {}) for own in range(2)]
+    try:
+        assert children.statuses(job) == [0, 0], "\n".join(log.read_text() for log in logs)
+    finally:
+        for child in job:
+            child.kill()
+    for name in names:
+        jengine.train(settings(name, "one"))
+        one, two = (metrics(f"{folder}/{name}") for folder in ("one", "two"))
+        for key in ("loss", "grad_norm"):
+            assert [x[key] for x in two] == pytest.approx([x[key] for x in one], rel=1e-4), (name, key)
+        assert two[-1]["eval_loss"] == pytest.approx(one[-1]["eval_loss"], rel=1e-4)
 
 
 def test_another_loss_or_setting_does_not_take_over_a_run(reward_run, capsys):
