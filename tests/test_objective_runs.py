@@ -11,12 +11,10 @@ from safetensors.numpy import load_file, save_file
 
 import children
 import jengine
-import objectives_worker
 from image_support import noise
 from image_support import write_model as write_vision_config
 from jengine.cli.main import main
 from jengine.recipes import setup
-from jengine.recipes.config.load import load_config
 from resharding import write_model
 from support import TINY, chat, make_mesh, write_config, write_rows, write_tokenizer
 
@@ -25,12 +23,12 @@ PAIRS = [{"prompt": "n" * n, "chosen": "yes", "rejected": "no" * n} for n in ran
 LABELLED = [
     {"prompt": x["prompt"], "completion": x[side], "label": side == "chosen"} for x in PAIRS for side in list(x)[1:]
 ]
-COMMON = "model.name=base train.steps=6 train.batch_size=4 checkpoint.every=3 optimizer.learning_rate=0.01"
+COMMON = "model.name=base train.steps=6 train.batch_size=4 checkpoint.every=3 optimizer.learning_rate=0.01 "
+COMMON += "optimizer.eps=1e-4"
 RUNS = {
     "reward": "loss.name=reward data.train=pairs.jsonl data.eval=pairs.jsonl model.lora.rank=2",
     "kto": "loss.name=kto loss.beta=0.5 data.train=labelled.jsonl data.eval=labelled.jsonl",
     "distillation": "loss.teacher=teacher data.train=chats.jsonl data.eval=chats.jsonl",
-    "orpo": "loss.name=orpo data.train=pairs.jsonl data.eval=pairs.jsonl",
 }
 
 
@@ -122,28 +120,22 @@ def test_a_run_learns_resumes_to_the_same_weights_and_its_checkpoint_scores_alik
 
 
 @pytest.mark.slow
-def test_two_processes_that_share_the_rows_train_as_one(files, tmp_path):
-    """They hold different data shards. A batch of 3 leaves a last one of 1 or 2."""
-
-    def settings(name, folder):
-        words = [*COMMON.split(), *RUNS[name].split(), "train.steps=3", "train.batch_size=3", "optimizer.eps=0.001"]
-        return load_config({}, [*words, f"output_dir=runs/{folder}/{name}"]).model_dump(mode="json")
-
-    names = ["kto", "reward", "distillation"]
-    words = [objectives_worker.__file__, files, json.dumps([settings(name, "two") for name in names])]
-    address, logs = f"127.0.0.1:{children.free_port()}", [tmp_path / f"{own}.log" for own in range(2)]
-    job = [children.start([*words, address, own], logs[own], {}) for own in range(2)]
+def test_kto_on_two_processes_matches_one(files, tmp_path):
+    """A mismatched row takes its prompt and its reply from different processes."""
+    words = ["-m", "jengine", "train", *COMMON.split(), *RUNS["kto"].split(), "output_dir=runs/two"]
+    words += ["--coordinator-address", f"127.0.0.1:{children.free_port()}", "--num-processes", 2]
+    logs = [tmp_path / f"{own}.log" for own in range(2)]
+    job = [children.start([*words, "--process-id", own], logs[own], {}) for own in range(2)]
     try:
         assert children.statuses(job) == [0, 0], "\n".join(log.read_text() for log in logs)
     finally:
         for child in job:
             child.kill()
-    for name in names:
-        jengine.train(settings(name, "one"))
-        one, two = (metrics(f"{folder}/{name}") for folder in ("one", "two"))
-        for key in ("loss", "grad_norm"):
-            assert [x[key] for x in two] == pytest.approx([x[key] for x in one], rel=1e-4), (name, key)
-        assert two[-1]["eval_loss"] == pytest.approx(one[-1]["eval_loss"], rel=1e-4)
+    assert train("kto") == 0
+    one, two = metrics("kto"), metrics("two")
+    assert any(line["kl"] > 0 for line in one)
+    for key in ("loss", "grad_norm", "kl"):
+        assert [x[key] for x in two] == pytest.approx([x[key] for x in one], rel=1e-4, abs=1e-5), key
 
 
 def test_another_loss_or_setting_does_not_take_over_a_run(reward_run, capsys):

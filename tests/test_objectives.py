@@ -11,7 +11,7 @@ import optax
 import pytest
 import torch
 import transformers
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 from torch.nn.functional import kl_div, logsigmoid, sigmoid
 
 import jengine
@@ -98,8 +98,8 @@ def trainer(plain):
     return engine, engine.init(), first.snapshot(first.init())
 
 
-def opened(data, **loss):
-    settings = {"model.name": "base", "data.train": f"{data}.jsonl", "loss": loss}
+def opened(data, model="base", **loss):
+    settings = {"model.name": model, "data.train": f"{data}.jsonl", "loss": loss}
     config, mesh = load_config(settings | {"data.max_length": loss.pop("max_length", LENGTH)}), make_mesh()
     model, renderer, loader = load_inputs(config, mesh)
     return choose_method(config, model, renderer.tokenizer, loader, mesh), loader.checked
@@ -284,3 +284,12 @@ def test_ktos_mismatched_rows_are_cut_to_the_longest_that_a_row_may_be(files, tr
     inputs = [x.loss_fn_inputs for x in seen[0]]
     assert [decode(x["target_tokens"][x["weights"] > 0]) for x in inputs] == ["nobody<|end|>", "maybe so"]
     assert decode(inputs[1]["target_tokens"]) == "user\nwho<|end|>\n<|start|>assistant\nmaybe so\n"
+
+
+def test_a_family_without_a_classifier_in_transformers_exports_the_head_apart(files, tmp_path):
+    folder = write_tokenizer(write_model(tmp_path / "granite", ONE_LAYER | {"model_type": "granite"}))
+    engine = make_engine(opened("pairs", folder, name="reward")[0].model)
+    jengine.export_model(tmp_path / "out", engine, engine.init())
+    assert "score.weight" not in load_file(tmp_path / "out/model.safetensors")
+    save_file({"heads.score.kernel": np.ones((32, 1), np.float32)}, tmp_path / "out/heads/heads.safetensors")
+    assert (opened("pairs", tmp_path / "out", name="reward")[0].model.preset["heads.score.kernel"] == 1).all()
