@@ -92,13 +92,11 @@ def test_a_reward_model_learns_and_its_export_scores_alike_in_transformers_and_i
     assert scored(capsys, "model.name=again", "loss.name=reward", "data.eval=pairs.jsonl") == held_out(last)
 
 
-@pytest.mark.slow
 def test_a_reward_models_adapter_brings_its_head(reward_run, capsys):
     found = scored(capsys, f"model.name={reward_run}/adapter", "loss.name=reward", "data.eval=pairs.jsonl")
     assert found == held_out(metrics("reward")[-1])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", RUNS)
 def test_a_run_learns_resumes_to_the_same_weights_and_its_checkpoint_scores_alike(files, capsys, name):
     assert train(name) == 0
@@ -119,7 +117,7 @@ def test_a_run_learns_resumes_to_the_same_weights_and_its_checkpoint_scores_alik
         assert "a different run (the checksum of the teacher's weights was" in capsys.readouterr().err
 
 
-@pytest.mark.slow
+@pytest.mark.meshes
 def test_kto_on_two_processes_matches_one(files, tmp_path):
     """A mismatched row takes its prompt and its reply from different processes."""
     words = ["-m", "jengine", "train", *COMMON.split(), *RUNS["kto"].split(), "output_dir=runs/two"]
