@@ -245,6 +245,15 @@ def test_varied_lengths_compile_nothing_and_leave_no_memory(served, groups):
     assert not compiled and live_bytes() == before
 
 
+def test_the_last_samples_run_in_a_smaller_batch_that_is_compiled_with_the_first(served):
+    served.generate([Request([1, 2], 32, max_tokens=2)], batch_size=32)
+    requests = [Request(ids(40), 12, max_tokens=[2] * 9 + [7, 11, 30], stop_tokens=[])]
+    with compilations() as compiled:
+        groups = served.generate(requests, batch_size=32)
+    assert not compiled
+    served.assert_scored_alike(requests, groups)
+
+
 def test_the_cache_follows_the_texts_lengths_and_the_free_memory():
     """A page of Qwen3-1.7B has 32 tokens in 28 layers. A slot of Qwen3.5-27B has 157 MB."""
     dense = Budget(True, 1, 32e9, 32 * 28 * 2 * 8 * 128 * 2, 0, batch_size=64, cache_tokens=None)

@@ -55,6 +55,7 @@ class Programs:
         on_cache = {"donate_argnums": 1, "out_shardings": to}
         self.prefill = program(self._on_rows(steps.prefill), static_argnames="top", **on_cache)
         self.decode = program(self._on_rows(steps.decode), static_argnames=("top", "count"), **on_cache)
+        self.has_decoded: set[tuple[Sizes, int, bool]] = set()  # With this many rows, and with `top` or not.
         self.empty_cache = program(self._empty_cache, static_argnums=0, out_shardings=to[0])
         self._encode = program(self._on_mesh(self._encoded, (P(),), P()))
 

@@ -19,12 +19,11 @@ from jengine.sampling.completion import Completion, Draft, Update, piece_for
 from jengine.sampling.inputs import decode_inputs, numbered, prefill_inputs
 from jengine.sampling.programs import Programs
 from jengine.sampling.request import Checked, Request, check_request
-from jengine.sampling.scheduler import Scheduler
+from jengine.sampling.scheduler import Row, Scheduler
 from jengine.sampling.sizes import bucket
 from jengine.sampling.steps import Results
 
 _PREFILL_CALLS = 8  # The most between two bursts, so that a long prompt does not hold up the samples that run.
-_FEWEST_ROWS = 8  # Of the smaller batch.
 
 
 class Sampler:
@@ -212,15 +211,18 @@ class Sampler:
         by_shard = [[row for row in x.rows if row.draft.request.adapter == adapter] for x in self._schedulers]
         if not any(by_shard):
             return []
-        sizes = self._sizes
+        sizes, programs = self._sizes, self._programs
         top = any(row.draft.request.top_logprobs for rows in by_shard for row in rows)
 
-        # The last few samples run in a smaller batch.
-        heights = [sizes.rows // 4, sizes.rows] if sizes.rows >= 4 * _FEWEST_ROWS else [sizes.rows]
-        height = next(x for x in heights if x >= max(map(len, by_shard)))
-        inputs = decode_inputs(by_shard, self._programs.idle_rows(height, 1, sizes.width))
-        results = self._run(self._programs.decode, adapter, inputs, top=top, count=sizes.burst)
-        updates = []
+        def run(by_shard: Sequence[Sequence[Row]], height: int) -> Results:
+            programs.has_decoded.add((sizes, height, top))
+            inputs = decode_inputs(by_shard, programs.idle_rows(height, 1, sizes.width))
+            return self._run(programs.decode, adapter, inputs, top=top, count=sizes.burst)
+
+        height = sizes.few_rows if max(map(len, by_shard)) <= sizes.few_rows else sizes.rows
+        results, updates = run(by_shard, height), []
+        if (sizes, sizes.few_rows, top) not in programs.has_decoded:
+            run([[]], sizes.few_rows)  # Compile it now. A run's first short tail may come after many steps.
         for at, row in numbered(by_shard, height):
             row.source = row.slot
             updates.append(row.draft.extend(piece_for(row.draft.request, results, at), self._detokenize))

@@ -22,6 +22,11 @@ class Sizes(NamedTuple):
     width: int = 0  # The most pages of one text.
 
     @property
+    def few_rows(self) -> int:
+        """Of the smaller batch that the last samples run in."""
+        return self.rows // 4 if self.rows >= 32 else self.rows
+
+    @property
     def waiting_prompts(self) -> int:
         """The most that hold pages and a slot while their samples wait for a row."""
         return min(self.rows, self.prefill_pages)
