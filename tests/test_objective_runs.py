@@ -1,6 +1,7 @@
 """`jengine train` and `eval` with the losses other than cross-entropy and DPO: runs, resumes, exports and refusals."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -207,3 +208,14 @@ def test_a_label_is_read_in_its_usual_forms(files, tmp_path, capsys, label, expe
         assert json.loads(out)["kto_tag"] is expected and "passed over" not in err
     else:
         assert status == 2 and expected in err
+
+
+def test_inspect_shows_and_counts_the_labels_and_a_labelled_rows_weight_is_not_read(files, tmp_path, capsys):
+    rows = write_rows(tmp_path / "rows.jsonl", [row | {"weight": 20} for row in LABELLED[:3]])
+    words = ["inspect", "model.name=base", f"data.train={rows}", "loss.name=kto"]
+    assert main(words) == 0
+    out, err = capsys.readouterr()
+    assert "line 1, desirable: " in out and "line 2, undesirable: " in out and "\n2 desirable, 1 undesirable\n" in out
+    assert re.search("passed over.*weight", err)
+    assert main([*words, "--json"]) == 0
+    assert {x for line in capsys.readouterr().out.splitlines() for x in json.loads(line)["weights"]} == {0, 1}

@@ -4,6 +4,7 @@ The logits come from `jengine.apply`, on ids that are written out here.
 """
 
 import dataclasses
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -228,6 +229,20 @@ def test_distillation_has_the_value_and_gradient_of_trls_gkd(plain, trainer, dis
     step, held_out = assert_trains_as(objective, *trainer[:2], samples, loss, plain.gradients(loss, logits, ids))
     expected = pytest.approx({name: x.item() for name, x in parts.items()}, rel=1e-5)
     assert step == expected == {name: held_out[name] for name in step}
+
+
+def test_a_reverse_kl_leaves_out_the_rows_that_a_smaller_teacher_lacks(plain, trainer):
+    shared = VOCAB - 3
+    write_tokenizer(write_model(Path("small"), ONE_LAYER | {"hidden_size": 16, "vocab_size": shared}))
+    teacher, (ids, reply, _) = Plain("small"), plain.batch(REPLIES)
+    logits = plain.logits(plain.policy, ids)
+    both = [x[:, :-1, :shared].log_softmax(-1) for x in (logits, teacher.logits(teacher.reference, ids))]
+    loss = (divergence(1, *both) * reply).sum() / reply.sum()
+    (engine, state, _), (method, samples) = trainer, opened("chats", teacher="small", beta=1, top_k=1000)
+    objective = method.objective(engine, None)
+    after, result = objective.backward(state, objective.prepare(samples))
+    assert float(result.loss) == pytest.approx(loss.item(), rel=1e-5)
+    assert_matches(engine.gradients(after), plain.gradients(loss, logits, ids))
 
 
 def test_a_reward_model_has_the_scores_and_gradient_of_its_export_in_transformers(files, tmp_path):

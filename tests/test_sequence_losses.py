@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jengine
-from jengine.losses import over_sequences
+from jengine.losses import dpo, over_sequences
 from support import assert_matches, compilations, datum, random_datums, with_inputs
 
 
@@ -94,6 +94,26 @@ def test_new_lengths_compile_nothing_and_keep_no_array(engine, state):
         assert len({call(seed) for seed in range(1, 21)}) == 20
     assert not compiled
     assert held() <= before
+
+
+def test_the_manuals_where_keeps_the_padding_out_of_a_loss_and_its_gradient():
+    @over_sequences
+    def unlikelihood(scores, _):
+        logprobs = jnp.where(scores.weights > 0, scores.logprobs, -1.0)
+        return (scores.weights * jnp.log1p(-jnp.exp(logprobs))).sum(), 1
+
+    loss, [gradient] = jax.value_and_grad(lambda x: unlikelihood([datum([0, 2])], x)[0])([jnp.log(jnp.array([1, 0.2]))])
+    assert [loss, *gradient] == pytest.approx([2 * np.log(0.8), 0, -2 * 0.2 / 0.8])
+
+
+def test_a_direct_call_takes_no_datums_and_names_log_probabilities_that_do_not_fit():
+    assert dpo([], []) == (0, 0, {"reward_margin": 0, "reward_accuracy": 0})
+    assert over_sequences(lambda x, _: x.logprobs.shape)([], []) == (0, 4096)
+    pair = with_inputs([datum([1, 1])] * 2, reference_logprobs=[np.zeros(2)] * 2)
+    with pytest.raises(jengine.DatumError, match=r"Datum 1: expected log-probabilities of shape \(2,\), got \(1,\)"):
+        dpo(pair, [np.zeros(2), np.zeros(1)])
+    with pytest.raises(jengine.DatumError, match=r"for each of 2 Datum\(s\), got 1"):
+        dpo(pair, [np.zeros(2)])
 
 
 def test_mistakes_are_named(engine, state):

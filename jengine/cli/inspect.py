@@ -21,7 +21,7 @@ from jengine.data.pairs import SIDES
 from jengine.data.placeholders import ImageSpan
 from jengine.data.prefetch import prefetch
 from jengine.data.preflight import preflight
-from jengine.data.samples import Sample
+from jengine.data.samples import LABEL, Sample
 from jengine.data.skip_counts import SkipCounts
 from jengine.data.sources import find_files
 from jengine.datum import Datum
@@ -112,9 +112,13 @@ def _show(dataset: Dataset, *, as_json: bool, limit: int | None, batch_size: int
         counts.log()
         return
     lengths, targets, image_tokens = array.array("i"), array.array("i"), array.array("i")
-    count = 0
+    count = desirable = 0
     for count, (number, sample, images) in enumerate(samples, 1):
         sides = [""] if len(sample) == 1 else [f", {side}" for side in SIDES]
+        if dataset.settings.labelled:
+            label = bool(sample[0].loss_fn_inputs[LABEL])
+            sides = [", desirable" if label else ", undesirable"]
+            desirable += label
         for datum, own, side in zip(sample, images, sides, strict=True):
             image_tokens.extend(image.placeholders for image in own)
             lengths.append(len(datum.loss_fn_inputs["weights"]) + 1)
@@ -128,6 +132,8 @@ def _show(dataset: Dataset, *, as_json: bool, limit: int | None, batch_size: int
                 )
     counts.log()
     print(f"--- {count} samples, {sum(lengths)} tokens, {sum(targets)} trained; trained tokens are in {OPEN} {CLOSE}")
+    if dataset.settings.labelled:
+        print(f"{desirable} desirable, {count - desirable} undesirable")
     if image_tokens:
         print(f"{len(image_tokens)} images, {sum(image_tokens)} image tokens")
         _print_spread("tokens per image", np.array(image_tokens))

@@ -215,7 +215,7 @@ class Dataset:
         if not self.settings.labelled:
             return parse_row(given, columns, vision=self.vision)
         rest, desirable = take_label(given, columns)
-        examples, read, passed_over = parse_row(rest, columns, vision=self.vision)
+        examples, read, passed_over = parse_row(rest, columns, vision=self.vision, labelled=True)
         read |= {plain_name(key) for key in given.keys() - rest.keys()}
         return ParsedRow([example | {"desirable": desirable} for example in examples], read, passed_over)
 

@@ -35,14 +35,14 @@ class ParsedRow(NamedTuple):
     passed_over: set[str]
 
 
-def parse_row(given: Row, columns: Mapping[str, str], *, vision: bool = False) -> ParsedRow:
+def parse_row(given: Row, columns: Mapping[str, str], *, vision: bool = False, labelled: bool = False) -> ParsedRow:
     cells = checked_cells(given)
     if isinstance(request := cells.get("input"), dict) and "messages" in request:  # OpenAI's preference rows.
         cells = cells | request | {"input": None}
     mapped = {name: plain_name(column) for name, column in columns.items() if plain_name(column) in cells}
     row = Fields(renamed(cells, mapped))
     examples = [with_images(example, row, vision=vision) for example in _examples(row, given, columns)]
-    settings = _take_weight(row, examples) | take_template_args(row, examples)
+    settings = _take_weight(row, examples, labelled) | take_template_args(row, examples)
     read = {mapped.get(name, name) for name in row.read}
     filled = {name for name, value in cells.items() if value is not None and not _is_empty(value)}
     return ParsedRow([example | settings for example in examples], read & filled, filled - read)
@@ -102,12 +102,13 @@ def _exchange(row: Fields, prompt: Any) -> Row:
     return chat
 
 
-def _take_weight(row: Fields, examples: list[Row]) -> Row:
+def _take_weight(row: Fields, examples: list[Row], labelled: bool) -> Row:
     """A factor on the row's targets, and the column that labels its reply as bad. A pair has neither."""
     settings: Row = {}
     if len(examples) == 2:
         return settings
-    if key := row.find(*spellings.ROW_WEIGHTS):
+    # KTO sums a row's targets inside its sigmoid, where a factor would scale beta and not the loss.
+    if not labelled and (key := row.find(*spellings.ROW_WEIGHTS)):
         if (weight := as_weight(value := row.peek(key))) is not None:
             row.take(key)
             settings |= {"weight": weight, "weight column": key}

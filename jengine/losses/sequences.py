@@ -60,6 +60,11 @@ class SequenceLoss(abc.ABC):
     def __call__(self, datums: Any, logprobs: Sequence[jax.Array]) -> Any:
         """For a call from another loss. The engine takes `gradient`, which needs no JAX array for each Datum."""
         weights = [np.asarray(datum.loss_fn_inputs["weights"], np.float32) for datum in every_datum(datums)]
+        if len(logprobs) != len(weights):
+            raise DatumError(f"expected log-probabilities for each of {len(weights)} Datum(s), got {len(logprobs)}")
+        for index, (own, shape) in enumerate(zip(weights, map(np.shape, logprobs), strict=True)):
+            if shape[: own.ndim] != own.shape:
+                raise DatumError(f"Datum {index}: expected log-probabilities of shape {own.shape}, got {shape}")
 
         def forward(logprobs: list[jax.Array]) -> Primals:
             return _primals(weights, jax.device_get(logprobs), self.padded)
@@ -115,7 +120,7 @@ def every_datum(datums: Sequence[Datum] | SharedDatums) -> Sequence[Datum]:
 
 
 def _primals(weights: Rows, values: Rows, padded: bool) -> Primals:
-    width = max(_LEAST_WIDTH, 1 << (max(map(len, weights)) - 1).bit_length())
+    width = max(_LEAST_WIDTH, 1 << (max(map(len, weights), default=1) - 1).bit_length())
     return jax.device_put((weighted_sums(weights, values), _padded(values, width) if padded else None))
 
 
@@ -138,7 +143,8 @@ def _pull_back(weights: Rows, cotangents: Primals) -> list[np.ndarray]:
 
 
 def _padded(rows: Rows, width: int) -> np.ndarray:
-    padded = np.zeros((len(rows), width, *rows[0].shape[1:]), np.float32)
+    each = rows[0].shape[1:] if rows else ()
+    padded = np.zeros((len(rows), width, *each), np.float32)
     for index, row in enumerate(rows):
         padded[index, : len(row)] = row
     return padded

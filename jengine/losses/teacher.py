@@ -41,16 +41,18 @@ class Divergence(Settings):
         beta: 0 is KL(teacher ‖ student), and 1 is KL(student ‖ teacher). In between, the teacher's share.
         temperature: Divides the logits, as `TopTokens` did the teacher's.
         sft_coef: The weight of the cross-entropy of `target_tokens`.
+        vocab_size: That of `TopTokens`. A reverse KL would be infinite over ids that the teacher lacks.
     """
 
     __name__ = "distillation"
     beta: float = 0.0
     temperature: float = 1.0
     sft_coef: float = 0.0
+    vocab_size: int | None = dataclasses.field(default=None, metadata={"static": True})
 
     def __call__(self, output: ModelOutput, inputs: Mapping[str, jax.Array]) -> tuple[jax.Array, dict[str, Any]]:
         teacher = inputs["teacher_logprobs"]
-        student = _outcomes(output.logits / self.temperature, inputs["teacher_tokens"])
+        student = _outcomes(output.logits[:, : self.vocab_size] / self.temperature, inputs["teacher_tokens"])
         between = (self.beta > 0) & (self.beta < 1)
         share = jnp.where(between, self.beta, 0.5)  # The branch that is not taken must stay finite.
         mixture = jnp.logaddexp(teacher + jnp.log(share), student + jnp.log1p(-share))

@@ -2,11 +2,12 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from jengine.batching.batch import Batch
 from jengine.datum import Datum, Layout
 from jengine.engine.engine import Engine
 from jengine.engine.results import ForwardBackwardResult
@@ -14,7 +15,11 @@ from jengine.engine.state import TrainState
 from jengine.losses import ModelOutput
 from jengine.losses.teacher import Divergence, TopTokens
 from jengine.recipes.objectives.base import Datums, Samples, Sums, changed, datums_of, held_out_loss
-from jengine.recipes.objectives.replies import Replies
+
+
+class Prepared(NamedTuple):
+    datums: Datums
+    teacher_batch: Batch  # The student's needs the teacher's outputs, so it comes later.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,13 +30,13 @@ class Distillation:
     top_tokens: TopTokens
     loss: Divergence
 
-    def prepare(self, samples: Samples) -> Replies:
-        return Replies(datums := datums_of(samples), self.teacher.collate(datums))
+    def prepare(self, samples: Samples) -> Prepared:
+        return Prepared(datums := datums_of(samples), self.teacher.collate(datums))
 
-    def backward(self, state: TrainState, prepared: Replies) -> tuple[TrainState, ForwardBackwardResult]:
+    def backward(self, state: TrainState, prepared: Prepared) -> tuple[TrainState, ForwardBackwardResult]:
         return self.engine.forward_backward(state, self._taught(prepared), self.loss, outputs=False)
 
-    def score(self, state: TrainState, prepared: Replies) -> Sums:
+    def score(self, state: TrainState, prepared: Prepared) -> Sums:
         loss = jax.tree_util.Partial(_held_out_loss, self.loss)
         result = jax.device_get(self.engine.forward(state, self._taught(prepared), loss, outputs=False))
         statistics = {name: float(x) for name, x in result.statistics.items()}
@@ -42,8 +47,8 @@ class Distillation:
             **{name: (statistics[name] * targets, targets) for name in ("divergence", "sft_loss")},
         }
 
-    def _taught(self, prepared: Replies) -> Datums:
-        outputs = self.teacher.forward(self.teacher_state, prepared.batch, self.top_tokens).outputs
+    def _taught(self, prepared: Prepared) -> Datums:
+        outputs = self.teacher.forward(self.teacher_state, prepared.teacher_batch, self.top_tokens).outputs
         datums, example = prepared.datums, None
         if not isinstance(datums, list):
             length = len(datums.example.model_inputs["input_ids"])

@@ -95,7 +95,8 @@ class Method:
         del given["teacher"]
         shared = min(model.architecture.sizes.vocab_size for model in (self.model, self.teacher))
         count = min(given.pop("top_k", _TOP_K), shared)
-        loss, teacher = Divergence().replace(**given), build_engine(config, self.teacher, engine.mesh, None)
+        loss = Divergence(vocab_size=shared).replace(**given)
+        teacher = build_engine(config, self.teacher, engine.mesh, None)
         return Distillation(engine, teacher, teacher.init(), TopTokens(loss.temperature, count, shared), loss)
 
 

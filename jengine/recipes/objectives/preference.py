@@ -49,10 +49,11 @@ class Preference:
         loss_sum, pairs, figures = self.loss.compare(scores, reference)
         if not self.sft_coef:
             return loss_sum, pairs, figures
-        if scores.logprobs is None:
-            logprob, targets = scores.sums[::2].sum(), scores.weight_sums[::2].sum()
-        else:
+        if self.sft_on_prompts:
+            assert scores.logprobs is not None
             logprob, targets = scores.logprobs[::2].sum(), jnp.float32(sum(_lengths(datums)[::2]))
+        else:
+            logprob, targets = scores.sums[::2].sum(), scores.weight_sums[::2].sum()
         # It is a mean over the batch's tokens, as in TRL, and the sums are divided by the number of pairs.
         sft_loss = -pairs * logprob / jnp.where(targets > 0, targets, 1)
         return loss_sum + self.sft_coef * sft_loss, pairs, figures | {"sft_loss": sft_loss}
