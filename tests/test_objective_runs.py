@@ -14,8 +14,11 @@ import children
 import jengine
 from image_support import noise
 from image_support import write_model as write_vision_config
+from jengine.cli.eval import eval_config
 from jengine.cli.main import main
 from jengine.recipes import setup
+from jengine.recipes.config.load import read_settings
+from jengine.recipes.output.record import report_changes
 from resharding import write_model
 from support import TINY, chat, make_mesh, write_config, write_rows, write_tokenizer
 
@@ -90,16 +93,16 @@ def test_a_reward_model_learns_and_its_export_scores_alike_in_transformers_and_i
         with torch.no_grad():
             scores = theirs(**tokenizer.apply_chat_template(chats, padding=True, return_tensors="pt")).logits
         assert scores.mean().item() == pytest.approx(last[f"eval_{side}_reward"], abs=1e-5)
-    assert scored(capsys, "model.name=again", "loss.name=reward", "data.eval=pairs.jsonl") == held_out(last)
+    assert scored(capsys, "model.name=again", "data.eval=pairs.jsonl") == held_out(last)
 
 
 def test_a_reward_models_adapter_brings_its_head(reward_run, capsys):
-    found = scored(capsys, f"model.name={reward_run}/adapter", "loss.name=reward", "data.eval=pairs.jsonl")
+    found = scored(capsys, f"model.name={reward_run}/adapter", "data.eval=pairs.jsonl")
     assert found == held_out(metrics("reward")[-1])
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_a_run_learns_resumes_to_the_same_weights_and_its_checkpoint_scores_alike(files, capsys, name):
+def test_a_run_learns_resumes_to_the_same_weights_and_its_checkpoint_scores_alike(files, capsys, monkeypatch, name):
     assert train(name) == 0
     lines, weights = metrics(name), load_file(f"runs/{name}/model/model.safetensors")
     assert lines[-1]["eval_loss"] < 0.8 * lines[0]["initial_eval_loss"]
@@ -109,7 +112,10 @@ def test_a_run_learns_resumes_to_the_same_weights_and_its_checkpoint_scores_alik
     assert [x["loss"] for x in metrics(name)] == [x["loss"] for x in lines]
     np.testing.assert_equal(load_file(f"runs/{name}/model/model.safetensors"), weights)
     [data] = [word for word in RUNS[name].split() if word.startswith("data.eval")]
-    assert scored(capsys, f"checkpoint.weights_from=runs/{name}", data) == held_out(lines[-1])
+    with monkeypatch.context() as patch:
+        patch.chdir("runs")  # The run named its teacher by a relative path.
+        words = f"checkpoint.weights_from={name}", data.replace("=", "=../")
+        assert scored(capsys, *words) == held_out(lines[-1])
 
     if name == "distillation":
         changed = {key: 2 * x for key, x in load_file("teacher/model.safetensors").items()}
@@ -142,6 +148,47 @@ def test_another_loss_or_setting_does_not_take_over_a_run(reward_run, capsys):
     assert "loss.name was 'reward' and is now 'simpo'" in capsys.readouterr().err
     assert train("reward", "loss.center_coef=0.1") == 2
     assert "a finished run (loss.center_coef was None and is now 0.1)" in capsys.readouterr().err
+
+
+def train_dpo(*more):
+    words = "train model.name=base data.train=pairs.jsonl train.steps=1 train.batch_size=4 loss.beta=0.2"
+    return main([*words.split(), "output_dir=runs/dpo", *more])
+
+
+@pytest.fixture(scope="module")
+def dpo_run(files):
+    assert train_dpo() == 0
+    return files / "runs/dpo"
+
+
+def test_a_dpo_runs_settings_do_not_reach_another_loss_in_eval(dpo_run, capsys):
+    words = f"checkpoint.weights_from={dpo_run}", "data.eval=chats.jsonl"
+    model = transformers.AutoModelForCausalLM.from_pretrained(dpo_run / "model")
+    tokenizer, losses = transformers.AutoTokenizer.from_pretrained("base"), []
+    for pair in PAIRS:
+        prompt = tokenizer.encode(f"<|start|>user\n{pair['prompt']}<|end|>\n<|start|>assistant\n")
+        ids = torch.tensor(prompt + tokenizer.encode(f"{pair['rejected']}<|end|>"))
+        each = torch.nn.functional.cross_entropy(model(ids[None]).logits[0, :-1], ids[1:], reduction="none")
+        losses += each[len(prompt) - 1 :].tolist()
+    assert scored(capsys, *words)["loss"] == pytest.approx(np.mean(losses), rel=1e-5)
+    assert main(["eval", *words, "loss.beta=0.7"]) == 2
+    assert "loss.beta is no setting of cross_entropy" in capsys.readouterr().err
+    assert eval_config(read_settings({}, words)).loss.beta == 0.2
+    assert eval_config(read_settings({}, [*words, "loss.teacher=teacher"])).loss.beta is None
+
+
+def test_a_refusal_names_the_loss_that_the_data_implied(dpo_run, capsys):
+    assert train_dpo("loss.name=ipo") == 2
+    assert "(loss.name was 'dpo' and is now 'ipo')" in capsys.readouterr().err
+
+
+def test_what_an_older_record_lacks_had_its_default(dpo_run, caplog):
+    now, before = (json.loads((dpo_run / "run.json").read_text()) for _ in range(2))
+    del before["config"]["loss"], before["config"]["rl"], before["config"]["train"]["packing"]
+    now["config"]["train"]["packing"] = False
+    report_changes(before, now)
+    changes = "train.packing was True and is now False; loss.beta was None and is now 0.2"
+    assert caplog.messages == [f"resuming with changed settings: {changes}"]
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,9 @@
 """`jengine eval`: score held-out data with a model, an adapter or a checkpoint."""
 
+import contextlib
 import dataclasses
 import json
+import logging
 from typing import Any
 
 from jax.sharding import Mesh
@@ -11,17 +13,19 @@ from jengine.data.chat import Renderer
 from jengine.engine.engine import Engine
 from jengine.engine.state import Snapshot, TrainState
 from jengine.errors import ConfigError
-from jengine.io import peft
+from jengine.io import classifier, peft
 from jengine.io.checkpoint import load_checkpoint
 from jengine.io.downloads import local_copy
 from jengine.io.hub import locate, read_json
 from jengine.io.manifest import Checkpoint
 from jengine.io.saved_model import FOLDER
+from jengine.model import Model
 from jengine.parallel.group import Group
 from jengine.parallel.layout import check_layout
 from jengine.recipes.compilation_cache import cached_compilation
 from jengine.recipes.config.data import RowConfig
 from jengine.recipes.config.load import check_settings
+from jengine.recipes.config.loss import LossConfig
 from jengine.recipes.config.schema import Config
 from jengine.recipes.evaluation import Scorer, Scores, describe, evaluate, main_figure
 from jengine.recipes.loader import HeldOut, check_files, open_held_out
@@ -33,6 +37,8 @@ from jengine.recipes.rl.task import Task
 from jengine.recipes.setup import build_engine, join_mesh, load_renderer
 from jengine.recipes.watchdog import Watchdog
 from jengine.transforms.lora import as_base
+
+logger = logging.getLogger(__name__)
 
 
 def eval_config(settings: dict[str, Any]) -> Config:
@@ -86,8 +92,10 @@ def _completed_by(checkpoint: Checkpoint, settings: dict[str, Any]) -> dict[str,
     if data.get("chat_template") and (copy := checkpoint.path(FOLDER) / "chat_template.jinja").exists():
         data["chat_template"] = local_copy(copy.parent, [copy.name]) / copy.name
     earlier = {"model": model, "data": data, "train": {key: run["train"][key] for key in ("dpo_beta", "seed")}}
-    if settings["loss"].get("name") is None and not settings["rl"].get("reward"):
-        earlier["loss"] = run.get("loss", {})
+    loss, given = run.get("loss", {}), settings["loss"]
+    # Naming a teacher chooses another loss, unless the run had one too.
+    if not (given.get("name") or settings["rl"].get("reward") or (given.get("teacher") and not loss.get("teacher"))):
+        earlier["loss"] = loss | {"teacher": places.get("loss.teacher", loss.get("teacher"))}
     return settings | {name: section | settings[name] for name, section in earlier.items()}
 
 
@@ -123,12 +131,29 @@ def _open(config: Config, mesh: Mesh, group: Group) -> tuple[Method, Renderer, H
     check_layout(model.architecture, mesh.shape, config.train.pipeline_chunks)
     renderer = load_renderer(config, model)
     held_out = open_held_out(config, renderer, model.architecture.sizes.vocab_size, group)
+    if not (config.loss.chosen or config.rl.reward):
+        config = config.model_copy(update={"loss": _implied_loss(config, model, held_out.pairs)})
     method = choose_method(config, model, renderer.tokenizer, held_out, mesh)
     model = method.model
     if model.lora is None and config.checkpoint.weights_from is None:
         # Freeze the model, so that no memory goes to master weights and gradients.
         model = dataclasses.replace(model, architecture=as_base(model.architecture))
     return dataclasses.replace(method, model=model), renderer, held_out
+
+
+def _implied_loss(config: Config, model: Model, pairs: bool) -> LossConfig:
+    """Where neither the settings nor a checkpoint's run name a loss."""
+    loss, folder = config.loss, config.checkpoint.weights_from
+    if folder is not None and not pairs:
+        # The run's settings were DPO's, which cannot score these rows.
+        run = (Checkpoint.find(folder).manifest["run"] or {}).get("config", {}).get("loss", {})
+        return loss.model_copy(update={key: None for key, x in loss if x == run.get(key)})
+    if folder is None and pairs:
+        with contextlib.suppress(ConfigError):  # A head of another shape is no reward model's.
+            if classifier.read_kernel(model, config.model.adapter) is not None:
+                logger.info("scoring as a reward model, since it has the head of one; loss.name chooses another loss")
+                return loss.model_copy(update={"name": "reward"})
+    return loss
 
 
 def _start(config: Config, engine: Engine, *, with_reference: bool) -> tuple[TrainState, Snapshot | None]:

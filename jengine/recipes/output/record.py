@@ -10,6 +10,7 @@ from jengine.io.locations import is_url
 from jengine.model import Model
 from jengine.parallel.group import Group
 from jengine.recipes.config.data import listed
+from jengine.recipes.config.fields import Section
 from jengine.recipes.config.schema import Config
 from jengine.recipes.loader import DataLoader
 from jengine.recipes.objectives.method import Method
@@ -27,11 +28,12 @@ def describe_run(config: Config, method: Method, loader: DataLoader, group: Grou
         identity = _identity(config, model, loader) | method.identity
         # Where the paths lead, since a resumed run may spell them otherwise or have another working directory.
         places: Record = {key: _place(identity[key]) for key in _FOLDER_KEYS}
-        if config.model.tokenizer:
-            places["model.tokenizer"] = _place(config.model.tokenizer)
+        optional = {"model.tokenizer": config.model.tokenizer, "loss.teacher": config.loss.teacher}
+        places |= {key: _place(name) for key, name in optional.items() if name}
         places["data.eval"] = [_place(str(source.path)) for source in listed(config.data.eval)]
         record: Record = {"identity": identity, "config": config.model_dump(mode="json"), "places": places}
         record["commit"] = model.commit  # Of a model from the Hub.
+        record["loss"] = method.name
         return json.loads(json.dumps(record))
 
     record = group.together(describe)
@@ -59,7 +61,10 @@ def check_same_run(before: Record | None, now: Record, steps: int) -> None:
     advice += ", with checkpoint.weights_from to start from this run's weights"
     respelt = {key: now["identity"][key] for key in _FOLDER_KEYS if _same_folder(before, now, key)}
     # A run from before these keys was not quantised, and had the loss that its data implies.
-    if changes := _changes({"model.quantize": None, "loss.name": None} | before["identity"] | respelt, now["identity"]):
+    old, new = {"model.quantize": None, "loss.name": None} | before["identity"] | respelt, dict(now["identity"])
+    if old["loss.name"] != new["loss.name"]:  # The identity has None for two of the losses.
+        old["loss.name"], new["loss.name"] = old["loss.name"] or before.get("loss", "dpo or cross_entropy"), now["loss"]
+    if changes := _changes(old, new):
         raise ConfigError(f"{where} holds a different run ({changes}); {advice}")
     if before["step"] > steps:
         raise ConfigError(f"{where} holds a run of {before['step']} steps, past the {steps} asked for")
@@ -68,11 +73,11 @@ def check_same_run(before: Record | None, now: Record, steps: int) -> None:
 
 
 def report_changes(before: Record, now: Record) -> None:
-    # A key that the older config lacks was added by a newer jengine.
-    settings = {
-        name: now["config"].get(name, {}) | section if isinstance(section, dict) else section
-        for name, section in before["config"].items()
-    }
+    # A key that the older config lacks was added by a newer jengine, so the run had its default.
+    settings = dict(before["config"])
+    for name, field in Config.model_fields.items():
+        if isinstance(section := field.annotation, type) and issubclass(section, Section):
+            settings[name] = section.model_construct().model_dump(mode="json") | settings.get(name, {})
     if changes := _changes(settings, now["config"]):
         logger.warning("resuming with changed settings: %s", changes)
 
