@@ -24,6 +24,7 @@ from jengine.data import preflight
 from jengine.io.tokenizer import load_tokenizer
 from jengine.recipes import setup
 from jengine.recipes import train as recipe
+from jengine.recipes.config.load import read_settings
 from jengine.recipes.monitoring import loss_plot
 from jengine.recipes.rl.figures import advantages
 from jengine.recipes.rl.shapes import OneShape
@@ -362,15 +363,64 @@ def test_a_stopped_run_resumes_to_the_same_figures_samples_and_weights(run, sett
     assert list(training.get_ydata()) == [x["reward"] for x in unbroken] and len(evaluated.get_ydata()) == 4
 
     words = [f"checkpoint.weights_from={tmp_path}/run/checkpoints/best", f"data.eval={settings['data.train']}"]
-    words += [f"rl.{key}={x}" for key, x in (settings["rl"] | {"eval_samples": 2}).items()]
+    assert main(["eval", *words]) == 2 and "pass rl.reward" in capsys.readouterr().err
+    words.append(f"rl.reward={settings['rl']['reward']}")
     assert main(["eval", *words, "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["reward"] == held_out[best]
 
     with pytest.raises(ConfigError, match=r"a finished run \(rl.kl_coef was 0.1 and is now 0.2\)"):
         run(**changes | {"rl__kl_coef": 0.2})
-    other_answers = write_rows(tmp_path / "other.jsonl", [row | {"number": 0} for row in ROWS])
-    with pytest.raises(ConfigError, match=r"a different run \(the checksum of the rows"):
-        run(**changes, data__train=other_answers)
+
+
+@pytest.mark.parametrize("large", [False, True])
+def test_a_run_resumes_with_a_mended_row_and_not_with_other_prompts(run, tmp_path, monkeypatch, caplog, large):
+    if large:
+        monkeypatch.setattr(preflight, "RENDER_ALL", (0, 0))
+    rows = write_rows(tmp_path / "rows.jsonl", ROWS)
+    changes = {"data__train": rows, "rl__reward": lambda row, completion: row["number"], "train__batch_size": 8}
+    run(**changes)
+    write_rows(rows, [row | {"number": 2} for row in ROWS])
+    assert [line["reward"] for line in run(**changes, train__steps=2)] == [4.5, 2]
+    assert "may differ after a change to the rows of data.train\n" in caplog.text
+    write_rows(rows, [*ROWS[:-1], {"prompt": "other"}])
+    with pytest.raises(ConfigError, match=r"a different run \(the tokens and weights of data.train"):
+        run(**changes, train__steps=3)
+
+
+def test_an_edited_reward_starts_the_best_anew_and_keeps_the_earlier_one(run, settings, tmp_path, caplog):
+    changes = {"rl__reward": f"{tmp_path}/edited.py:score", "data__eval": settings["data.train"]}
+    changes |= {"train__eval_every": 1, "checkpoint__keep_best": True, "checkpoint__keep": 1}
+    for steps, reward, best, kept in [(1, 100, 1, [1]), (2, 100, 1, [1, 2]), (3, 1, 3, [1, 3]), (4, 1, 3, [1, 3, 4])]:
+        (tmp_path / "edited.py").write_text(f"def score(row, completion):\n    return {reward}\n")
+        caplog.clear()
+        run(**changes, train__steps=steps)
+        assert ("a change to the source of rl.reward" in caplog.text) == (steps == 3)
+        assert (tmp_path / "run/checkpoints/best").resolve().name == f"step-{best}"
+        assert sorted(x.name for x in (tmp_path / "run/checkpoints").glob("step-*")) == [f"step-{n}" for n in kept]
+
+
+def test_eval_takes_an_rl_runs_settings_and_none_of_its_code(run, settings, tmp_path):
+    reward = settings["rl"]["reward"]
+    once = types.SimpleNamespace(step=lambda reply: None)
+    run(rl__environment=lambda row: once, rl__reward_weights=[2], rl__system_prompt="s", rl__clip_low=0.5)
+
+    def read_with(*words):
+        given = {"checkpoint.weights_from": str(tmp_path / "run"), "data.eval": "rows.jsonl"}
+        return eval_command.eval_config(read_settings(given, words)).rl
+
+    with pytest.raises(ConfigError, match="pass rl.environment"):
+        read_with(f"rl.reward={reward}")
+    rl = read_with(f"rl.reward={reward}", "rl.environment=null", "rl.loss=dro")
+    assert (rl.max_tokens, rl.system_prompt, rl.reward_weights, rl.environment) == (10, "s", [2], None)
+    rl = read_with("rl.reward=a:other", "rl.environment=a:b", "rl.max_tokens=5")
+    assert (rl.max_tokens, rl.reward_weights) == (5, [])
+    assert not read_with("loss.name=cross_entropy").reward
+
+
+def test_steps_whose_completions_are_all_masked_name_the_limit(run):
+    endless = types.SimpleNamespace(step=lambda reply: "more")
+    with pytest.raises(jengine.JengineError, match="every completion was cut off.*raise rl.max_tokens or rl.max_turns"):
+        run(rl__mask_truncated=True, rl__environment=lambda row: endless)
 
 
 def test_the_seed_the_step_and_the_place_each_change_the_samples(run, tmp_path, monkeypatch):
@@ -463,6 +513,7 @@ def test_an_environment_that_fails_names_its_row_and_all_are_closed(run, answer,
         ({"rl__reward": "jengine.rewards:numeric"}, "has no 'numeric'; did you mean 'numeric_answer'"),
         ({"rl__reward": "math:pi"}, "expected math:pi to be a function or a class"),
         ({"rl__reward": lambda prompts, completions, answer: 0}, "expected <lambda>(row, completion), optionally"),
+        ({"rl__reward": lambda prompts, completions, **kwargs: 0}, "unlike in TRL, a reward scores one completion"),
         ({"rl__reward": lambda row, completion, environment: 0}, "takes `environment`, so set rl.environment"),
         ({"rl__reward": None}, "rl.group_size needs rl.reward"),
         ({"rl__reward_weights": [1, 2]}, "rl.reward_weights: expected 1, like rl.reward, got 2"),

@@ -1,9 +1,12 @@
 """The host's side of RL: rows of prompts, the tokens between turns, and the built-in checker."""
 
 import json
+import re
+import types
 from fractions import Fraction
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from data_support import renderer_of, reply, user
@@ -16,6 +19,7 @@ from jengine.parallel.group import Group
 from jengine.recipes.config.load import load_config
 from jengine.recipes.config.rl import RlConfig
 from jengine.recipes.loader import DataLoader
+from jengine.recipes.rl.rollouts import Rollout
 from jengine.recipes.rl.updates import policy_loss
 from jengine.rewards import final_number, numeric_answer
 from support import CHATML, VOCAB, write_rows, write_tokenizer
@@ -27,6 +31,13 @@ WITH_CALLS = (
     "{% for m in messages %}<|start|>{% if m.role == 'tool' %}{{ loop.previtem.tool_calls[0].function.name }}"
     "{% else %}{{ m.role }}{% endif %}:{% if m.tool_calls %}{{ m.tool_calls[0].function.arguments | tojson }}<|call|>"
     "{% else %}{{ m.content }}<|end|>{% endif %}{% endfor %}<|start|>assistant:"
+)
+# A result takes its name from one of the calls that are shown.
+FROM_CALLS = (
+    "{% set seen = namespace(calls=[]) %}{% for m in messages %}<|start|>{% if m.role == 'tool' %}"
+    "{% for x in seen.calls if MATCHES %}{{ x.function.name }}{% endfor %}{% else %}{{ m.role }}{% endif %}{{ '\\n' }}"
+    "{% if m.tool_calls %}{% set seen.calls = CALLS %}{% for x in seen.calls %}{{ x.function.arguments.text }}"
+    "{% endfor %}<|call|>{% else %}{{ m.content }}<|end|>{% endif %}{% endfor %}<|start|>assistant{{ '\\n' }}"
 )
 
 
@@ -75,6 +86,32 @@ def test_mapped_columns_reach_the_reward_under_both_names(prompts):
     row = {"Chat": [user("q")], "gold": "4"}
     [(prompt, text)] = prompts(row, data__columns={"messages": "chat", "answer": "gold"})
     assert (text, prompt.row) == (ASKED, row | {"messages": row["Chat"], "answer": "4"})
+
+
+def test_a_prompt_keeps_what_comes_before_it_in_an_answered_chat(prompts):
+    system = {"role": "system", "content": "s"}
+    chats = [[user("q")], [user("other")], [user("p"), reply("b"), user("q")]]
+    found = prompts(*({"prompt": "q", "messages": [system, *chat, reply("a")]} for chat in chats))
+    earlier = ["", "", "<|start|>user\np<|end|>\n<|start|>assistant\nb<|end|>\n"]
+    assert [text for _, text in found] == [f"<|start|>system\ns<|end|>\n{x}{ASKED}" for x in earlier]
+
+
+def test_a_null_keeps_a_column_out_of_the_prompt_and_the_reward_still_gets_it(prompts):
+    row = {"prompt": "q", "Input": [1, 2], "context": "secret"}
+    [(prompt, text)] = prompts(row, data__columns__input=None, data__columns__context=None)
+    assert (text, prompt.row) == (ASKED, row)
+    assert prompts({"input": "q"}, data__columns={"input": None, "prompt": "input"})[0][1] == ASKED
+
+
+@pytest.mark.parametrize("large", [False, True])
+def test_the_built_in_checkers_answers_are_checked_at_the_start(prompts, monkeypatch, large):
+    if large:
+        monkeypatch.setattr(preflight, "RENDER_ALL", (0, 0))
+    rows = [{"prompt": "q", "gold": x} for x in (1, "none", 3)]
+    settings = {"rl__reward": ["a:b", "jengine.rewards:numeric_answer"], "data__columns__answer": "gold"}
+    with pytest.raises(DatumError, match=r"line 2: answer: expected one number .*'none' \(data.skip_broken"):
+        prompts(*rows, **settings)
+    assert [x.row["answer"] for x, _ in prompts(*rows, **settings, data__skip_broken=True)] == [1, 3]
 
 
 @pytest.mark.parametrize("large", [False, True])
@@ -130,6 +167,32 @@ def test_the_tokens_between_two_replies(tmp_path, template, answer, last_token, 
     assert render.tokenizer.decode(ids) == expected
 
 
+@pytest.mark.parametrize(
+    ("template", "shown"),
+    [
+        (FROM_CALLS.replace("CALLS", "m.tool_calls").replace("MATCHES", "x.id == m.tool_call_id"), ["add", "mul"]),
+        (FROM_CALLS.replace("CALLS", "m.tool_calls[:1]").replace("MATCHES", "true"), ["add", "mul"]),
+        (CHATML.replace("m.role", "(m.tool_call_id or m.role)"), ["call00000", "call00001"]),
+    ],
+    ids=["by-id-as-gemma-4", "first-call-as-gpt-oss", "ids-as-mistral"],
+)
+def test_each_of_several_results_has_its_own_name_and_id(tmp_path, template, shown):
+    render = renderer_of(write_tokenizer(tmp_path, template))
+    results = [{"role": "tool", "name": name, "content": x} for name, x in [("add", "5"), ("mul", "6")]]
+    text = render.tokenizer.decode(next_turn(render, {"tools": None}, as_messages(results), CALL, [END, CALL]))
+    assert re.findall(r"<\|start\|>(\w+)\n(\d?)", text) == [*zip(shown, "56", strict=True), ("assistant", "")]
+
+
+def test_each_turn_keeps_the_routes_that_sampled_it():
+    def sampled(length, expert):
+        inputs = {"input_ids": np.arange(length), "routed_experts": np.full((length, 1, 1), expert)}
+        return types.SimpleNamespace(model_inputs=inputs)
+
+    prompt = types.SimpleNamespace(model_inputs={"input_ids": np.arange(2)})
+    rollout = Rollout(prompt, (), 9, [sampled(2, 7), sampled(5, 8), sampled(6, 9)])
+    assert rollout.model_inputs["routed_experts"].ravel().tolist() == [7, 7, 8, 8, 8, 9]
+
+
 def test_a_template_that_drops_a_tools_result_is_refused(tmp_path):
     render = renderer_of(write_tokenizer(tmp_path, CHATML.replace("in messages", "in messages if m.role != 'tool'")))
     with pytest.raises(DatumError, match="does not show a tool message after a reply"):
@@ -155,6 +218,17 @@ def test_a_template_that_drops_a_tools_result_is_refused(tmp_path):
         r"\boxed{2^{10}}": None,
         r"\boxed{3 or 4}": None,
         r"\boxed{12": None,
+        r"\boxed{2\frac{1}{2}}": "5/2",
+        r"\boxed{-2\,\tfrac12}": "-5/2",
+        "So 1 3/4 cups": "7/4",
+        r"\boxed{5 cm}": "5",
+        r"\boxed{5\,\mathrm{m/s}}": "5",
+        r"\boxed{\text{5 apples}}": "5",
+        r"\boxed{x_{1} = 5}": "5",
+        r"\boxed{2 + 3 = 5}": "5",
+        r"\boxed{\$ 1\,000}": "1000",
+        "#### 72 clips.": "72",
+        r"#### 2\sqrt{3}": None,
         "The answer is 12.": "12",
         "It is 3,4 or 5,6": "6",
         "1,2345": "2345",
@@ -175,8 +249,8 @@ def test_the_final_number(text, expected):
 
 
 def test_the_checker_compares_values_and_refuses_a_row_without_one():
-    answers = ["So 1,250.\n#### 1,250", 1250, 1250.0, "2500/2", 125, "-1250"]
-    assert [numeric_answer({"answer": x}, "It costs $1,250.00.") for x in answers] == [1, 1, 1, 1, 0, 0]
+    answers = ["So 1,250.\n#### 1,250", 1250, 1250.0, "2500/2", " $1250$ ", 125, "-1250"]
+    assert [numeric_answer({"answer": x}, "It costs $1,250.00.") for x in answers] == [1, 1, 1, 1, 1, 0, 0]
     assert numeric_answer({"Answer": 1e-5}, "0.00001") == 1 and numeric_answer({"answer": 0}, "none") == 0
     for row in (
         {},
@@ -188,6 +262,30 @@ def test_the_checker_compares_values_and_refuses_a_row_without_one():
     ):
         with pytest.raises(DatumError, match="answer: expected"):
             numeric_answer(row, "1")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *(
+            r"2\sqrt{3}",
+            r"\frac{\pi}{2}",
+            r"\frac{2}{x}",
+            r"\frac{1}{2}3",
+            "(1, 2)",
+            "10^{3}",
+            "5!",
+            "3:30",
+            "1/2/2020",
+        ),
+        *("x^2+1", "x+1", "1 - x", "3i", "2 x", "2 a", "2π", "x=1, y=2", "x + y = 5", "x < 5", "5 million", "#DIV/0!"),
+    ],
+)
+def test_what_is_not_one_number_is_no_answer_in_a_row_or_in_a_box(text):
+    assert final_number(rf"\boxed{{{text}}}") is None
+    for answer in (text, rf"So \boxed{{{text}}}"):
+        with pytest.raises(DatumError, match="answer: expected one number"):
+            numeric_answer({"answer": answer}, "1")
 
 
 def test_the_quickstarts_rows_are_right_and_held_out():

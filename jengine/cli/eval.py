@@ -39,6 +39,18 @@ from jengine.recipes.watchdog import Watchdog
 from jengine.transforms.lora import as_base
 
 logger = logging.getLogger(__name__)
+# The keys of `rl` that decide a held-out episode. None names code: a checkpoint must never choose what is run.
+_EPISODE_KEYS = (
+    "system_prompt",
+    "max_turns",
+    "max_tokens",
+    "stop_strings",
+    "temperature",
+    "top_k",
+    "top_p",
+    "eval_samples",
+    "eval_temperature",
+)
 
 
 def eval_config(settings: dict[str, Any]) -> Config:
@@ -94,9 +106,29 @@ def _completed_by(checkpoint: Checkpoint, settings: dict[str, Any]) -> dict[str,
     earlier = {"model": model, "data": data, "train": {key: run["train"][key] for key in ("dpo_beta", "seed")}}
     loss, given = run.get("loss", {}), settings["loss"]
     # Naming a teacher chooses another loss, unless the run had one too.
-    if not (given.get("name") or settings["rl"].get("reward") or (given.get("teacher") and not loss.get("teacher"))):
-        earlier["loss"] = loss | {"teacher": places.get("loss.teacher", loss.get("teacher"))}
+    if not (given.get("name") or (given.get("teacher") and not loss.get("teacher"))):
+        if run.get("rl", {}).get("reward"):
+            earlier["rl"] = _rl_of(run["rl"], settings["rl"])
+        elif not settings["rl"].get("reward"):
+            earlier["loss"] = loss | {"teacher": places.get("loss.teacher", loss.get("teacher"))}
     return settings | {name: section | settings[name] for name, section in earlier.items()}
+
+
+def _rl_of(run: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """What an RL run's section adds to the given one."""
+    if not given.get("reward"):
+        raise ConfigError(
+            f"the checkpoint's run had rl.reward={run['reward']!r:.200}, and code is never taken from a checkpoint; "
+            "pass rl.reward, or loss.name=cross_entropy to score rows with replies"
+        )
+    if run["environment"] and "environment" not in given:
+        raise ConfigError(
+            f"the checkpoint's run had rl.environment={run['environment']!r:.200}, and code is never taken from a "
+            "checkpoint; pass rl.environment, as null for a single turn"
+        )
+    rewards = given["reward"] if isinstance(given["reward"], list) else [given["reward"]]
+    old, new = ([str(code).rpartition(":")[2] for code in codes] for codes in (run["reward"], rewards))
+    return {key: run[key] for key in _EPISODE_KEYS} | {"reward_weights": run["reward_weights"] if old == new else []}
 
 
 def _holds_adapter(name: Any) -> bool:

@@ -55,7 +55,7 @@ def _from_flags(args: argparse.Namespace) -> tuple[Dataset, int]:
     for path in args.files:  # Before a download.
         find_files(path)
     renderer, vocab_size = folder_renderer(args.model, config)
-    sources = [Source(path, config.columns) for path in args.files]
+    sources = [Source.of(path, config.columns) for path in args.files]
     return Dataset(sources, renderer, config.sample_settings(vocab_size, args.microbatch_tokens)), args.batch_size
 
 

@@ -36,6 +36,13 @@ class Source(NamedTuple):
 
     path: Path
     columns: Mapping[str, str] = MappingProxyType({})
+    hidden: frozenset[str] = frozenset()  # Columns that no sample is made from.
+
+    @classmethod
+    def of(cls, path: Path, columns: Mapping[str, str | None]) -> "Source":
+        """From `data.columns`, where a null hides the column of that name, unless another name maps it."""
+        mapped = {name: column for name, column in columns.items() if column is not None}
+        return cls(path, mapped, frozenset(columns.keys() - mapped.keys() - set(map(plain_name, mapped.values()))))
 
 
 class RowResult(NamedTuple):
@@ -200,7 +207,10 @@ class Dataset:
     def _examples(self, number: int) -> list[Row]:
         rows, source, index = self._locate(number)
         try:
-            examples, read, passed_over = self._parse(rows[index], source.columns)
+            given = rows[index]
+            if source.hidden:
+                given = {key: x for key, x in given.items() if plain_name(key) not in source.hidden}
+            examples, read, passed_over = self._parse(given, source.columns)
         except RecursionError:
             raise DatumError("nested too deeply") from None
         self._check_like_first(number, is_pair=len(examples) == 2)

@@ -15,7 +15,7 @@ from jengine.data.turns import Chat
 from jengine.errors import DatumError
 
 _RESULT = "\ue000result\ue000"
-_CALL_ID = "call00000"  # Mistral's templates ask for nine letters or digits.
+_NAME = "jengine_stand_in_tool"  # In ASCII, since a template may write a name as JSON.
 
 
 def as_messages(answer: Any) -> list[Message]:
@@ -41,6 +41,7 @@ def next_turn(
         if any(token in message["content"] for message in messages):
             raise DatumError(f"it holds {token}, a placeholder that this model keeps for its media")
     ends = {*renderer.template.closers, *filter(None, tokenizer.convert_ids_to_tokens(list(stop_tokens)))}
+    messages = [_as_result(x, n) if x["role"] == "tool" else x for n, x in enumerate(messages)]
     # Find the reply's end beside a mark in place of the first message, whose own text may quote an end token.
     marked = [messages[0] | {"content": _RESULT}, *messages[1:]]
     for reply in _stand_ins(messages):
@@ -57,26 +58,46 @@ def next_turn(
             text = text[gap.index(end) :]
             if last_token in stop_tokens:  # The model has closed its reply itself.
                 text = text.removeprefix(end)
-        return encode(tokenizer, text).ids
+        return encode(tokenizer, _named(text, messages)).ids
     raise DatumError(
         f"the chat template does not show a {messages[0]['role']} message after a reply; "
         "answer with another role, or set data.chat_template"
     )
 
 
+def _as_result(message: Message, number: int) -> Message:
+    return {"tool_call_id": f"call{number:05}"} | message  # Mistral's templates ask for nine letters or digits.
+
+
 def _stand_ins(messages: list[Message]) -> Iterator[Message]:
-    """For the reply. Some templates show a tool's result only after a call, and others show no calls."""
-    if (first := messages[0])["role"] == "tool":
-        function = {"name": first.get("name", "tool"), "arguments": {"text": MARK}}
-        call = {"type": "function", "id": first.get("tool_call_id", _CALL_ID), "function": function}
-        yield {"role": "assistant", "content": "", "tool_calls": [call]}
+    """For the reply. Some templates show a tool's result only after a call, some take one call, and some show none."""
+    if messages[0]["role"] == "tool":
+        results = [x for x in messages if x["role"] == "tool"]
+        yield _calling(results)
+        if len(results) > 1:
+            yield _calling([results[0] | {"name": _NAME}])
     yield STAND_IN
+
+
+def _calling(results: list[Message]) -> Message:
+    """A reply with a call for each result. The last call holds the mark."""
+    calls = []
+    for result in results:
+        function = {"name": result.get("name", "tool"), "arguments": {"text": MARK if result is results[-1] else ""}}
+        calls.append({"type": "function", "id": result["tool_call_id"], "function": function})
+    return {"role": "assistant", "content": "", "tool_calls": calls}
+
+
+def _named(text: str, messages: list[Message]) -> str:
+    """A template that takes one call, as gpt-oss's does, shows that call's name for every result. Give each its own."""
+    names = [x.get("name", "tool") for x in messages if x["role"] == "tool"]
+    first, *rest = text.split(_NAME) if names else [text]
+    return first + "".join(f"{names[n * len(names) // len(rest)]}{piece}" for n, piece in enumerate(rest))
 
 
 def _after(renderer: Renderer, example: Row, reply: Message, messages: list[Message]) -> str:
     """The text from the mark in `reply` to the next reply. Empty if the template refuses, or leaves the mark out."""
-    named = [{"tool_call_id": _CALL_ID} | x if x["role"] == "tool" else x for x in messages]
-    whole = [{"role": "user", "content": "?"}, reply, *named]
+    whole = [{"role": "user", "content": "?"}, reply, *messages]
     try:
         chat = Chat(renderer.template, whole, example["tools"], example.get("template_args", {}))
     except DatumError:

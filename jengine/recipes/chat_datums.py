@@ -49,7 +49,7 @@ def chat_datums(
     if not (given := GivenRows(list(rows))):
         return []
     dataset = Dataset(
-        [Source(Path(given.name), config.columns)], renderer, config.sample_settings(vocab_size), [[given]]
+        [Source.of(Path(given.name), config.columns)], renderer, config.sample_settings(vocab_size), [[given]]
     )
     found = preflight(dataset, render_all=True)
     found.counts.log()

@@ -23,7 +23,7 @@ from jengine.recipes.config.data import SourceConfig, listed
 from jengine.recipes.config.schema import Config
 from jengine.recipes.objectives import Samples
 from jengine.recipes.rl.prompts import PromptSplit
-from jengine.recipes.rl.task import load_environment
+from jengine.recipes.rl.task import load_environment, row_check
 from jengine.recipes.split import Split
 
 logger = logging.getLogger(__name__)
@@ -79,6 +79,7 @@ class DataLoader:
         self.checked = self._train.checked
         self.all_checked = self._train.all_rendered
         self.pairs = self._train.pairs
+        self.rows_checksum = self._train.rows_checksum
         self.shows_images = self._train.shows_images or bool(self.held_out and self.held_out.shows_images)
         self.samples_per_epoch = sum(self._train.sizes)
         self.steps_per_epoch = self._sampler.steps_per_epoch
@@ -91,8 +92,6 @@ class DataLoader:
             "the samples that an epoch draws from each source": self._sampler.shares if weights else None,
             _DATE: renderer.template.date.isoformat() if renderer.template.shows_date else None,
         }
-        if config.rl.reward:  # The rewards read columns that are in no token.
-            self.identity["the checksum of the rows for rl.reward"] = f"{dataset.checksum:08x}"
         if self._train.has_images:
             self.identity["data.max_pixels"] = data.max_pixels
             self.identity["the checksum of the images"] = self._train.image_checksum
@@ -141,6 +140,7 @@ class HeldOut:
         self._parts = [(split, indices) for _, split, indices in parts if indices]
         self.names = [name for name, _, indices in parts if indices]
         self.checked = [sample for split in self._splits for sample in split.checked]
+        self.rows_checksums = [split.rows_checksum for split in self._splits]
         self.samples = sum(len(indices) for _, indices in self._parts)
         self.shows_images = any(split.shows_images for split in self._splits)
         self._batch_size = config.train.batch_size
@@ -172,12 +172,12 @@ def open_dataset(
     config: Config, sources: Path | list[SourceConfig], renderer: Renderer, vocab_size: int | None
 ) -> Dataset:
     data = config.data
-    files = [Source(x.path, data.columns if x.columns is None else x.columns) for x in listed(sources)]
+    files = [Source.of(x.path, data.columns if x.columns is None else x.columns) for x in listed(sources)]
     settings = data.sample_settings(vocab_size, config.train.microbatch_tokens)
     if not config.rl.reward:
         return Dataset(files, renderer, dataclasses.replace(settings, labelled=config.loss.name == "kto"))
     tools = getattr(load_environment(config.rl), "tools", None)
-    return PromptDataset(files, renderer, settings, config.rl.system_prompt, tools)
+    return PromptDataset(files, renderer, settings, config.rl.system_prompt, tools, row_check(config.rl))
 
 
 def _split(key: str, dataset: Dataset, group: Group) -> Split:

@@ -207,6 +207,9 @@ class Loop:
 
     def _skipped_too_many(self, info: TrainStepInfo) -> JengineError:
         cause = _SKIP_CAUSES[info.skip_reason]
+        if info.skip_reason is SkipReason.ZERO_WEIGHT and info.statistics.get("truncated_share"):
+            cause = "every completion was cut off, and rl.mask_truncated leaves those out; raise rl.max_tokens"
+            cause += " or rl.max_turns" if self.config.rl.environment else ""
         if self.skipped_in_a_row == info.step and not math.isfinite(info.loss):
             cause = _BROKEN_FROM_THE_START
         return JengineError(

@@ -33,6 +33,8 @@ class Split:
     images are always rendered again.
     """
 
+    _edits_are_refused = True  # Whether any change to the files of large data makes another run.
+
     def __init__(self, key: str, dataset: Dataset, group: Group) -> None:
         result = preflight(dataset)
         self._dataset = dataset
@@ -41,6 +43,7 @@ class Split:
         self._announced: set[str] = set()
         self.checked = [x.sample for x in result.checked]  # Those rendered before training, without pixels.
         self.all_rendered = result.all_rendered
+        self.rows_checksum = f"{dataset.checksum:08x}"
         self.counts = SkipCounts()
         self.pairs = len(self.checked[0]) == 2
         digests = [image.info.digest for x in result.checked for datum in x.images for image in datum]
@@ -71,7 +74,7 @@ class Split:
     def describe(self, vocab_size: int) -> str:
         datums = [datum for sample in self.checked for datum in sample]
         checksum = int(fingerprint(check_datums(datums, Accepted(vocab_size))))
-        if not self.all_rendered:
+        if not self.all_rendered and self._edits_are_refused:
             checksum = zlib.crc32(self._dataset.checksum.to_bytes(4), checksum)
         return f"{sum(self.sizes)} samples with checksum {checksum:08x}"
 
@@ -90,7 +93,7 @@ class Split:
             yield from ([self.checked[index] for index in batch] for batch in batches)
         else:
             with contextlib.closing(prefetch_batches(self._render, batches, images=self.has_images)) as futures:
-                for results in map(finished, futures):
+                for results in map(_finished, futures):
                     self._count(notes_of(results))
                     yield [x.sample for _, x in results if x.sample is not None] or [self._blank]
 
@@ -123,7 +126,7 @@ class Split:
         notes: list[Any] = []
 
         def summary() -> list[Any]:
-            results = finished(future)
+            results = _finished(future)
             return [[_sizes(result) for _, result in results], notes_of(results)]
 
         def merge(summaries: list[Any]) -> list[Any]:
@@ -190,7 +193,7 @@ class Split:
                 logger.warning("%s: %s%s; such rows are counted when the run ends", location, note.what, cause)
 
 
-def finished(future: Future[Results]) -> Results:
+def _finished(future: Future[Results]) -> Results:
     try:
         return future.result()
     except DatumError as error:  # Warn before the user edits the row, which would lose the run.

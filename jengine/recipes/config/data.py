@@ -14,14 +14,14 @@ from jengine.recipes.config.fields import Count, Integer, Location, Positive, Se
 from jengine.recipes.config.parse import parse_assignments
 
 
-def _known(columns: dict[str, str]) -> dict[str, str]:
+def _known(columns: dict[str, str | None]) -> dict[str, str | None]:
     for name in columns:
         if name not in COLUMNS:
             raise ValueError(f"write NAME: YOUR_COLUMN, where {name!r} is not a name ({suggest(name, COLUMNS)})")
     return columns
 
 
-Columns = Annotated[dict[str, str], AfterValidator(_known)]
+Columns = Annotated[dict[str, str | None], AfterValidator(_known)]
 
 
 class SourceConfig(Section):

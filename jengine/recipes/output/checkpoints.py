@@ -66,13 +66,20 @@ class RunCheckpoints:
             self._best = before["best"]
             self.unfinished = before.get("unfinished")
             if self._best and not same_held_out(before, self._record):
-                self._best["eval_loss"] = None  # A loss on other data cannot be compared, so the next evaluation wins.
+                self._forget_best(self._best)
         elif self._group.on_first((self._run.model / "config.json").exists):
             raise ConfigError(f"output_dir {self._run.path} holds a model and no checkpoint; choose another output_dir")
         write_once(self._folder, self._group, lambda: self._set_aside(damaged))
         self._run.start(self._record, self.newest)
         write_once(self._folder, self._group, lambda: self._prune(self._best))
         return found
+
+    def _forget_best(self, best: dict[str, Any]) -> None:
+        """A figure on other data or of another reward cannot be compared, so the next evaluation wins."""
+        best["eval_loss"] = None
+        if self._record["config"]["rl"]["reward"]:  # Even an edited comment leads here, which must not cost the best.
+            best["kept"] = sorted({*best.get("kept", ()), best["step"]})
+            logger.warning("the best held-out reward starts anew; step-%d, the best so far, is kept", best["step"])
 
     def overdue(self) -> bool:
         """Whether `checkpoint.minutes` have passed since the last save, by this process's clock."""
@@ -124,7 +131,7 @@ class RunCheckpoints:
 
     def _notes(self, step: int, eval_loss: float | None) -> Record:
         if self.is_best(eval_loss):
-            self._best = {"step": step, "eval_loss": eval_loss}
+            self._best = (self._best or {}) | {"step": step, "eval_loss": eval_loss}
         return {"best": self._best, "unfinished": self.unfinished}
 
     def _amend(self, eval_loss: float | None, changes: Record) -> None:
@@ -205,7 +212,7 @@ class RunCheckpoints:
         with contextlib.suppress(OSError):  # Not every file system has links.
             link_best(self._folder, best["step"] if best and there else None)
         for step in list(steps)[: -(self._config.keep or len(steps))]:
-            if not best or step != best["step"]:
+            if not best or step not in (best["step"], *best.get("kept", ())):
                 _delete(steps[step])
         remove_partial(self._folder)
 

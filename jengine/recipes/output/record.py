@@ -14,13 +14,15 @@ from jengine.recipes.config.fields import Section
 from jengine.recipes.config.schema import Config
 from jengine.recipes.loader import DataLoader
 from jengine.recipes.objectives.method import Method
+from jengine.recipes.rl.task import Task
 
 logger = logging.getLogger(__name__)
 Record = dict[str, Any]
 _FOLDER_KEYS = ("model.name", "model.adapter", "checkpoint.weights_from")
+_ROWS = "the rows of data.train"
 
 
-def describe_run(config: Config, method: Method, loader: DataLoader, group: Group) -> Record:
+def describe_run(config: Config, method: Method, loader: DataLoader, group: Group, task: Task | None) -> Record:
     """The `identity`, on which a resumed run must agree, and the `config`. All processes must have the same."""
     model = method.model
 
@@ -34,6 +36,12 @@ def describe_run(config: Config, method: Method, loader: DataLoader, group: Grou
         record: Record = {"identity": identity, "config": config.model_dump(mode="json"), "places": places}
         record["commit"] = model.commit  # Of a model from the Hub.
         record["loss"] = method.name
+        if task is not None:  # What the rewards depend on, and no token shows. A resumed run may differ in these.
+            record["reward_checksums"] = {
+                _ROWS: loader.rows_checksum,
+                "the held-out rows": loader.held_out and loader.held_out.rows_checksums,
+                "the source of rl.reward or rl.environment": task.checksums,
+            }
         return json.loads(json.dumps(record))
 
     record = group.together(describe)
@@ -44,6 +52,7 @@ def describe_run(config: Config, method: Method, loader: DataLoader, group: Grou
         "model.fp8": config.model.fp8,
         "loss": record["config"]["loss"],
         "rl": record["config"]["rl"],
+        "the checksum of": record.get("reward_checksums"),
         "held-out samples": loader.held_out_samples,
     }
     everyone = [json.loads(text) for text in group.gather(lambda: json.dumps(shared))]
@@ -80,13 +89,21 @@ def report_changes(before: Record, now: Record) -> None:
             settings[name] = section.model_construct().model_dump(mode="json") | settings.get(name, {})
     if changes := _changes(settings, now["config"]):
         logger.warning("resuming with changed settings: %s", changes)
+    if edited := _edited(before, now):
+        logger.warning("resuming, though the rewards may differ after a change to %s", " and ".join(edited))
 
 
 def same_held_out(before: Record, now: Record) -> bool:
     old, new = before["config"]["data"], now["config"]["data"]
     same_files = old["eval"] == new["eval"] or before.get("places", {}).get("data.eval") == now["places"]["data.eval"]
     same_rewards = all(before["config"].get("rl", {}).get(key, x) == x for key, x in _scoring(now).items())
+    same_rewards &= set(_edited(before, now)) <= {_ROWS}
     return same_files and same_rewards and old.get("eval_share") == new.get("eval_share")
+
+
+def _edited(before: Record, now: Record) -> list[str]:
+    old, new = (record.get("reward_checksums", {}) for record in (before, now))
+    return [what for what in old if old[what] != new.get(what)]
 
 
 def _scoring(record: Record) -> Record:

@@ -10,7 +10,7 @@ from jengine.data.dataset import RowResult
 from jengine.data.prefetch import prefetch_batches
 from jengine.data.prompt_rows import PromptDataset
 from jengine.data.readers.rows import Row, RowLocation
-from jengine.recipes.split import Split, finished, notes_of
+from jengine.recipes.split import Split, notes_of
 
 
 class Prompt(NamedTuple):
@@ -25,11 +25,12 @@ class PromptSplit(Split):
     """Every process reads every prompt, since all of them sample together."""
 
     _dataset: PromptDataset
+    _edits_are_refused = False  # A reward may fail on any row, and mending that row must not lose the run.
 
     def read(self, batches: Iterable[list[int]]) -> Generator[Any, None, None]:
         """A list of Prompts for each batch. It is empty if all the rows are skipped."""
         with contextlib.closing(prefetch_batches(self._rendered, batches, images=self.has_images)) as futures:
-            for results in map(finished, futures):
+            for results in (future.result() for future in futures):
                 self._count(notes_of(results))
                 yield [self._prompt(number, result) for number, result in results if result.sample is not None]
 

@@ -50,6 +50,16 @@ class Rollout:
     def logprobs(self) -> np.ndarray:
         return self._on_replies([reply.logprobs for reply in self.replies])
 
+    @property
+    def model_inputs(self) -> dict[str, np.ndarray]:
+        """The last reply's. It routed the earlier turns anew, so those get back the routes that sampled them."""
+        inputs = dict(self.replies[-1].model_inputs)
+        for name in inputs.keys() - self.prompt.model_inputs.keys():  # What sampling added: an MoE's routes.
+            routes = inputs[name] = inputs[name].copy()
+            for earlier in (reply.model_inputs[name] for reply in reversed(self.replies[:-1])):
+                routes[: len(earlier)] = earlier
+        return inputs
+
     def _on_replies(self, values: list[np.ndarray]) -> np.ndarray:
         return self._joined(values, [np.zeros(len(ids)) for ids in self.between]).astype(np.float32)
 

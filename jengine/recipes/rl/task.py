@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -10,11 +11,13 @@ import numpy as np
 
 from jengine.data.messages import Message
 from jengine.data.next_turn import as_messages
+from jengine.data.readers.rows import Row
 from jengine.errors import ConfigError, DatumError
 from jengine.recipes.config.fields import LARGEST
 from jengine.recipes.config.rl import RlConfig, code_name
 from jengine.recipes.rl.prompts import Prompt
-from jengine.recipes.rl.user_code import load_code, reported
+from jengine.recipes.rl.user_code import load_code, reported, source_checksum
+from jengine.rewards import numeric_answer
 
 # What a reward may ask for by a parameter's name, after the row and the completion.
 OFFERED = ("messages", "environment", "tokens", "stopped")
@@ -34,6 +37,7 @@ class Task:
                 raise ConfigError(f"rl.reward: {name} takes `environment`, so set rl.environment")
             seen[name] += 1
             self.rewards[name if seen[name] == 1 else f"{name}_{seen[name]}"] = function, asked
+        self.checksums = [source_checksum(code) for code in (*config.reward, config.environment) if code is not None]
 
 
 class Episode:
@@ -82,6 +86,13 @@ def load_environment(config: RlConfig) -> Callable[..., Any] | None:
     return None if config.environment is None else load_code("rl.environment", config.environment)
 
 
+def row_check(config: RlConfig) -> Callable[[Row], object] | None:
+    """The built-in checker can try a row without a completion. A user's reward may be slow, or count its calls."""
+    if code_name(numeric_answer) in map(code_name, config.reward):
+        return functools.partial(numeric_answer, completion="")
+    return None
+
+
 def _public(message: Message) -> Message:
     return {key: value for key, value in message.items() if key != "weight" and not key.isupper()}
 
@@ -102,10 +113,13 @@ def _asked_for(function: Callable[..., Any], name: str) -> list[str]:
     except (TypeError, ValueError):  # Some built-in functions have no signature.
         return []
     asked = [key for key in list(signature.parameters)[2:] if key in OFFERED]
+    expected = (
+        f"rl.reward: expected {name}(row, completion), optionally with {', '.join(OFFERED)}, got {name}{signature}"
+    )
+    if {"prompts", "completions"} & set(list(signature.parameters)[:2]):
+        raise ConfigError(f"{expected}; unlike in TRL, a reward scores one completion and returns one number")
     try:
         signature.bind(None, None, **dict.fromkeys(asked))
     except TypeError:
-        raise ConfigError(
-            f"rl.reward: expected {name}(row, completion), optionally with {', '.join(OFFERED)}, got {name}{signature}"
-        ) from None
+        raise ConfigError(expected) from None
     return asked

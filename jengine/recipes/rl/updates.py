@@ -70,7 +70,7 @@ class Updates:
             "weights": np.pad(rollout.sampled & (not masked), before),
             "logprobs": np.pad(rollout.logprobs, before),
         }
-        return self._completed(rollout.replies[-1].model_inputs, inputs, advantage)
+        return self._completed(rollout.model_inputs, inputs, advantage)
 
     def _blank(self) -> Datum:
         """For a step whose rows were all skipped, since the engine needs a Datum."""

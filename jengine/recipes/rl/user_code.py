@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import inspect
 import operator
 import os
 import sys
@@ -34,6 +35,20 @@ def load_code(key: str, code: str | Callable[..., Any]) -> Callable[..., Any]:
     if not callable(found):
         raise ConfigError(f"{key}: expected {code} to be a function or a class, got {found!r:.80}")
     return found
+
+
+def source_checksum(code: str | Callable[..., Any]) -> str | None:
+    """Of the file that loaded code names, or of the own lines of a function that was given in Python."""
+    try:
+        if not isinstance(code, str):
+            text = inspect.getsource(code).encode()
+        else:
+            source = code.rpartition(":")[0]
+            path = local_path(source) if source.endswith(".py") else Path(inspect.getfile(_imported(source)))
+            text = path.read_bytes()
+    except (OSError, TypeError):  # It has no source, like a built-in function or one that was typed at a prompt.
+        return None
+    return f"{zlib.crc32(text):08x}"
 
 
 @contextlib.contextmanager
