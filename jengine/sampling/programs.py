@@ -1,9 +1,11 @@
 """An engine's compiled sampling steps, with the layout of their weights and the shapes of their cache."""
 
+import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -24,7 +26,7 @@ from jengine.parallel.mesh import BATCH_AXES, batch_shards
 from jengine.sampling import steps
 from jengine.sampling.cache import Cache, Rows
 from jengine.sampling.cached_model import CachedModel
-from jengine.sampling.inputs import idle_rows, patch_inputs
+from jengine.sampling.inputs import decode_inputs, idle_rows, patch_inputs
 from jengine.sampling.sizes import Budget, Sizes
 from jengine.step import platform
 
@@ -66,6 +68,28 @@ class Programs:
         on_gpu, room = self.layout.mesh.devices.flat[0].platform == "gpu", _TOTAL_SHARE * self._free - self._copied
         page_bytes, slot_bytes = map(self._bytes_on_device, self._one_page)
         return Budget(on_gpu, self.shards, room, page_bytes, slot_bytes, batch_size, cache_tokens)
+
+    @contextlib.contextmanager
+    def compiling_decode(self, sizes: Sizes, height: int) -> Iterator[None]:
+        """On one CPU device, compile it beside the block's work. A GPU's compiler times kernels, and needs quiet."""
+        mesh = self.layout.mesh
+        with ThreadPoolExecutor(1, "jengine-compile") as thread:
+            if mesh.size == 1 and mesh.devices.flat[0].platform == "cpu" and not self.has_decoded:
+                thread.submit(self.compile_decode, sizes, height)  # If it fails, so does the call, with the error.
+            yield
+
+    def compile_decode(self, sizes: Sizes, height: int) -> jax.stages.Compiled:
+        inputs = decode_inputs([[]], self.idle_rows(height, 1, sizes.width))
+        return self.decode.compile(*self.abstract_arguments(sizes, inputs), top=False, count=sizes.burst)
+
+    def abstract_arguments(self, sizes: Sizes, inputs: Any) -> tuple[Any, ...]:
+        """Of `prefill` or `decode`."""
+
+        def on(spec: P, tree: Any) -> Any:
+            return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self._sharding(spec)), tree)
+
+        cache = jax.eval_shape(functools.partial(self._empty_cache, sizes))
+        return serving.abstract_weights(self.layout), on(self._by_device, cache), on(P(BATCH_AXES), inputs)
 
     def lay_out(self, compute: Tensors) -> Tensors:
         return serving.lay_out(self._trained, self.layout, compute)

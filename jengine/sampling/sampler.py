@@ -120,10 +120,11 @@ class Sampler:
         try:
             if not self._compared:
                 self._compare_requests()
-            for _ in range(_PREFILL_CALLS):
-                if not self._fill():
-                    break
-                self._prefill()
+            with self._programs.compiling_decode(self._sizes, self._sizes.height_for(self._schedulers[0].load)):
+                for _ in range(_PREFILL_CALLS):
+                    if not self._fill():
+                        break
+                    self._prefill()
             self._fill()
             for scheduler in self._schedulers:
                 scheduler.reserve()
@@ -219,7 +220,7 @@ class Sampler:
             inputs = decode_inputs(by_shard, programs.idle_rows(height, 1, sizes.width))
             return self._run(programs.decode, adapter, inputs, top=top, count=sizes.burst)
 
-        height = sizes.few_rows if max(map(len, by_shard)) <= sizes.few_rows else sizes.rows
+        height = sizes.height_for(max(map(len, by_shard)))
         results, updates = run(by_shard, height), []
         if (sizes, sizes.few_rows, top) not in programs.has_decoded:
             run([[]], sizes.few_rows)  # Compile it now. A run's first short tail may come after many steps.

@@ -35,6 +35,9 @@ class Sizes(NamedTuple):
     def slots(self) -> int:
         return self.rows + self.waiting_prompts
 
+    def height_for(self, samples: int) -> int:
+        return self.few_rows if samples <= self.few_rows else self.rows
+
     def pages_for(self, length: int) -> int:
         """Enough for a text of this length, with its padding and what is decoded past its end."""
         return (length + self.burst) // PAGE + 2

@@ -18,11 +18,8 @@ from recorded import Program
 import compiled
 import jengine
 from jengine.kernels.paged import PAGE
-from jengine.parallel.mesh import BATCH_AXES
-from jengine.parallel.serving import abstract_weights
 from jengine.recipes.open_model import open_model
 from jengine.recipes.setup import build_engine
-from jengine.sampling.inputs import decode_inputs
 from jengine.sampling.programs import Programs
 from jengine.sampling.steps import Prefill
 
@@ -70,23 +67,14 @@ def compile_step(config, devices, verb="forward_backward", card="h100"):
 def compile_sampling(engine, step, batch_size=None, cache_tokens=None):
     """The sampler's "prefill" or "decode", as it calls them."""
     programs = engine.runtime.once(Programs)
-    sizes, mesh = programs.budget(batch_size, cache_tokens).sizes(longest=1), programs.layout.mesh
-    if step == "prefill":
-        inputs, settings = Prefill(programs.idle_rows(sizes.prefill_pages, PAGE, sizes.width)), {}
-    else:
-        inputs, settings = decode_inputs([[]], programs.idle_rows(sizes.rows, 1, sizes.width)), {"count": sizes.burst}
-    cache = compiled.abstract(
-        programs.empty_cache.compile(sizes).out_info, jax.NamedSharding(mesh, jax.P(mesh.axis_names))
-    )
-    arguments = (
-        abstract_weights(programs.layout),
-        cache,
-        compiled.abstract(inputs, jax.NamedSharding(mesh, jax.P(BATCH_AXES))),
-    )
+    sizes = programs.budget(batch_size, cache_tokens).sizes(longest=1)
 
     def lower():
         with mock.patch.object(jax.stages.Lowered, "compile", lambda lowered: lowered):
-            return getattr(programs, step).compile(*arguments, top=False, **settings)
+            if step == "decode":
+                return programs.compile_decode(sizes, sizes.rows)
+            inputs = Prefill(programs.idle_rows(sizes.prefill_pages, PAGE, sizes.width))
+            return programs.prefill.compile(*programs.abstract_arguments(sizes, inputs), top=False)
 
     program = Program(lower, engine.compiler_options)
     print(f"{step}: {program.gib:.2f} GiB a device")
