@@ -18,7 +18,9 @@ _NUMBER = re.compile(
 )
 # What may stand around a number, as in "x_1 = 5", "2 + 3 = 5" and "5 cm^2".
 _BEFORE = re.compile(r"(?:(?:[^\W\d_]| )+=|\\?[A-Za-z]+(?:_\{?\w+\}?)? ?=|[-+*/.\d ]+=)?[ +$€£]*")
-_UNIT = re.compile(r"(?:[ %°$€£](?:[^\W\d_]|[-/ .%°$€£]|(?<=[a-z]) ?\^\{?[23]\}?)*)?")
+_UNIT_POWER = re.compile(r"(?<=[a-z]) ?\^\{?[23](?!\d)\}?")
+_UNIT = re.compile(rf"(?:[ %°$€£](?:[^\W\d_]|[-/ .%°$€£]|{_UNIT_POWER.pattern})*)?")
+_POWER_OR_ROOT = re.compile(r"(?:\^|√|sqrt(?:\[\d\])?) ?[{(]? ?\Z")
 # Words that change the value, and lone letters that are more often variables than units.
 _NO_UNIT = re.compile(r"\b(?:hundred|thousand|(?:m|b|tr)illion|dozen|pi|[b-fijknp-rt-z\u03b1-\u03c9]|a(?! \w))\b")
 # A heading in Markdown, such as "#### Step 1" or "#### 1. Add", is not a mark.
@@ -47,7 +49,7 @@ def numeric_answer(row: Mapping[str, Any], completion: str) -> float:
         raise DatumError(
             f"answer: expected a number or a text, got {answer!r:.80}; data.columns.answer names another column"
         )
-    # The last number of an unmarked answer would make 3 the right value of "2\sqrt{3}".
+    # The last number of an unmarked answer would make 2 the right value of "(1, 2)".
     text = _plain(str(answer))
     if (expected := _quantity(text if (marked := _marked(text)) is None else marked)) is None:
         raise DatumError(
@@ -61,13 +63,16 @@ def final_number(text: str) -> Fraction | None:
     r"""The number that a text gives as its answer, exactly, or None.
 
     It is the one in the last `\boxed{}` or after the last `####`, whichever comes later. A text with neither gives its
-    last number. A mark with several numbers or a formula gives None.
+    last number, unless that is an exponent or under a root. A mark with several numbers or a formula gives None.
     """
     text = _plain(text)
     if (marked := _marked(text)) is not None:
         return _quantity(marked)
+    text = _UNIT_POWER.sub("", _LATEX_TEXT.sub(r" \1 ", text))
     numbers = list(_NUMBER.finditer(text))
-    return _value(numbers[-1]) if numbers else None
+    if not numbers or _POWER_OR_ROOT.search(text[: numbers[-1].start()]):
+        return None
+    return _value(numbers[-1])
 
 
 def _plain(text: str) -> str:
