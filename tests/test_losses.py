@@ -1,6 +1,8 @@
 """Custom losses, their inputs and their outputs. Most losses here read their values from the Datums."""
 
 import dataclasses
+import itertools
+import operator
 
 import jax
 import jax.numpy as jnp
@@ -8,8 +10,10 @@ import numpy as np
 import pytest
 
 import jengine
-from jengine import Layout, Statistic
+from jengine import Layout, Statistic, losses
+from jengine.losses import policy, preference
 from jengine.step import platform
+from jengine.step.loss_call import as_pytree
 from support import assert_matches, compilations, datum, make_engine, random_datums
 
 
@@ -179,6 +183,30 @@ def test_new_settings_of_a_pytree_loss_compile_nothing(engine, state):
     with compilations() as compiled:
         loss = float(engine.forward(state, datums, Scaled(0.5)).loss)
     assert loss == 1.5 and not compiled
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_pytree_loss_never_gets_the_program_of_another_class(nested):
+    """Which classes JAX 0.10 mixes up depends on where they lie in memory, so this takes many."""
+
+    def scaled(factor):
+        @jax.tree_util.register_dataclass
+        @dataclasses.dataclass(frozen=True)
+        class Scaled:
+            value: int
+
+            def __call__(self, output, inputs):
+                return factor * self.value
+
+        return jax.tree_util.Partial(operator.call, Scaled(2)) if nested else Scaled(2)
+
+    call = jax.jit(lambda loss: loss(None, None))
+    assert [int(call(as_pytree(scaled(factor)))) for factor in range(100)] == list(range(0, 200, 2))
+
+
+def test_built_in_losses_differ_as_arguments_of_a_users_jit():
+    built_in = [losses.ppo, losses.cispo, policy.gspo, losses.dpo, losses.ipo, preference.OddsRatio()]
+    assert not any(a == b for a, b in itertools.combinations(map(jax.tree.structure, built_in), 2))
 
 
 @pytest.mark.parametrize(

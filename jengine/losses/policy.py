@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jengine.batching.statistics import Statistic
 from jengine.errors import ConfigError
 from jengine.losses.output import ModelOutput
-from jengine.losses.settings import Settings, field
+from jengine.losses.settings import Settings, field, register_loss
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +61,7 @@ class PolicyLoss(Settings, abc.ABC):
         return -gain, {"logprobs": logprobs, **outputs, **tails}
 
 
-@jax.tree_util.register_dataclass
+@register_loss
 @dataclasses.dataclass(frozen=True)
 class ImportanceSampling(PolicyLoss):
     """-r·A"""
@@ -91,7 +91,7 @@ class ClippedLoss(PolicyLoss, abc.ABC):
         return ratio, jnp.clip(ratio, self.clip_low, self.clip_high)
 
 
-@jax.tree_util.register_dataclass
+@register_loss
 @dataclasses.dataclass(frozen=True)
 class Ppo(ClippedLoss):
     """-min(r·A, clip(r)·A), where `clip_low` and `clip_high` bound the ratio itself."""
@@ -106,7 +106,7 @@ class Ppo(ClippedLoss):
         return jnp.where(clipped, bounded, free) * advantages, clipped
 
 
-@jax.tree_util.register_dataclass
+@register_loss
 @dataclasses.dataclass(frozen=True)
 class Gspo(Ppo):
     """`Ppo` with one ratio for a whole completion (arXiv:2507.18071).
@@ -121,7 +121,7 @@ class Gspo(Ppo):
         return field(inputs, "sequence_log_ratio", logprobs.shape) + (logprobs - jax.lax.stop_gradient(logprobs))
 
 
-@jax.tree_util.register_dataclass
+@register_loss
 @dataclasses.dataclass(frozen=True)
 class Cispo(ClippedLoss):
     """-stop_gradient(clip(r))·p·A"""
@@ -133,7 +133,7 @@ class Cispo(ClippedLoss):
         return bounded * logprobs * advantages, bounded != ratio
 
 
-@jax.tree_util.register_dataclass
+@register_loss
 @dataclasses.dataclass(frozen=True)
 class Dro(PolicyLoss):
     """-(p·A - ½β(p - q)²)"""

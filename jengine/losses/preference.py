@@ -12,7 +12,7 @@ import numpy as np
 from jengine.datum import Datum
 from jengine.errors import ConfigError, DatumError
 from jengine.losses.sequences import Scores, SequenceLoss, every_datum, weighted_sums
-from jengine.losses.settings import Settings
+from jengine.losses.settings import Settings, register_loss
 
 Figures = dict[str, jax.Array]  # Each is a sum over the pairs or the rows that count.
 
@@ -83,7 +83,7 @@ def _reference_sums(datums: Sequence[Datum]) -> np.ndarray:
     return weighted_sums(weights, references)
 
 
-@jax.tree_util.register_dataclass
+@register_loss
 @dataclasses.dataclass(frozen=True)
 class Dpo(PairLoss):
     """-log sigmoid(β · (chosen's total - rejected's)). https://arxiv.org/abs/2305.18290"""
@@ -99,7 +99,7 @@ class Dpo(PairLoss):
         return -jax.nn.log_sigmoid(self.beta * (chosen.total - rejected.total))
 
 
-@jax.tree_util.register_dataclass
+@register_loss
 @dataclasses.dataclass(frozen=True)
 class Ipo(Dpo):
     """(chosen's mean - rejected's - 1 / 2β)². https://arxiv.org/abs/2310.12036"""
@@ -114,7 +114,7 @@ class Ipo(Dpo):
         return jnp.square(chosen.mean - rejected.mean - 1 / (2 * self.beta))
 
 
-@jax.tree_util.register_dataclass
+@register_loss
 @dataclasses.dataclass(frozen=True)
 class Simpo(PairLoss):
     """-log sigmoid(β · (chosen's mean - rejected's) - gamma). https://arxiv.org/abs/2405.14734"""
@@ -130,7 +130,7 @@ class Simpo(PairLoss):
         return -jax.nn.log_sigmoid(self.beta * (chosen.mean - rejected.mean) - self.gamma)
 
 
-@jax.tree_util.register_dataclass
+@register_loss
 @dataclasses.dataclass(frozen=True)
 class OddsRatio(PairLoss):
     """-β · log sigmoid(chosen's log-odds - rejected's). ORPO adds cross-entropy. https://arxiv.org/abs/2403.07691"""
@@ -150,7 +150,7 @@ def _log_odds(logprob: jax.Array) -> jax.Array:
     return logprob - jnp.log(-jnp.expm1(jnp.minimum(logprob, -1e-9)))
 
 
-@jax.tree_util.register_dataclass
+@register_loss
 @dataclasses.dataclass(frozen=True)
 class BradleyTerry(PairLoss):
     """A reward model's loss, of the two scores. `center_coef` pulls their sum towards 0."""
@@ -166,7 +166,7 @@ class BradleyTerry(PairLoss):
         return -jax.nn.log_sigmoid(chosen.total - rejected.total) + self.center_coef * off_center
 
 
-@jax.tree_util.register_dataclass
+@register_loss
 @dataclasses.dataclass(frozen=True)
 class Kto(Settings):
     """1 - sigmoid(±β · (total - KL)), with + for a desirable reply. https://arxiv.org/abs/2402.01306"""

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import numbers
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import jax
 
@@ -40,6 +40,22 @@ class Settings:
         if isinstance(number, bool) or not isinstance(number, numbers.Real) or not 0 <= float(number) <= most:
             raise ConfigError(f"{self.__name__}: {name}: expected a finite number of at least 0, got {value!r}")
         return float(number)
+
+
+Loss = TypeVar("Loss", bound=Settings)
+
+
+def register_loss(cls: type[Loss]) -> type[Loss]:
+    """Make a pytree of the settings, whose structure equals no other class's.
+
+    Under `register_dataclass`, two classes with as many fields have equal structures. JAX 0.10's jit then now and then
+    runs the program of one for the other.
+    """
+    keys = [jax.tree_util.GetAttrKey(x.name) for x in dataclasses.fields(cls)]
+    jax.tree_util.register_pytree_with_keys(
+        cls, lambda loss: ([(key, getattr(loss, key.name)) for key in keys], None), lambda _, values: cls(*values)
+    )
+    return cls
 
 
 def field(inputs: Mapping[str, jax.Array], name: str, shape: tuple[int, ...]) -> jax.Array:

@@ -32,7 +32,25 @@ def as_pytree(loss_fn: Any) -> LossFn:
             raise ConfigError(
                 f"loss {loss_name(loss_fn)}: expected numbers as its leaves, got {leaf!r}; make that static"
             )
-    return loss_fn
+    return _WithClasses(loss_fn, _classes(jax.tree.structure(loss_fn)))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _WithClasses:
+    """Makes the classes of a user's loss a part of jit's key, for the reason given at `register_loss`."""
+
+    func: LossFn
+    classes: tuple[type, ...] = dataclasses.field(metadata={"static": True})
+
+    def __call__(self, output: ModelOutput, inputs: Mapping[str, jax.Array]) -> Any:
+        return self.func(output, inputs)
+
+
+def _classes(structure: Any) -> tuple[type, ...]:
+    if (node := structure.node_data()) is None:
+        return ()
+    return (node[0], *(cls for child in structure.children() for cls in _classes(child)))
 
 
 def call_loss(loss_fn: LossFn, output: ModelOutput, inputs: Tensors) -> tuple[jax.Array, ChunkOutputs]:
