@@ -117,9 +117,9 @@ def main(settings, address, count, own, fault=None, at_fault=None, namespace=Non
             wait_until((folder.parent / "waiting").exists)
         return HANGS[fault]()
 
-    def start_untimed(*arguments, start=recipe._states):
+    def start_untimed(*arguments, start=recipe._states, **keywords):
         with untimed():
-            return start(*arguments)
+            return start(*arguments, **keywords)
 
     recipe._states = start_untimed
     if fault in ("start", "verify"):

@@ -21,7 +21,17 @@ from jengine.recipes.objectives import datums_of
 from jengine.recipes.objectives.method import choose_method
 from jengine.recipes.setup import load_inputs
 from resharding import write_model
-from support import TINY, VOCAB, assert_matches, compilations, make_engine, make_mesh, write_rows, write_tokenizer
+from support import (
+    EXPERTS,
+    TINY,
+    VOCAB,
+    assert_matches,
+    compilations,
+    make_engine,
+    make_mesh,
+    write_rows,
+    write_tokenizer,
+)
 
 ONE_LAYER = TINY | {"num_hidden_layers": 1}
 PAIRS = [("n", "yes yes ", "no"), ("nnnnnn", "no", "yes "), ("nn", "y", "maybe so")]
@@ -267,6 +277,23 @@ def test_a_reward_model_has_the_scores_and_gradient_of_its_export_in_transformer
     assert [step["chosen_reward"], held_out["rejected_reward"]] == pytest.approx(
         scores.detach().reshape(-1, 2).mean(0).tolist(), abs=1e-5
     )
+
+
+@pytest.mark.meshes
+@pytest.mark.parametrize(
+    ("data", "loss"), [("pairs", {"name": "ipo", "sft_coef": 0.3}), ("chats", {"teacher": "base", "beta": 0.3})]
+)
+def test_an_moe_on_a_mesh_has_the_gradient_of_one_device(files, data, loss):
+    settings = {"model_type": "qwen3_moe", "num_experts": 4, "router_aux_loss_coef": 0.01}
+    method, samples = opened(data, write_tokenizer(write_model(files / "moe", ONE_LAYER | EXPERTS | settings)), **loss)
+
+    def gradients(**mesh):
+        engine = make_engine(method.model, mesh=mesh)
+        state = engine.init()
+        objective = method.objective(engine, engine.snapshot(state))
+        return engine.gradients(objective.backward(state, objective.prepare(samples))[0])
+
+    assert_matches(gradients(data=2, context=2, expert=2), gradients())
 
 
 @pytest.mark.parametrize(("data", "name"), [("pairs", "dpo"), ("pairs", "orpo"), ("labelled", "kto")])
