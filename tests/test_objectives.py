@@ -281,11 +281,12 @@ def test_a_reward_model_has_the_scores_and_gradient_of_its_export_in_transformer
 
 @pytest.mark.meshes
 @pytest.mark.parametrize(
-    ("data", "loss"), [("pairs", {"name": "ipo", "sft_coef": 0.3}), ("chats", {"teacher": "base", "beta": 0.3})]
+    ("data", "loss"), [("pairs", {"name": "ipo", "sft_coef": 0.3}), ("chats", {"teacher": "narrow", "beta": 0.3})]
 )
 def test_an_moe_on_a_mesh_has_the_gradient_of_one_device(files, data, loss):
-    settings = {"model_type": "qwen3_moe", "num_experts": 4, "router_aux_loss_coef": 0.01}
-    method, samples = opened(data, write_tokenizer(write_model(files / "moe", ONE_LAYER | EXPERTS | settings)), **loss)
+    moe = ONE_LAYER | EXPERTS | {"model_type": "qwen3_moe", "num_experts": 4, "router_aux_loss_coef": 0.01}
+    write_tokenizer(write_model(files / "narrow", moe | {"hidden_size": 16}))
+    method, samples = opened(data, write_tokenizer(write_model(files / "moe", moe)), **loss)
 
     def gradients(**mesh):
         engine = make_engine(method.model, mesh=mesh)
