@@ -37,5 +37,11 @@ def generation_settings(model: "Model", tokenizer: Any = None) -> dict[str, Any]
     return {key: value for key, value in settings.items() if value is not None}
 
 
+def stop_tokens_of(model: "Model", tokenizer: Any = None) -> list[int]:
+    """The ids that end a sample. A config may name one that the model cannot write."""
+    stops = listed(generation_settings(model, tokenizer).get("eos_token_id"))
+    return [token for token in stops if 0 <= token < model.architecture.sizes.vocab_size]
+
+
 def listed(tokens: int | list[int] | None) -> list[int]:
     return [] if tokens is None else tokens if isinstance(tokens, list) else [tokens]

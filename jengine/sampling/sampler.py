@@ -11,7 +11,7 @@ from jengine.engine.lifecycle import tracing
 from jengine.engine.state import TrainState
 from jengine.errors import ConfigError, DatumError, LifecycleError, require_positive, unboxed
 from jengine.io.companions import model_tokenizer
-from jengine.io.generation import generation_settings, listed
+from jengine.io.generation import stop_tokens_of
 from jengine.kernels.paged import PAGE
 from jengine.model import Tensors
 from jengine.sampling.cache import Cache
@@ -59,11 +59,9 @@ class Sampler:
         self._programs = engine.runtime.once(Programs)
         self._budget = self._programs.budget(batch_size, cache_tokens)
         self._sizes = self._budget.sizes(longest=1)
-        architecture = engine.model.architecture
-        two_way = any(spec.two_way_images for spec in architecture.sizes.attention)
+        two_way = any(spec.two_way_images for spec in engine.model.architecture.sizes.attention)
         self._schedulers = [Scheduler(self._sizes, two_way_images=two_way) for _ in range(self._programs.shards)]
-        stops = listed(generation_settings(engine.model, tokenizer).get("eos_token_id"))
-        self._stop_tokens = [token for token in stops if 0 <= token < architecture.sizes.vocab_size]
+        self._stop_tokens = stop_tokens_of(engine.model, tokenizer)
         self._requests = self._checksum = 0
         self._compared = True
         self._cache: Cache | None = None

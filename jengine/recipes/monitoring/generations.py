@@ -12,7 +12,7 @@ from jengine.data.samples import Sample
 from jengine.engine.engine import Engine
 from jengine.engine.state import TrainState
 from jengine.errors import ConfigError, DatumError
-from jengine.io.generation import generation_settings, listed
+from jengine.io.generation import stop_tokens_of
 from jengine.model import Model
 from jengine.parallel.group import Group
 from jengine.recipes.loader import HeldOut
@@ -38,8 +38,7 @@ class Generations:
             raise ConfigError("log.samples needs held-out rows whose prompts have no images; set it to 0")
         self._prompts = self._prompts if group.first else []  # It alone writes them down.
         self._tokenizer = renderer.tokenizer
-        stops = listed(generation_settings(model, renderer.tokenizer).get("eos_token_id"))
-        self._stops = [token for token in stops if 0 <= token < model.architecture.sizes.vocab_size]
+        self._stops = stop_tokens_of(model, renderer.tokenizer)
 
     def __call__(self, engine: Engine, state: TrainState, step: int) -> list[dict[str, Any]]:
         completions = sample(

@@ -12,7 +12,7 @@ from jengine.data.chat import Renderer
 from jengine.data.next_turn import next_turn
 from jengine.engine.engine import Engine
 from jengine.engine.state import TrainState
-from jengine.io.generation import generation_settings, listed
+from jengine.io.generation import stop_tokens_of
 from jengine.parallel.group import Group
 from jengine.recipes.config.schema import Config
 from jengine.recipes.rl.prompts import Prompt
@@ -77,8 +77,7 @@ class Rollouts:
     ) -> None:
         self._config, self._engine, self._renderer, self._task = config.rl, engine, renderer, task
         self._group, self._watchdog, self._patience = group, watchdog, config.train.hook_minutes
-        stops = listed(generation_settings(engine.model, renderer.tokenizer).get("eos_token_id"))
-        self._stop_tokens = [token for token in stops if 0 <= token < engine.model.architecture.sizes.vocab_size]
+        self._stop_tokens = stop_tokens_of(engine.model, renderer.tokenizer)
         # A Datum's inputs may hold a placeholder only for an image, so one that the model writes cuts its episode off.
         self._placeholders = list(renderer.placeholders.values())
 
