@@ -1,6 +1,7 @@
 """Datums that any process can read, so that none has to be sent."""
 
 import dataclasses
+import itertools
 import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -68,6 +69,18 @@ def read_datums(shared: SharedDatums, indices: list[int]) -> Sequence[Datum]:
     if not isinstance(datums, Sequence) or len(datums) != len(indices):
         raise DatumError(f"read: expected a list of {len(indices)} Datum(s), got {datums!r:.80}")
     return datums
+
+
+def changed(
+    datums: Sequence[Datum] | SharedDatums, change: Callable[[int, Datum], Datum], **announced: Any
+) -> list[Datum] | SharedDatums:
+    """`change(index, datum)` of each. Shared Datums change as they are read, and take the `announced` fields."""
+    if not isinstance(datums, SharedDatums):
+        return list(itertools.starmap(change, enumerate(datums)))
+    fields = {name: value for name, value in announced.items() if value is not None}
+    return dataclasses.replace(
+        datums, read=lambda indices: list(map(change, indices, read_datums(datums, indices))), **fields
+    )
 
 
 def read_samples(shared: SharedDatums, indices: list[int], example: Sample, accepted: Accepted) -> dict[int, Sample]:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jengine.batching.batch import TokenOutputs
-from jengine.batching.shared import SharedDatums, read_datums
+from jengine.batching.shared import SharedDatums, changed
 from jengine.datum import Datum, Layout
 from jengine.errors import ConfigError, DatumError
 from jengine.losses import LossFn, ModelOutput, cross_entropy, distillation
@@ -125,14 +125,11 @@ def _checked(name: str, loss: Callable[[Any], Any], datums: Datums, values: Any)
 
 
 def _all_with_cotangents(datums: Datums, cotangents: list[np.ndarray]) -> Datums:
-    if not isinstance(datums, SharedDatums):
-        return list(map(_with_cotangents, datums, cotangents))
-
-    def read(indices: list[int]) -> list[Datum]:
-        return list(map(_with_cotangents, read_datums(datums, indices), (cotangents[index] for index in indices)))
-
-    blank = np.zeros((len(datums.example.loss_fn_inputs["weights"]), *cotangents[0].shape[1:]), np.float32)
-    return dataclasses.replace(datums, read=read, example=_with_cotangents(datums.example, blank))
+    example = None
+    if isinstance(datums, SharedDatums):
+        blank = np.zeros((len(datums.example.loss_fn_inputs["weights"]), *cotangents[0].shape[1:]), np.float32)
+        example = _with_cotangents(datums.example, blank)
+    return changed(datums, lambda index, datum: _with_cotangents(datum, cotangents[index]), example=example)
 
 
 def _with_cotangents(datum: Datum, cotangents: np.ndarray) -> Datum:

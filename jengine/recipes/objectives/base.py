@@ -2,14 +2,14 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol, overload
 
 import jax
 import numpy as np
 
 from jengine.batching.batch import Batch
-from jengine.batching.shared import SharedDatums, read_datums
+from jengine.batching.shared import SharedDatums
 from jengine.batching.statistics import Statistic
 from jengine.data.samples import Sample
 from jengine.datum import Datum
@@ -41,16 +41,6 @@ def datums_of(samples: Sequence[Sample]) -> list[Datum]: ...
 def datums_of(samples: SharedDatums) -> SharedDatums: ...
 def datums_of(samples: Samples) -> list[Datum] | SharedDatums:
     return samples if isinstance(samples, SharedDatums) else list(itertools.chain.from_iterable(samples))
-
-
-def changed(datums: Datums, change: Callable[[int, Datum], Datum], **announced: Any) -> Datums:
-    """`change(index, datum)` of each. Shared Datums change as they are read, and take the `announced` fields."""
-    if not isinstance(datums, SharedDatums):
-        return list(itertools.starmap(change, enumerate(datums)))
-    fields = {name: value for name, value in announced.items() if value is not None}
-    return dataclasses.replace(
-        datums, read=lambda indices: list(map(change, indices, read_datums(datums, indices))), **fields
-    )
 
 
 def tokens_of(datum: Datum) -> np.ndarray:

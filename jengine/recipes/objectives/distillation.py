@@ -8,13 +8,14 @@ import jax
 import numpy as np
 
 from jengine.batching.batch import Batch
+from jengine.batching.shared import changed
 from jengine.datum import Datum, Layout
 from jengine.engine.engine import Engine
 from jengine.engine.results import ForwardBackwardResult
 from jengine.engine.state import TrainState
 from jengine.losses import ModelOutput
 from jengine.losses.teacher import Divergence, TopTokens
-from jengine.recipes.objectives.base import Datums, Samples, Sums, changed, datums_of, held_out_loss
+from jengine.recipes.objectives.base import Datums, Samples, Sums, datums_of, held_out_loss
 
 
 class Prepared(NamedTuple):

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jengine.batching.shared import changed
 from jengine.data.samples import LABEL
 from jengine.datum import Datum
 from jengine.engine.engine import Engine
@@ -14,7 +15,7 @@ from jengine.engine.state import TrainState
 from jengine.losses import over_sequences
 from jengine.losses.preference import Kto
 from jengine.losses.sequences import Scores
-from jengine.recipes.objectives.base import Samples, Sums, changed, datums_of, tokens_of
+from jengine.recipes.objectives.base import Samples, Sums, datums_of, tokens_of
 from jengine.recipes.objectives.replies import Replies, ReplyScorer, Scored
 
 

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from flax import nnx
 
+from jengine.batching.shared import changed
 from jengine.datum import Datum
 from jengine.engine.engine import Engine
 from jengine.engine.results import ForwardBackwardResult
@@ -18,7 +19,7 @@ from jengine.losses import ModelOutput, over_sequences
 from jengine.losses.preference import BradleyTerry
 from jengine.losses.sequences import Scores
 from jengine.model import Model
-from jengine.recipes.objectives.base import Samples, Sums, changed, datums_of, tokens_of
+from jengine.recipes.objectives.base import Samples, Sums, datums_of, tokens_of
 from jengine.recipes.objectives.preference import as_sums
 from jengine.recipes.objectives.replies import Replies, Scored
 from jengine.transforms.heads import with_heads
