@@ -33,15 +33,16 @@ class Labelled:
         reference = self.scorer.reference(state, prepared.batch)
         desirable, undesirable = _labels(reference)
         kl, rows = self._kl(state, prepared, reference), int(np.sum(desirable | undesirable))
+        reference_sums = reference.sums()
 
         def kto(scores: Scores, _: Any) -> tuple[jax.Array, int, dict[str, float]]:
-            loss_sum = self.loss.loss_sum(scores.sums - reference.sums(), desirable, undesirable, kl)
+            loss_sum = self.loss.loss_sum(scores.sums - reference_sums, desirable, undesirable, kl)
             return loss_sum, rows, {"kl": kl * rows}
 
         state, result = self.engine.forward_backward_custom(state, prepared.datums, over_sequences(kto, padded=False))
         # Each reward is a mean over its own rows, and a batch may have none.
         policy = Scored(x | {"values": y["logprobs"]} for x, y in zip(reference, result.outputs, strict=True))
-        rewards = self._rewards(policy.sums() - reference.sums(), desirable, undesirable)
+        rewards = self._rewards(policy.sums() - reference_sums, desirable, undesirable)
         means: dict[str, Any] = {name: total / count for name, (total, count) in rewards.items() if count}
         return state, dataclasses.replace(result, statistics=result.statistics | means)
 

@@ -63,7 +63,8 @@ class Episode:
         for name, (function, asked) in self._task.rewards.items():
             with reported(self._prompt.location, "the environment"):
                 offered = {"environment": self._started() if "environment" in asked else None, "stopped": stopped}
-            offered |= {"messages": copy.deepcopy(self._messages), "tokens": tokens.tolist()}
+            offered["messages"] = copy.deepcopy(self._messages) if "messages" in asked else None
+            offered["tokens"] = tokens.tolist() if "tokens" in asked else None
             with reported(self._prompt.location, f"the reward {name}"):
                 value = function(copy.deepcopy(self._prompt.row), completion, **{key: offered[key] for key in asked})
                 values.append(_as_number(value, completion))
