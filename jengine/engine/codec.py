@@ -11,9 +11,9 @@ import numpy as np
 from jengine.engine.lifecycle import AccumulationStatus
 from jengine.engine.programs import Programs, in_use
 from jengine.engine.runtime import Runtime
-from jengine.engine.state import GradAccumulator, TrainState, check_usable
+from jengine.engine.state import Base, GradAccumulator, TrainState, check_same_base, check_usable
 from jengine.engine.weights import as_key, base_view, initial_tensor
-from jengine.errors import ConfigError
+from jengine.errors import ConfigError, LifecycleError
 from jengine.kernels.quantise import dequantise
 from jengine.model import Role, Tensors
 from jengine.parallel.group import place, to_host
@@ -43,18 +43,22 @@ class StateCodec:
         """Refuse a state that was donated, or that belongs to another model or mesh."""
         check_usable(state, self._programs.abstract_state)
 
-    def initial(self, key: Any) -> TrainState:
+    def initial(self, key: Any, base: Base | None = None) -> TrainState:
+        shared = self._shared(base)
         with self._reading(key) as read:
             derived = self._model.architecture.derived
             # Each goes to its place as it is read, since offloaded masters may not fit the devices all at once.
             homes = self._programs.shardings.params
             weights = {name: jax.device_put(read(name), homes[name]) for name in homes if name not in derived}
-            return self._assemble({"weights": weights}, read)
+            return self._assemble({"weights": weights}, shared or base_view(self._layout, read))
 
-    def from_items(self, items: Mapping[str, Any]) -> TrainState:
-        """Any item but `weights` may be missing, and then starts afresh."""
+    def from_items(self, items: Mapping[str, Any], base: Base | None = None) -> TrainState:
+        """Any item but `weights` may be missing, and then starts afresh. A saved base wins over a shared one."""
+        shared = self._shared(base)
         with self._reading(None) as reread:
-            return self._assemble(items, items["base"].__getitem__ if "base" in items else reread)
+            if "base" in items:
+                return self._assemble(items, base_view(self._layout, items["base"].__getitem__))
+            return self._assemble(items, shared or base_view(self._layout, reread))
 
     def to_items(self, state: TrainState) -> dict[str, Any]:
         programs = self._programs
@@ -124,9 +128,22 @@ class StateCodec:
         if self._model.source is not None:
             self._runtime.group.together(check)
 
-    def _assemble(self, items: Mapping[str, Any], read_base: Callable[[str], jax.Array]) -> TrainState:
+    def _shared(self, base: Base | None) -> Tensors:
+        """This engine's part of another state's base."""
+        if base is None:
+            return {}
+        if not isinstance(base, Base):
+            raise ConfigError(f"base: expected what engine.base(state) returned, got {type(base).__name__}")
+        check_same_base("base", base.runtime, self._runtime)
+        own = {key: at for key, at in self._layout.placements.items() if at.spec.role is Role.BASE}
+        if any(base.runtime.layout.placements.get(key) != at for key, at in own.items()):
+            raise ConfigError("base: its layers lie in other places; give both engines the same pipeline_chunks")
+        if any(x.is_deleted() for x in base.compute.values()):
+            raise LifecycleError("base: its state was donated to a jit of your own")
+        return {key: base.compute[key] for key in own}
+
+    def _assemble(self, items: Mapping[str, Any], base: Tensors) -> TrainState:
         programs = self._programs
-        base = base_view(self._layout, read_base)
         params = items["weights"] | (items.get("derived") or self._first_derived(items["weights"], base))
         # On the device, as a user's jit returns them, so that its second call compiles nothing.
         step, status = place((np.int32(0), AccumulationStatus.empty()), programs.shardings.step)

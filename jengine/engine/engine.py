@@ -19,13 +19,12 @@ from jengine.engine.lifecycle import MAX_PLANNED_CALLS, AccumulationStatus
 from jengine.engine.programs import Programs, in_use
 from jengine.engine.results import ForwardBackwardResult, ForwardResult, OptimStepResult
 from jengine.engine.runtime import Kernels, Runtime
-from jengine.engine.state import Snapshot, TrainState, same_tensors
+from jengine.engine.state import Base, Snapshot, TrainState, same_tensors
 from jengine.errors import ConfigError, DatumError, LifecycleError, require_choice, require_optimizer, require_positive
 from jengine.kernels import hopper
 from jengine.losses import LossFn, cross_entropy
 from jengine.model import Model, Tensors
-from jengine.optim.chain import Chain
-from jengine.optim.hyperparameters import check_overrides
+from jengine.optim.chain import Chain, split_overrides
 from jengine.parallel.collator import Collator
 from jengine.parallel.context import Strategy
 from jengine.parallel.group import Group, place, to_host
@@ -62,6 +61,7 @@ class Engine:
         learning_rate_scales: For patterns of tensor names, a factor on the optimizer's rate.
         offload: What waits in host memory between its uses: "optimizer" (its state, and the float32 master weights),
             "activations" (what the layers save for the backward pass), or a list of both.
+        auxiliary_losses: False leaves the model's own losses, such as a router's balance loss, out of the gradient.
 
     Raises:
         ConfigError: If a setting, or a combination of them, cannot work.
@@ -83,6 +83,7 @@ class Engine:
         context_strategy: Strategy = "auto",
         learning_rate_scales: Mapping[str, float] | None = None,
         offload: Offload | Collection[str] | None = (),
+        auxiliary_losses: bool = True,
     ) -> None:
         mesh = make_mesh() if mesh is None else mesh
         check_mesh(mesh)
@@ -114,7 +115,15 @@ class Engine:
         options = platform.compiler_options(mesh, on_host - {"optimizer"}, layout)
         # jengine's own sampler and checkpoints work through these two. They are not part of the stable API.
         self.runtime = Runtime(model, layout, group, options, Kernels(use_hopper, verdicts), step.split.kernel)
-        self._programs = Programs(self.runtime, step, chain, totals, donate, offload="optimizer" in on_host)
+        self._programs = Programs(
+            self.runtime,
+            step,
+            chain,
+            totals,
+            donate,
+            offload="optimizer" in on_host,
+            auxiliary_losses=bool(auxiliary_losses),
+        )
         self.codec = StateCodec(self.runtime, self._programs)
 
         if planner.budget is None and (limit := platform.memory_limit(mesh)):
@@ -140,13 +149,20 @@ class Engine:
         """The XLA options of eager calls, and of `optim_step` where they differ. Pass them to your own `jax.jit`."""
         return dict(self._programs.options)
 
-    def init(self, key: jax.Array | int | None = None) -> TrainState:
+    def init(self, key: jax.Array | int | None = None, *, base: Base | None = None) -> TrainState:
         """Read the weights onto the mesh, and make the first state.
 
         Args:
             key: A JAX key or a seed for random weights, which a new adapter has too.
+            base: Another state's `base`, to share in place of a second copy. Its adapter may be of another kind.
         """
-        return self.codec.initial(key)
+        return self.codec.initial(key, base)
+
+    def base(self, state: TrainState) -> Base:
+        """The state's frozen weights under LoRA, for `init(base=)` and `load_checkpoint(base=)`. Nothing is copied."""
+        self.codec.check(state)
+        changing = self._programs.changing(state.compute)
+        return Base({key: x for key, x in state.compute.items() if key not in changing}, self.runtime)
 
     def collate(self, datums: Sequence[Datum] | SharedDatums, like: Batch | None = None) -> Batch:
         """Check Datums, pack them into micro-batches and place those on the mesh.
@@ -264,7 +280,7 @@ class Engine:
         Args:
             state: A state that at least one `forward_backward` has added to.
             **hyperparameters: For this step only, values of what `optax.inject_hyperparams` exposes, such as
-                `learning_rate`.
+                `learning_rate`. Unless the optimizer exposes that name, `max_grad_norm` replaces the Engine's.
 
         Returns:
             The new state, and the step's loss and gradient norm. A step that is `skipped` changes no weight.
@@ -276,11 +292,11 @@ class Engine:
             raise LifecycleError("optim_step: this Engine was built without an optimizer")
         if jax.tree.structure(state.opt_state) != jax.tree.structure(expected):  # type: ignore[operator]
             raise LifecycleError("optim_step: this state belongs to an engine with another optimizer")
-        overrides = check_overrides(expected, hyperparameters)
+        overrides, settings = split_overrides(expected, hyperparameters, programs.optimizer_settings)
         fault = lifecycle.step_fault(state.status)
         replaced = state.step, state.params, state.opt_state, programs.changing(state.compute), state.accumulator
         (step, params, opt_state, compute, accumulator), result = programs.optim_step(
-            *replaced, state.auxiliary, _denominator(state), fault, overrides, programs.optimizer_settings
+            *replaced, state.auxiliary, _denominator(state), fault, overrides, settings
         )
         status = self._empty_status(state)
         auxiliary = programs.cleared(state.auxiliary)
@@ -314,12 +330,12 @@ class Engine:
         return dataclasses.replace(state, accumulator=accumulator, status=status, auxiliary=auxiliary)
 
     def snapshot(self, state: TrainState) -> Snapshot:
-        """A copy of the state's weights on the mesh, for `forward(..., weights=)`. Later steps do not change it.
+        """A copy of the state's weights for `forward(weights=)` and `Request(weights=)`. Later steps leave it as it is.
 
         It is in the compute type. Under LoRA it leaves out the base, and so costs little more than the adapter.
         """
         self.codec.check(state)
-        return Snapshot(self._programs.copy(self._programs.changing(state.compute)))
+        return Snapshot(self._programs.copy(self._programs.changing(state.compute)), self.runtime)
 
     def weights(self, state: TrainState) -> dict[str, np.ndarray]:
         """Float32 copies of the state's weights on the host, under the checkpoint's tensor names."""
@@ -357,8 +373,9 @@ class Engine:
         # Auxiliary losses are divided by the weight sum, which is known only at the step. Where the loss has its own
         # divisor, they therefore get a second pass and a second accumulator.
         second_pass = own_divisor and programs.has_auxiliary
+        in_first_pass = programs.auxiliary_losses and not second_pass
         accumulator, result = programs.forward_backward(
-            state.compute, state.accumulator, batch, loss_fn, sums or {}, outputs=outputs, auxiliary=not second_pass
+            state.compute, state.accumulator, batch, loss_fn, sums or {}, outputs=outputs, auxiliary=in_first_pass
         )
         auxiliary = state.auxiliary
         if second_pass:

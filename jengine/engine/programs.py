@@ -42,10 +42,18 @@ class Programs:
     """Each program takes only the parts of the state that it needs, and donates only those that it replaces."""
 
     def __init__(
-        self, runtime: Runtime, step: Step, chain: Chain | None, totals: Totals, donate: bool, *, offload: bool = False
+        self,
+        runtime: Runtime,
+        step: Step,
+        chain: Chain | None,
+        totals: Totals,
+        donate: bool,
+        *,
+        offload: bool = False,
+        auxiliary_losses: bool = True,
     ) -> None:
         """With `offload`, the masters and the optimizer's state lie in host memory, and visit a device for its step."""
-        self.offload = offload
+        self.offload, self.auxiliary_losses = offload, auxiliary_losses
         self.layout = layout = runtime.layout
         self._step = step
         self._chain = chain
@@ -55,7 +63,7 @@ class Programs:
         self._adapter_keys = {copy.key for name in architecture.adapter_tensors for copy in layout.copies[name]}
         self._replicated = NamedSharding(layout.mesh, P())
         self._trained = sum(math.prod(layout.tensors[name].shape) for name in layout.trainable)
-        self.has_auxiliary = bool(totals.auxiliary_sums) and architecture.traits.auxiliary_gradient
+        self.has_auxiliary = auxiliary_losses and bool(totals.auxiliary_sums) and architecture.traits.auxiliary_gradient
         self.abstract_state = self._abstract_state()
         self.shardings = to = jax.tree.map(lambda x: x.sharding, self.abstract_state)
         program = functools.partial(Program, runtime)
@@ -127,7 +135,7 @@ class Programs:
         """The program that an eager call with cross-entropy runs. It needs no state, and so little memory."""
         state, loss_fn = self.abstract_state, as_pytree(cross_entropy)
         arguments = state.compute, state.accumulator, batch, loss_fn
-        return self.forward_backward.compile(*arguments, {}, outputs=outputs, auxiliary=True)
+        return self.forward_backward.compile(*arguments, {}, outputs=outputs, auxiliary=self.auxiliary_losses)
 
     def compile_optim_step(self) -> jax.stages.Compiled:
         """The program that an eager call without overrides runs. It needs no state either."""

@@ -6,8 +6,9 @@ from typing import Any
 import jax
 
 from jengine.engine.lifecycle import AccumulationStatus
-from jengine.errors import LifecycleError
-from jengine.model import Tensors
+from jengine.engine.runtime import Runtime
+from jengine.errors import ConfigError, LifecycleError
+from jengine.model import Role, Tensors
 from jengine.step.step import Totals
 
 
@@ -40,11 +41,39 @@ class TrainState:
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Snapshot:
     """What `engine.snapshot` gives: a copy of the weights that training can change, in the compute view."""
 
     compute: Tensors = dataclasses.field(repr=False)
+    runtime: Runtime = dataclasses.field(repr=False, metadata={"static": True})
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Base:
+    """What `engine.base` gives: a state's own arrays of the weights under LoRA, in the compute view."""
+
+    compute: Tensors = dataclasses.field(repr=False)
+    runtime: Runtime = dataclasses.field(repr=False)
+
+
+def check_same_base(setting: str, lender: Runtime, borrower: Runtime) -> None:
+    """Refuse unless the lender's frozen weights can stand for all of the borrower's."""
+    one, other = lender.model, borrower.model
+    held, needed = (x.architecture.with_role(Role.BASE) for x in (one, other))
+
+    def same_values() -> bool:
+        if held == needed:  # This checksum is kept, so the files are read once.
+            return one.base_checksum == other.base_checksum
+        return set(needed) <= set(held) and one.checksum(needed) == other.checksum(needed)
+
+    if lender.layout.mesh != borrower.layout.mesh:
+        raise ConfigError(f"{setting}: it lies on another mesh")
+    for name in ("dtype", "quantize", "config"):
+        if getattr(one, name) != getattr(other, name):
+            raise ConfigError(f"{setting}: it belongs to a model that was loaded with another {name}")
+    if not same_values():
+        raise ConfigError(f"{setting}: it belongs to a model with other frozen weights")
 
 
 def same_tensors(found: Tensors, expected: Tensors) -> bool:

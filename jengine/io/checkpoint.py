@@ -5,6 +5,7 @@ good state survives a failure at any moment.
 """
 
 import contextlib
+import dataclasses
 import logging
 import uuid
 from collections.abc import Callable, Mapping
@@ -13,7 +14,8 @@ from typing import Any
 import jax
 
 from jengine.engine.engine import Engine
-from jengine.engine.state import TrainState
+from jengine.engine.lifecycle import AccumulationStatus
+from jengine.engine.state import Base, TrainState
 from jengine.errors import CheckpointError
 from jengine.io import arrays, background, left_out, saved_model, visibility
 from jengine.io.background import Saving
@@ -39,7 +41,13 @@ logger = logging.getLogger(__name__)
 
 
 def save_checkpoint(
-    folder: Given, engine: Engine, state: TrainState, *, user_state: Any = None, wait: bool = True
+    folder: Given,
+    engine: Engine,
+    state: TrainState,
+    *,
+    user_state: Any = None,
+    wait: bool = True,
+    weights_only: bool = False,
 ) -> Saving:
     """Save the weights, the optimizer's state, the step and any accumulated gradients. Every process must call it.
 
@@ -49,10 +57,14 @@ def save_checkpoint(
         state: What to save.
         user_state: Small state of your own, for `load_user_state`.
         wait: False returns once the state is in host memory, and writes the files while training goes on.
+        weights_only: Leave out the optimizer's state and the gradients. It is then loaded with `weights_only` too.
 
     Returns:
         A future. Its `result()` waits for the files, and raises if the save failed.
     """
+    if weights_only:
+        engine.codec.check(state)
+        state = dataclasses.replace(state, opt_state=None, status=AccumulationStatus.empty())
     saving = start_save(location(folder).resolve(), engine, state, user_state)
     if wait:
         saving.result()
@@ -138,13 +150,16 @@ def _whole_job(engine: Engine) -> Group:
     return engine.runtime.group
 
 
-def load_checkpoint(folder: Given, engine: Engine, *, weights_only: bool = False) -> TrainState:
+def load_checkpoint(
+    folder: Given, engine: Engine, *, weights_only: bool = False, base: Base | None = None
+) -> TrainState:
     """Read a checkpoint, whatever mesh saved it. Every process must call it.
 
     Args:
         folder: A checkpoint, or a run's folder for its latest.
         engine: Gives the mesh. One without an optimizer leaves the optimizer's state unread.
         weights_only: Start afresh from the saved weights: at step 0, with a new optimizer state and no gradients.
+        base: Another state's `engine.base`, to share in place of a second copy.
 
     Returns:
         The state, on the engine's mesh.
@@ -159,7 +174,7 @@ def load_checkpoint(folder: Given, engine: Engine, *, weights_only: bool = False
     if change := _quantize_change(checkpoint, engine):
         logger.warning("%s; the adapter now runs on the base in that form", change)
     checkpoint.verify(group, [item for item, tree in wanted.items() if tree is not None])
-    return restore(checkpoint, engine, weights_only=weights_only)
+    return restore(checkpoint, engine, weights_only=weights_only, base=base)
 
 
 def load_user_state(folder: Given) -> Any:
@@ -168,11 +183,13 @@ def load_user_state(folder: Given) -> Any:
     return decode(Checkpoint.find(folder).manifest["user_state"])
 
 
-def restore(checkpoint: Checkpoint, engine: Engine, *, weights_only: bool = False) -> TrainState:
+def restore(
+    checkpoint: Checkpoint, engine: Engine, *, weights_only: bool = False, base: Base | None = None
+) -> TrainState:
     """From a checkpoint that has been verified."""
     wanted = _wanted(checkpoint, engine, weights_only)
     items = engine.runtime.group.together(lambda: {item: _read(checkpoint, item, x) for item, x in wanted.items()})
-    return engine.codec.from_items(items)
+    return engine.codec.from_items(items, base)
 
 
 def _wanted(checkpoint: Checkpoint, engine: Engine, weights_only: bool) -> dict[str, Any]:
@@ -200,6 +217,8 @@ def _wanted(checkpoint: Checkpoint, engine: Engine, weights_only: bool) -> dict[
     if (change := _quantize_change(checkpoint, engine)) and (not weights_only or "base" in checkpoint.contents):
         way_out = "" if "base" in checkpoint.contents else ", or start a new run from its weights alone"
         raise CheckpointError(f"{change}; load the model as it was saved{way_out}")
+    if jax.tree.leaves(wanted.get("optimizer")) and "optimizer" not in checkpoint.contents:
+        raise CheckpointError(f"{checkpoint.folder} holds no optimizer state; load it with weights_only=True")
     _compare(checkpoint, "lora", checkpoint.manifest["lora"], saved_model.relied_on(engine.model))
     for item, tree in wanted.items():
         if tree is not None:

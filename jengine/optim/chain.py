@@ -10,12 +10,16 @@ import numpy as np
 import optax
 
 from jengine.batching.statistics import Statistic
+from jengine.errors import require_positive, unboxed
 from jengine.model import Architecture, Role, Tensors
 from jengine.optim import hyperparameters
 from jengine.optim.normalize import divide, divide_by_weight_sum
 from jengine.optim.scheduled import with_scheduled_overrides
 from jengine.optim.skip import keep_if, skip_reason
 from jengine.optim.transforms import clip_by_known_norm, on_trainable, scale_by_name
+
+# Above any norm that float32 can compute. It is a number, so that a step without clipping runs the same program.
+_NO_CLIP = 2.0**100
 
 
 class TunableOptimizer(NamedTuple):
@@ -32,6 +36,22 @@ class Settings(NamedTuple):
     max_grad_norm: Any
     skip_grad_norm: Any
     extra_args: dict[str, Any]
+
+
+def split_overrides(opt_state: Any, given: Mapping[str, Any], settings: Any) -> tuple[dict[str, Any], Settings]:
+    """What `optim_step` was given, as the optimizer's own hyperparameters and the step's `Settings`."""
+    own = dict(given)
+    if "max_grad_norm" in own and "max_grad_norm" not in hyperparameters.exposed_names(opt_state):
+        settings = settings._replace(max_grad_norm=_clip_norm(own.pop("max_grad_norm")))
+    return hyperparameters.check_overrides(opt_state, own), settings
+
+
+def _clip_norm(given: Any) -> Any:
+    if isinstance(given, jax.core.Tracer):
+        return jnp.minimum(given.astype(jnp.float32), _NO_CLIP)
+    norm = _NO_CLIP if given is None else unboxed(given)
+    require_positive("optim_step: max_grad_norm", norm)
+    return np.float32(min(norm, _NO_CLIP))
 
 
 class Update(NamedTuple):

@@ -15,12 +15,16 @@ def check_overrides(opt_state: Any, overrides: Mapping[str, Any]) -> dict[str, A
     """The overrides as float32 scalars, so that a new value or Python type compiles nothing."""
     if not overrides:
         return {}
-    exposed = {name for node in injected(opt_state) for name in node.hyperparams}
+    exposed = exposed_names(opt_state)
     for name in overrides:
         if name not in exposed:
             hint = suggest(name, exposed) if exposed else "build the optimizer with optax.inject_hyperparams"
             raise ConfigError(f"optim_step: the optimizer exposes no hyperparameter {name!r}; {hint}")
     return {name: _scalar(name, value) for name, value in overrides.items()}
+
+
+def exposed_names(opt_state: Any) -> set[str]:
+    return {name for node in injected(opt_state) for name in node.hyperparams}
 
 
 def override(opt_state: Any, overrides: Mapping[str, jax.Array]) -> Any:

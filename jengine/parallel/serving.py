@@ -35,12 +35,22 @@ def serving_layout(architecture: Architecture, trained: WeightLayout, room: floa
 
     for expert, tensor in sorted(choices, key=math.prod):
         if expert >= own[0] and tensor >= own[1] and len(devices) % (expert * tensor) == 0:
-            whole = layout(expert, tensor)
-            whole.placements = {key: dataclasses.replace(at, split=None) for key, at in whole.placements.items()}
+            whole = _without_fsdp(layout(expert, tensor))
             if copied_bytes(trained, whole) <= room:
                 return whole
     logger.warning("sampling gathers the weights for every token, which is slow, because no other layout fits")
     return layout(*own)
+
+
+def layout_like(architecture: Architecture, serving: WeightLayout) -> WeightLayout:
+    """For the same base under another adapter. The base lies as in `serving`, and so does the cache."""
+    layout = WeightLayout(architecture, serving.mesh, serving.dtype)
+    return layout if any(at.split for at in serving.placements.values()) else _without_fsdp(layout)
+
+
+def _without_fsdp(layout: WeightLayout) -> WeightLayout:
+    layout.placements = {key: dataclasses.replace(at, split=None) for key, at in layout.placements.items()}
+    return layout
 
 
 def copied_bytes(trained: WeightLayout, serving: WeightLayout) -> int:
@@ -59,12 +69,14 @@ def abstract_weights(serving: WeightLayout) -> dict[str, jax.ShapeDtypeStruct]:
 
 
 def lay_out(trained: WeightLayout, serving: WeightLayout, compute: Tensors) -> Tensors:
-    """The compute view of `serving`, from that of `trained`. What already lies right is not copied."""
+    """The compute view of `serving`, from that of `trained` or a part of it. What already lies right is not copied."""
     weights: Tensors = {}
     moved: dict[tuple[str, NamedSharding], list[jax.Array]] = {}
     for key in serving.placements:
         source, row = _source(trained, serving, key)
         sharding = _sharding(serving, key)
+        if source not in compute:
+            continue
         if _lies_ready(trained, serving, key):
             weights[key] = compute[source]
             continue

@@ -28,7 +28,10 @@ def check_stages(architecture: Architecture, sizes: Mapping[str, int], chunks: i
 
 def head_cost(architecture: Architecture, keys: float = 0) -> float:
     """The head's FLOPs, in layers. The cut leaves attention out, so that a state fits whatever the data's lengths."""
-    head = 6 * sum(math.prod(spec.shape) for _, spec in architecture.head.blueprint.tensors if len(spec.shape) > 1)
+    # An adapter does not count, so that all adapters of a model can share its base.
+    part, adapters = architecture.head, architecture.adapter_tensors
+    shapes = (spec.shape for path, spec in part.blueprint.tensors if part.names[path] not in adapters)
+    head = 6 * sum(math.prod(shape) for shape in shapes if len(shape) > 1)
     head *= 1 + len(architecture.traits.lookahead)
     return head * len(architecture.layers) / (architecture.sizes.flops_per_token(keys) - head)
 

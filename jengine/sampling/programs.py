@@ -16,6 +16,7 @@ from jax.sharding import PartitionSpec as P
 from jengine.batching.media import Media
 from jengine.engine import first_use
 from jengine.engine.runtime import Program, Runtime
+from jengine.engine.state import check_same_base
 from jengine.model import Tensors
 from jengine.model.activations import Features
 from jengine.model.context import Patches
@@ -31,16 +32,20 @@ from jengine.sampling.sizes import Budget, Sizes
 from jengine.step import platform
 
 # Of the free memory: the most for a copy of the weights, and for that and the cache. The rest is for activations.
-_WEIGHTS_SHARE, _TOTAL_SHARE = 0.5, 0.8
+_WEIGHTS_SHARE, MEMORY_SHARE = 0.5, 0.8
 
 
 class Programs:
-    def __init__(self, runtime: Runtime) -> None:
-        self._model, self._trained = runtime.model, runtime.layout
+    def __init__(self, runtime: Runtime, like: "Programs | None" = None) -> None:
+        """`like` are those of another engine with the same base, whose cache these then work on."""
+        self._runtime, self._model, self._trained = runtime, runtime.model, runtime.layout
         architecture = runtime.model.architecture
         self._group = runtime.group
         self._free = self._free_now()
-        self.layout = serving.serving_layout(architecture, runtime.layout, _WEIGHTS_SHARE * self._free)
+        if like is None:
+            self.layout = serving.serving_layout(architecture, runtime.layout, _WEIGHTS_SHARE * self._free)
+        else:
+            self.layout = serving.layout_like(architecture, like.layout)
         self._copied = serving.copied_bytes(runtime.layout, self.layout)
         self.shards = batch_shards(self.layout.mesh)
         self._position_axes = 0 if architecture.vision.media is None else architecture.vision.media.position_axes
@@ -61,11 +66,19 @@ class Programs:
         self.empty_cache = program(self._empty_cache, static_argnums=0, out_shardings=to[0])
         self._encode = program(self._on_mesh(self._encoded, (P(),), P()))
 
-    def budget(self, batch_size: int | None, cache_tokens: int | None) -> Budget:
+    def of(self, runtime: Runtime) -> "Programs":
+        """Those that run this engine's snapshots on the same cache."""
+        return self if runtime is self._runtime else runtime.once(self._alike)
+
+    def _alike(self, runtime: Runtime) -> "Programs":
+        check_same_base("weights", self._runtime, runtime)
+        return Programs(runtime, self)
+
+    def budget(self, batch_size: int | None, cache_tokens: int | None, memory_share: float = MEMORY_SHARE) -> Budget:
         """For a new Sampler. Small changes in the free memory are ignored, since other sizes would compile anew."""
         if math.isfinite(self._free) and not 0.9 * self._free <= (free := self._free_now()) <= 1.5 * self._free:
             self._free = free
-        on_gpu, room = self.layout.mesh.devices.flat[0].platform == "gpu", _TOTAL_SHARE * self._free - self._copied
+        on_gpu, room = self.layout.mesh.devices.flat[0].platform == "gpu", memory_share * self._free - self._copied
         page_bytes, slot_bytes = map(self._bytes_on_device, self._one_page)
         return Budget(on_gpu, self.shards, room, page_bytes, slot_bytes, batch_size, cache_tokens)
 

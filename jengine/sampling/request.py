@@ -5,13 +5,14 @@ import functools
 import numbers
 import zlib
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jengine.batching.media import Media
 from jengine.batching.samples import check_ids, check_model_inputs
+from jengine.engine.state import Snapshot
 from jengine.engine.weights import as_key
 from jengine.errors import ConfigError, DatumError, require_positive, unboxed
 from jengine.model import Model
@@ -39,6 +40,8 @@ class Request:
         top_logprobs: Also report this many likeliest tokens at each position.
         prompt_logprobs: Also score the prompt's tokens.
         adapter: False samples from LoRA's base alone.
+        weights: An `engine.snapshot` to sample from, in place of the Sampler's state. It may be of another engine
+            with the same base and mesh.
     """
 
     prompt: Any
@@ -53,6 +56,14 @@ class Request:
     stop_strings: Collection[str] = ()
     top_logprobs: int = 0
     prompt_logprobs: bool = False
+    adapter: bool = True
+    weights: Snapshot | None = None
+
+
+class Source(NamedTuple):
+    """Which weights a request reads. One call of the model serves one Source."""
+
+    snapshot: Snapshot | None = None
     adapter: bool = True
 
 
@@ -70,7 +81,7 @@ class Checked:
     stop_strings: tuple[str, ...]
     top_logprobs: int
     prompt_logprobs: bool
-    adapter: bool
+    source: Source
 
     @functools.cached_property
     def longest(self) -> int:
@@ -78,7 +89,7 @@ class Checked:
 
     def checksum(self, start: int) -> int:
         stops = sorted(self.stop_tokens), self.stop_strings
-        settings = self.max_tokens, self.draws, stops, self.top_logprobs, self.prompt_logprobs, self.adapter
+        settings = self.max_tokens, self.draws, stops, self.top_logprobs, self.prompt_logprobs, self.source
         checksum = zlib.crc32(self.ids.tobytes() + self.seed.tobytes() + ascii(settings).encode(), start)
         return checksum if self.media is None else self.media.checksum(checksum)
 
@@ -89,6 +100,8 @@ def check_request(request: Any, model: Model, seed: tuple[int, int], stop_tokens
         raise ConfigError(f"expected a jengine.Request, got {request!r:.80}")
     if not request.adapter and model.lora is None:
         raise ConfigError("adapter=False needs a model that was loaded with lora")
+    if request.weights is not None and not (isinstance(request.weights, Snapshot) and request.adapter):
+        raise ConfigError("weights: expected what engine.snapshot(state) returned, and no adapter=False beside it")
     vocab_size = model.architecture.sizes.vocab_size
     ids, media, media_inputs = _read_prompt(request.prompt, model)
     return Checked(
@@ -102,7 +115,7 @@ def check_request(request: Any, model: Model, seed: tuple[int, int], stop_tokens
         _check_stop_strings(request.stop_strings),
         _check_count("top_logprobs", request.top_logprobs, 0, min(MAX_TOP, vocab_size)),
         bool(request.prompt_logprobs),
-        bool(request.adapter),
+        Source(request.weights, bool(request.adapter)),
     )
 
 

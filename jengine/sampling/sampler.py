@@ -17,13 +17,14 @@ from jengine.model import Tensors
 from jengine.sampling.cache import Cache
 from jengine.sampling.completion import Completion, Draft, Update, piece_for
 from jengine.sampling.inputs import decode_inputs, numbered, prefill_inputs
-from jengine.sampling.programs import Programs
-from jengine.sampling.request import Checked, Request, check_request
+from jengine.sampling.programs import MEMORY_SHARE, Programs
+from jengine.sampling.request import Checked, Request, Source, check_request
 from jengine.sampling.scheduler import Row, Scheduler
 from jengine.sampling.sizes import bucket
 from jengine.sampling.steps import Results
 
 _PREFILL_CALLS = 8  # The most between two bursts, so that a long prompt does not hold up the samples that run.
+_OWN = Source()
 
 
 class Sampler:
@@ -38,6 +39,7 @@ class Sampler:
         batch_size: The most samples at once. By default, 256 for each copy of the weights on GPUs, and 64 on CPUs.
         cache_tokens: The room in the cache. By default, what those samples need, as far as the free memory allows.
         tokenizer: For stop strings, and for the token that ends a turn. By default, the model's own finds stop strings.
+        memory_share: The most that it takes of a device's free memory, for the cache and any copy of the weights.
     """
 
     def __init__(
@@ -48,6 +50,7 @@ class Sampler:
         batch_size: int | None = None,
         cache_tokens: int | None = None,
         tokenizer: Any = None,
+        memory_share: float = MEMORY_SHARE,
     ) -> None:
         check_engine(engine, state)
         self._step = int(state.step)  # This waits for the last update, whose buffers would hide free memory.
@@ -55,9 +58,12 @@ class Sampler:
         for setting, limit in (("batch_size", batch_size), ("cache_tokens", cache_tokens)):
             if limit is not None:
                 require_positive(setting, limit, integer=True)
+        require_positive("memory_share", memory_share)
+        if memory_share > 1:
+            raise ConfigError(f"memory_share: expected at most 1, got {memory_share!r}")
         self._model, self._group, self._tokenizer = engine.model, engine.runtime.group, tokenizer
         self._programs = engine.runtime.once(Programs)
-        self._budget = self._programs.budget(batch_size, cache_tokens)
+        self._budget = self._programs.budget(batch_size, cache_tokens, memory_share)
         self._sizes = self._budget.sizes(longest=1)
         two_way = any(spec.two_way_images for spec in engine.model.architecture.sizes.attention)
         self._schedulers = [Scheduler(self._sizes, two_way_images=two_way) for _ in range(self._programs.shards)]
@@ -65,7 +71,7 @@ class Sampler:
         self._requests = self._checksum = 0
         self._compared = True
         self._cache: Cache | None = None
-        self._weights = {True: self._programs.lay_out(state.compute)}  # With the adapter, and without.
+        self._weights = {_OWN: self._programs.lay_out(state.compute)}
 
     def __enter__(self) -> "Sampler":
         return self
@@ -81,6 +87,11 @@ class Sampler:
     def busy(self) -> bool:
         """Whether any sample has not ended."""
         return any(scheduler.load for scheduler in self._schedulers)
+
+    @property
+    def batch_size(self) -> int:
+        """The most samples that run at once."""
+        return self._sizes.rows * self._programs.shards
 
     def generate(self, requests: Sequence[Request]) -> list[list[Completion]]:
         """The `n` completions of each request, in order. If a request is refused, none is run."""
@@ -108,6 +119,12 @@ class Sampler:
                 )
         return self._queue(checked, sample_numbers)
 
+    def cancel(self, request: int) -> None:
+        """Drop the samples of the request with this number. Any that have ended are left as they are."""
+        for scheduler in self._schedulers:
+            scheduler.cancel(request)
+        self._release_snapshots()
+
     def step(self) -> list[Update]:
         """Read some of the waiting prompts, and add a few tokens to every running sample.
 
@@ -118,7 +135,8 @@ class Sampler:
         try:
             if not self._compared:
                 self._compare_requests()
-            with self._programs.compiling_decode(self._sizes, self._sizes.height_for(self._schedulers[0].load)):
+            programs = self._programs_of(next(iter(self._schedulers[0].sources), _OWN))
+            with programs.compiling_decode(self._sizes, self._sizes.height_for(self._schedulers[0].load)):
                 for _ in range(_PREFILL_CALLS):
                     if not self._fill():
                         break
@@ -126,7 +144,10 @@ class Sampler:
             self._fill()
             for scheduler in self._schedulers:
                 scheduler.reserve()
-            return [update for adapter in (True, False) for update in self._decode(adapter)]
+            sources = dict.fromkeys(row.draft.request.source for x in self._schedulers for row in x.rows)
+            updates = [update for source in sources for update in self._decode(source)]
+            self._release_snapshots()
+            return updates
         except BaseException:
             self.close()  # The cache may have been donated to the call that failed.
             raise
@@ -134,7 +155,7 @@ class Sampler:
     def _check_usable(self) -> None:
         if not self._weights:
             raise LifecycleError("this Sampler is closed; make a new one")
-        if any(x.is_deleted() for x in self._weights[True].values()):
+        if any(x.is_deleted() for x in self._weights[_OWN].values()):
             raise LifecycleError("this Sampler's state was donated to optim_step; make a new one from the new state")
 
     def _check_all(self, requests: Sequence[Request]) -> list[Checked]:
@@ -156,6 +177,7 @@ class Sampler:
         if checked.stop_strings and self._tokenizer is None:
             self._tokenizer = model_tokenizer(self._model)
         self._budget.sizes(checked.longest)  # It refuses what cannot fit.
+        self._programs_of(checked.source)  # It refuses a snapshot of another base.
         return checked
 
     def _queue(self, request: Checked, numbers: Sequence[int] | None = None) -> int:
@@ -189,16 +211,17 @@ class Sampler:
         return any(scheduler.unread for scheduler in self._schedulers)
 
     def _prefill(self) -> None:
-        adapter = next(prompt for scheduler in self._schedulers for prompt in scheduler.unread).request.adapter
-        by_shard = [scheduler.pages_to_read(adapter) for scheduler in self._schedulers]
+        source = next(prompt for scheduler in self._schedulers for prompt in scheduler.unread).request.source
+        programs = self._programs_of(source)
+        by_shard = [scheduler.pages_to_read(source) for scheduler in self._schedulers]
         height = bucket(max(map(len, by_shard)), self._sizes.prefill_pages)
         pages = list(numbered(by_shard, height))
         for _, (prompt, _) in pages:
             if prompt.request.media is not None and prompt.images is None:
-                prompt.images = self._programs.encode(self._weights_with(adapter), prompt.request.media)
-        inputs = prefill_inputs(by_shard, self._programs.idle_rows(height, PAGE, self._sizes.width))
+                prompt.images = programs.encode(self._weights_of(source), prompt.request.media)
+        inputs = prefill_inputs(by_shard, programs.idle_rows(height, PAGE, self._sizes.width))
         top = inputs.targets is not None and any(prompt.request.top_logprobs for _, (prompt, _) in pages)
-        results = self._run(self._programs.prefill, adapter, inputs, top=top)
+        results = self._run(programs.prefill, source, inputs, top=top)
         for at, (prompt, number) in pages:
             if prompt.is_new:
                 prompt.results.append(piece_for(prompt.request, results, at, 0 if number else prompt.first))
@@ -206,17 +229,15 @@ class Sampler:
             if prompt.read == prompt.size:
                 prompt.images = None
 
-    def _decode(self, adapter: bool) -> list[Update]:
-        by_shard = [[row for row in x.rows if row.draft.request.adapter == adapter] for x in self._schedulers]
-        if not any(by_shard):
-            return []
-        sizes, programs = self._sizes, self._programs
+    def _decode(self, source: Source) -> list[Update]:
+        by_shard = [[row for row in x.rows if row.draft.request.source == source] for x in self._schedulers]
+        sizes, programs = self._sizes, self._programs_of(source)
         top = any(row.draft.request.top_logprobs for rows in by_shard for row in rows)
 
         def run(by_shard: Sequence[Sequence[Row]], height: int) -> Results:
             programs.has_decoded.add((sizes, height, top))
             inputs = decode_inputs(by_shard, programs.idle_rows(height, 1, sizes.width))
-            return self._run(programs.decode, adapter, inputs, top=top, count=sizes.burst)
+            return self._run(programs.decode, source, inputs, top=top, count=sizes.burst)
 
         height = sizes.height_for(max(map(len, by_shard)))
         results, updates = run(by_shard, height), []
@@ -229,20 +250,30 @@ class Sampler:
                 self._schedulers[at // height].finish(row)
         return updates
 
-    def _run(self, program: Any, adapter: bool, inputs: Any, **settings: Any) -> Results:
+    def _run(self, program: Any, source: Source, inputs: Any, **settings: Any) -> Results:
         if self._cache is None:
             self._cache = self._programs.empty_cache(self._sizes)
-        self._cache, results = program(
-            self._weights_with(adapter), self._cache, self._programs.placed(inputs), **settings
-        )
+        self._cache, results = program(self._weights_of(source), self._cache, self._programs.placed(inputs), **settings)
         # A CPU mesh may deadlock behind a queue of calls, and a prefill may have no result to wait for.
         jax.block_until_ready(self._cache)
         return jax.device_get(results)
 
-    def _weights_with(self, adapter: bool) -> Tensors:
-        if adapter not in self._weights:
-            self._weights[adapter] = self._programs.without_adapter(self._weights[True])
-        return self._weights[adapter]
+    def _programs_of(self, source: Source) -> Programs:
+        return self._programs if source.snapshot is None else self._programs.of(source.snapshot.runtime)
+
+    def _weights_of(self, source: Source) -> Tensors:
+        if source not in self._weights:
+            own, programs = self._weights[_OWN], self._programs_of(source)
+            if source.snapshot is None:
+                self._weights[source] = programs.without_adapter(own)
+            else:
+                laid_out = own | programs.lay_out(source.snapshot.compute)
+                self._weights[source] = {key: laid_out[key] for key in programs.layout.placements}
+        return self._weights[source]
+
+    def _release_snapshots(self) -> None:
+        in_use = {source for scheduler in self._schedulers for source in scheduler.sources}
+        self._weights = {x: held for x, held in self._weights.items() if x.snapshot is None or x in in_use}
 
     def _detokenize(self, tokens: list[int]) -> str:
         return self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False)

@@ -14,6 +14,7 @@ import numpy as np
 from jengine.kernels.paged import PAGE
 from jengine.model.activations import Features
 from jengine.sampling.completion import Draft
+from jengine.sampling.request import Source
 from jengine.sampling.sizes import Sizes
 from jengine.sampling.steps import Results
 
@@ -24,6 +25,7 @@ class Prompt:
     def __init__(self, drafts: Iterable[Draft], *, two_way_images: bool) -> None:
         self.waiting = collections.deque(drafts)
         self.request, self.ids = self.waiting[0].request, self.waiting[0].text()
+        self.request_number = self.waiting[0].request_number
         self.is_new = not self.waiting[0].tokens  # Otherwise its results are known.
         self.first = -(len(self.ids) - 1) % PAGE
         self.size = (self.first + len(self.ids) - 1) // PAGE  # In pages.
@@ -84,6 +86,24 @@ class Scheduler:
             self._evict()
         self.sizes, self._pages = sizes, list(range(sizes.pages))
 
+    def cancel(self, request_number: int) -> None:
+        """Drop a request's samples, wherever they are."""
+        for prompt in [x for x in self._queue if x.request_number == request_number]:
+            self._queue.remove(prompt)
+            self.load -= len(prompt.waiting)
+        for prompt in [x for x in self._admitted if x.request_number == request_number]:
+            for row in list(prompt.rows):
+                self.finish(row)
+            if prompt.waiting:
+                self.load -= len(prompt.waiting)
+                self._slots.append(prompt.slot)
+                self._drop(prompt)
+
+    @property
+    def sources(self) -> list[Source]:
+        """Of each prompt with samples that have not ended, the oldest first."""
+        return [prompt.request.source for prompt in (*self._admitted, *self._queue)]
+
     @property
     def rows(self) -> list[Row]:
         return [row for prompt in self._admitted for row in prompt.rows]
@@ -102,10 +122,10 @@ class Scheduler:
     def unread(self) -> list[Prompt]:
         return [prompt for prompt in self._admitted if prompt.read < prompt.size]
 
-    def pages_to_read(self, adapter: bool) -> list[tuple[Prompt, int]]:
+    def pages_to_read(self, source: Source) -> list[tuple[Prompt, int]]:
         """For one call: prompts, each with the number of a page. Only a long image makes it more than the usual."""
         pages: list[tuple[Prompt, int]] = []
-        for prompt in (x for x in self.unread if x.request.adapter == adapter):
+        for prompt in (x for x in self.unread if x.request.source == source):
             stops, room = prompt.stops(), self.sizes.prefill_pages - len(pages)
             end = max((n for n in stops if n - prompt.read <= room), default=prompt.read if pages else stops[0])
             pages += [(prompt, number) for number in range(prompt.read, end)]
