@@ -30,6 +30,7 @@ def run(words, environment, log, devices):
     jax.config.update("jax_num_cpu_devices", devices)
     jax.config.update("jax_enable_compilation_cache", True)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    jax.config.update("jax_log_compiles", "JAX_LOG_COMPILES" in environment)
     launch.HEARTBEAT_SECONDS = 10
     visibility.PATIENCE_SECONDS = 5
     tqdm.set_lock(threading.RLock())  # A kill would leak its semaphore.

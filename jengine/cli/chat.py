@@ -11,6 +11,7 @@ import jax
 
 from jengine.cli.terminal import plain
 from jengine.data.chat import Renderer
+from jengine.data.reply import Reply
 from jengine.engine.engine import Engine
 from jengine.errors import ConfigError, require_positive
 from jengine.io import peft
@@ -55,23 +56,14 @@ def chat(name: str, *, system: str | None, seed: int | None, max_tokens: int, te
 
 def _stream(sampler: Sampler, renderer: Renderer) -> tuple[Completion, str]:
     """Print the answer as it grows."""
-    template, tokens, shown = renderer.template, list[int](), ""
-
-    def answer(reply: list[int]) -> str:
-        # Some models mark off their reasoning with special tokens alone, and it would run into the answer.
-        return renderer.tokenizer.decode(reply[template.answer_start(reply) :], skip_special_tokens=True)
-
+    reply, tokens = Reply(renderer), list[int]()
     while True:
         for update in sampler.step():
             tokens += update.tokens
-            if (reply := update.completion) is not None:
-                text = answer(tokens[: -1 if reply.stopped else None])
-                print(plain(text.removeprefix(shown)), flush=True)
-                return reply, text
-            # The last character may lack bytes, and a tokenizer may still join a space to what follows.
-            if template.is_past_reasoning(tokens) and (text := answer(tokens).rstrip("\ufffd ")).startswith(shown):
-                print(plain(text.removeprefix(shown)), end="", flush=True)
-                shown = text
+            if (completion := update.completion) is not None:
+                print(plain(reply.rest(tokens, stopped=completion.stopped)), flush=True)
+                return completion, reply.shown
+            print(plain(reply.so_far(tokens)), end="", flush=True)
 
 
 def _open(name: str) -> tuple[Model, Path | None]:

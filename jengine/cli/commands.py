@@ -2,6 +2,7 @@
 
 import argparse
 import glob
+import importlib.util
 import json
 import logging
 import os
@@ -16,6 +17,9 @@ from jengine.cli.terminal import plain, without_orbax_tracebacks
 from jengine.errors import ConfigError
 from jengine.io.locations import is_url
 from jengine.recipes.gpu_setup import set_up_gpus
+from jengine.server.paths import DEFAULT_STATE_DIR, SCHEME, TinkerPath
+
+_SERVE_EXTRA = ("cachetools", "starlette", "tinker", "uvicorn")
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -52,6 +56,12 @@ def local_path(text: str) -> Path:
 def integer(text: str) -> int:
     """One that a float can hold too. argparse puts this function's name in its message."""
     if abs(number := int(text)) > sys.float_info.max:
+        raise ValueError(text)
+    return number
+
+
+def port(text: str) -> int:
+    if not 0 <= (number := int(text)) < 2**16:
         raise ValueError(text)
     return number
 
@@ -96,13 +106,20 @@ def _parser() -> argparse.ArgumentParser:
     _add_inspect(commands)
 
     export = commands.add_parser("export", help="write a checkpoint as a Hugging Face model, without a GPU")
-    export.add_argument("checkpoint", help="a checkpoint, or a run's output_dir for its newest")
+    export.add_argument(
+        "checkpoint", help="a checkpoint, a run's output_dir for its newest, or a server's tinker:// path"
+    )
     export.add_argument("folder", help="where to write")
     kind = export.add_mutually_exclusive_group()
     kind.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), help="default: the run's compute type")
     kind.add_argument("--adapter", action="store_true", help="write the LoRA adapter, and not the merged model")
     export.add_argument("--base", metavar="NAME", help="where the adapter's base model is, if it has moved")
+    export.add_argument(
+        "--state-dir", type=local_path, default=DEFAULT_STATE_DIR, help="the server's, for a tinker:// path"
+    )
     export.set_defaults(run=_export)
+
+    _add_serve(commands)
 
     chat = commands.add_parser("chat", help="talk to a model: each line of standard input gets a reply")
     chat.add_argument("folder", help="a model or a LoRA adapter, as a folder or a Hub name")
@@ -162,6 +179,20 @@ def _add_inspect(commands: Any) -> None:
     inspect.add_argument("--batch-size", type=integer, default=8, help="as train.batch_size, for the packing figure")
     inspect.add_argument("--microbatch-tokens", type=integer, help="as train.microbatch_tokens, for the packing figure")
     inspect.set_defaults(run=_inspect)
+
+
+def _add_serve(commands: Any) -> None:
+    usage = "jengine serve MODEL [key=value ...] [options]"
+    serve = commands.add_parser("serve", help="serve Tinker's API and chat completions for a model", usage=usage)
+    serve.add_argument("model", metavar="MODEL", help="a Hub name or a folder")
+    serve.add_argument("settings", nargs="*", help="such as model.quantize=nf4 mesh.tensor=2 serve.max_length=8192")
+    serve.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
+    serve.add_argument("--port", type=port, default=8000, help="0 takes a free one (default: 8000)")
+    serve.add_argument(
+        "--state-dir", type=local_path, default=DEFAULT_STATE_DIR, help="for checkpoints (default: %(default)s)"
+    )
+    _add_launch_options(serve)
+    serve.set_defaults(run=_serve)
 
 
 def _add_launch_options(command: argparse.ArgumentParser) -> None:
@@ -262,8 +293,30 @@ def _export(args: argparse.Namespace) -> None:
     from jengine.io.export import export_checkpoint
 
     jax.config.update("jax_platforms", "cpu")  # A GPU here may be busy with the run.
-    found = export_checkpoint(args.checkpoint, args.folder, dtype=args.dtype, adapter=args.adapter, base=args.base)
+    source = args.checkpoint
+    if source.startswith(SCHEME):
+        source = TinkerPath.parse(source).folder(args.state_dir.expanduser())
+        if not source.exists():
+            raise ConfigError(f"{args.state_dir} has no checkpoint {args.checkpoint}; give the server's --state-dir")
+    found = export_checkpoint(source, args.folder, dtype=args.dtype, adapter=args.adapter, base=args.base)
     logging.getLogger(__name__).info("exported %s to %s", found.folder, args.folder)
+
+
+def _serve(args: argparse.Namespace) -> None:
+    if missing := [name for name in _SERVE_EXTRA if importlib.util.find_spec(name) is None]:
+        raise ConfigError(
+            f"serve needs {missing[0]}; install jengine with its serve extra, as pip install -e '.[serve]'"
+        )
+
+    from jengine.server.config import server_config
+
+    config = server_config(args.model, args.settings)
+    _launch(args)
+
+    from jengine.server.run import serve
+
+    with without_orbax_tracebacks():
+        serve(config, args.host, args.port, args.state_dir.expanduser())
 
 
 def _chat(args: argparse.Namespace) -> None:

@@ -41,7 +41,7 @@ def _leave_soon(status: int) -> None:
 def _run(argv: Sequence[str] | None) -> int:
     args = parse(argv)
     gc.set_threshold(50_000)  # Importing and tracing make many objects, and collecting after every 700 takes seconds.
-    if argv is None and args.command == "chat":
+    if argv is None and args.command in ("chat", "serve"):
         # Where transformers finds PyTorch, it takes seconds to import it. No code of the user's runs in this process.
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     if isinstance(sys.stdout, io.TextIOWrapper):

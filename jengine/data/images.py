@@ -110,7 +110,7 @@ def find_image(given: Any, number: int, folder: Path) -> ImageFile:
     if not isinstance(given, str) or not (given := given.strip()):
         raise DatumError(f"{name}: expected a path, a data: URI or an object with 'bytes' or 'path', got {given!r:.80}")
     if given[:5].lower() == "data:":
-        return ImageFile(name, _from_uri(given, name))
+        return ImageFile(name, from_data_uri(given, name))
     if given[:7].lower() == "file://":
         given = urllib.parse.unquote(given[7:])
     elif re.match(r"\w+://", given):
@@ -119,7 +119,7 @@ def find_image(given: Any, number: int, folder: Path) -> ImageFile:
     return ImageFile(f"{name} ({path!s:.400})", path)
 
 
-def _from_uri(uri: str, name: str) -> bytes:
+def from_data_uri(uri: str, name: str) -> bytes:
     header, _, content = uri.partition(",")
     with contextlib.suppress(ValueError):
         if header.lower().endswith(";base64"):

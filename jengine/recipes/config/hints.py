@@ -83,7 +83,7 @@ def hint(key: str, keys: Sequence[str]) -> str:
     """The end of a message about the unknown `key`. `keys` are those that exist."""
     section, _, name = key.rpartition(".")
     name = name.lstrip("-").replace("-", "_").lower()
-    if meant := _meant(key, section, name, keys):
+    if (meant := _meant(key, section, name, keys)) in keys:
         return f"did you mean {meant!r}?"
     return suggest(key, [known for known in keys if known.startswith(f"{section}.")] or keys)
 

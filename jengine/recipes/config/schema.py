@@ -26,7 +26,20 @@ def _possible_microbatch(tokens: int) -> int:
     return tokens
 
 
-class TrainConfig(Section):
+class EngineConfig(Section):
+    """The keys of `train` that are the Engine's own arguments."""
+
+    microbatch_tokens: Annotated[Count, AfterValidator(_possible_microbatch)] | None = None
+    packing: bool = True
+    recompute: Literal["none", "selective", "full"] = "selective"
+    offload: Annotated[list[Literal["optimizer", "activations"]], BeforeValidator(as_list)] = Field(
+        default_factory=list
+    )
+    pipeline_chunks: Count = 1
+    context_strategy: Literal["auto", "all_to_all", "all_gather"] = "auto"
+
+
+class TrainConfig(EngineConfig):
     steps: Count | None = None
     epochs: Positive | None = None
     batch_size: Count = 8
@@ -36,14 +49,6 @@ class TrainConfig(Section):
     hang_minutes: Positive | None = 30
     hook_minutes: Number = 240
     dpo_beta: Annotated[Positive, IN_FLOAT32] = 0.1
-    microbatch_tokens: Annotated[Count, AfterValidator(_possible_microbatch)] | None = None
-    packing: bool = True
-    recompute: Literal["none", "selective", "full"] = "selective"
-    offload: Annotated[list[Literal["optimizer", "activations"]], BeforeValidator(as_list)] = Field(
-        default_factory=list
-    )
-    pipeline_chunks: Count = 1
-    context_strategy: Literal["auto", "all_to_all", "all_gather"] = "auto"
 
 
 class OptimizerConfig(Section):
