@@ -129,7 +129,7 @@ def _read_inputs(loss: str, tensors: Mapping[str, Any], tokens: int) -> dict[str
         refuse(name, values, ~np.isfinite(values), "a finite number")
     factor = "weights" if "weights" in inputs else "advantages"
     refuse(factor, inputs[factor], (targets < 0) & (inputs[factor] != 0), "0 on a negative target")
-    return {"target_tokens": targets, **{name: np.asarray(x, np.float32) for name, x in inputs.items()}}
+    return {"target_tokens": targets} | {name: values.astype(np.float32) for name, values in inputs.items()}
 
 
 def _for_engine(given: dict[str, np.ndarray], width: int) -> dict[str, np.ndarray]:
@@ -141,7 +141,7 @@ def _for_engine(given: dict[str, np.ndarray], width: int) -> dict[str, np.ndarra
 
     targets = widened(given["target_tokens"], -1)
     has_target = (targets >= 0).reshape(len(targets), -1).any(axis=1)
-    inputs = given | {"target_tokens": targets, "weights": has_target.astype(np.float32)}
+    inputs: dict[str, Any] = given | {"target_tokens": targets, "weights": has_target.astype(np.float32)}
     if "weights" in given:
         inputs["coefficients"] = widened(given["weights"], 0)
     if "sequence_ratio_mask" in given:
