@@ -13,6 +13,7 @@ from image_support import renderer_of as vision_renderer_of
 from jengine import DatumError
 from jengine.cli.commands import parse, run_config
 from jengine.recipes.config.load import KEYS, load_config
+from jengine.server.config import ServeSection, server_config
 from support import write_rows, write_tokenizer
 
 ROOT = Path(__file__).parent.parent
@@ -48,7 +49,9 @@ def test_a_command_parses_and_its_config_loads(in_tutorial, command, monkeypatch
         command = re.sub(r"(?i)(?<= )config\.yaml", "jengine/cli/starter/config.yaml", command)
     args = parse(shlex.split(command))
     assert callable(args.run)
-    if "settings" in args:
+    if args.command == "serve":
+        assert "/" in server_config(args.model, args.settings).model.name
+    elif "settings" in args:
         assert "/" in run_config(args).model.name
 
 
@@ -65,12 +68,17 @@ def test_the_reference_lists_each_command_with_its_flags(capsys):
 
     rows = dict(re.findall(r"^\| `(\w+)(.*)", COMMANDS.partition("\n## ")[0], re.M))
     assert set(rows) == set(re.findall(r"^    (\w+)", help_of(), re.M))
-    for command in ("eval", "verify"):
+    for command in ("eval", "verify", "serve"):
         rows[command] += rows["train"]
     for command, row in rows.items():
         assert set(re.findall(FLAG, row)) == set(re.findall(FLAG, help_of(command))) - {"--help"}, command
     others = {"--no-build-isolation", "--signal", "--version"}
     assert set(re.findall(FLAG, TEXT)) - set(re.findall(FLAG, "".join(rows.values()))) == others
+
+
+def test_the_reference_lists_the_servers_keys():
+    page = (ROOT / "docs/reference/server.md").read_text()
+    assert set(re.findall(r"`serve\.(\w+)", page)) == set(ServeSection.model_fields)
 
 
 def test_the_tutorials_chats_need_its_template_and_render_as_shown(tmp_path, monkeypatch):

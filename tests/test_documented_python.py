@@ -27,6 +27,7 @@ PATHS = *ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), ROOT / "benchmarks/READM
 PAGES = {str(path.relative_to(ROOT)): path.read_text() for path in PATHS}
 ADDING = "docs/adding-a-model.md"
 TUTORIAL = "docs/tutorial.md"
+TINKER = "docs/guides/tinker.md"  # test_server.py runs its Python.
 
 
 def blocks(page, language="python"):
@@ -45,7 +46,9 @@ def stand_ins(tmp_path_factory):
     }
 
 
-@pytest.mark.parametrize("page", sorted(page for page in PAGES if blocks(page) and page not in (ADDING, TUTORIAL)))
+@pytest.mark.parametrize(
+    "page", sorted(page for page in PAGES if blocks(page) and page not in (ADDING, TUTORIAL, TINKER))
+)
 def test_a_pages_python_runs(page, stand_ins, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(jengine, "Engine", functools.partial(jengine.Engine, mesh=make_mesh()))

@@ -1,6 +1,8 @@
 """Tinker's SDK against a server process: its losses, its optimizer and its samplers."""
 
 import functools
+import re
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -202,6 +204,16 @@ def test_rank_0_trains_all_weights_as_the_engine_does_and_for_one_client(server,
     train(client, 0, eps=0.01)
     saved = server.folder(client.save_weights_for_sampler("all").result().path)
     assert_matches(engine.weights(jengine.load_checkpoint(saved, engine, weights_only=True)), engine.weights(state))
+
+
+def test_the_guides_loop_learns(server, monkeypatch, capsys):
+    monkeypatch.setenv("TINKER_BASE_URL", server.url)
+    [code] = re.findall(
+        r"```python\n(.*?)```", (Path(__file__).parent.parent / "docs/guides/tinker.md").read_text(), re.S
+    )
+    exec(code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", server.model), {})
+    *losses, path = capsys.readouterr().out.split()
+    assert float(losses[-1]) < 0.9 * float(losses[0]) and server.folder(path).is_dir()
 
 
 def sample(sampler, n=2, prompt=PROMPT, options=None, **params):

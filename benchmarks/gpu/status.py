@@ -43,6 +43,7 @@ FEATURES = [
     Feature("Sampling, policy losses and routing replay", "yes", "H100, the sampler", ("sampling",), ("sample",)),
     Feature("GRPO from `jengine train`", "yes", "no"),
     Feature("Custom losses, preference losses, reward models and distillation", "yes", "no"),
+    Feature("`jengine serve`, and adapters that share a base", "yes", "no"),
     Feature("Saving and resuming", "yes", "no", ("resume",)),
     Feature("`jengine train`, with a kill and an export", "yes", "H100, its step", (), ("train",)),
     Feature("Paged attention", "interpreted", "H100, RTX 4090", ("paged-attention",), ("sample",)),
