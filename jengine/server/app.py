@@ -1,18 +1,17 @@
 """The table of routes."""
 
+import sqlite3
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 from starlette.applications import Starlette
-from starlette.middleware import Middleware
-from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from jengine.errors import JengineError
-from jengine.server import messages
+from jengine.server import messages, wire
 from jengine.server import routes_chat as chat
 from jengine.server import routes_records as records
 from jengine.server import routes_sampling as sampling
@@ -22,7 +21,6 @@ from jengine.server.http import HEALTH, Gate, error_response
 from jengine.server.refusal import Refusal
 from jengine.server.service import STOPPING, Service
 
-MAX_BODY_BYTES = 2**25
 _POLL_SECONDS = 20  # The SDK asks again at once, and gives a poll 45 seconds.
 _CHECKPOINT = "/api/v1/training_runs/{run_id}/checkpoints/{type_}/{name}"
 Handler = Callable[..., Awaitable[dict[str, Any] | Response]]
@@ -54,7 +52,7 @@ ROUTES: dict[tuple[str, str], Handler] = {
     ("POST", "/api/v1/create_model"): training.create_model,
     ("POST", "/api/v1/load_weights"): training.load_weights,
     ("POST", "/api/v1/get_info"): training.get_info,
-    ("POST", "/api/v1/forward_backward"): training.in_sequence(training.forward_backward),
+    ("POST", "/api/v1/forward_backward"): training.in_sequence(training.forward_backward, wire.place_of_pass),
     ("POST", "/api/v1/optim_step"): training.in_sequence(training.optim_step),
     ("POST", "/api/v1/save_weights"): training.in_sequence(training.save_weights),
     ("POST", "/api/v1/save_weights_for_sampler"): training.in_sequence(training.save_weights_for_sampler),
@@ -82,22 +80,24 @@ LISTS: dict[str, Handler] = {
 
 
 def make_app(service: Service, key: str) -> ASGIApp:
-    def endpoint(handler: Handler) -> Callable[[Request], Awaitable[Response]]:
+    def route(method: str, path: str, handler: Handler, read: Callable[[Request], Awaitable[Any]]) -> Route:
         async def respond(request: Request) -> Response:
-            is_list = handler in LISTS.values()
-            given = messages.parse(messages.Page, dict(request.query_params)) if is_list else await request.body()
+            given = await read(request)
             if service.stopping and handler is not retrieve_future:
                 raise Refusal(STOPPING, 503)
             reply = await handler(service, given, **request.path_params)
             return reply if isinstance(reply, Response) else JSONResponse(reply)
 
-        return respond
+        return Route(path, respond, methods=[method])
 
-    table = ROUTES | {("GET", path): handler for path, handler in LISTS.items()}
-    routes = [Route(path, endpoint(handler), methods=[method]) for (method, path), handler in table.items()]
-    handlers: dict[Any, Any] = {JengineError: _refused, ClientDisconnect: _refused, 404: _no_route, 405: _no_route}
-    limit = Middleware(RequestBodyLimitMiddleware, max_body_size=MAX_BODY_BYTES)
-    return Gate(Starlette(routes=routes, middleware=[limit], exception_handlers=handlers), key)
+    routes = [route(method, path, handler, Request.body) for (method, path), handler in ROUTES.items()]
+    routes += [route("GET", path, handler, _page) for path, handler in LISTS.items()]
+    handlers: dict[Any, Any] = dict.fromkeys((JengineError, ClientDisconnect, sqlite3.Error), _refused)
+    return Gate(Starlette(routes=routes, exception_handlers=handlers | {404: _no_route, 405: _no_route}), key)
+
+
+async def _page(request: Request) -> messages.Page:
+    return messages.parse(messages.Page, dict(request.query_params))
 
 
 async def _refused(request: Request, error: Exception) -> Response:

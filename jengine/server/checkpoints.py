@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import sqlite3
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -24,7 +25,7 @@ class Checkpoints:
 
     def find(self, text: str) -> tuple[Saved, Run]:
         saved = self._records.checkpoint(path := TinkerPath.parse(text))
-        if saved is None or (saved.expires is not None and saved.expires < time.time()):
+        if saved is None:
             raise Refusal(f"there is no checkpoint {path}; it may have expired, or been deleted", 404)
         run = self._records.run(path.run_id)
         assert run is not None
@@ -49,7 +50,8 @@ class Checkpoints:
         with self._using(path):
             self._deleting.add(path)
             try:
-                self._records.withdraw_checkpoint(path)
+                with contextlib.suppress(sqlite3.OperationalError):  # On a full disk, the files must go first.
+                    self._records.withdraw_checkpoint(path)
                 await asyncio.to_thread(remove_tree, self.folder(path))
                 self._records.forget_checkpoint(path)
             finally:

@@ -6,6 +6,7 @@ import time
 from typing import Any
 
 from starlette.datastructures import Headers
+from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -14,6 +15,7 @@ from jengine.server.refusal import Refusal, describe
 
 logger = logging.getLogger(__name__)
 HEALTH = "/api/v1/healthz"
+MAX_BODY_BYTES = 2**25
 
 
 def error_fields(error: BaseException) -> dict[str, Any]:
@@ -31,7 +33,7 @@ class Gate:
     """Refuses a request without the key before its body is read, and logs a line for each."""
 
     def __init__(self, app: ASGIApp, key: str) -> None:
-        self._app, self._key = app, key.encode()
+        self._app, self._key = RequestBodyLimitMiddleware(app, MAX_BODY_BYTES), key.encode()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         start, status = time.monotonic(), "closed"
@@ -41,18 +43,20 @@ class Gate:
             status = message.get("status", status)
             await send(message)
 
-        app = self._app
-        if not self._admits(scope):
+        app: ASGIApp = self._app
+        headers = Headers(scope=scope)
+        if not self._admits(scope["path"], headers):
             app = error_response(Refusal("expected the server's key, as X-API-Key or as a bearer token", 401))
+        elif int(headers.get("content-length", 0)) > MAX_BODY_BYTES:  # Starlette's refusal would not name the limit.
+            app = error_response(Refusal(f"expected a body of at most {MAX_BODY_BYTES >> 20} MiB", 413))
         try:
             await app(scope, receive, noting_status)
         finally:
             path = scope["raw_path"][:300].decode("ascii", "backslashreplace")  # Still quoted, so it is one line.
             logger.info("%s %s %s %.0f ms", scope["method"], path, status, 1000 * (time.monotonic() - start))
 
-    def _admits(self, scope: Scope) -> bool:
-        headers = Headers(scope=scope)
+    def _admits(self, path: str, headers: Headers) -> bool:
         given = headers.get("x-api-key") or headers.get("authorization", "").partition(" ")[2]
-        if not given and scope["path"] == HEALTH:  # An orchestrator's probe has no key, and learns nothing.
+        if not given and path == HEALTH:  # An orchestrator's probe has no key, and learns nothing.
             return True
         return secrets.compare_digest(given.encode(), self._key)

@@ -99,6 +99,7 @@ class InSequence(OfModel):
     """Read before the rest of a request, so that one with a mistake still takes its place in the order."""
 
     seq_id: Annotated[Index, Field(ge=1)]
+    path: Any = None
 
 
 class OptimizerConfig(Options):

@@ -35,6 +35,7 @@ CREATE INDEX checkpoints_of_run ON checkpoints (run);
 PRAGMA user_version = {VERSION};
 COMMIT;
 """
+_USABLE = "whole AND (expires IS NULL OR expires > ?)"
 Metadata = dict[str, str]
 
 
@@ -132,14 +133,16 @@ class Records:
         self._execute("DELETE FROM checkpoints WHERE path = ?", (str(path),))
 
     def checkpoint(self, path: TinkerPath) -> Saved | None:
-        return next(iter(self._checkpoints("whole AND path = ?", str(path))), None)
+        return next(iter(self._checkpoints(f"{_USABLE} AND path = ?", time.time(), str(path))), None)
 
     def checkpoints(self, run_id: str | None = None) -> list[Saved]:
         """The newest first."""
-        return self._checkpoints("whole") if run_id is None else self._checkpoints("whole AND run = ?", run_id)
+        if run_id is None:
+            return self._checkpoints(_USABLE, time.time())
+        return self._checkpoints(f"{_USABLE} AND run = ?", time.time(), run_id)
 
     def checkpoints_to_remove(self) -> list[TinkerPath]:
-        return [saved.path for saved in self._checkpoints("NOT whole OR expires < ?", time.time())]
+        return [saved.path for saved in self._checkpoints(f"NOT ({_USABLE})", time.time())]
 
     def _column(self, query: str, *values: Any) -> list[Any]:
         return [value for (value,) in self._execute(query, values)]

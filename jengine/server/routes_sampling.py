@@ -47,9 +47,7 @@ def saved_weights(service: Service, saved: Saved, run: Run) -> Weights:
 def weights_of(service: Service, sampler_id: str) -> Weights | None:
     """None for the base."""
     if (sampler := service.records.sampler(sampler_id)) is None:
-        name, owner = _unsaved(service, sampler_id)
-        service.snapshots.use(owner, name)
-        return Weights(name)
+        return _unsaved(service, sampler_id)[0]
     if sampler.path is None:
         service.served.check_name(sampler.base_model)  # The server may have restarted with another.
         return None
@@ -59,19 +57,17 @@ def weights_of(service: Service, sampler_id: str) -> Weights | None:
     return saved_weights(service, saved, run)
 
 
-def _unsaved(service: Service, sampler_id: str) -> tuple[str, str]:
-    """The snapshot behind a sampler that has no checkpoint, and the model that it is of."""
+def _unsaved(service: Service, sampler_id: str) -> tuple[Weights, str]:
+    """The weights of a sampler that has no checkpoint, and the model that they are of."""
     follows = INFLIGHT in sampler_id
-    owner = sampler_id.rpartition(INFLIGHT if follows else SNAPSHOT)[0]
-    trainer = service.trainers.get(owner)
-    name = trainer and (trainer.inflight if follows else sampler_id)
-    if not name or not service.snapshots.holds(owner, name):
+    model_id = sampler_id.rpartition(INFLIGHT if follows else SNAPSHOT)[0]
+    if (weights := service.snapshots.find(model_id, None if follows else sampler_id)) is None:
         raise Refusal(
             f"the weights of the sampler {sampler_id!r:.200} are not held: a model keeps only the samplers that it "
             "used last, and none over a restart; for one that lasts, use save_weights_for_sampler",
             404,
         )
-    return name, owner
+    return weights, model_id
 
 
 async def asample(service: Service, body: bytes) -> Reply:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from jengine.server import messages, wire
+from jengine.server import messages
 from jengine.server.kinds import Kind
 from jengine.server.messages import parse
 from jengine.server.paths import SAMPLER, TRAINING, TinkerPath
@@ -72,7 +72,7 @@ def _create(
 
     service.trainers[model_id] = trainer
     service.turns.lanes.append(trainer)
-    trainer.submit(0, create, size=0)
+    trainer.submit(0, create, size=0, needs_disk=source["folder"] is not None)
     service.turns.advance()
     return accepted
 
@@ -101,28 +101,20 @@ def lora_fields(kind: Kind) -> Reply:
     return {"is_lora": kind.rank > 0, "lora_rank": kind.rank or None}
 
 
-def in_sequence(step: Step) -> Callable[[Service, bytes], Awaitable[Reply]]:
-    """The route that queues `step`, unless that `seq_id` has come before."""
+def in_sequence(step: Step, read: Callable[[bytes], bytes | Reply] = bytes) -> Callable[..., Awaitable[Reply]]:
+    """The route that queues `step`, unless that `seq_id` has come before. `read` gives a body as JSON or as a dict."""
 
     async def route(service: Service, body: bytes) -> Reply:
-        model_id, seq_id = _place_of(step, body)
-        accepted = {"request_id": request_id(model_id, seq_id), "model_id": model_id}
+        message = parse(messages.InSequence, read(body))
+        accepted = {"request_id": request_id(message.model_id, message.seq_id), "model_id": message.model_id}
         if accepted["request_id"] not in service.futures:
-            trainer = service.trainer(model_id)
-            trainer.submit(seq_id, lambda: step(service, trainer, body), len(body))
+            trainer = service.trainer(message.model_id)
+            needs_disk = step is save_weights or message.path is not None
+            trainer.submit(message.seq_id, lambda: step(service, trainer, body), len(body), needs_disk=needs_disk)
             service.turns.advance()
         return accepted
 
     return route
-
-
-def _place_of(step: Step, body: bytes) -> tuple[str, int]:
-    given: bytes | Reply = body
-    if step is forward_backward:
-        request = wire.read_pass(body)
-        given = {"model_id": request.model_id, "seq_id": request.seq_id}
-    message = parse(messages.InSequence, given)
-    return message.model_id, message.seq_id
 
 
 async def forward_backward(service: Service, trainer: Trainer, body: bytes) -> bytes:
@@ -148,19 +140,13 @@ async def save_weights_for_sampler(service: Service, trainer: Trainer, body: byt
     message, model_id = parse(messages.SaveForSampler, body), trainer.run.id
     if message.path is not None:
         return await _save(service, trainer, message, SAMPLER, overwrite=False)
-    name = f"{model_id}{SNAPSHOT}{message.seq_id}"
-    service.snapshots.check_room(model_id)
-    service.snapshots.use(model_id, name)
-    service.tidy()  # The oldest goes first, so that there is room.
-    try:
-        service.snapshots.note_size(model_id, await service.device.call("snapshot", model_id=model_id, name=name))
-    except Exception:
-        service.snapshots.forget(model_id, name)
-        raise
-    if message.kind == "snapshot":
-        return {"sampling_session_id": name}
-    trainer.inflight = name
-    return {"sampling_session_id": f"{model_id}{INFLIGHT}{message.seq_id}"}
+    inflight = message.kind == "inflight"
+    name = f"{model_id}{INFLIGHT if inflight else SNAPSHOT}{message.seq_id}"
+    with service.snapshots.making(model_id, name):
+        size = await service.device.call("snapshot", model_id=model_id, name=name)
+        service.snapshots.add(model_id, name, size, inflight=inflight)
+    service.tidy()
+    return {"sampling_session_id": name}
 
 
 async def save_weights_external(service: Service, trainer: Trainer, body: bytes) -> Reply:

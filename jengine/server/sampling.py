@@ -4,7 +4,8 @@ import asyncio
 import collections
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,13 @@ from jengine.sampling.completion import Completion, Update
 from jengine.server.device import Device
 from jengine.server.prompts import Prompt
 from jengine.server.refusal import Refusal
-from jengine.server.snapshots import Weights
+from jengine.server.snapshots import Snapshots, Weights
 from jengine.server.turns import Lane, Turns
 
 # Of one session. All chat requests count as one more.
 MAX_OPEN, MAX_OPEN_BYTES = 8192, 2**28
-_MOST_WEIGHTS = 8  # That run at once. Each takes a call of its own in every step.
+_MOST_WEIGHTS = 8  # Of one client that run at once. Each takes a call of its own in every step.
+_SMALL_SHARE = 1 / 16  # Of a batch. An idle client's request of up to this many samples goes first.
 
 
 @dataclasses.dataclass(eq=False)
@@ -57,6 +59,7 @@ class _Piece:
     """Some of a Generation's samples, which are one request to the Sampler."""
 
     generation: Generation
+    weights: Weights | None
     first: int
     running: int
 
@@ -67,8 +70,8 @@ class Sampling(Lane):
     So a batch holds the samples of few sets of weights, and one client's backlog does not hold up the others.
     """
 
-    def __init__(self, device: Device, turns: Turns, batch_size: int, on_use: Callable[[Weights], None]) -> None:
-        self._device, self._turns, self._batch_size, self._on_use = device, turns, batch_size, on_use
+    def __init__(self, device: Device, turns: Turns, batch_size: int, snapshots: Snapshots) -> None:
+        self._device, self._turns, self._batch_size, self._snapshots = device, turns, batch_size, snapshots
         self._open: dict[str, set[Generation]] = {}
         self._bytes = collections.Counter[str]()
         self._queues: dict[str, collections.deque[Generation]] = {}  # The first client has the turn.
@@ -90,12 +93,15 @@ class Sampling(Lane):
 
     def start(self, generation: Generation, prompt: Prompt, n: int, **settings: Any) -> None:
         """`settings` are those of a `jengine.Request`, with a seed."""
-        weights = generation.weights and list(generation.weights)
-        generation.request = {"ids": prompt.ids, "images": prompt.images, "weights": weights, **settings}
+        generation.request = {"ids": prompt.ids, "images": prompt.images, **settings}
         generation.tokens, generation.completions = [[] for _ in range(n)], [None] * n
-        if generation.error is None:
-            self._queues.setdefault(generation.client, collections.deque()).append(generation)
-            self._turns.advance()
+        if generation.error is not None:
+            return
+        client = generation.client
+        if len(self._open[client]) == 1 and n <= max(_SMALL_SHARE * self._batch_size, 1):
+            self._queues = {client: collections.deque(), **self._queues}
+        self._queues.setdefault(client, collections.deque()).append(generation)
+        self._turns.advance()
 
     def close(self, generation: Generation) -> None:
         client = generation.client
@@ -116,7 +122,7 @@ class Sampling(Lane):
     def weights_in_use(self) -> set[str]:
         """Weights from a checkpoint count only while they run, since they can be read again."""
         waiting = (x.weights for own in self._open.values() for x in own if x.weights and x.weights.folder is None)
-        return {weights.name for weights in (*waiting, *self._running_weights()) if weights}
+        return {weights.name for weights in (*waiting, *(piece.weights for piece in self._pieces.values())) if weights}
 
     def wants_turn(self) -> bool:
         return bool(self._queues or self._pieces or self._released)
@@ -141,34 +147,33 @@ class Sampling(Lane):
                 self._record(update)
 
     def _admit(self) -> Iterator[dict[str, Any]]:
-        """Half a batch more than runs at once, so that the next prompts are there when rows come free."""
-        room = 3 * self._batch_size // 2 - sum(piece.running for piece in self._pieces.values())
-        running = {weights and weights.name for weights in self._running_weights()}
-        while self._queues and room > 0:
-            client, waiting = next(iter(self._queues.items()))
-            generation = waiting[0]
-            running.add(generation.weights and generation.weights.name)
-            if len(running) > _MOST_WEIGHTS:
-                return
-            first = generation.started
-            count = min(len(generation.completions) - first, self._batch_size)
-            generation.started += count
-            if generation.started == len(generation.completions):
-                waiting.popleft()
-            room, self._left_of_turn = room - count, self._left_of_turn - count
-            if not waiting or self._left_of_turn <= 0:
-                self._left_of_turn = self._batch_size
-                del self._queues[client]
-                if waiting:
-                    self._queues[client] = waiting
-            if generation.weights is not None:
-                self._on_use(generation.weights)
-            self._pieces[key := next(self._keys)] = _Piece(generation, first, count)
-            numbers = list(range(first, first + count))
-            yield {"key": key, "numbers": numbers, "request": generation.request | {"n": count}}
+        """A quarter more than runs at once, so that the next prompts are there when rows come free."""
+        room = math.ceil(1.25 * self._batch_size) - sum(piece.running for piece in self._pieces.values())
+        running = collections.defaultdict[str, set[str | None]](set)
+        for piece in self._pieces.values():
+            running[piece.generation.client].add(piece.weights and piece.weights.name)
+        while room > 0 and (client := next((x for x in self._queues if len(running[x]) < _MOST_WEIGHTS), None)):
+            piece = self._next_piece(client)
+            room -= piece.running
+            running[client].add(piece.weights and piece.weights.name)
+            self._pieces[key := next(self._keys)] = piece
+            request = piece.generation.request | {"n": piece.running, "weights": piece.weights and list(piece.weights)}
+            yield {"key": key, "numbers": list(range(piece.first, piece.first + piece.running)), "request": request}
 
-    def _running_weights(self) -> Iterator[Weights | None]:
-        return (piece.generation.weights for piece in self._pieces.values())
+    def _next_piece(self, client: str) -> _Piece:
+        """From the client's queue, which goes to the back when its turn is over."""
+        waiting = self._queues[client]
+        generation = waiting[0]
+        first, count = generation.started, min(len(generation.completions) - generation.started, self._batch_size)
+        generation.started += count
+        if generation.started == len(generation.completions):
+            waiting.popleft()
+        self._left_of_turn -= count
+        if not waiting:
+            del self._queues[client]
+        elif self._left_of_turn <= 0:
+            self._queues[client], self._left_of_turn = self._queues.pop(client), self._batch_size
+        return _Piece(generation, generation.weights and self._snapshots.to_run(generation.weights), first, count)
 
     def _record(self, update: Update) -> None:
         piece = self._pieces[update.request]

@@ -13,7 +13,7 @@ from jengine.server.records import Metadata, Records
 from jengine.server.refusal import Refusal
 from jengine.server.sampling import Sampling
 from jengine.server.served import Served
-from jengine.server.snapshots import Snapshots, Weights
+from jengine.server.snapshots import Snapshots
 from jengine.server.trainer import Trainer
 from jengine.server.turns import Turns
 from jengine.server.worker import Worker
@@ -33,7 +33,7 @@ class Service:
         self.futures, self.turns = Futures(), Turns()
         self.trainers: dict[str, Trainer] = {}
         self.snapshots = Snapshots(self.config.serve.snapshots)
-        self.sampling = Sampling(device, self.turns, worker.batch_size, self._note_use)
+        self.sampling = Sampling(device, self.turns, worker.batch_size, self.snapshots)
         self.turns.lanes.append(self.sampling)
         self.stopping = False
         self._heard: dict[str, float] = {}  # When each live session last sent anything.
@@ -61,8 +61,8 @@ class Service:
     def finish_session(self, session_id: str) -> None:
         if self.records.session(session_id) is None:
             raise Refusal(f"there is no session {session_id!r:.200}", 404)
-        self.records.finish_session(session_id)
         self._unload(session_id, "its session was closed")
+        self.records.finish_session(session_id)
 
     def trainer(self, model_id: str) -> Trainer:
         self.hear(model_id)
@@ -81,9 +81,7 @@ class Service:
                 del self.trainers[model_id]
                 if trainer in self.turns.lanes:
                     self.turns.lanes.remove(trainer)
-        followed = {trainer.inflight for trainer in self.trainers.values()}
-        self.snapshots.trim(self.trainers, followed | self.sampling.weights_in_use())
-        retained = list(self.trainers), sorted(self.snapshots.names)
+        retained = list(self.trainers), sorted(self.snapshots.trim(self.trainers, self.sampling.weights_in_use()))
         if retained != self._retained:
             self._retained = retained
             self.device.send("retain", models=retained[0], snapshots=retained[1])
@@ -113,7 +111,3 @@ class Service:
                 trainer.closing = True
                 logger.info("unloading %s, as %s", trainer.run.id, reason)
         self.tidy()
-
-    def _note_use(self, weights: Weights) -> None:
-        if weights.folder is not None:
-            self.snapshots.use(None, weights.name)

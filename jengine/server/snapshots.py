@@ -1,7 +1,8 @@
 """Which frozen weights the devices hold for sampling. Tinker's SDK never says that it is done with any."""
 
-import collections
-from collections.abc import Collection
+import contextlib
+import dataclasses
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from jengine.server.refusal import Refusal
@@ -13,48 +14,78 @@ FROM_FILES = 4  # These are read again when they are needed.
 
 
 class Weights(NamedTuple):
-    """A snapshot's name and, if it comes from a checkpoint, what the Worker needs to read it."""
+    """A snapshot's name and, if it comes from a checkpoint, what the Worker needs to read it.
+
+    A model's id as the name stands for that model's newest inflight snapshot.
+    """
 
     name: str
     kind: list[int | float | bool] | None = None
     folder: str | None = None
 
 
-class Snapshots:
-    """Their names by owner, the least recently used first. Those from files have no owner."""
+def kept_count(size: int, limit: int | None) -> int:
+    return limit or min(max(KEPT_BYTES // max(size, 1), FEWEST), MOST)
 
+
+@dataclasses.dataclass
+class _Shelf:
+    room: int
+    names: dict[str, None] = dataclasses.field(default_factory=dict)  # The least recently used is first.
+    inflight: str | None = None
+
+    def use(self, name: str) -> None:
+        self.names.pop(name, None)
+        self.names[name] = None
+
+
+class Snapshots:
     def __init__(self, limit: int | None) -> None:
         self._limit = limit
-        self._names: dict[str | None, dict[str, None]] = collections.defaultdict(dict)
-        self._kept: dict[str | None, int] = {None: FROM_FILES}
+        self._of_models: dict[str, _Shelf] = {}
+        self._of_files = _Shelf(FROM_FILES)
+        self._being_made: set[str] = set()
 
-    @property
-    def names(self) -> list[str]:
-        return [name for names in self._names.values() for name in names]
-
-    def holds(self, owner: str, name: str) -> bool:
-        return name in self._names.get(owner, ())
-
-    def use(self, owner: str | None, name: str) -> None:
-        self._names[owner].pop(name, None)
-        self._names[owner][name] = None
-
-    def check_room(self, owner: str) -> None:
-        if len(self._names.get(owner, ())) >= MOST_IN_USE + (self._limit or 0):
+    @contextlib.contextmanager
+    def making(self, model_id: str, name: str) -> Iterator[None]:
+        if (shelf := self._of_models.get(model_id)) and len(shelf.names) >= shelf.room + MOST_IN_USE:
             raise Refusal("too many of this model's samplers have open requests; wait for some of those to end")
+        self._being_made.add(name)
+        try:
+            yield
+        finally:
+            self._being_made.remove(name)
 
-    def note_size(self, owner: str, size: int) -> None:
-        self._kept[owner] = self._limit or min(max(KEPT_BYTES // max(size, 1), FEWEST), MOST)
+    def add(self, model_id: str, name: str, size: int, *, inflight: bool) -> None:
+        shelf = self._of_models.setdefault(model_id, _Shelf(kept_count(size, self._limit)))
+        if inflight:
+            shelf.inflight = name
+        else:
+            shelf.use(name)
 
-    def forget(self, owner: str, name: str) -> None:
-        self._names.get(owner, {}).pop(name, None)
+    def find(self, model_id: str, name: str | None) -> Weights | None:
+        """The snapshot of that name, or without a name the model's inflight weights. None if they are not held."""
+        shelf = self._of_models.get(model_id, _Shelf(0))
+        if name is None:
+            return Weights(model_id) if shelf.inflight else None
+        if name not in shelf.names:
+            return None
+        shelf.use(name)
+        return Weights(name)
 
-    def trim(self, owners: Collection[str], in_use: Collection[str | None]) -> None:
-        """Drop those of other owners, and each owner's oldest."""
-        for owner, names in list(self._names.items()):
-            kept = self._kept.get(owner, len(names)) if owner is None or owner in owners else 0
-            for name in [x for x in list(names)[: max(len(names) - kept, 0)] if x not in in_use]:
-                del names[name]
-            if owner is not None and owner not in owners and not names:
-                del self._names[owner]
-                self._kept.pop(owner, None)
+    def to_run(self, weights: Weights) -> Weights:
+        """What samples that start now read."""
+        if weights.folder is not None:
+            self._of_files.use(weights.name)
+        shelf = self._of_models.get(weights.name)
+        return Weights(shelf.inflight) if shelf and shelf.inflight else weights
+
+    def trim(self, models: Collection[str], in_use: set[str]) -> set[str]:
+        """Drop those of other models, and each one's oldest. Gives the names of all that must stay."""
+        self._of_models = {model_id: shelf for model_id, shelf in self._of_models.items() if model_id in models}
+        held = in_use | self._being_made
+        for shelf in (self._of_files, *self._of_models.values()):
+            for name in set(list(shelf.names)[: -shelf.room]) - in_use:
+                del shelf.names[name]
+            held.update(shelf.names, filter(None, [shelf.inflight]))
+        return held

@@ -23,6 +23,7 @@ class _Waiting(NamedTuple):
     turn: asyncio.Future[None]
     task: asyncio.Task[Any]
     size: int
+    needs_disk: bool
 
 
 class Trainer(Lane):
@@ -31,7 +32,6 @@ class Trainer(Lane):
     def __init__(self, run: Run, futures: Futures) -> None:
         self.run, self._futures = run, futures
         self.closing = False  # It takes no more requests, and is unloaded when those that it has are done.
-        self.inflight: str | None = None  # The snapshot that its samplers of kind "inflight" follow.
         self._waiting: dict[int, _Waiting] = {}
         self._unfinished = self._next = 0
         self._since = time.monotonic()  # When a request last started, or came to an empty queue.
@@ -40,7 +40,7 @@ class Trainer(Lane):
     def idle(self) -> bool:
         return not self._unfinished
 
-    def submit(self, seq_id: int, work: Work, size: int) -> None:
+    def submit(self, seq_id: int, work: Work, size: int, *, needs_disk: bool) -> None:
         if seq_id < self._next:
             raise Refusal(f"seq_id {seq_id} has been run or passed over, and no result of it is held")
         waiting_bytes = sum(x.size for x in self._waiting.values())
@@ -52,7 +52,7 @@ class Trainer(Lane):
         turn = asyncio.get_running_loop().create_future()
         self._unfinished += 1
         task = self._futures.start(request_id(self.run.id, seq_id), self._in_turn(turn, work))
-        self._waiting[seq_id] = _Waiting(turn, task, size)
+        self._waiting[seq_id] = _Waiting(turn, task, size, needs_disk)
 
     def abandon(self, reason: str) -> None:
         """Fail the requests that have not started."""
@@ -63,10 +63,13 @@ class Trainer(Lane):
     def wants_turn(self) -> bool:
         return self._next in self._waiting or (bool(self._waiting) and time.monotonic() - self._since > GAP_SECONDS)
 
+    def needs_disk(self) -> bool:
+        return self._waiting[min(self._waiting)].needs_disk
+
     def take_turn(self) -> asyncio.Future:
         if (seq_id := min(self._waiting)) != self._next:
             logger.warning("%s: seq_id %d did not come, so %d runs next", self.run.id, self._next, seq_id)
-        turn, task, _ = self._waiting.pop(seq_id)
+        turn, task, *_ = self._waiting.pop(seq_id)
         self._next, self._since = seq_id + 1, time.monotonic()
         turn.set_result(None)
         return task

@@ -25,6 +25,11 @@ def read_pass(body: bytes) -> schema.ForwardBackwardRequest:
         raise DatumError("expected a ForwardBackwardRequest in protobuf; use Tinker's SDK 0.38 or later") from None
 
 
+def place_of_pass(body: bytes) -> dict[str, Any]:
+    request = read_pass(body)
+    return {"model_id": request.model_id, "seq_id": request.seq_id}
+
+
 def loss_settings(request: schema.ForwardBackwardRequest) -> dict[str, Any]:
     newer = {name: x.text if x.HasField("text") else x.number for name, x in request.loss_fn_config_v2.items()}
     return dict(request.loss_fn_config) | newer

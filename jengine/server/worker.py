@@ -31,11 +31,12 @@ from jengine.server.config import ServerConfig
 from jengine.server.kinds import Engines, Kind, size_of, trained_weights
 from jengine.server.passes import check_pass, with_sequence_ratio
 from jengine.server.prompts import model_inputs
+from jengine.server.snapshots import kept_count
 from jengine.step import platform
 
 _CPU_CACHE_TOKENS = 2**14  # A CPU tells no limit, and one long request must not fill the host's memory.
 _CLIENTS_SHARE = 0.3  # Of a device's memory that the base leaves free. The first client may take more.
-_BYTES_PER_WEIGHT = 20  # The master, two moments, the gradient, the compute copy and one snapshot.
+_FLOAT32_BYTES = 16  # Of a trained weight: its master, two moments and its gradient.
 
 
 class Later(NamedTuple):
@@ -46,7 +47,7 @@ class Later(NamedTuple):
 
 class Stepped(NamedTuple):
     updates: list[Update]  # Each `request` is the caller's key.
-    refused: dict[int, JengineError]
+    refused: dict[int, Exception]
 
 
 @dataclasses.dataclass
@@ -75,8 +76,8 @@ class Worker:
 
     def create(self, model_id: str, kind: list[Any], seed: int, folder: str | None, with_optimizer: bool) -> None:
         engine = self._engine(own := Kind(*kind))
-        held = sum(trained_weights(x) for x in (engine, *(client.engine for client in self._clients.values())))
-        if self._clients and held * _BYTES_PER_WEIGHT * self._mesh.shape["replica"] > self._room * self._mesh.size:
+        held = sum(map(self._client_bytes, (engine, *(client.engine for client in self._clients.values()))))
+        if self._clients and held * self._mesh.shape["replica"] > self._room * self._mesh.size:
             raise ConfigError("the devices have no room for another client of this rank; lower it, or close a client")
         if folder is None:
             state = engine.init(seed, base=self._engines.base)
@@ -138,7 +139,9 @@ class Worker:
                 try:
                     request = self._request(**piece["request"])
                     self._numbers[piece["key"]] = self._sampler.add(request, sample_numbers=piece["numbers"])
-                except JengineError as error:
+                except Exception as error:
+                    if not (self.group.alone or isinstance(error, JengineError)):
+                        raise
                     refused[piece["key"]] = error.with_traceback(None)
             keys = {number: key for key, number in self._numbers.items()}
             return Stepped([x._replace(request=keys[x.request]) for x in self._sampler.step()], refused)
@@ -160,6 +163,12 @@ class Worker:
                 self._snapshots[name] = own, engine.snapshot(state)
             _, snapshot = self._snapshots[name]
         return Request(model_inputs(ids, images, self.renderer), weights=snapshot, **settings)
+
+    def _client_bytes(self, engine: Engine) -> int:
+        """Over one replica's devices, with all the snapshots that it may keep."""
+        weights = trained_weights(engine)
+        copy = weights * self.model.dtype.itemsize
+        return weights * _FLOAT32_BYTES + copy * (1 + kept_count(copy, self.config.serve.snapshots))
 
     def _new_sampler(self) -> Sampler:
         serve = self.config.serve
