@@ -16,6 +16,7 @@ from .errors import DatumError as DatumError
 from .errors import JengineError as JengineError
 from .errors import LifecycleError as LifecycleError
 from .io.checkpoint import load_checkpoint as load_checkpoint
+from .io.checkpoint import load_snapshot as load_snapshot
 from .io.checkpoint import load_user_state as load_user_state
 from .io.checkpoint import save_checkpoint as save_checkpoint
 from .io.export import export_adapter as export_adapter

@@ -168,6 +168,15 @@ def test_an_engine_leaves_room_for_its_kernels_workspace(tmp_path, monkeypatch):
         assert (batch.tokens.datum.shape[2] == 256) == fits
 
 
+def test_an_engine_leaves_its_reserved_bytes_alone(tmp_path, monkeypatch):
+    model = jengine.load_model(write_config(tmp_path, TINY), pretrained=False)
+    needed = sum(memory(Run(model, {}, 16, 256, 256), moments=0).values())
+    monkeypatch.setattr("jengine.step.platform.memory_limit", lambda _: 3 * needed)
+    for reserved, fits in ((needed, True), (2 * needed, False)):
+        batch = make_engine(model, reserved_bytes=reserved).collate(random_datums(0, [20] * 200))
+        assert (batch.tokens.datum.shape[2] == 256) == fits
+
+
 def test_the_plan_counts_a_towers_activations_unless_it_is_frozen(tmp_path):
     def kept(**settings):
         model = jengine.load_model(write_config(tmp_path, QWEN3_VL_2B), pretrained=False, dtype="bfloat16", **settings)

@@ -7,6 +7,7 @@ import pytest
 
 import jengine
 from jengine import Lora, Request, Sampler
+from jengine.step import platform
 from resharding import write_model
 from support import EXPERTS, TINY, assert_matches, compilations, make_engine, random_datums
 
@@ -92,8 +93,25 @@ def test_a_checkpoint_of_weights_alone_loads_onto_a_shared_base(folder, engines,
     loaded = jengine.load_checkpoint(tmp_path, engine, weights_only=True, base=base)
     assert all(loaded.compute[key] is x for key, x in base.compute.items())
     assert_matches(engine.weights(loaded), engine.weights(state), 0)
+    assert_matches(jengine.load_snapshot(tmp_path, engine).compute, engine.snapshot(state).compute, 0)
     with pytest.raises(jengine.CheckpointError, match="holds no optimizer state"):
         jengine.load_checkpoint(tmp_path, engine)
+
+
+def test_a_loaded_snapshot_has_the_scales_of_fp8_that_were_saved(folder, tmp_path):
+    engine = make_engine(jengine.load_model(folder, lora=LORAS[0], fp8="delayed"), optax.sgd(0.5))
+    state = stepped(engine, engine.init())
+    jengine.save_checkpoint(tmp_path, engine, state, weights_only=True)
+    assert_matches(jengine.load_snapshot(tmp_path, engine).compute, engine.snapshot(state).compute, 0)
+
+
+def test_a_sampler_with_a_small_share_of_the_memory_splits_the_weights(folder, monkeypatch):
+    engine = make_engine(jengine.load_model(folder, lora=LORAS[0]), mesh={"data": 2})
+    state = engine.init()
+    monkeypatch.setattr(platform, "free_memory", lambda _: 3 * sum(x.nbytes for x in state.compute.values()))
+    whole, split = (Sampler(engine, state, memory_share=share)._programs.layout for share in (0.8, 0.3))
+    assert (whole.mesh.shape.get("tensor", 1), any(at.split for at in whole.placements.values())) == (1, False)
+    assert split.mesh.shape.get("tensor") == 2 or any(at.split for at in split.placements.values())
 
 
 def test_cancelled_requests_give_back_their_room_and_change_no_other(engines):

@@ -11,7 +11,7 @@ import numpy as np
 from jengine.engine.lifecycle import AccumulationStatus
 from jengine.engine.programs import Programs, in_use
 from jengine.engine.runtime import Runtime
-from jengine.engine.state import Base, GradAccumulator, TrainState, check_same_base, check_usable
+from jengine.engine.state import Base, GradAccumulator, Snapshot, TrainState, check_same_base, check_usable
 from jengine.engine.weights import as_key, base_view, initial_tensor
 from jengine.errors import ConfigError, LifecycleError
 from jengine.kernels.quantise import dequantise
@@ -59,6 +59,9 @@ class StateCodec:
             if "base" in items:
                 return self._assemble(items, base_view(self._layout, items["base"].__getitem__))
             return self._assemble(items, shared or base_view(self._layout, reread))
+
+    def snapshot_from(self, items: Mapping[str, Any]) -> Snapshot:
+        return Snapshot(self._programs.compute_copy(items["weights"] | items["derived"]), self._runtime)
 
     def to_items(self, state: TrainState) -> dict[str, Any]:
         programs = self._programs
@@ -137,7 +140,7 @@ class StateCodec:
         check_same_base("base", base.runtime, self._runtime)
         own = {key: at for key, at in self._layout.placements.items() if at.spec.role is Role.BASE}
         if any(base.runtime.layout.placements.get(key) != at for key, at in own.items()):
-            raise ConfigError("base: its layers lie in other places; give both engines the same pipeline_chunks")
+            raise ConfigError("base: its layers lie in other places; give both the same pipeline_chunks and freeze")
         if any(x.is_deleted() for x in base.compute.values()):
             raise LifecycleError("base: its state was donated to a jit of your own")
         return {key: base.compute[key] for key in own}

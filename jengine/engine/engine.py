@@ -62,6 +62,7 @@ class Engine:
         offload: What waits in host memory between its uses: "optimizer" (its state, and the float32 master weights),
             "activations" (what the layers save for the backward pass), or a list of both.
         auxiliary_losses: False leaves the model's own losses, such as a router's balance loss, out of the gradient.
+        reserved_bytes: Of each device's memory, what the default `microbatch_tokens` leaves to other uses.
 
     Raises:
         ConfigError: If a setting, or a combination of them, cannot work.
@@ -84,12 +85,15 @@ class Engine:
         learning_rate_scales: Mapping[str, float] | None = None,
         offload: Offload | Collection[str] | None = (),
         auxiliary_losses: bool = True,
+        reserved_bytes: int = 0,
     ) -> None:
         mesh = make_mesh() if mesh is None else mesh
         check_mesh(mesh)
         group = Group.of(mesh)
         _check_settings(model, optimizer, max_grad_norm, skip_grad_norm, microbatch_tokens, recompute)
         require_positive("pipeline_chunks", pipeline_chunks, integer=True)
+        if reserved_bytes != 0:
+            require_positive("reserved_bytes", reserved_bytes)
         require_choice("context_strategy", context_strategy, get_args(Strategy))
         on_host = as_offload(offload, mesh.shape["pipeline"])
         architecture = model.architecture
@@ -130,7 +134,8 @@ class Engine:
             own_tokens = planner.default_tokens // step.split.shards
             settings = recompute, layout.chunks, step.split.strategy, own_tokens, step.split.kernel_for
             run = Run(model, mesh.shape, 1, 1, None, *settings, mesh.devices.flat[0].device_kind, on_host)
-            run = with_fitting_tokens(run, min(group.gather(lambda: limit)), moments=self._programs.moments)
+            room = min(group.gather(lambda: limit)) - int(reserved_bytes)
+            run = with_fitting_tokens(run, room, moments=self._programs.moments)
             planner = dataclasses.replace(planner, default_tokens=run.default_tokens * step.split.shards)
         self._collator = Collator(mesh, group, planner, architecture.accepted)
         self._throttle = platform.Throttle(mesh)

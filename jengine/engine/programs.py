@@ -103,6 +103,7 @@ class Programs:
         # These move a state between the two views of the weights.
         self.start = on_state(self._start, out_shardings=(to.opt_state, to_copies, to.accumulator))
         self.resume = on_state(self._resume, out_shardings=(to_copies, to.accumulator))
+        self.compute_copy = on_state(lambda params: layout.compute_copy(self._fetched(params)), out_shardings=to_copies)
         self.gradients = program(self._gradients, out_shardings=to_gradients)
         self.gradient_sums = program(layout.sums_to_logical, out_shardings=to_gradients)
         to_maxima = {name: x.sharding for name, x in self.abstract_sums(layout.observed).items()}

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import jax
@@ -44,11 +44,11 @@ class Runtime:
     attention: Attention  # The kernel that an encoder attends with.
     _kept: dict[Any, Any] = dataclasses.field(default_factory=dict)
 
-    def once(self, make: Callable[["Runtime"], Made]) -> Made:
-        """`make(self)`, which is kept for as long as the engine lives, with the programs that it has compiled."""
-        if make not in self._kept:
-            self._kept[make] = make(self)
-        return self._kept[make]
+    def once(self, make: Callable[..., Made], *settings: Hashable) -> Made:
+        """`make(self, *settings)`, which is kept with its compiled programs for as long as the engine lives."""
+        if (key := (make, *settings)) not in self._kept:
+            self._kept[key] = make(self, *settings)
+        return self._kept[key]
 
 
 class Program:

@@ -15,7 +15,7 @@ import jax
 
 from jengine.engine.engine import Engine
 from jengine.engine.lifecycle import AccumulationStatus
-from jengine.engine.state import Base, TrainState
+from jengine.engine.state import Base, Snapshot, TrainState
 from jengine.errors import CheckpointError
 from jengine.io import arrays, background, left_out, saved_model, visibility
 from jengine.io.background import Saving
@@ -177,6 +177,25 @@ def load_checkpoint(
     return restore(checkpoint, engine, weights_only=weights_only, base=base)
 
 
+def load_snapshot(folder: Given, engine: Engine) -> Snapshot:
+    """A checkpoint's weights as `engine.snapshot` gives them, without making a state. Every process must call it.
+
+    Args:
+        folder: A checkpoint, or a run's folder for its latest.
+        engine: Gives the model and the mesh.
+    """
+    group = _whole_job(engine)
+    background.wait()
+    checkpoint = group.together(lambda: Checkpoint.find(folder))
+    # FP8's scales come too, since nothing would move them from their first values.
+    derived = engine.codec.abstract_items()["derived"]
+    wanted = {"weights": _wanted(checkpoint, engine, weights_only=True)["weights"], "derived": derived}
+    if derived:
+        _compare(checkpoint, "derived", checkpoint.contents.get("derived", {}), arrays.describe(derived))
+    checkpoint.verify(group, wanted)
+    return engine.codec.snapshot_from(group.together(lambda: _read_items(checkpoint, wanted)))
+
+
 def load_user_state(folder: Given) -> Any:
     """The `user_state` that a checkpoint was saved with. Arrays come back in NumPy."""
     background.wait()
@@ -188,7 +207,7 @@ def restore(
 ) -> TrainState:
     """From a checkpoint that has been verified."""
     wanted = _wanted(checkpoint, engine, weights_only)
-    items = engine.runtime.group.together(lambda: {item: _read(checkpoint, item, x) for item, x in wanted.items()})
+    items = engine.runtime.group.together(lambda: _read_items(checkpoint, wanted))
     return engine.codec.from_items(items, base)
 
 
@@ -242,5 +261,8 @@ def _compare(checkpoint: Checkpoint, item: str, saved: Mapping[str, Any], wanted
             )
 
 
-def _read(checkpoint: Checkpoint, item: str, like: Any) -> Any:
-    return arrays.unflatten(like, arrays.read(checkpoint.path(item), arrays.flatten(like)))
+def _read_items(checkpoint: Checkpoint, wanted: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        item: arrays.unflatten(like, arrays.read(checkpoint.path(item), arrays.flatten(like)))
+        for item, like in wanted.items()
+    }

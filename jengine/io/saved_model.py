@@ -150,6 +150,8 @@ class _Weights:
         return base.source.read(name, index).astype(dtype).astype(np.float32, copy=False)
 
     def _spelling(self, name: str) -> Spelling:
+        if name in self._model.architecture.adapter_tensors:
+            return whole(name)
         about = self._checkpoint.manifest["model"]
         first, transposed = about["stored_as"].get(name, name), name in about.get("transposed", ())
         choices = self._model.architecture.checkpoint.spellings(name, self._model.architecture.tensors[name].shape)

@@ -31,19 +31,21 @@ from jengine.sampling.inputs import decode_inputs, idle_rows, patch_inputs
 from jengine.sampling.sizes import Budget, Sizes
 from jengine.step import platform
 
-# Of the free memory: the most for a copy of the weights, and for that and the cache. The rest is for activations.
-_WEIGHTS_SHARE, MEMORY_SHARE = 0.5, 0.8
+MEMORY_SHARE = 0.8  # Of the free memory, for a copy of the weights and the cache. The rest is for activations.
+_WEIGHTS_SHARE = 0.625  # Of that share, the most for the copy.
 
 
 class Programs:
-    def __init__(self, runtime: Runtime, like: "Programs | None" = None) -> None:
+    def __init__(self, runtime: Runtime, memory_share: float = MEMORY_SHARE, like: "Programs | None" = None) -> None:
         """`like` are those of another engine with the same base, whose cache these then work on."""
         self._runtime, self._model, self._trained = runtime, runtime.model, runtime.layout
         architecture = runtime.model.architecture
-        self._group = runtime.group
+        self._group, self._share = runtime.group, memory_share
         self._free = self._free_now()
         if like is None:
-            self.layout = serving.serving_layout(architecture, runtime.layout, _WEIGHTS_SHARE * self._free)
+            self.layout = serving.serving_layout(
+                architecture, runtime.layout, _WEIGHTS_SHARE * memory_share * self._free
+            )
         else:
             self.layout = serving.layout_like(architecture, like.layout)
         self._copied = serving.copied_bytes(runtime.layout, self.layout)
@@ -72,13 +74,13 @@ class Programs:
 
     def _alike(self, runtime: Runtime) -> "Programs":
         check_same_base("weights", self._runtime, runtime)
-        return Programs(runtime, self)
+        return Programs(runtime, self._share, self)
 
-    def budget(self, batch_size: int | None, cache_tokens: int | None, memory_share: float = MEMORY_SHARE) -> Budget:
+    def budget(self, batch_size: int | None, cache_tokens: int | None) -> Budget:
         """For a new Sampler. Small changes in the free memory are ignored, since other sizes would compile anew."""
         if math.isfinite(self._free) and not 0.9 * self._free <= (free := self._free_now()) <= 1.5 * self._free:
             self._free = free
-        on_gpu, room = self.layout.mesh.devices.flat[0].platform == "gpu", memory_share * self._free - self._copied
+        on_gpu, room = self.layout.mesh.devices.flat[0].platform == "gpu", self._share * self._free - self._copied
         page_bytes, slot_bytes = map(self._bytes_on_device, self._one_page)
         return Budget(on_gpu, self.shards, room, page_bytes, slot_bytes, batch_size, cache_tokens)
 

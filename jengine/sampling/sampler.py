@@ -62,8 +62,8 @@ class Sampler:
         if memory_share > 1:
             raise ConfigError(f"memory_share: expected at most 1, got {memory_share!r}")
         self._model, self._group, self._tokenizer = engine.model, engine.runtime.group, tokenizer
-        self._programs = engine.runtime.once(Programs)
-        self._budget = self._programs.budget(batch_size, cache_tokens, memory_share)
+        self._programs = engine.runtime.once(Programs, float(memory_share))
+        self._budget = self._programs.budget(batch_size, cache_tokens)
         self._sizes = self._budget.sizes(longest=1)
         two_way = any(spec.two_way_images for spec in engine.model.architecture.sizes.attention)
         self._schedulers = [Scheduler(self._sizes, two_way_images=two_way) for _ in range(self._programs.shards)]

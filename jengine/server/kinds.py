@@ -17,9 +17,11 @@ from jengine.parallel.group import Group
 from jengine.parallel.layout import check_layout
 from jengine.recipes.open_model import open_model
 from jengine.server.config import ServerConfig
+from jengine.step import platform
 from jengine.transforms.tables import tables_of
 
 MAX_KINDS = 16  # Each keeps its compiled programs.
+CLIENTS_SHARE = 0.2  # Of a device's memory that the base leaves free. The first client may take more.
 _MLP_AXES = {"mlp", "gate_up", "gate_up_pairs", "expert"}
 
 
@@ -47,12 +49,15 @@ class Engines:
     def __init__(self, config: ServerConfig, mesh: Mesh) -> None:
         self._config, self._mesh, self._group = config, mesh, Group.of(mesh)
         # A new adapter changes nothing, so the smallest one serves as the base itself.
-        section = config.model.model_copy(update={"lora": config.lora.model_copy(update={"rank": 1})})
+        section = config.model.model_copy(update={"lora": config.lora.model_copy(update={"rank": 1}), "freeze": []})
         check_layout(open_model(section, pretrained=False).architecture, mesh.shape, config.train.pipeline_chunks)
+        if config.model.freeze:  # It is for rank 0, and a mistake in it should show at once.
+            open_model(config.model.model_copy(update={"lora": None}), pretrained=False)
         self.model = open_model(section, pretrained=section.pretrained)
         self.base_engine = self._engine(self.model, None)
         self.base_state = self.base_engine.init()
         self.base = self.base_engine.base(self.base_state)
+        self.free: float = self._group.gather(lambda: platform.free_memory(mesh), min)  # Infinite on a CPU.
         self._engines: dict[Kind, Engine] = {}  # The least recently used is first.
 
     def of(self, kind: Kind, in_use: Collection[Kind]) -> Engine:
@@ -63,17 +68,24 @@ class Engines:
                     f"adapters of {MAX_KINDS} different ranks or targets are in use, which is the limit; "
                     "choose one of those, or close a client"
                 )
-            engine = self._engine(self._group.together(lambda: self._open(kind)), ADAMW)
+            engine = self._engine(self._group.together(lambda: self._open(kind)), ADAMW, self._reserved_bytes(kind))
             if len(self._engines) >= MAX_KINDS:
                 del self._engines[idle[0]]
             self._engines[kind] = engine
         self._engines[kind] = self._engines.pop(kind)
         return self._engines[kind]
 
-    def _engine(self, model: Model, optimizer: optax.GradientTransformation | None) -> Engine:
+    def _engine(self, model: Model, optimizer: optax.GradientTransformation | None, reserved_bytes: int = 0) -> Engine:
         settings = self._config.train.model_dump()
-        auxiliary_losses = self._config.serve.auxiliary_losses
-        return Engine(model, optimizer, mesh=self._mesh, auxiliary_losses=auxiliary_losses, **settings)
+        settings.update(auxiliary_losses=self._config.serve.auxiliary_losses, reserved_bytes=reserved_bytes)
+        return Engine(model, optimizer, mesh=self._mesh, **settings)
+
+    def _reserved_bytes(self, kind: Kind) -> int:
+        """What a client's micro-batch must leave to sampling, to the other clients and, under rank 0, to the base."""
+        if math.isinf(self.free):
+            return 0
+        base = 0 if kind.rank else size_of([x.addressable_data(0) for x in self.base.compute.values()])
+        return int((self._config.serve.sampling_memory + CLIENTS_SHARE) * self.free) + base
 
     def _open(self, kind: Kind) -> Model:
         """From the base's own folder, so that the Hub is not asked again."""
@@ -83,7 +95,9 @@ class Engines:
             lora = self._config.lora.model_copy(update=chosen)
         elif base.quantize is not None:
             raise ConfigError(f"rank 0 trains all weights, and this server holds them as {base.quantize}; use LoRA")
-        section = self._config.model.model_copy(update={"name": str(base.folder), "revision": None, "lora": lora})
+        freeze = [] if kind.rank else self._config.model.freeze
+        changes = {"name": str(base.folder), "revision": None, "lora": lora, "freeze": freeze}
+        section = self._config.model.model_copy(update=changes)
         model = open_model(section, pretrained=section.pretrained)
         return dataclasses.replace(model, name=base.name, commit=base.commit, local=base.local)
 

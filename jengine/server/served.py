@@ -31,6 +31,8 @@ class Served:
         trained_on = model.config.get("text_config", model.config).get("max_position_embeddings")
         context_length = min(filter(None, (serve.max_length, worker.cache_tokens, trained_on)))
         stop_tokens = stop_tokens_of(model, worker.renderer and worker.renderer.tokenizer)
+        if worker.renderer is not None:  # Within a text, an image's placeholder would make it untrainable.
+            stop_tokens += worker.renderer.placeholders.values()
         return cls(model, worker.renderer, names, serve.max_length, context_length, stop_tokens)
 
     def check_name(self, name: str) -> None:
@@ -58,7 +60,7 @@ class Served:
             )
         seed = secrets.randbits(32) if draws.seed is None else folded(draws.seed)
         chosen = {"temperature": draws.temperature, "top_k": top_k, "top_p": draws.top_p, "seed": seed}
-        return chosen | {"max_tokens": max_tokens, "top_logprobs": top}
+        return chosen | {"max_tokens": max_tokens, "top_logprobs": top, "stop_tokens": self.stop_tokens}
 
 
 def folded(seed: int) -> int:

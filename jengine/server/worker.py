@@ -17,7 +17,7 @@ from jengine.data.chat import Renderer
 from jengine.engine.engine import Engine
 from jengine.engine.state import Snapshot, TrainState
 from jengine.errors import ConfigError, JengineError, LifecycleError
-from jengine.io.checkpoint import load_checkpoint, save_checkpoint
+from jengine.io.checkpoint import load_checkpoint, load_snapshot, save_checkpoint
 from jengine.io.companions import companions_of, model_tokenizer
 from jengine.io.tokenizer import has_tokenizer
 from jengine.parallel.group import Group
@@ -28,14 +28,12 @@ from jengine.sampling.request import Request
 from jengine.sampling.sampler import Sampler
 from jengine.server import wire
 from jengine.server.config import ServerConfig
-from jengine.server.kinds import Engines, Kind, size_of, trained_weights
+from jengine.server.kinds import CLIENTS_SHARE, Engines, Kind, size_of, trained_weights
 from jengine.server.passes import check_pass, with_sequence_ratio
 from jengine.server.prompts import model_inputs
 from jengine.server.snapshots import kept_count
-from jengine.step import platform
 
 _CPU_CACHE_TOKENS = 2**14  # A CPU tells no limit, and one long request must not fill the host's memory.
-_CLIENTS_SHARE = 0.3  # Of a device's memory that the base leaves free. The first client may take more.
 _FLOAT32_BYTES = 16  # Of a trained weight: its master, two moments and its gradient.
 
 
@@ -66,7 +64,7 @@ class Worker:
         if has_tokenizer(model.folder) or companions_of(model).edited:
             tokenizer = model_tokenizer(model, config.data.chat_template)
             self.renderer = model_renderer(model, RowConfig(**config.data.model_dump()), tokenizer)
-        self._room = _CLIENTS_SHARE * self.group.gather(lambda: platform.free_memory(mesh), min)
+        self._room = CLIENTS_SHARE * self._engines.free
         self.cache_tokens = config.serve.cache_tokens or (_CPU_CACHE_TOKENS if math.isinf(self._room) else None)
         self._clients: dict[str, _Client] = {}
         self._snapshots: dict[str, tuple[Kind, Snapshot]] = {}
@@ -79,10 +77,12 @@ class Worker:
         held = sum(map(self._client_bytes, (engine, *(client.engine for client in self._clients.values()))))
         if self._clients and held * self._mesh.shape["replica"] > self._room * self._mesh.size:
             raise ConfigError("the devices have no room for another client of this rank; lower it, or close a client")
+        # Rank 0 has its own copy of the base. If that is random, the default seed draws it again.
+        base, seed = (self._engines.base, seed) if own.rank else (None, 0)
         if folder is None:
-            state = engine.init(seed, base=self._engines.base)
+            state = engine.init(seed, base=base)
         else:
-            state = load_checkpoint(folder, engine, weights_only=not with_optimizer, base=self._engines.base)
+            state = load_checkpoint(folder, engine, weights_only=not with_optimizer, base=base)
         self._clients[model_id] = _Client(own, engine, state)
 
     def retain(self, models: list[str], snapshots: list[str]) -> None:
@@ -158,9 +158,7 @@ class Worker:
             if name not in self._snapshots:
                 if folder is None:
                     raise LifecycleError("this sampler's weights could not be saved")
-                engine = self._engine(own := Kind(*kind))
-                state = load_checkpoint(folder, engine, weights_only=True, base=self._engines.base)
-                self._snapshots[name] = own, engine.snapshot(state)
+                self._snapshots[name] = Kind(*kind), load_snapshot(folder, self._engine(Kind(*kind)))
             _, snapshot = self._snapshots[name]
         return Request(model_inputs(ids, images, self.renderer), weights=snapshot, **settings)
 
