@@ -1,6 +1,6 @@
 """Measure `jengine serve` through Tinker's SDK, on 127.0.0.1.
 
-rate: a supervised loop through the server, and straight after it the same loop in this process.
+rate: a supervised loop through the server, and the same loop in this process.
 load: rounds of open sampling requests from several clients, with the server's memory after each.
 """
 
@@ -42,16 +42,6 @@ def server(model: str) -> Iterator[int]:
                 process.terminate()
 
 
-def tokens_per_second(step, batches: list[np.ndarray]) -> float:
-    """`step(batch)` returns when that step's results have come."""
-    for batch in batches[:WARM_UP]:
-        step(batch)
-    start = time.perf_counter()
-    for batch in batches[WARM_UP:]:
-        step(batch)
-    return sum(batch[:, 1:].size for batch in batches[WARM_UP:]) / (time.perf_counter() - start)
-
-
 def as_tinker(batch: np.ndarray) -> list[tinker.Datum]:
     weights = np.ones(batch.shape[1] - 1, np.float32)
     return [
@@ -61,38 +51,30 @@ def as_tinker(batch: np.ndarray) -> list[tinker.Datum]:
 
 
 def rate(args: argparse.Namespace) -> dict:
+    """The two loops take turns, step by step, so that a change in the machine's speed falls on both."""
     model = jengine.load_model(args.model, lora=jengine.Lora(32, 32, ["all-linear", "lm_head"]))
-    shape = WARM_UP + args.steps, args.batch_size, args.length + 1
-    batches = list(np.random.default_rng(0).integers(model.architecture.sizes.vocab_size, size=shape))
-    losses: dict[str, list[float]] = {"served": [], "in_process": []}
-    with server(args.model), tinker.ServiceClient() as service:
-        client = service.create_lora_training_client(args.model, rank=32, seed=0).result()
-
-        def served_step(batch: np.ndarray) -> None:
-            passed = client.forward_backward(as_tinker(batch), "cross_entropy")
-            client.optim_step(tinker.AdamParams()).result()
-            losses["served"].append(passed.result().metrics["loss:sum"])
-
-        served = tokens_per_second(served_step, batches)
-
     engine = jengine.Engine(model, optax.adamw(1e-4, 0.9, 0.95, 1e-12, weight_decay=0), max_grad_norm=None)
     state = engine.init(0)
+    shape = WARM_UP + args.steps, args.batch_size, args.length + 1
+    batches = np.random.default_rng(0).integers(model.architecture.sizes.vocab_size, size=shape)
+    seconds, error = [], 0.0
+    with server(args.model), tinker.ServiceClient() as service:
+        client = service.create_lora_training_client(args.model, rank=32, seed=0).result()
+        for batch in batches:
+            start = time.perf_counter()
+            served = client.forward_backward(as_tinker(batch), "cross_entropy")
+            client.optim_step(tinker.AdamParams()).result()
+            loss = served.result().metrics["loss:sum"]
 
-    def own_step(batch: np.ndarray) -> None:
-        nonlocal state
-        state, passed = engine.forward_backward(state, list(map(jengine.Datum.from_tokens, batch)), denominator=1)
-        state, stepped = engine.optim_step(state)
-        assert len(passed.outputs) == len(batch) and not stepped.skipped
-        losses["in_process"].append(float(passed.loss_sum))
-
-    own = tokens_per_second(own_step, batches)
-    difference = np.abs(np.divide(*losses.values()) - 1).max()
-    return {
-        "served": round(served),
-        "in_process": round(own),
-        "share": round(served / own, 3),
-        "loss_error": difference,
-    }
+            middle = time.perf_counter()
+            state, passed = engine.forward_backward(state, list(map(jengine.Datum.from_tokens, batch)), denominator=1)
+            state, stepped = engine.optim_step(state)
+            assert len(passed.outputs) == len(batch) and not stepped.skipped
+            seconds.append((middle - start, time.perf_counter() - middle))
+            error = max(error, abs(loss / float(passed.loss_sum) - 1))
+    through_server, own = batches[WARM_UP:, :, 1:].size / np.sum(seconds[WARM_UP:], axis=0)
+    share = round(through_server / own, 3)
+    return {"served": round(through_server), "in_process": round(own), "share": share, "loss_error": error}
 
 
 def load(args: argparse.Namespace) -> dict:
@@ -128,7 +110,7 @@ def main() -> None:
     parser.add_argument("measure", choices=("rate", "load"))
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     for name, default in {
-        "steps": 10,
+        "steps": 20,
         "batch-size": 4,
         "length": 128,
         "clients": 8,
