@@ -103,7 +103,7 @@ def kill_at_random(server, kills, seed=0):
 
 def test_a_kill_loses_no_acknowledged_save(folder, tmp_path):
     with Server(folder, tmp_path) as server:
-        assert kill_at_random(server, int(os.environ.get("JENGINE_TEST_KILLS", 2))) >= 4
+        assert kill_at_random(server, int(os.environ.get("JENGINE_KILLS", 2))) >= 4
 
 
 def test_the_key_is_made_if_none_is_given_and_a_silent_session_is_unloaded(folder, tmp_path):
