@@ -6,6 +6,7 @@ import contextlib
 import json
 import os
 import random
+import shutil
 import sqlite3
 import time
 
@@ -54,6 +55,11 @@ def test_a_signal_stops_it_cleanly_and_its_records_serve_after_a_restart(folder,
         resumed = service.create_training_client_from_state_with_optimizer(path).result()
         assert train(resumed, 1)[0].metrics["loss:sum"] == pytest.approx(loss, rel=1e-6)
         wait_until(lambda: not server.folder(brief).exists())
+        server.kill()
+        server.model = str(shutil.copytree(folder, tmp_path / "other"))
+        server.start()
+        with pytest.raises(tinker.BadRequestError, match="was trained on .* and this server holds"):
+            service.create_training_client_from_state(path).result()
         service.close("success").result()
 
     with contextlib.closing(sqlite3.connect(server.state / "server.sqlite")) as database:

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import pytest
 
+from jengine import ConfigError
 from jengine.sampling.completion import Completion, Update
 from jengine.server import trainer, turns
 from jengine.server.futures import Futures
@@ -72,6 +73,30 @@ def test_others_train_while_a_save_is_written_and_a_second_save_waits(monkeypatc
         assert clients.order[4:] == ["b0"]
 
     asyncio.run(run())
+
+
+def test_a_client_that_only_saves_does_not_keep_the_disk(monkeypatch):
+    async def run():
+        clients, written = Clients(monkeypatch, "a", "b"), asyncio.Event()
+        written.set()
+        for seq_id in range(20):
+            clients.submit("a", seq_id, until=written)
+        clients.submit("b", 0, seconds=2)
+        clients.submit("b", 1, until=written)
+        await clients.settle()
+        return clients.order
+
+    assert asyncio.run(run()).index("b1") <= 5
+
+
+def test_the_newest_sampler_stays_while_older_ones_are_used():
+    snapshots = Snapshots(2)
+    for name in "abc":
+        snapshots.add("model", name, 1, inflight=False)
+    assert snapshots.find("model", "a") and snapshots.find("model", "b")
+    assert snapshots.trim(["model"], set()) == set("abc")
+    snapshots.add("model", "d", 1, inflight=False)
+    assert snapshots.trim(["model"], set()) == set("bd")
 
 
 def test_a_number_that_does_not_come_is_passed_over_and_then_refused(monkeypatch):
@@ -193,6 +218,10 @@ def test_a_state_folder_of_version_1_opens(tmp_path):
         assert [path.name for path in records.checkpoints_to_remove()] == ["expired", "unfinished"]
         assert records.run(RUN).kind == Kind(8, 32, mlp=False)
         assert (records.session("s").metadata, records.sampler("s:sample:0").saved) == ({"a": "b"}, saved.time)
+    file = tmp_path / "server.sqlite"
+    file.write_bytes(file.read_bytes()[:4096].ljust(file.stat().st_size, b"?"))
+    with pytest.raises(ConfigError, match="cannot be opened"), open_records(tmp_path):
+        pass
     # Its checkpoints hold the optimizer's state under these names.
     paths = [jax.tree_util.keystr(x, simple=True, separator=".") for x, _ in jax.tree.leaves_with_path(ADAMW.init(0.0))]
     settings = [f"hyperparams.{name}" for name in ("beta1", "beta2", "eps", "learning_rate", "weight_decay")]

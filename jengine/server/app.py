@@ -105,5 +105,5 @@ async def _refused(request: Request, error: Exception) -> Response:
 
 
 async def _no_route(request: Request, error: Exception) -> Response:
-    text = f"jengine has no route {request.method} {request.url.path!r:.200}; its manual lists those that it has"
+    text = f"jengine has no route {request.method} {request.url.path!r:.200}"
     return error_response(Refusal(text, 404))

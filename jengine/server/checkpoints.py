@@ -59,8 +59,10 @@ class Checkpoints:
 
     async def sweep(self) -> None:
         """Delete what has expired, and what a kill or a failed save left unfinished."""
-        while paths := [path for path in self._records.checkpoints_to_remove() if path not in self._busy]:
-            await self.delete(paths[0])
+        for path in self._records.checkpoints_to_remove():
+            # It may have been saved again while the ones before it were deleted.
+            if path not in self._busy and self._records.checkpoint(path) is None:
+                await self.delete(path)
 
     @contextlib.contextmanager
     def _using(self, path: TinkerPath) -> Iterator[None]:

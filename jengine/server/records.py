@@ -166,19 +166,21 @@ class Records:
 @contextlib.contextmanager
 def open_records(state_dir: Path) -> Iterator[Records]:
     """For one server at a time."""
-    state_dir.mkdir(parents=True, exist_ok=True)
     file = state_dir / FILE
     with contextlib.ExitStack() as stack:
         try:
+            state_dir.mkdir(parents=True, exist_ok=True)
             stack.enter_context(filelock.FileLock(state_dir / ".lock", timeout=0))
             database = sqlite3.connect(file, isolation_level=None, check_same_thread=False)
             stack.callback(database.close)
             if not (version := database.execute("PRAGMA user_version").fetchone()[0]):
                 database.executescript(_TABLES)
+            if (verdict := database.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+                raise sqlite3.DatabaseError(verdict)
         except filelock.Timeout:
             raise ConfigError(f"{state_dir} is in use by another server; give this one its own --state-dir") from None
-        except sqlite3.DatabaseError as error:
-            raise ConfigError(f"{file} cannot be opened: {error}") from None
+        except (OSError, sqlite3.DatabaseError) as error:
+            raise ConfigError(f"{file} cannot be opened: {error}; see --state-dir") from None
         if version > VERSION:
             raise ConfigError(f"{file}: expected version {VERSION}, got {version}; a newer jengine wrote it")
         yield Records(database)

@@ -27,6 +27,9 @@ _CLIENT = "chat"
 
 async def list_models(service: Service, body: bytes) -> dict[str, Any]:
     saved = [x for x in service.records.checkpoints() if x.path.type == SAMPLER]
+    saved = [
+        x for x in saved if (run := service.records.run(x.path.run_id)) and service.served.is_called(run.base_model)
+    ]
     made = {service.served.names[0]: 0} | {str(x.path): int(x.time) for x in saved}
     models = [{"id": name, "object": "model", "created": when, "owned_by": "local"} for name, when in made.items()]
     return {"object": "list", "data": models}
@@ -46,7 +49,7 @@ async def chat_completions(service: Service, body: bytes) -> Response:
 
 def _weights(service: Service, model: str) -> Weights | None:
     if model.startswith(SCHEME):
-        return saved_weights(service, *service.checkpoints.find(model))
+        return saved_weights(service, *service.loadable(model))
     service.served.check_name(model)
     return None
 

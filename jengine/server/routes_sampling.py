@@ -26,7 +26,7 @@ async def create_sampling_session(service: Service, body: bytes) -> Reply:
     sampler_id = f"{session_id}:sample:{message.sampling_session_seq_id}"
     sampler = SamplerRecord(sampler_id, session_id, message.base_model or service.served.names[0])
     if message.model_path is not None:
-        saved, _ = service.checkpoints.find(message.model_path)
+        saved, _ = service.loadable(message.model_path)
         sampler = sampler._replace(path=message.model_path, saved=saved.time)
     service.records.add_sampler(sampler)
     return {"sampling_session_id": sampler_id}
@@ -51,7 +51,7 @@ def weights_of(service: Service, sampler_id: str) -> Weights | None:
     if sampler.path is None:
         service.served.check_name(sampler.base_model)  # The server may have restarted with another.
         return None
-    saved, run = service.checkpoints.find(sampler.path)
+    saved, run = service.loadable(sampler.path)
     if saved.time != sampler.saved:
         raise Refusal(f"{sampler.path} has been saved again since this sampler was made; make a new one")
     return saved_weights(service, saved, run)

@@ -36,13 +36,11 @@ async def create_model(service: Service, body: bytes) -> Reply:
 
 async def load_weights(service: Service, body: bytes) -> Reply:
     message = parse(messages.LoadWeights, body)
-    saved, run = service.checkpoints.find(message.path)
+    saved, run = service.loadable(message.path)
     if message.optimizer and saved.path.type == SAMPLER:
         raise Refusal(f"{saved.path} holds no optimizer state; use create_training_client_from_state")
     source = {"seed": 0, "folder": str(service.checkpoints.folder(saved.path)), "with_optimizer": message.optimizer}
-    # A checkpoint knows its base by a checksum, so the folder of the base may have moved.
-    base_model = message.base_model or (run.base_model if run.base_model in service.served.names else None)
-    return _create(service, message, base_model or service.served.names[0], run.kind, source, {"path": message.path})
+    return _create(service, message, message.base_model or run.base_model, run.kind, source, {"path": message.path})
 
 
 def _create(
@@ -73,6 +71,7 @@ def _create(
     service.trainers[model_id] = trainer
     service.turns.lanes.append(trainer)
     trainer.submit(0, create, size=0, needs_disk=source["folder"] is not None)
+    service.tidy()  # So that the Worker is told again when this model ends, however soon.
     service.turns.advance()
     return accepted
 

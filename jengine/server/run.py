@@ -56,6 +56,7 @@ def serve(config: ServerConfig, host: str, port: int, state_dir: Path) -> None:
         if claimed is not None:
             key, listener, records = claimed
             service = Service(worker, device, records, state_dir)
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             listener.listen(_BACKLOG)
             served.add_done_callback(lambda _: device.close())
             _in_thread(lambda: asyncio.run(_serve_http(service, key, listener)), served)
@@ -132,6 +133,7 @@ def _bind(host: str, port: int) -> socket.socket:
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)  # Or a second server could bind it meanwhile.
     except (OSError, UnicodeError) as error:
         raise ConfigError(f"cannot listen on {host!r}, port {port}: {error}; see --host and --port") from None
     return listener
@@ -142,5 +144,5 @@ def _announce(service: Service, key: str, listener: socket.socket, state_dir: Pa
     host = {"0.0.0.0": socket.gethostname(), "::": socket.gethostname()}.get(address[0], address[0])
     url = f"http://{f'[{host}]' if ':' in host else host}:{address[1]}"
     logger.info("serving %s, with its state in %s. A client needs:", service.served.names[0], state_dir)
-    shown = f"${KEY_VARIABLE}" if os.environ.get(KEY_VARIABLE) else key
+    shown = f"${{{KEY_VARIABLE}:?}}" if os.environ.get(KEY_VARIABLE) else key
     print(f"export TINKER_BASE_URL={url}\nexport TINKER_API_KEY={shown}", flush=True)

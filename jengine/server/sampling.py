@@ -147,7 +147,10 @@ class Sampling(Lane):
                 self._record(update)
 
     def _admit(self) -> Iterator[dict[str, Any]]:
-        """A quarter more than runs at once, so that the next prompts are there when rows come free."""
+        """More than runs at once, so that the next prompts are there when rows come free.
+
+        A request is not cut to fit the room, since each piece reads the prompt again.
+        """
         room = math.ceil(1.25 * self._batch_size) - sum(piece.running for piece in self._pieces.values())
         running = collections.defaultdict[str, set[str | None]](set)
         for piece in self._pieces.values():

@@ -35,8 +35,11 @@ class Served:
             stop_tokens += worker.renderer.placeholders.values()
         return cls(model, worker.renderer, names, serve.max_length, context_length, stop_tokens)
 
+    def is_called(self, name: str) -> bool:
+        return name.rstrip("/") in (x.rstrip("/") for x in self.names)
+
     def check_name(self, name: str) -> None:
-        if name.rstrip("/") not in (x.rstrip("/") for x in self.names):
+        if not self.is_called(name):
             raise Refusal(
                 f"this server holds {self.names[0]!r}, and not {name!r}; start it with that model, or with serve.name",
                 404,

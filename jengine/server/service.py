@@ -9,7 +9,7 @@ from pathlib import Path
 from jengine.server.checkpoints import Checkpoints
 from jengine.server.device import Device
 from jengine.server.futures import Futures
-from jengine.server.records import Metadata, Records
+from jengine.server.records import Metadata, Records, Run, Saved
 from jengine.server.refusal import Refusal
 from jengine.server.sampling import Sampling
 from jengine.server.served import Served
@@ -73,6 +73,16 @@ class Service:
                 404,
             )
         return self.trainers[model_id]
+
+    def loadable(self, path: str) -> tuple[Saved, Run]:
+        """A checkpoint of the served model. The state folder may also hold those of models that it served before."""
+        saved, run = self.checkpoints.find(path)
+        if not self.served.is_called(run.base_model):
+            raise Refusal(
+                f"{saved.path} was trained on {run.base_model!r}, and this server holds {self.served.names[0]!r}; "
+                "if they are one model, start the server with the first as serve.name"
+            )
+        return saved, run
 
     def tidy(self) -> None:
         """Free the models and the snapshots that nobody can use any more."""

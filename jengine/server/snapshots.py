@@ -33,6 +33,7 @@ class _Shelf:
     room: int
     names: dict[str, None] = dataclasses.field(default_factory=dict)  # The least recently used is first.
     inflight: str | None = None
+    newest: str | None = None  # It stays even while older ones are busier, since it may not have been used yet.
 
     def use(self, name: str) -> None:
         self.names.pop(name, None)
@@ -61,6 +62,7 @@ class Snapshots:
         if inflight:
             shelf.inflight = name
         else:
+            shelf.newest = name
             shelf.use(name)
 
     def find(self, model_id: str, name: str | None) -> Weights | None:
@@ -85,7 +87,7 @@ class Snapshots:
         self._of_models = {model_id: shelf for model_id, shelf in self._of_models.items() if model_id in models}
         held = in_use | self._being_made
         for shelf in (self._of_files, *self._of_models.values()):
-            for name in set(list(shelf.names)[: -shelf.room]) - in_use:
+            for name in set(list(shelf.names)[: -shelf.room]) - in_use - {shelf.newest}:
                 del shelf.names[name]
             held.update(shelf.names, filter(None, [shelf.inflight]))
         return held

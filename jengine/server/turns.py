@@ -60,10 +60,10 @@ class Turns:
         await asyncio.gather(*self._running, *self._on_disk, return_exceptions=True)
 
     def _end(self, lane: Lane, start: float, turn: asyncio.Future) -> None:
-        if turn in self._running:
-            now = time.monotonic()
-            lane.used += min(now - max(start, self._last_end), _LONGEST_TURN_SECONDS)
-            self._last_end = now
+        now = time.monotonic()
+        if turn in self._running:  # It had the devices only from the end of the one before it.
+            start, self._last_end = max(start, self._last_end), now
+        lane.used += min(now - start, _LONGEST_TURN_SECONDS)
         self._running.discard(turn)
         self._on_disk.discard(turn)
         self.advance()
