@@ -123,6 +123,23 @@ def test_a_number_that_does_not_come_is_passed_over_and_then_refused(monkeypatch
     asyncio.run(run())
 
 
+def test_results_expire_sooner_once_they_are_read(monkeypatch):
+    async def run():
+        clients = Clients(monkeypatch, "a")
+        for seq_id in range(2):
+            clients.submit("a", seq_id)
+        await clients.settle()
+        assert (
+            await clients.futures.wait("a/0", 0) == await clients.futures.wait("a/0", 0) == (b"{}", "application/json")
+        )
+        for seconds, held in [(100, [True, True]), (130, [False, True]), (610, [False, False])]:
+            for cache in (clients.futures._read, clients.futures._unread):
+                cache.expire(cache.timer() + seconds)
+            assert [x in clients.futures for x in ("a/0", "a/1")] == held
+
+    asyncio.run(run())
+
+
 class Samples:
     """A sample ends in the step in which it starts, unless its prompt is "endless"."""
 

@@ -16,7 +16,6 @@ from jengine.server import routes_chat as chat
 from jengine.server import routes_records as records
 from jengine.server import routes_sampling as sampling
 from jengine.server import routes_training as training
-from jengine.server.futures import KEPT_SECONDS
 from jengine.server.http import HEALTH, Gate, error_response
 from jengine.server.refusal import Refusal
 from jengine.server.service import STOPPING, Service
@@ -34,7 +33,7 @@ async def retrieve_future(service: Service, body: bytes) -> Response:
         service.keep_alive(request_id)
         return JSONResponse({"queue_state": "active"}, 408)
     raise Refusal(
-        f"no result of {request_id!r} is held: the server has restarted, or {KEPT_SECONDS // 60} minutes have passed",
+        f"no result of {request_id!r} is held: the server has restarted, or the result has expired",
         410 if sampling.SAMPLE in request_id else 404,  # After 410, the SDK samples again.
     )
 
