@@ -32,7 +32,7 @@ class ExpandedText:
             )
         self._token, self._filler = processor.token, processor.filler
         self._images = [(image, image.measure()) for image in images]
-        self._expansions = [_expand(processor, image, info) for image, info in self._images]
+        self._expansions = [expand_image(processor, image, info) for image, info in self._images]
         expansions = iter(self._expansions)
         self.text = re.sub(token, lambda _: next(expansions), text)
 
@@ -54,7 +54,8 @@ def reserved_token_error(token: str) -> DatumError:
     return DatumError(f"the row holds {token}, a placeholder that this model keeps for its media; remove it")
 
 
-def _expand(processor: Processor, image: ImageFile, info: ImageInfo) -> str:
+def expand_image(processor: Processor, image: ImageFile, info: ImageInfo) -> str:
+    """The text that takes the place of the image's placeholder."""
     try:
         return processor.expand(info.width, info.height)
     except ValueError as error:

@@ -14,7 +14,7 @@ from jengine.parallel.group import Group
 from jengine.parallel.launch import initialize_distributed
 from jengine.parallel.layout import check_layout
 from jengine.parallel.mesh import check_mesh, make_mesh
-from jengine.recipes.config.schema import Config, TrainConfig
+from jengine.recipes.config.schema import Config, EngineConfig, TrainConfig
 from jengine.recipes.end_tokens import check_end_tokens
 from jengine.recipes.gpu_setup import set_up_gpus
 from jengine.recipes.loader import DataLoader, check_files, first_day
@@ -84,10 +84,5 @@ def build_engine(config: Config, model: Model, mesh: Mesh, optimizer: optax.Grad
         max_grad_norm=config.optimizer.max_grad_norm,
         skip_grad_norm=config.optimizer.skip_grad_norm,
         learning_rate_scales=config.optimizer.learning_rate_scales,
-        microbatch_tokens=config.train.microbatch_tokens,
-        packing=config.train.packing,
-        recompute=config.train.recompute,
-        offload=config.train.offload,
-        pipeline_chunks=config.train.pipeline_chunks,
-        context_strategy=config.train.context_strategy,
+        **config.train.model_dump(include=set(EngineConfig.model_fields)),
     )

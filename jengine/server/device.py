@@ -24,7 +24,7 @@ class Device:
         self._worker = worker
         self._commands: queue.SimpleQueue[_Command] = queue.SimpleQueue()
         self._readers = concurrent.futures.ThreadPoolExecutor(_READERS, "jengine-read")
-        self.signalled = False  # On any of the other processes.
+        self.signalled = False  # On any process.
 
     def send(self, method: str, **arguments: Any) -> concurrent.futures.Future[Any]:
         """Commands run in the order in which they are sent."""

@@ -7,6 +7,7 @@ import numpy as np
 
 from jengine.data.chat import Renderer
 from jengine.data.images import ImageFile
+from jengine.data.placeholders import expand_image
 from jengine.errors import DatumError
 
 OTHER_CHUNKS = "this server takes tokens, and images as their bytes; it fetches no URL, and takes no audio"
@@ -53,12 +54,9 @@ def model_inputs(ids: np.ndarray, images: Sequence[bytes], renderer: Renderer | 
 def _image_ids(image: Image, number: int, renderer: Renderer | None) -> np.ndarray:
     if renderer is None or renderer.processor is None:
         raise DatumError("this model takes no images")
-    width, height, _ = ImageFile(f"image {number}", image.data).measure()
-    try:
-        text = renderer.processor.expand(width, height)
-    except ValueError as error:
-        raise DatumError(f"image {number}: the model cannot take {width} x {height}: {error}") from None
-    ids = renderer.tokenizer.encode(text, add_special_tokens=False)
+    file = ImageFile(f"image {number}", image.data)
+    width, height, _ = info = file.measure()
+    ids = renderer.tokenizer.encode(expand_image(renderer.processor, file, info), add_special_tokens=False)
     if image.expected_tokens not in (None, len(ids)):
         raise DatumError(
             f"image {number}: expected_tokens is {image.expected_tokens}, and {width} x {height} takes {len(ids)} here"

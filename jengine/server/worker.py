@@ -15,6 +15,7 @@ from jax.sharding import Mesh
 
 from jengine.data.chat import Renderer
 from jengine.engine.engine import Engine
+from jengine.engine.results import ForwardResult
 from jengine.engine.state import Snapshot, TrainState
 from jengine.errors import ConfigError, JengineError, LifecycleError
 from jengine.io.checkpoint import load_checkpoint, load_snapshot, save_checkpoint
@@ -99,9 +100,11 @@ class Worker:
             if checked.needs_sequence_ratios:
                 scored = engine.forward(client.state, datums, checked.loss_fn).outputs
                 datums = [with_sequence_ratio(x, found["logprobs"]) for x, found in zip(datums, scored, strict=True)]
+            result: ForwardResult
             if checked.backward:
-                client.state, summed = engine.forward_backward(client.state, datums, checked.loss_fn, denominator=1)
-            result = summed if checked.backward else engine.forward(client.state, datums, checked.loss_fn)
+                client.state, result = engine.forward_backward(client.state, datums, checked.loss_fn, denominator=1)
+            else:
+                result = engine.forward(client.state, datums, checked.loss_fn)
         return Later(lambda: wire.pass_result(checked.logprobs(result.outputs), float(result.loss_sum)))
 
     def optim_step(self, model_id: str, adam: dict[str, float], max_grad_norm: float | None) -> Later:
