@@ -21,6 +21,7 @@ import optax
 from jax.experimental import topologies
 
 import jengine
+from gpu.precompile import abstract, abstract_batch
 from jengine.cards import CARDS, GIB
 from jengine.cli.workloads import WORKLOADS, Workload
 from jengine.parallel.mesh import AXES
@@ -73,10 +74,6 @@ def cards(count: int, card: str = "h100") -> list[Any]:
     return topologies.get_topology_desc(card, "cuda", target_config=target(card), topology=topology).devices[:count]
 
 
-def abstract(tree: Any, sharding: jax.sharding.Sharding) -> Any:
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), tree)
-
-
 def abstract_state(engine: jengine.Engine) -> jengine.TrainState:
     state = engine._programs.abstract_state
     if not engine._programs.offload:
@@ -89,11 +86,6 @@ def abstract_state(engine: jengine.Engine) -> jengine.TrainState:
 
     params, opt_state = jax.tree.map(on_host, (state.params, state.opt_state))
     return dataclasses.replace(state, params=params, opt_state=opt_state)
-
-
-def abstract_batch(engine: jengine.Engine, datums: Sequence[jengine.Datum]) -> jengine.Batch:
-    on_host = engine._collator.on_host(datums)
-    return jax.tree.map(lambda sharding, part: abstract(part, sharding), engine._collator.shardings, on_host)
 
 
 def lower(

@@ -42,11 +42,13 @@ def plant(monkeypatch, fault="none"):
         traced.append(("mlp", len(results[0])))
         return FAULTS[fault].get(direction, lambda *x: x)(*(x.astype(jnp.bfloat16) for x in results))
 
-    def mlp_forward(x, gate_weight, up_weight, _):
+    def mlp_forward(terms, _):
+        [(x, gate_weight, up_weight)] = terms
         gate, up = x @ gate_weight.T, x @ up_weight.T
         return mlp_results("forward", gate, up, hidden_of(gate, up))
 
-    def mlp_backward(dy, down_weight, gate, up, _):
+    def mlp_backward(terms, gate, up, _):
+        [(dy, down_weight)] = terms
         hidden, pull_back = jax.vjp(hidden_of, gate, up)
         return mlp_results("backward", *pull_back(dy.astype(jnp.float32) @ down_weight), hidden)
 

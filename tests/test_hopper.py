@@ -9,7 +9,8 @@ import mosaic_stand_in
 from jengine.doctor.portable import dense_attention
 from jengine.kernels.attention import HOPPER
 from jengine.kernels.experts import Experts
-from jengine.kernels.mlp import gated_mlp
+from jengine.kernels.low_rank import LowRank
+from jengine.kernels.mlp import adapted_mlp, gated_mlp
 from jengine.kernels.norm import rms_norm, rms_norm_and_residual
 from jengine.kernels.spans import Spans
 from jengine.parallel.expert import ExpertSplit
@@ -136,6 +137,22 @@ def test_the_gated_mlp(check, tokens, width, inner, activation):
         [normal(0, tokens, width)],
         [gate, up, normal(3, width, inner, std=inner**-0.5)],
     )
+
+
+def test_the_gated_mlp_with_adapters_of_their_own_ranks(check):
+    shapes = (256, 64, 16), (256, 64, 56), (64, 256, 8)
+    weights = [normal(seed, rows, columns, std=columns**-0.5) for seed, (rows, columns, _) in enumerate(shapes, 1)]
+    a = [normal(seed, rank, columns, std=columns**-0.5) for seed, (_, columns, rank) in enumerate(shapes, 4)]
+    b = [normal(seed, rows, rank, std=0.1) for seed, (rows, _, rank) in enumerate(shapes, 7)]
+
+    def kernel(x, *factors):
+        return (adapted_mlp(x, weights, [LowRank(a, b, 1.5) for a, b in zip(factors[:3], factors[3:], strict=True)]),)
+
+    def formula(x, *factors):
+        gate, up, down = (w + 1.5 * b @ a for w, a, b in zip(weights, factors[:3], factors[3:], strict=True))
+        return ((jax.nn.silu(x @ gate.T) * (x @ up.T)) @ down.T,)
+
+    check(kernel, formula, [normal(0, 256, 64)], a + b)
 
 
 @pytest.mark.parametrize(

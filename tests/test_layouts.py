@@ -7,6 +7,9 @@ import optax
 import pytest
 
 import jengine
+from jengine.batching.shapes import Planner
+from jengine.cli.workloads import WORKLOADS
+from jengine.step import platform
 from oracle import Oracle
 from support import assert_matches, compilations, logprobs_by_datum, make_engine, random_datums
 
@@ -53,6 +56,48 @@ def test_every_layout_and_split_into_calls_matches_one_datum_at_a_time(model, da
         assert_matches(found, logprobs_by_datum(outputs))
         assert loss_sum / weight_sum == pytest.approx(loss, rel=1e-5)
         state = engine.discard_gradients(state)
+
+
+@pytest.fixture
+def with_tails(monkeypatch):
+    """As on one GPU."""
+    monkeypatch.setattr(platform, "default_sizes", lambda _: platform.Sizes(256, (128,), tail_from=144))
+
+
+def test_short_microbatches_at_the_end_change_only_the_padding(model, datums, reference, with_tails):
+    engine = make_engine(model, microbatch_tokens=144)
+    batch = engine.collate(datums)
+    assert (sum(LENGTHS), batch.microbatches, batch.short_microbatches) == (487, 5, 2)
+    state, result = engine.forward_backward(engine.init(), batch)
+    assert_matches(engine.gradients(state), reference[0])
+    assert_matches(logprobs_by_datum(result.outputs), logprobs_by_datum(reference[2]))
+    assert result.info["step_padding_tokens"] == 3 * 144 + 2 * 36 - 487
+
+    # A call may have nothing but short micro-batches.
+    state, rest = engine.discard_gradients(state), [*datums[:2], *datums[3:]]
+    calls = [engine.collate(part, like=batch) for part in (rest, datums[2:3])]
+    for call in calls:
+        state, _ = engine.forward_backward(state, call)
+    assert (calls[1].microbatches, calls[1].short_microbatches) == (1, 1)
+    assert_matches(engine.gradients(state), reference[0])
+    other = make_engine(model, mesh={"pipeline": 2})
+    assert other.collate(datums, like=batch).short_microbatches is None
+    with pytest.raises(jengine.DatumError, match="collated for one GPU"):
+        other.forward(other._programs.abstract_state, batch)
+
+
+def test_the_chat_workload_has_under_two_percent_of_padding_on_one_gpu():
+    planner, rng = Planner(1, True, 8192, 8192, None, tail_from=8192), np.random.default_rng(0)
+    real = run = 0
+    for _ in range(100):
+        lengths = WORKLOADS["chat"].lengths(rng)
+        found = planner.arrange(lengths.tolist())
+        sizes = [8192] * (len(found.bins) - found.short) + [2048] * found.short
+        assert found.shape.tail and sorted(n for members in found.bins for n in members) == list(range(80))
+        assert all(lengths[members].sum() <= size for members, size in zip(found.bins, sizes, strict=True))
+        real, run = real + lengths.sum(), run + sum(sizes)
+    assert real > 0.98 * run
+    assert not planner.arrange([4096] * 16).shape.tail and not planner.arrange([4000, 4001] * 17).shape.tail
 
 
 def test_skipping_unweighted_tokens_in_the_head_changes_no_gradient(model, datums, reference):

@@ -19,7 +19,8 @@ from jengine import Lora
 from jengine.cli.main import main
 from jengine.io.stored import stored_tensors
 from jengine.kernels.codes import Form
-from jengine.kernels.experts import Experts, LowRank
+from jengine.kernels.experts import Experts
+from jengine.kernels.low_rank import LowRank
 from jengine.kernels.quantise import dequantise, quantise
 from jengine.kernels.widen import widen
 from jengine.parallel.expert import ExpertSplit

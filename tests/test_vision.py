@@ -1,5 +1,7 @@
 """Vision-language models against transformers, and on every layout against one Datum at a time."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import optax
@@ -116,6 +118,27 @@ def test_calls_with_and_without_images_share_a_window_and_a_checkpoint(alone, ex
     state, _ = alone.forward_backward(jengine.load_checkpoint(tmp_path, alone), DATUMS[3:])
     assert_matches(alone.gradients(state), expected[0])
     assert alone.optim_step(state)[1].info["step_consumed_img_tokens"] == 58
+
+
+@pytest.mark.parametrize("mesh", [{}, pytest.param({"data": 2}, marks=pytest.mark.meshes)])
+def test_a_microbatch_without_images_skips_the_tower(alone, mesh):
+    """Its pixels are NaN here, which any run of the tower would carry into the gradient."""
+    engine = make_engine(alone.model, mesh=mesh, microbatch_tokens=48) if mesh else alone
+    datums = [*(qwen_datum(seed, 30) for seed in range(5)), qwen_datum(5, 2, (4, 4))]
+    batch = engine.collate(datums)
+    assert batch.microbatches > 1 and (batch.tokens.media_rows[0] >= 0).any()
+    expected = engine.gradients(engine.forward_backward(engine.init(), batch)[0])
+    pixels = batch.patches["pixels"]
+    poisoned = jax.device_put(pixels.at[1:].set(np.nan), pixels.sharding)
+    batch = dataclasses.replace(batch, patches=batch.patches | {"pixels": poisoned})
+    assert_matches(engine.gradients(engine.forward_backward(engine.init(), batch)[0]), expected)
+
+
+def test_a_trained_tower_takes_offloaded_activations(alone):
+    engine = make_engine(alone.model, offload="activations")
+    state = engine._programs.abstract_state
+    jaxpr = jax.make_jaxpr(engine.forward_backward)(state, engine.collate(DATUMS))
+    assert "<host>" in str(jaxpr)
 
 
 def products(model):

@@ -11,6 +11,7 @@ from jengine.batching.statistics import is_statistic
 from jengine.errors import LifecycleError
 from jengine.kernels.spans import Spans
 
+SHORT_DIVISOR = 4  # A short micro-batch has this many times fewer tokens.
 _REDUCERS = {"sum": np.add, "max": np.maximum, "min": np.minimum}
 
 
@@ -63,6 +64,15 @@ class Batch:
     # [capacity, data shards, stages · patches, ...], and empty without media. Only the first stage's part is filled.
     patches: dict[str, jax.Array] = dataclasses.field(default_factory=dict)
     patch_spans: Spans | None = None  # [capacity, data shards, patches]
+    # How many of the last micro-batches in use are short. They lie at the start of their rows. None if none can be.
+    short_microbatches: jax.Array | None = None
+
+    @property
+    def tokens_run(self) -> jax.Array:
+        """With the padding."""
+        _, shards, tokens = self.tokens.datum.shape
+        spared = 0 if self.short_microbatches is None else self.short_microbatches * (tokens - tokens // SHORT_DIVISOR)
+        return shards * (self.microbatches * tokens - spared)
 
     def restore(self, result: Any) -> list[dict[str, np.ndarray]]:
         """One dict of outputs for each of this process's Datums, in the caller's order and without padding."""

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jengine.batching.batch import Batch, Tokens
+from jengine.batching.batch import SHORT_DIVISOR, Batch, Tokens
 from jengine.batching.media import MediaWriter
 from jengine.batching.samples import Sample, fingerprint
 from jengine.batching.shapes import Arrangement, Planner, Shape
@@ -81,13 +81,15 @@ def fill(
     counting = np.arange(max(lengths))
     starts = {}
     one_each = planner.slot_counts is None and shape.slots == shape.tokens
+    short_shape = dataclasses.replace(shape, tokens=shape.tokens // SHORT_DIVISOR)
     for number, members in enumerate(arrangement.bins):
         if number % shards not in columns:
             continue
         cell = number // shards, columns[number % shards]  # The micro-batch and the shard.
         padded_length = None if arrangement.padded_lengths is None else arrangement.padded_lengths[number]
         start = 0
-        for slot, (size, index) in enumerate(_segments(members, lengths, shape, padded_length, one_each)):
+        own_shape = short_shape if number >= len(arrangement.bins) - arrangement.short else shape
+        for slot, (size, index) in enumerate(_segments(members, lengths, own_shape, padded_length, one_each)):
             segments[(*cell, slot)] = size
             if index != _PADDING:
                 place = (*cell, slice(start, start + lengths[index]))
@@ -106,7 +108,8 @@ def fill(
     replicated: Any = {name: value.copy() for name, value in first.values.items() if name not in (*inputs, "weights")}
     scalars: Any = np.int32(len(arrangement.bins) // shards), global_batch.fingerprint, global_batch.counts
     pads: Any = {name: first.pads[name] for name in inputs if first.fields[name].layout is Layout.PER_TOKEN}
-    batch = Batch(tokens, inputs, pads, replicated, *scalars)
+    short: Any = np.int32(arrangement.short) if shape.tail else None
+    batch = dataclasses.replace(Batch(tokens, inputs, pads, replicated, *scalars), short_microbatches=short)
     if like is not None and _signature(batch) != _signature(like):
         raise DatumError(f"loss_fn_inputs: expected {_signature(like)}, as in `like`, got {_signature(batch)}")
     if planner.media is None or not shape.patches:
@@ -143,7 +146,8 @@ def shape_of(batch: Any, shards: int) -> Shape:
             "collate with this engine, and pass stacked batches one at a time"
         )
     rows, slots = batch.tokens.segments.shape[2:]
-    return Shape(size[0], size[2], rows, slots, 0 if batch.patch_spans is None else batch.patch_spans.first.shape[2])
+    patches = 0 if batch.patch_spans is None else batch.patch_spans.first.shape[2]
+    return Shape(size[0], size[2], rows, slots, patches, tail=batch.short_microbatches is not None)
 
 
 def _segments(

@@ -19,7 +19,8 @@ def pack(
     """Sort the indices of `lengths` into bins. A bin is one micro-batch of one shard.
 
     There is a multiple of `shards` of them, each within `tokens`, `max_datums` and the limit on patches.
-    Neighbouring bins run at the same time, so they are given a similar attention cost.
+    Neighbouring bins run at the same time, so they are given a similar attention cost. Those with patches come first,
+    because the encoder is skipped only where no shard has any.
     """
     packer = _Packer(lengths, tokens, max_datums, patching or Patching([0] * len(lengths), 0))
     order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
@@ -28,7 +29,19 @@ def pack(
     tight = min(map(packer.best_fit, [order] if by_patches == order else [order, by_patches]), key=len)
     tight += [[] for _ in range(-len(tight) % shards)]
     bins = packer.spread(order, len(tight)) or tight
-    return sorted(bins, key=lambda members: -sum(lengths[index] ** 2 for index in members))
+    bins = sorted(bins, key=lambda members: -sum(lengths[index] ** 2 for index in members))
+    return sorted(bins, key=lambda members: not any(packer.patching.counts[index] for index in members))
+
+
+def pack_with_tail(lengths: Sequence[int], *, tokens: int, short_tokens: int) -> tuple[Bins, Bins] | None:
+    """For one shard: tight bins, and short ones in place of the emptiest. None if those would be no smaller."""
+    packer = _Packer(lengths, tokens, tokens, Patching([0] * len(lengths), 0))
+    bins = packer.best_fit(sorted(range(len(lengths)), key=lambda index: -lengths[index]))
+    *bins, emptiest = sorted(bins, key=lambda members: -sum(lengths[index] for index in members))
+    if lengths[emptiest[0]] > short_tokens:
+        return None
+    tail = packer._replace(tokens=short_tokens).best_fit(emptiest)
+    return (bins, tail) if len(tail) * short_tokens < tokens else None
 
 
 def bucket(

@@ -6,8 +6,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from jengine.batching.batch import SHORT_DIVISOR
 from jengine.batching.media import PIXELS, MediaFormat
-from jengine.batching.packing import Bins, Patching, bucket, pack
+from jengine.batching.packing import Bins, Patching, bucket, pack, pack_with_tail
 from jengine.errors import DatumError
 from jengine.kernels import cudnn
 
@@ -30,6 +31,7 @@ class Shape:
     rows: int
     slots: int
     patches: int = 0  # Of a micro-batch.
+    tail: bool = False  # Whether it may end in short micro-batches. Its program has a second loop for those.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Arrangement:
     shape: Shape
     bins: Bins  # For each micro-batch of each shard, its Datums.
     padded_lengths: list[int] | None  # For each bin, the length that its Datums are padded to; None if packed.
+    short: int = 0  # How many of the last bins are short.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +54,7 @@ class Planner:
     multiple: int = 1  # Of a micro-batch's tokens, so that the context axis can split them.
     stages: int = 1
     media: MediaFormat | None = None
+    tail_from: int | None = None  # Micro-batches of at least this many tokens may be followed by short ones.
 
     def arrange(self, lengths: Sequence[int], like: Shape | None = None, patches: Sequence[int] = ()) -> Arrangement:
         """The shape of a batch of Datums with these `lengths` and `patches`, and the micro-batch of each."""
@@ -61,7 +65,10 @@ class Planner:
         tokens = self._tokens(lengths, math.ceil(sum(patches) / patching.limit))
         arrange = functools.partial(self._arrange, lengths, patching, tokens)
         if self.slot_counts is None:
-            return arrange(rows=1, slots=tokens)
+            found = arrange(rows=1, slots=tokens)
+            # The second loop takes as long to compile as the first. Among many micro-batches it would save little.
+            worth_it = found.shape.capacity <= self._capacity(1, tokens, 0) and min(lengths) < max(lengths)
+            return self._with_tail(lengths, found) if worth_it and self._takes_tail(found.shape) else found
         padded = arrange(_even_rows(tokens, max(*lengths, cudnn.SHORTEST_ROW)), slots=1)
         most_slots = self._context_shards * cudnn.MOST_CELLS // tokens
         rows = _even_rows(tokens, max(*lengths, _SHORTEST_PACKED_ROW))
@@ -87,6 +94,8 @@ class Planner:
             raise DatumError("this Batch was collated for another attention kernel; collate with this engine")
         if shape.patches and self.media is None:
             raise DatumError("this Batch was collated for another model; collate with this engine")
+        if shape.tail and self.tail_from is None:
+            raise DatumError("this Batch was collated for one GPU; collate with this engine")
         if shape.tokens % self.multiple or shape.patches % self._patch_multiple:
             raise DatumError("this Batch was collated for another context size; collate with this engine")
 
@@ -133,6 +142,19 @@ class Planner:
         longest = (max((lengths[index] for index in members), default=1) for members in bins)
         return Arrangement(shape, bins, [self._row(tokens, rows, slots, length) for length in longest])
 
+    def _takes_tail(self, shape: Shape) -> bool:
+        large = self.tail_from is not None and shape.tokens >= self.tail_from and shape.tokens % SHORT_DIVISOR == 0
+        return large and self.packing and self.slot_counts is None and not shape.patches
+
+    def _with_tail(self, lengths: Sequence[int], found: Arrangement) -> Arrangement:
+        """The last micro-batch is half padding on average, so a few short ones take its place where they can."""
+        shape = dataclasses.replace(found.shape, tail=True)
+        packed = pack_with_tail(lengths, tokens=shape.tokens, short_tokens=shape.tokens // SHORT_DIVISOR)
+        if packed is None or sum(map(len, packed)) > shape.capacity:
+            return dataclasses.replace(found, shape=shape)
+        bins, tail = packed
+        return Arrangement(shape, bins + tail, None, short=len(tail))
+
     def _assign(self, lengths: Sequence[int], patching: Patching, tokens: int, rows: int, slots: int) -> Bins:
         common: dict[str, Any] = {"tokens": tokens, "shards": self.shards, "patching": patching}
         if self._packs(slots):
@@ -169,6 +191,7 @@ class Planner:
         return capacity
 
     def _fit(self, lengths: Sequence[int], like: Shape, patching: Patching) -> Arrangement:
+        like = dataclasses.replace(like, tail=like.tail and self._takes_tail(like))
         self.check_shape(like)
         self.check_lengths(lengths, like)
         if (most := max(patching.counts)) > like.patches:
@@ -183,7 +206,8 @@ class Planner:
                 f"these Datums need {needed} micro-batches, and the batch given as `like` holds {like.capacity}; "
                 f"{_LIKE_ADVICE}"
             )
-        return dataclasses.replace(arrangement, shape=like)
+        arrangement = dataclasses.replace(arrangement, shape=like)
+        return self._with_tail(lengths, arrangement) if like.tail else arrangement
 
 
 def _rows(tokens: int, longest: int) -> int:

@@ -5,7 +5,7 @@ import json
 import statistics
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +42,15 @@ def bench(
     overrides = dict(overrides or {})
     workload = configured(name, microbatch_tokens, recompute)
     engine = engine_for(workload, overrides)
+    _, figures = time_steps(engine, datums_of_steps(workload, engine, steps, max_length), own_jit=own_jit)
+    settings = {"microbatch_tokens": workload.microbatch_tokens, "recompute": workload.recompute, "own_jit": own_jit}
+    return {"workload": name} | figures | settings | run_details(engine, overrides, max_length)
+
+
+def time_steps(
+    engine: Engine, steps: Iterable[list[Datum]], *, own_jit: bool = False
+) -> tuple[TrainState, dict[str, Any]]:
+    """The state after these steps from a new one, and their figures."""
     state = jax.block_until_ready(engine.init())
 
     def step(state: TrainState, batch: Batch) -> tuple[TrainState, OptimStepResult]:
@@ -50,7 +59,7 @@ def bench(
     run = jax.jit(step, donate_argnums=0, compiler_options=engine.compiler_options) if own_jit else step
     seconds, rates, flops, padding = [], [], [], []
     with CompileTimer(events=[XLA]) as compiling:
-        for datums in datums_of_steps(workload, engine, steps, max_length):
+        for datums in steps:
             start = time.perf_counter()
             state, result = jax.block_until_ready(run(state, engine.collate(datums)))
             seconds.append(time.perf_counter() - start)
@@ -59,8 +68,7 @@ def bench(
             rates.append(sum(len(datum.model_inputs["input_ids"]) for datum in datums) / seconds[-1])
             flops.append(engine.model.architecture.flops(result.info.data) / seconds[-1])
             padding.append(float(result.info["padding_share"]))
-    return {
-        "workload": name,
+    return state, {
         "tokens_per_second": round(statistics.median(rates[WARMUP_STEPS:]), 1),
         "tflops_per_second": float(f"{statistics.median(flops[WARMUP_STEPS:]) / 1e12:.4g}"),
         "peak_gib": peak_gib(engine),
@@ -68,10 +76,7 @@ def bench(
         "step_seconds": [round(value, 3) for value in seconds],
         "padding_share": round(statistics.mean(padding[WARMUP_STEPS:]), 4),
         "loss": round(float(result.loss), 4),
-        "microbatch_tokens": workload.microbatch_tokens,
-        "recompute": workload.recompute,
-        "own_jit": own_jit,
-    } | run_details(engine, overrides, max_length)
+    }
 
 
 def check_sizes(steps: int, max_length: int | None) -> None:

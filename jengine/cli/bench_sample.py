@@ -23,23 +23,28 @@ def bench_sample(*, steps: int, max_length: int | None, overrides: Mapping[str, 
     """Figures for the workload, which each device gets in full."""
     check_sizes(steps, max_length)
     engine = engine_for(WORKLOADS["chat"], overrides)  # The cache shares the card with a state, as it does in training.
-    state, devices = jax.block_until_ready(engine.init()), engine.mesh.size
     rollouts = SAMPLING.rollouts(engine.model.architecture.sizes.vocab_size, max_length)
+    _, figures = time_sampling(engine, rollouts, steps)
+    return {"workload": "sample"} | figures | run_details(engine, overrides, max_length)
+
+
+def time_sampling(engine: Engine, rollouts: list[Rollout], steps: int) -> tuple[TrainState, dict[str, Any]]:
+    """A new state, and the figures of sampling these rollouts from it in each step."""
+    state, devices = jax.block_until_ready(engine.init()), engine.mesh.size
     with CompileTimer(events=[XLA]) as compiling:
         seconds = [time_rollouts(engine, state, rollouts * devices) for _ in range(steps)]
     usual = statistics.median(seconds[WARMUP_STEPS:])
     read = bytes_read(engine.model, rollouts) / usual / 1e9
     kind = engine.mesh.devices.flat[0].device_kind
     most = next((card.gb_per_second for card in CARDS.values() if card.device_kind == kind), None)
-    return {
-        "workload": "sample",
+    return state, {
         "tokens_per_second": round(devices * sum(sum(x.lengths) for x in rollouts) / usual, 1),
         "gb_per_second": float(f"{read:.4g}"),
         "bandwidth_share": most and round(read / most, 3),
         "peak_gib": peak_gib(engine),
         "compile_seconds": round(compiling.seconds, 1),
         "step_seconds": [round(value, 3) for value in seconds],
-    } | run_details(engine, overrides, max_length)
+    }
 
 
 def time_rollouts(engine: Engine, state: TrainState, rollouts: Sequence[Rollout]) -> float:

@@ -39,6 +39,7 @@ class Feature:
     samples: bool = False  # Whether it trains on its own samples.
     resumes: bool = False  # Whether its second step starts from a checkpoint.
     every_device: bool = False
+    copies: int = 1  # Of the Datums in a step.
     tensor: int = 1  # The size of that axis.
     means: Mapping[str, float] = dataclasses.field(default_factory=dict)  # Added to the weights of these names.
 
@@ -68,6 +69,7 @@ FEATURES = {
     ),
     # A small call would take a quarter of a size that divides by 4.
     "tiles": Feature(models.MOE, engine={"recompute": "full", "microbatch_tokens": 2 * GPU_SIZES.tile + 2}),
+    "short-tail": Feature(models.DENSE, engine={"microbatch_tokens": GPU_SIZES.tail_from}, copies=6),
     "window": Feature(models.WINDOWED, engine={"recompute": "full"}),
     "moe": Feature(models.MOE),
     "moe-batched": Feature(models.MOE),
@@ -156,7 +158,8 @@ def _own_steps(feature: Feature, engine: Engine, folder: Path) -> tuple[dict[str
     for number in range(2):
         if feature.resumes and number:
             steps.state = _saved_and_loaded(engine, steps.state, folder / "checkpoint")
-        batches.append(_rollouts(engine, steps.state) if feature.samples else models.random_datums(engine.model))
+        datums = _rollouts(engine, steps.state) if feature.samples else models.random_datums(engine.model)
+        batches.append(datums * feature.copies)
         statistics = steps.step(batches[-1])
         if feature.samples:
             low, high = float(statistics["ratio_min"]), float(statistics["ratio_max"])

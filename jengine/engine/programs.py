@@ -282,7 +282,16 @@ class Programs:
         )
         compute = self.layout.compute_copy(update.params)
         params, opt_state = self._stored((update.params, update.opt_state))
-        return (step + ~skipped, params, opt_state, compute, self._empty_accumulator()), result
+        return (step + ~skipped, params, opt_state, compute, self._cleared(accumulator, step)), result
+
+    def _cleared(self, accumulator: GradAccumulator, step: jax.Array) -> GradAccumulator:
+        """XLA makes plain zeros once for each shape, and copies them. These it writes as it reads the sums."""
+        empty = self._empty_accumulator()
+        if self.offload or self.layout.stages > 1:
+            return empty  # Tensors travel then, and XLA has a use for the accumulator's memory until the end.
+        # No step is negative.
+        gradients = {key: jnp.where(step < 0, x, 0) for key, x in accumulator.gradients.items()}
+        return dataclasses.replace(empty, gradients=gradients)
 
     def _gradients(self, accumulator: GradAccumulator, auxiliary: Tensors, denominator: jax.Array) -> Tensors:
         return divide(*self._sums_and_divisor(accumulator, auxiliary, denominator))

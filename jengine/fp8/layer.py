@@ -2,16 +2,16 @@
 
 import abc
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
-from jax import lax
 
-from jengine.kernels import fp8
-from jengine.kernels.fp8 import INPUT, Recipe
+from jengine.kernels import fp8, fp8_mlp
+from jengine.kernels.fp8 import Recipe
 from jengine.kernels.matmul import Multiply
+from jengine.kernels.mlp import Gate
 from jengine.model import Context, LayerOutput, derived
 from jengine.model.linear import LinearOp, attach, op_of
 
@@ -36,6 +36,18 @@ class Scaling(abc.ABC):
 def scaling_of(module: nnx.Module, tensor: str) -> Scaling | None:
     """For a module that does not multiply by a `scalable` tensor through `apply_linear`. It must multiply once."""
     return op_of(module, tensor, "scaling")
+
+
+def scaled_mlp(
+    x: jax.Array, weights: Sequence[jax.Array], scalings: Sequence[Any], activation: Gate
+) -> jax.Array | None:
+    """As `gated_mlp`, given the `scaling_of` each of the `weights`. None unless all three run in FP8."""
+    if not all(isinstance(one, _Fp8) for one in scalings):
+        return None
+    first, scales = scalings[0], [one.scales for one in scalings]
+    weights = [weight.astype("float32") for weight in weights]
+    # Under LoRA all weights are the base's, and otherwise none.
+    return fp8_mlp.gated_mlp(first.recipe, first.already_cast, x, first.real[len(x)], weights, scales, activation)
 
 
 class ScaledLayer(nnx.Module):
@@ -68,9 +80,7 @@ class _Fp8(Scaling):
     already_cast: bool  # Whether the compute copy of the weight is in FP8.
 
     def round(self, x: jax.Array) -> fp8.Fp8Tensor:
-        x, scales = lax.stop_gradient((x, self.scales))
-        amax = fp8.largest(jnp.where(self.real[len(x)][:, None], x, 0))
-        return fp8.Fp8Tensor.of(x, amax, scales[INPUT] if self.recipe.delayed else None, fp8.E4M3)
+        return fp8.round_input(self.recipe, x, self.real[len(x)], self.scales)
 
     def linear(self, rounded: fp8.Fp8Tensor, x: jax.Array, weight: jax.Array) -> jax.Array:
         return fp8.linear(self.recipe, self.already_cast, x, rounded, weight, self.scales)

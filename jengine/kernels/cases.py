@@ -17,6 +17,7 @@ from jengine.kernels import (
     delta_rule,
     experts,
     fp8,
+    fp8_mlp,
     grouped,
     indexer,
     jla,
@@ -37,7 +38,8 @@ from jengine.kernels.attention import (
     Attention,
 )
 from jengine.kernels.grouped import Groups, Tiling
-from jengine.kernels.mlp import CHECK_NAMES, Gate, gated_mlp
+from jengine.kernels.low_rank import LowRank
+from jengine.kernels.mlp import ADAPTED_CHECK_NAMES, CHECK_NAMES, Gate, adapted_mlp, gated_mlp
 from jengine.kernels.noise import Noise
 from jengine.kernels.norm import rms_norm, rms_norm_and_residual
 from jengine.kernels.routes import sum_rows
@@ -218,6 +220,22 @@ def _mlp(activation: Gate, noise: Noise, tokens: int, width: int, inner: int) ->
     )
 
 
+def _adapted_mlp(activation: Gate, noise: Noise, tokens: int, width: int, inner: int) -> Results:
+    """The gate's and the up projection's ranks take two steps of the kernel. Each update is as large as its weight."""
+    shapes = {"gate": (inner, width, 16), "up": (inner, width, 56), "down": (width, inner, 8)}
+    weights = [noise.weight(rows, columns, std=columns**-0.5) for rows, columns, _ in shapes.values()]
+    factors = {}
+    for name, (rows, columns, rank) in shapes.items():
+        factors[f"{name}'s A"] = noise.weight(rank, columns, std=columns**-0.5)
+        factors[f"{name}'s B"] = noise.weight(rows, rank, std=0.5 * rank**-0.5)
+
+    def mlp(x: jax.Array, *factors: jax.Array) -> jax.Array:
+        updates = [LowRank(a, b, 2.0) for a, b in zip(factors[::2], factors[1::2], strict=True)]
+        return adapted_mlp(x, weights, updates, activation)
+
+    return _with_gradients(mlp, noise, x=noise.activation(tokens, width), **factors)
+
+
 def _grouped(noise: Noise, tokens: int, width: int, inner: int, up_rows: int | None = None) -> Results:
     """An expert with one tile, one with no rows, and one with the rest. With `up_rows` they have no gate."""
     x, dy, scales = noise.activation(tokens, width), noise.activation(tokens, width), noise.weight(tokens, 1)
@@ -227,7 +245,9 @@ def _grouped(noise: Noise, tokens: int, width: int, inner: int, up_rows: int | N
     tiling = Tiling.choose(256, weights.widths, x.dtype)
     groups = Groups.ending_at(jnp.array([tiling.rows, tiling.rows, tokens]), tiling)
     projected = experts.project(x, weights, groups)
-    dx, d_scales, d_weights = experts.gradients(x, projected, scales, dy, weights, groups)
+    # One gradient is written, and the other is added to an accumulator.
+    totals = {"down": noise.weight(*down.shape, std=8)}
+    dx, d_scales, d_weights = experts.gradients(x, projected, scales, dy, weights, groups, totals=totals)
     return {
         "the output": experts.finish(projected, scales, weights, groups),
         "the gradient of x": dx,
@@ -298,6 +318,32 @@ def _fp8_linear(recipe: fp8.Recipe, noise: Noise, tokens: int, outputs: int, inp
     return _with_gradients(linear, noise, x=noise.activation(tokens, inputs), weight=noise.weight(outputs, inputs))
 
 
+def _fp8_cast(noise: Noise, tokens: int, width: int) -> Results:
+    """Both types saturate, and the largest values are in padding."""
+    real = jnp.arange(tokens) % 7 > 0
+    x, results = noise.activation(tokens, width) * jnp.where(real, 1, 4)[:, None], {}
+    for name, dtype, scale in (("e4m3", fp8.E4M3, 2.0**-7), ("e5m2", fp8.E5M2, 2.0**-14)):
+        rounded = fp8.round_to(dtype, fp8.Recipe(True, fp8.product), x, real, jnp.float32(scale))
+        by_token, axis = rounded.by_token(dtype)
+        results[f"the {name} cast"] = rounded.read(dtype).values.astype(jnp.float32)
+        results[f"its {name} transpose"] = jnp.moveaxis(by_token.values.astype(jnp.float32), axis, 1)
+        results[f"the maximum before {name}"] = rounded.maximum
+    return results
+
+
+def _fp8_mlp(activation: Gate, noise: Noise, tokens: int, width: int, inner: int) -> Results:
+    """In place of their gradient, the scales get the maxima."""
+    gate, up = (noise.weight(inner, width, std=width**-0.5) for _ in range(2))
+    down, real = noise.weight(width, inner, std=inner**-0.5), jnp.ones(tokens, bool)
+
+    def mlp(x: jax.Array, scales: jax.Array, *weights: jax.Array) -> jax.Array:
+        recipe = fp8.Recipe(True, fp8.product)
+        return fp8_mlp.gated_mlp(recipe, False, x, real, list(weights), list(scales), activation)
+
+    scales = jnp.tile(jnp.array([[2.0**-4, 2.0**-9, 2.0**-10]]), (3, 1))
+    return _with_gradients(mlp, noise, x=noise.activation(tokens, width), scales=scales, gate=gate, up=up, down=down)
+
+
 def _on_cudnn(name: str, case: Callable[..., Results], *settings: Any) -> tuple[str, Kernel]:
     return name, Kernel(functools.partial(case, *settings), 2048, 2e-2)
 
@@ -316,6 +362,10 @@ KERNELS = {
     "hopper-norm": Kernel(_norm, 4096),
     "hopper-rotated-norm": Kernel(_rotated_norm, 4096),
     **{name: Kernel(functools.partial(_mlp, activation), 768) for activation, name in CHECK_NAMES.items()},
+    **{name: Kernel(functools.partial(_adapted_mlp, gate), 768) for gate, name in ADAPTED_CHECK_NAMES.items()},
+    fp8.CAST_CHECK_NAME: Kernel(_fp8_cast, 256, 2**-20),
+    # A value that bfloat16 moves across a boundary of FP8 changes by up to a quarter.
+    **{name: Kernel(functools.partial(_fp8_mlp, gate), 2048, 2**-3) for gate, name in fp8_mlp.CHECK_NAMES.items()},
     "hopper-grouped": Kernel(_grouped, 3072),
     grouped.BATCHED_CHECK_NAME: Kernel(_batched, 1408),
     "hopper-rows": Kernel(_rows, 1000),

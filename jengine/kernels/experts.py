@@ -5,16 +5,18 @@ A row's routing weight scales its hidden values and not its result, so the backw
 
 import dataclasses
 import functools
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jengine.kernels.grouped import Groups, matmul, outer, sums
+from jengine.kernels.low_rank import LowRank
 
 # From [..., 2 * inner] projected values to [..., inner], in float32. Experts without a gate project only inner.
 Activation = Callable[[jax.Array], jax.Array]
+MATRICES = ("gate_up", "down")  # Fields of `Experts`.
 
 
 def silu_gated(projected: jax.Array) -> jax.Array:
@@ -33,19 +35,6 @@ def relu_squared(projected: jax.Array) -> jax.Array:
 
 def _halves(projected: jax.Array) -> list[jax.Array]:
     return [half.astype(jnp.float32) for half in jnp.split(projected, 2, axis=-1)]
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class LowRank:
-    """Each expert's [out, in] weight acts as W + scale · B·A. The sum is never formed."""
-
-    a: jax.Array  # [experts, rank, in]
-    b: jax.Array  # [experts, out, rank]
-    scale: float = dataclasses.field(metadata={"static": True})
-
-    def scaled(self, x: jax.Array) -> jax.Array:
-        return (self.scale * x.astype(jnp.float32)).astype(x.dtype)
 
 
 @jax.tree_util.register_dataclass
@@ -82,15 +71,19 @@ def gradients(
     experts: Experts,
     groups: Groups,
     frozen: Container[str] = (),
+    totals: Mapping[str, jax.Array] = {},
 ) -> tuple[jax.Array, jax.Array, Experts]:
-    """Of `x`, of the [rows, 1] `scales`, and in float32 of the experts. Their `frozen` fields get None."""
+    """Of `x`, of the [rows, 1] `scales`, and in float32 of the experts. Their `frozen` fields get None.
+
+    The gradients of the `MATRICES` are added to those that `totals` has under their names.
+    """
     hidden, pull_back = jax.vjp(functools.partial(_hidden, experts, groups), projected, scales)
     d_hidden, d_down_update = _product_gradients(hidden, dy, experts.down, experts.down_update, groups)
     d_projected, d_scales = pull_back(d_hidden)
     dx, d_gate_up_update = _product_gradients(x, d_projected, experts.gate_up, experts.gate_up_update, groups)
     d_bias = None if experts.gate_up_bias is None or "gate_up_bias" in frozen else sums(d_projected, groups)
-    d_gate_up: Any = None if "gate_up" in frozen else outer(d_projected, x, groups)
-    d_down: Any = None if "down" in frozen else outer(dy, hidden, groups)
+    d_gate_up: Any = None if "gate_up" in frozen else outer(d_projected, x, groups, totals.get("gate_up"))
+    d_down: Any = None if "down" in frozen else outer(dy, hidden, groups, totals.get("down"))
     return dx, d_scales, Experts(d_gate_up, d_down, d_bias, experts.activation, d_gate_up_update, d_down_update)
 
 

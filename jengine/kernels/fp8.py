@@ -4,20 +4,21 @@ Scales are powers of two. Scaling is then exact, and another scale rounds a valu
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jengine.kernels import gate
+from jengine.kernels import gate, hopper
 
 E4M3, E5M2 = jnp.dtype(jnp.float8_e4m3fn), jnp.dtype(jnp.float8_e5m2)
 # cuBLAS takes FP8 matrices whose sides are multiples of this.
 MULTIPLE = 16
 # The places of a linear's scales, and of its maxima.
 INPUT, WEIGHT, GRADIENT = range(3)
+CAST_CHECK_NAME = "hopper-fp8-cast"
 _MANTISSA = 2**23 - 1
 
 
@@ -97,9 +98,10 @@ class Fp8Tensor(NamedTuple):
     """An input or a gradient in FP8, and its largest value before the cast."""
 
     # As bytes: JAX rounds the floats that it keeps for a backward pass by IEEE's rules, which make e4m3's 256 a NaN.
-    bits: jax.Array
+    bits: Any
     scale: jax.Array
     maximum: jax.Array
+    turned: jax.Array | None = None  # The transpose. FP8 hardware sums only over both matrices' last axis.
 
     @classmethod
     def of(cls, x: jax.Array, maximum: jax.Array, scale: jax.Array | None, dtype: jnp.dtype) -> "Fp8Tensor":
@@ -111,6 +113,46 @@ class Fp8Tensor(NamedTuple):
 
     def read(self, dtype: jnp.dtype) -> Scaled:
         return Scaled(lax.bitcast_convert_type(self.bits, dtype), self.scale)
+
+    def by_token(self, dtype: jnp.dtype) -> tuple[Scaled, int]:
+        """For a sum over the tokens, and the axis that they lie on."""
+        return (self.read(dtype), 0) if self.turned is None else (self._replace(bits=self.turned).read(dtype), 1)
+
+    def for_weight_gradient(self) -> "Fp8Tensor":
+        return self if self.turned is None else self._replace(bits=None)
+
+
+def suits_hopper(recipe: Recipe, dtype: jnp.dtype, shape: tuple[int, ...]) -> bool:
+    """Whether the cast's kernel could take an array. It needs the scale before it has seen the values."""
+    return recipe.delayed and hopper.serves(dtype) and hopper.load("fp8_cast").takes(shape)
+
+
+def cast_on_hopper(
+    make: Any, inputs: Sequence[jax.Array], scales: Sequence[jax.Array], dtype: jnp.dtype, real: jax.Array | None = None
+) -> list[Fp8Tensor]:
+    """What `make` gives for tiles of the `inputs`, each by its scale. The maxima are those of the `real` rows."""
+    scales, tensors = lax.stop_gradient(scales), []
+    found = hopper.load("fp8_cast").cast(make, inputs, jnp.stack(scales), dtype)
+    for (plain, turned, maxima), scale in zip(found, scales, strict=True):
+        plain, turned = (lax.bitcast_convert_type(x, jnp.uint8) for x in (plain, turned))
+        tensors.append(Fp8Tensor(plain, scale, largest(maxima if real is None else jnp.where(real, maxima, 0)), turned))
+    return tensors
+
+
+def round_to(dtype: jnp.dtype, recipe: Recipe, x: jax.Array, real: jax.Array | None, scale: jax.Array) -> Fp8Tensor:
+    """The maximum is that of the `real` rows, or of all. Only a delayed recipe takes the `scale`."""
+    if _casts_on_hopper(recipe, x):
+        return cast_on_hopper(lambda tile: [tile], [x], [scale], dtype, real)[0]
+    maximum = largest(x if real is None else jnp.where(real[:, None], x, 0))
+    return Fp8Tensor.of(x, maximum, scale if recipe.delayed else None, dtype)
+
+
+def round_input(recipe: Recipe, x: jax.Array, real: jax.Array, scales: jax.Array) -> Fp8Tensor:
+    return round_to(E4M3, recipe, lax.stop_gradient(x), real, lax.stop_gradient(scales)[INPUT])
+
+
+def _casts_on_hopper(recipe: Recipe, x: jax.Array) -> bool:
+    return suits_hopper(recipe, x.dtype, x.shape) and gate.allows(CAST_CHECK_NAME, x.shape[1])
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
@@ -129,17 +171,27 @@ def _forward(
     recipe: Recipe, ready: bool, x: jax.Array, rounded: Fp8Tensor, weight: jax.Array, scales: jax.Array
 ) -> Any:
     y = recipe.product_for(weight)(rounded.read(E4M3), _narrow(ready, weight, scales), (1, 1), x.dtype)
-    return y, (rounded, weight, scales)
+    _casts_on_hopper(recipe, y)  # Only this pass is traced to find the kernels to check, so it asks for the other.
+    return y, (rounded.for_weight_gradient(), weight, scales)
 
 
 def _backward(recipe: Recipe, ready: bool, saved: tuple[Fp8Tensor, jax.Array, jax.Array], dy: jax.Array) -> Any:
-    x, weight, scales = saved
     # Padding has no gradient, so it needs no mask.
-    gradient = Fp8Tensor.of(dy, largest(dy), scales[GRADIENT] if recipe.delayed else None, E5M2)
+    gradient = round_to(E5M2, recipe, dy, None, saved[2][GRADIENT])
+    dx, d_weight, maxima = linear_gradients(recipe, ready, saved, gradient, dy.dtype)
+    return dx, None, d_weight, maxima
+
+
+def linear_gradients(
+    recipe: Recipe, ready: bool, saved: tuple[Fp8Tensor, jax.Array, jax.Array], dy: Fp8Tensor, dtype: jnp.dtype
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Of the input and the weight, and the maxima. `saved` has the input, the weight and the scales."""
+    x, weight, scales = saved
     multiply = recipe.product_for(weight)
-    dx = multiply(gradient.read(E5M2), _narrow(ready, weight, scales), (1, 0), dy.dtype)
-    d_weight = multiply(gradient.read(E5M2), x.read(E4M3), (0, 0), dy.dtype).astype(jnp.float32)
-    return dx, None, d_weight, jnp.stack([x.maximum, 0.0, gradient.maximum])
+    dx = multiply(dy.read(E5M2), _narrow(ready, weight, scales), (1, 0), dtype)
+    (left, left_axis), (right, right_axis) = dy.by_token(E5M2), x.by_token(E4M3)
+    d_weight = multiply(left, right, (left_axis, right_axis), dtype).astype(jnp.float32)
+    return dx, d_weight, jnp.stack([x.maximum, 0.0, dy.maximum])
 
 
 def _narrow(ready: bool, weight: jax.Array, scales: jax.Array) -> Scaled:

@@ -80,21 +80,22 @@ def matmul(x: jax.Array, weights: jax.Array, groups: Groups, *, transposed: bool
     return lax.fori_loop(0, groups.bounds[-1], visit, jnp.zeros((len(x), weights.shape[2 - transposed]), x.dtype))
 
 
-def outer(left: jax.Array, right: jax.Array, groups: Groups) -> jax.Array:
-    """Each group's leftᵀ · right in float32, which is exactly zero for an empty group."""
+def outer(left: jax.Array, right: jax.Array, groups: Groups, total: jax.Array | None = None) -> jax.Array:
+    """Each group's leftᵀ · right in float32, which is exactly zero for an empty group. It is added to any `total`."""
     widths = left.shape[1], right.shape[1]
     if groups.tiling.on_hopper and _hopper_takes(widths):
-        return hopper.load("grouped").outer(left, right, groups.bounds)
+        return hopper.load("grouped").outer(left, right, groups.bounds, total)
     owners = groups.owners(left)
     if _runs_batched(groups.tiling, widths, left.dtype):
-        return batched.outer(groups.tiles(left), groups.tiles(right), owners, groups.bounds)
+        products = batched.outer(groups.tiles(left), groups.tiles(right), owners, groups.bounds)
+        return products if total is None else total + products
 
     def visit(number: jax.Array, out: jax.Array) -> jax.Array:
         term = einsum("rm,rn->mn", groups.tile(left, number), groups.tile(right, number), jnp.float32)
         return lax.dynamic_update_index_in_dim(out, out[owners[number]] + term, owners[number], 0)
 
     zeros = jnp.zeros((len(groups.bounds) - 1, left.shape[1], right.shape[1]), jnp.float32)
-    return lax.fori_loop(0, groups.bounds[-1], visit, zeros)
+    return lax.fori_loop(0, groups.bounds[-1], visit, zeros if total is None else total)
 
 
 def sums(x: jax.Array, groups: Groups) -> jax.Array:

@@ -1,5 +1,6 @@
 """Matrix products in the compute type whose weight gradients are float32."""
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -67,10 +68,17 @@ def _bias_gradients(_: None, dy: jax.Array) -> tuple[jax.Array, jax.Array]:
 _add_bias.defvjp(lambda *inputs: (_add_bias.fun(*inputs), None), _bias_gradients)
 
 
-@jax.custom_vjp
-def fan_out(x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """`x` for three linears. XLA adds their gradients inside the matrix products only when summed in this order."""
-    return x, x, x
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
+def fan_out(x: jax.Array, count: int) -> list[jax.Array]:
+    """`x` for several linears. XLA adds their gradients inside the matrix products only when summed in this order.
+
+    The last one's product is then the one that adds nothing.
+    """
+    return [x] * count
 
 
-fan_out.defvjp(lambda x: ((x, x, x), None), lambda _, parts: (parts[0] + (parts[1] + parts[2]),))
+def _summed_from_last(_: int, __: None, parts: list[jax.Array]) -> tuple[jax.Array]:
+    return (functools.reduce(lambda total, part: part + total, reversed(parts)),)
+
+
+fan_out.defvjp(lambda x, count: ([x] * count, None), _summed_from_last)

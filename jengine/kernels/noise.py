@@ -8,7 +8,7 @@ import numpy as np
 
 # A prime, so that no two tiles of an input are alike.
 _POOL_SIZE = 65521
-_POOLS = 8
+_POOLS = 12
 
 
 def pools() -> np.ndarray:

@@ -86,7 +86,7 @@ def token_totals(batch: Batch) -> DataBatchInfo:
     lengths = real.sum(-1, dtype=jnp.int32)
     return DataBatchInfo(
         step_consumed_tokens=lengths.sum(),
-        step_padding_tokens=batch.microbatches * real.shape[1] * real.shape[2] - lengths.sum(),
+        step_padding_tokens=batch.tokens_run - lengths.sum(),
         # n² is the sum of the first n odd numbers.
         squared_datum_lengths=jnp.where(real, 2 * batch.tokens.positions + 1, 0).sum(dtype=jnp.float32),
         squared_microbatch_lengths=jnp.square(lengths.astype(jnp.float32)).sum(),

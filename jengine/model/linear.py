@@ -47,9 +47,9 @@ def look_up(module: nnx.Module, tensor: str, ids: jax.Array, pad_id: int | None 
     return rows
 
 
-def is_plain(module: nnx.Module, tensor: str) -> bool:
-    """Whether no LinearOp is attached to the tensor, so that a fused kernel may read it directly."""
-    return all(op_of(module, tensor, kind) is None for kind in KINDS)
+def is_plain(module: nnx.Module, tensor: str, *but: str) -> bool:
+    """Whether the tensor has no LinearOp `but` those of some kinds, so that a fused kernel may read it directly."""
+    return all(op_of(module, tensor, kind) is None for kind in KINDS if kind not in but)
 
 
 def op_of(module: nnx.Module, tensor: str, kind: str) -> Any:

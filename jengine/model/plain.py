@@ -11,8 +11,9 @@ from jengine.batching.batch import Tokens
 from jengine.batching.media import MediaWriter
 from jengine.batching.samples import check_model_inputs
 from jengine.errors import DatumError
-from jengine.kernels.experts import Experts, LowRank
+from jengine.kernels.experts import Experts
 from jengine.kernels.indexer import Index, IndexerSpec
+from jengine.kernels.low_rank import LowRank
 from jengine.kernels.matmul import einsum
 from jengine.kernels.spans import Spans
 from jengine.model.architecture import Architecture

@@ -30,7 +30,7 @@ BY_SHARD = P(None, BATCH_AXES)
 
 def batch_partitions(mesh: Mesh) -> Batch:
     by_stage = P(None, BATCH_AXES, ("pipeline", "context", *above_one(mesh, ["tensor"])))
-    return Batch(BY_SHARD, BY_SHARD, P(), P(), P(), P(), P(), by_stage, BY_SHARD)  # type: ignore[arg-type]
+    return Batch(BY_SHARD, BY_SHARD, P(), P(), P(), P(), P(), by_stage, BY_SHARD, P())  # type: ignore[arg-type]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -17,11 +17,12 @@ from jax.sharding import Mesh
 from jengine.batching.statistics import Tree
 from jengine.errors import ConfigError
 from jengine.kernels import experts as kernel
-from jengine.kernels.experts import Experts
+from jengine.kernels.experts import MATRICES, Experts
+from jengine.kernels.grad_slots import GradSlots
 from jengine.kernels.grouped import Groups, Tiling
 from jengine.kernels.matmul import EXPENSIVE
 from jengine.kernels.routes import Routes, one_hot
-from jengine.model import Architecture
+from jengine.model import Architecture, Tensors
 from jengine.parallel import exchange
 from jengine.parallel.mesh import axes_across_nodes, divisors
 
@@ -61,6 +62,7 @@ def log_expert_kernel(widths: tuple[int, ...], device: Any, dtype: jnp.dtype, *_
 class ExpertSplit:
     shards: int
     padded: bool = False  # See `exchange.wants_padding`.
+    grad_slots: GradSlots | None = None  # Of the layer that is running.
 
     @classmethod
     def over(cls, mesh: Mesh) -> "ExpertSplit":
@@ -84,7 +86,14 @@ class ExpertSplit:
             routes = Routes.of(chosen, exchange.starts(counts), chosen.size)
             counts = exchange.gather_counts(counts)
         routes, counts = jax.tree.map(lambda x: checkpoint_name(x, EXPENSIVE), (routes, counts))
-        return _mix(_Plan(self.shards, tiling, capacity, self.padded), x, weights, experts, routes, counts)
+        mix = functools.partial(_mix, _Plan(self.shards, tiling, capacity, self.padded), x, weights)
+        if (offered := self.grad_slots) is None:
+            return mix(experts, routes, counts, {})[0]
+        names = {field: name for field in MATRICES if (name := offered.name_of(getattr(experts, field)))}
+        slots = {field: offered.slots[name] for field, name in names.items()}
+        y, slots = mix(experts, routes, counts, slots)
+        offered.slots |= {name: slots[field] for field, name in names.items()}
+        return y
 
     def look_up(self, table: jax.Array, ids: jax.Array) -> jax.Array:
         """See `Context.look_up_sharded`. A shard reads its rows for every shard's ids, and the results are added up."""
@@ -125,8 +134,9 @@ class _Plan:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _mix(plan: _Plan, *inputs: Any) -> jax.Array:
-    return _forward(plan, *inputs)[0]
+def _mix(plan: _Plan, *inputs: Any) -> tuple[jax.Array, Tensors]:
+    """The last input has grad slots by the name of their field. They pass through, and get those fields' gradients."""
+    return _forward(plan, *inputs[:-1])[0], inputs[-1]
 
 
 def _forward(
@@ -151,33 +161,41 @@ class _Frozen(frozenset[str]):
     """The fields of the Experts that no gradient is asked for."""
 
 
-def _forward_noting_frozen(plan: _Plan, *inputs: Any) -> tuple[jax.Array, Any]:
+def _forward_noting_frozen(plan: _Plan, *inputs: Any) -> tuple[Any, Any]:
     """A frozen weight's gradient is left out here, since the loop over rounds would keep it from being pruned."""
     fields = vars(inputs[2]).items()
+    *values, slots = custom_vjp_primal_tree_values(inputs)
     frozen = _Frozen(name for name, x in fields if not getattr(x, "perturbed", True))
-    y, saved = _forward(plan, *custom_vjp_primal_tree_values(inputs))
-    return y, (*saved, frozen)
+    y, saved = _forward(plan, *values)
+    return (y, slots), (*saved, frozen)
 
 
-def _backward(plan: _Plan, saved: Any, dy: jax.Array) -> tuple[Any, ...]:
+def _backward(plan: _Plan, saved: Any, cotangents: tuple[jax.Array, Tensors]) -> tuple[Any, ...]:
+    dy, d_slots = cotangents
+    totals = {name: x for name, x in d_slots.items() if not isinstance(x, SymbolicZero)}
     if isinstance(dy, SymbolicZero):
-        return (None,) * 5
+        return *(None,) * 5, dict.fromkeys(d_slots) | totals
     x, weights, experts, routes, counts, kept, frozen = saved
     d_results = routes.dispatch(dy)
 
     def run(now: _Round, total: tuple[Any, ...], kept: Any = None) -> tuple[Any, ...]:
-        rows, scales, earlier = total
+        rows, scales, matrices, earlier = total
         arrived = now.send(rows)
         projected, own_scales = kept or (kernel.project(arrived, experts, now.groups), now.send(scales))
         d_arrived = now.send(d_results)
-        dx, d_scales, added = kernel.gradients(arrived, projected, own_scales, d_arrived, experts, now.groups, frozen)
-        d_experts = added if earlier is None else jax.tree.map(jnp.add, earlier, added)
-        return now.bring_back(dx, rows), now.bring_back(d_scales, scales), d_experts
+        inputs = arrived, projected, own_scales, d_arrived, experts, now.groups
+        dx, d_scales, added = kernel.gradients(*inputs, frozen, matrices)
+        matrices = {name: getattr(added, name) for name in MATRICES}
+        added = dataclasses.replace(added, **dict.fromkeys(MATRICES))  # type: ignore[arg-type]
+        others = added if earlier is None else jax.tree.map(jnp.add, earlier, added)
+        return now.bring_back(dx, rows), now.bring_back(d_scales, scales), matrices, others
 
     # The rows are k times the size of `x`, so they are gathered again and not kept.
-    first = run(plan.round(counts, 0), (routes.dispatch(x), routes.to_rows(weights), None), kept)
-    d_rows, d_scales, d_experts = plan.later_rounds(counts, run, first)
-    return routes.combine(d_rows), routes.to_choices(d_scales), d_experts, None, None
+    first = run(plan.round(counts, 0), (routes.dispatch(x), routes.to_rows(weights), totals, None), kept)
+    d_rows, d_scales, matrices, others = plan.later_rounds(counts, run, first)
+    d_slots = {name: matrices.pop(name) for name in d_slots}  # These weights then get no gradient of their own.
+    d_experts = dataclasses.replace(others, **matrices)
+    return routes.combine(d_rows), routes.to_choices(d_scales), d_experts, None, None, d_slots
 
 
 _mix.defvjp(_forward_noting_frozen, _backward, symbolic_zeros=True)

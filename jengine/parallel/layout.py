@@ -188,6 +188,11 @@ class WeightLayout:
             for name, spec in self.tensors.items()
         }
 
+    def adds_in_kernel(self, key: str) -> bool:
+        """Whether these are trained experts whose gradient needs no reducing, so their kernel can accumulate it."""
+        at = self.placements[key]
+        return at.spec.by_expert and at.spec.trainable and at.split is None and at.cut is None and self.chunks == 1
+
     def partitions(self) -> dict[str, P]:
         return {key: at.partition for key, at in self.placements.items()}
 

@@ -29,9 +29,10 @@ class Pass(NamedTuple):
         """
         if self.active is None:
             return function(operand)
-        return lax.cond(
-            self.active & jnp.asarray(np.array(runs_on))[self.virtual_stage], function, lambda x: x, operand
-        )
+        return lax.cond(self.is_on(runs_on), function, lambda x: x, operand)
+
+    def is_on(self, runs_on: Sequence[bool]) -> jax.Array | bool:
+        return self.active is None or self.active & jnp.asarray(np.array(runs_on))[self.virtual_stage]
 
 
 def count_ticks(schedule: Schedule, microbatches: jax.Array) -> jax.Array:

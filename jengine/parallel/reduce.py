@@ -16,6 +16,11 @@ def fold_over_mesh(tree: Tree, mesh: Mesh) -> Tree:
     return map_statistics(lambda reduction, value: _COLLECTIVES[reduction](value, axes), tree) if axes else tree
 
 
+def on_any_shard(flags: jax.Array) -> jax.Array:
+    """Shards must take a branch together if it holds a collective."""
+    return lax.pmax(flags.astype("int32"), BATCH_AXES) > 0
+
+
 def gather_shards(x: jax.Array) -> jax.Array:
     """On every device, all data shards of a [capacity, data shards, ...] array."""
     return lax.all_gather(x, BATCH_AXES, axis=1, tiled=True)

@@ -184,8 +184,10 @@ def _exchange_bytes(run: Run) -> float:
     sizes = run.layout.mesh.shape
     if sizes["expert"] == 1:
         return 0
-    # As found in compiled steps: padding takes one more buffer, and a ragged exchange two for each further node.
-    buffers = 4 if wants_padding(sizes, run.device_kind) else 1 + 2 * nodes_spanned(sizes)
+    # As found in compiled steps: a ragged exchange takes two more buffers for each further node. Padding takes one,
+    # unless the experts' kernel accumulates their gradient.
+    in_kernel = any(map(run.layout.adds_in_kernel, run.layout.placements)) and not (run.tiled or run.offload)
+    buffers = 4 - in_kernel if wants_padding(sizes, run.device_kind) else 1 + 2 * nodes_spanned(sizes)
     return buffers * CAPACITY_FACTOR * routed_bytes(run) * run.tile_tokens / run.own_tokens
 
 

@@ -75,9 +75,8 @@ def bytes_per_patch(model: Model, device_kind: str, recompute: Recompute) -> flo
         forms = media.in_type(model.dtype).forms
         arrays = {name: jnp.zeros((count, *shape), dtype) for name, (dtype, shape) in forms.items()}
         patches = Patches(arrays, Spans(*jnp.zeros((2, count), jnp.int32)), alone.split)
-        tokens = dataclasses.replace(context.tokens, media_rows=context.tokens.positions)
-        context = dataclasses.replace(context, tokens=tokens, patches=patches)
-        return [stage.forward(stage.blocks[0], weights, None, context, save=True)[2]]
+        context = dataclasses.replace(context, patches=patches)
+        return [stage.forward(stage.encoder, weights, None, context, save=True)[2]]
 
     return _saved_bytes(alone, 1, saved)[0] / count
 

@@ -8,16 +8,17 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jengine.batching.batch import Batch
+from jengine.batching.batch import SHORT_DIVISOR, Batch
 from jengine.batching.statistics import PAIRWISE, Mean, Statistic, fold, map_statistics, neutral
 from jengine.losses import LossFn
 from jengine.model import Context, Model, Tensors
-from jengine.model.activations import Activations
+from jengine.model.activations import Activations, Features
 from jengine.model.context import Patches
 from jengine.parallel import pipeline
 from jengine.parallel.context import ContextSplit
 from jengine.parallel.expert import ExpertSplit
 from jengine.parallel.pipeline import Pass
+from jengine.parallel.reduce import on_any_shard
 from jengine.parallel.schedule import Schedule
 from jengine.parallel.tensor import TensorSplit
 from jengine.step.head import Head, LossInputs
@@ -47,6 +48,9 @@ class Carry(NamedTuple):
     activations: Any = None
     d_activations: Any = None
     rings: Any = None  # For each block, what its forward pass saved. A pipeline has a ring buffer of them.
+    encoder_ring: Any = None
+    # In a batch with images: the encoder's result, and after the embedding's backward pass its gradient.
+    features: Features | None = None
 
     def with_nothing_in_flight(self) -> "Carry":
         return Carry(self.gradients, self.sums, self.token_outputs)
@@ -70,15 +74,31 @@ class Executor:
 
     def run(self, schedule: Schedule, gradients: Tensors) -> tuple[Tensors, Sums, dict[str, Any]]:
         """`gradients` with the batch's added, the sums of the losses and statistics, and the per-token outputs."""
+        pipelined = schedule.forward.shape[1] > 1
+        carry = self._first_carry(gradients, schedule.depth)
+        carry = carry if pipelined else carry.with_nothing_in_flight()
+        ticks, short = pipeline.count_ticks(schedule, self.batch.microbatches), self.batch.short_microbatches
+        first_short = ticks if short is None else ticks - short
+        carry = self._run_ticks(schedule, jnp.zeros_like(ticks), first_short, carry)
+        if short is not None:
+            on_short = dataclasses.replace(self, batch=_shortened(self.batch))
+            carry = on_short._run_ticks(schedule, first_short, ticks, carry)  # noqa: SLF001
+        return carry.gradients, carry.sums, carry.token_outputs
+
+    def _run_ticks(self, schedule: Schedule, first: jax.Array, end: jax.Array, carry: Carry) -> Carry:
         microbatches = self.batch.microbatches
         blocks = range(len(self.stage.blocks))
         pipelined = schedule.forward.shape[1] > 1
+        rows = self.batch.tokens.media_rows
+        has_images = None if rows is None else on_any_shard((rows >= 0).any(axis=(1, 2)))
 
         def tick(number: jax.Array, carry: Carry) -> Carry:
             forward_pass = pipeline.own_pass(schedule.forward, number, microbatches)
             backward_pass = pipeline.own_pass(schedule.backward, number, microbatches)
             carry = carry._replace(rings=carry.rings or [None] * len(blocks))
             context = self._context(forward_pass.microbatch)
+            if has_images is not None:
+                carry = self._encode(forward_pass, has_images, context, carry)
             for index in blocks:
                 carry = self._forward(index, forward_pass, context, carry)
             carry = self._loss_and_grad(forward_pass, context, carry)
@@ -86,22 +106,22 @@ class Executor:
                 context = self._context(backward_pass.microbatch) if pipelined else context
                 for index in reversed(blocks):
                     carry = self._backward(index, backward_pass, context, carry)
+                if has_images is not None:
+                    carry = self._encode_backward(backward_pass, has_images, context, carry)
             if not pipelined:
                 return carry.with_nothing_in_flight()
             d_activations = self.stage.send(carry.d_activations, -1) if self.backward else None
-            return carry._replace(activations=self.stage.send(carry.activations, 1), d_activations=d_activations)
+            activations = self.stage.send(carry.activations, 1)
+            return carry._replace(activations=activations, d_activations=d_activations, features=None)
 
-        start = self._first_carry(gradients, schedule.depth)
-        ticks = pipeline.count_ticks(schedule, microbatches)
-        end = lax.fori_loop(jnp.zeros_like(ticks), ticks, tick, start if pipelined else start.with_nothing_in_flight())
-        return end.gradients, end.sums, end.token_outputs
+        return lax.fori_loop(first, end, tick, carry)
 
     def _first_carry(self, gradients: Tensors, ring_size: int) -> Carry:
         """Zeros, in the shapes that a micro-batch gives."""
 
         def one_microbatch(first: jax.Array) -> tuple[Any, ...]:
             context = self._context(first)
-            activations = None
+            activations, of_encoder = (None, None) if context.patches is None else self._run_encoder(context)
             reports: Reports = {}
             saved: list[Saved | None] = []
             for block in self.stage.blocks:
@@ -110,20 +130,60 @@ class Executor:
                 reports |= own_reports
                 saved.append(own_saved)
             loss, token_outputs, _, d_activations = self._score(self._of_head(gradients), activations, context, first)
-            return activations, d_activations, reports, saved, loss, token_outputs
+            return activations, d_activations, reports, (saved, of_encoder), loss, token_outputs
 
         def stacked(tree: Any, rows: int) -> Any:
             return jax.tree.map(lambda x: jnp.zeros((rows, *x.shape), x.dtype), tree)
 
         activations, d_activations, reports, saved, loss, token_outputs = jax.eval_shape(one_microbatch, jnp.int32(0))
+        rings, encoder_ring = stacked(saved, ring_size)
         return Carry(
             gradients,
             sums=neutral(Sums(loss, stacked(reports, len(self.head.layout.counts)))),
             token_outputs=stacked(token_outputs, len(self.batch.tokens.datum)),
             activations=neutral(activations),
             d_activations=neutral(d_activations),
-            rings=stacked(saved, ring_size),
+            rings=rings,
+            encoder_ring=encoder_ring,
         )
+
+    def _run_encoder(self, context: Context) -> tuple[Features, Saved | None]:
+        encoder = self.stage.encoder
+        features, _, saved = self._run_block(encoder, self._chunk(self.weights, encoder, 0), None, context, 0)
+        return features, saved
+
+    def _encode(self, now: Pass, has_images: jax.Array, context: Context, carry: Carry) -> Carry:
+        """A micro-batch without images gets zeros, which none of its tokens reads."""
+
+        def run(ring: Any) -> tuple[Features, Saved | None]:
+            features, saved = self._run_encoder(context)
+            return features, saved if ring is None else ring.write(now.ring_index, saved)
+
+        def skip(ring: Saved | None) -> tuple[Features, Saved | None]:
+            features, saved = jax.eval_shape(self._run_encoder, context)
+            return neutral(features), ring or jax.tree.map(lambda x: lax.empty(x.shape, x.dtype), saved)
+
+        features, ring = self._if_images(now, has_images, run, skip, carry.encoder_ring)
+        return carry._replace(features=features, encoder_ring=ring)
+
+    def _encode_backward(self, now: Pass, has_images: jax.Array, context: Context, carry: Carry) -> Carry:
+        encoder, ring = self.stage.encoder, carry.encoder_ring
+
+        def run(gradients: Tensors) -> Tensors:
+            saved = ring if now.ring_index is None else ring.read(now.ring_index)
+            weights, of_chunk = (self._chunk(view, encoder, 0) for view in (self.weights, gradients))
+            of_chunk, _ = self.stage.backward(weights, of_chunk, saved, carry.features, context, {})
+            return self._with_chunk(gradients, of_chunk, 0)
+
+        gradients = {key: carry.gradients[key] for key in encoder.keys if key in carry.gradients}
+        if gradients:
+            gradients = self._if_images(now, has_images, run, lambda unchanged: unchanged, gradients)
+        return carry._replace(gradients=carry.gradients | gradients)
+
+    def _if_images(self, now: Pass, has_images: jax.Array, run: Any, skip: Any, operand: Any) -> Any:
+        if self.stage.offload:  # Both branches would have to give host arrays. There is then no pipeline.
+            return run(operand)
+        return lax.cond(has_images[now.microbatch] & now.is_on(self.stage.encoder.runs_on), run, skip, operand)
 
     def _forward(self, index: int, now: Pass, context: Context, carry: Carry) -> Carry:
         block = self.stage.blocks[index]
@@ -134,8 +194,7 @@ class Executor:
         def run(operand: tuple[Any, Reports, Saved | None]) -> tuple[Any, Reports, Saved | None]:
             activations, totals, ring = operand
             weights = self._chunk(self.weights, block, now.chunk)
-            # The first block is the embedding, which has no input.
-            block_input = activations if index else None
+            block_input = activations if index else carry.features  # The first block is the embedding.
             activations, reports, saved = self._run_block(block, weights, block_input, context, now.virtual_stage)
             totals = totals | map_statistics(add, {slot: totals[slot] for slot in reports}, reports)
             if ring is not None and now.ring_index is not None:
@@ -153,7 +212,7 @@ class Executor:
         def run(operand: tuple[Any, ...]) -> tuple[Any, ...]:
             loss, token_outputs, gradients, _ = operand
             added, rows, gradients, d_activations = self._score(gradients, carry.activations, context, now.microbatch)
-            token_outputs = jax.tree.map(lambda x, new: x.at[now.microbatch].set(new), token_outputs, rows)
+            token_outputs = jax.tree.map(lambda x, new: x.at[now.microbatch, : len(new)].set(new), token_outputs, rows)
             return fold(loss, added), token_outputs, gradients, d_activations
 
         virtual_stages = len(self.head.layout.counts)
@@ -177,18 +236,19 @@ class Executor:
             if slot in block.parts
         }
 
-        def run(operand: tuple[Tensors, Activations]) -> tuple[Tensors, Activations]:
-            gradients, d_output = operand
+        def run(operand: tuple[Tensors, Any]) -> tuple[Tensors, Any]:
+            gradients, like = operand
             saved = ring if now.ring_index is None else ring.read(now.ring_index)
             weights = self._chunk(self.weights, block, now.chunk)
             of_chunk = self._chunk(gradients, block, now.chunk)
+            d_output = like if index else carry.d_activations
             of_chunk, d_input = self.stage.backward(weights, of_chunk, saved, d_output, context, d_losses)
-            d_input = jax.tree.map(_in_type_of, d_input, d_output) if index else d_output
-            return self._with_chunk(gradients, of_chunk, now.chunk), d_input
+            return self._with_chunk(gradients, of_chunk, now.chunk), jax.tree.map(_in_type_of, d_input, like)
 
         gradients = {key: carry.gradients[key] for key in block.keys if key in carry.gradients}
-        gradients, d_activations = now.run_if(block.runs_on, run, (gradients, carry.d_activations))
-        return carry._replace(gradients=carry.gradients | gradients, d_activations=d_activations)
+        replaced = "d_activations" if index else "features"
+        gradients, d_input = now.run_if(block.runs_on, run, (gradients, getattr(carry, replaced)))
+        return carry._replace(gradients=carry.gradients | gradients, **{replaced: d_input})
 
     def _context(self, microbatch: jax.Array) -> Context:
         batch = self.batch
@@ -262,6 +322,14 @@ class Executor:
             return loss, rows.outputs, gradients, d_activations
 
         return score
+
+
+def _shortened(batch: Batch) -> Batch:
+    """The part of each row that a short micro-batch fills. Such a batch has a slot for each token's segment."""
+    count = batch.tokens.datum.shape[2] // SHORT_DIVISOR
+    tokens, inputs = jax.tree.map(lambda x: x[:, :, :count], (batch.tokens, batch.token_inputs))
+    tokens = dataclasses.replace(tokens, segments=batch.tokens.segments[..., :count])
+    return dataclasses.replace(batch, tokens=tokens, token_inputs=inputs)
 
 
 def _in_type_of(gradient: Any, like: jax.Array) -> jax.Array:

@@ -19,9 +19,10 @@ class Sizes(NamedTuple):
     microbatch_tokens: int
     head_chunks: tuple[int, ...]
     tile: int = 512  # The tokens that an MLP takes at a time, where a long micro-batch is computed again in full.
+    tail_from: int | None = None  # See `Planner`. On a CPU, compiling costs more than padding.
 
 
-GPU_SIZES = Sizes(GPU_TOKENS, (4096, 1024), GPU_TOKENS)
+GPU_SIZES = Sizes(GPU_TOKENS, (4096, 1024), GPU_TOKENS, tail_from=GPU_TOKENS)
 
 
 def default_sizes(mesh: Mesh) -> Sizes:

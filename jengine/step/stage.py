@@ -1,5 +1,6 @@
 """The encoder, the embedding and one stage's run of layers, on one shard's micro-batch."""
 
+import collections
 import dataclasses
 import functools
 import itertools
@@ -11,6 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from jengine.batching.statistics import Statistic, map_statistics
+from jengine.kernels.grad_slots import GradSlots
 from jengine.kernels.matmul import EXPENSIVE
 from jengine.kernels.widen import WIDEN_PRIMITIVE
 from jengine.model import Architecture, Blueprint, Context, Part, Role, Tensors
@@ -47,7 +49,7 @@ POLICIES: dict[str, Callable[..., bool]] = {
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Block:
-    """Parts that a virtual stage runs all or none of: the encoder and the embedding, or neighbouring slots."""
+    """Parts that a virtual stage runs all or none of: the encoder, the embedding, or neighbouring slots."""
 
     parts: dict[int, Part]  # By slot. The embedding is EMBEDDING, and the encoder's parts count up to it.
     runs_on: tuple[bool, ...]  # For each virtual stage.
@@ -79,12 +81,14 @@ class Stage:
         self, layout: WeightLayout, architecture: Architecture, recompute: Recompute, *, offload: bool = False
     ) -> None:
         """With `offload`, what the layers save waits in host memory."""
-        self._offload = offload
+        self.offload = offload
         self._layout = layout
         self._recompute = recompute
         encoder = architecture.vision.encoder
-        first_parts = dict(enumerate([*encoder, architecture.embed], EMBEDDING - len(encoder)))
-        self.blocks = [Block(first_parts, runs_on=tuple(number == 0 for number in range(len(layout.counts))))]
+        only_first = tuple(number == 0 for number in range(len(layout.counts)))
+        # It comes before the blocks, in micro-batches that have images.
+        self.encoder = Block(dict(enumerate(encoder, EMBEDDING - len(encoder))), runs_on=only_first)
+        self.blocks = [Block({EMBEDDING: architecture.embed}, runs_on=only_first)]
         for filled, slots in itertools.groupby(enumerate(layout.slots), key=lambda item: item[1].filled):
             self.blocks.append(Block({number: slot.part for number, slot in slots}, runs_on=filled))
 
@@ -114,7 +118,7 @@ class Stage:
         return result, reports, saved
 
     def backward(
-        self, weights: Tensors, gradients: Tensors, saved: Saved, d_output: Activations, context: Context, d_losses: Any
+        self, weights: Tensors, gradients: Tensors, saved: Saved, d_output: Any, context: Context, d_losses: Any
     ) -> tuple[Tensors, Any]:
         """`gradients` with this pass's added, and the gradient of the block's input."""
         grad_slots = self._grad_slots(weights)
@@ -159,10 +163,10 @@ class Stage:
         activations: Any,
     ) -> tuple[Any, Reports]:
         """Gives the three things that `backward` has cotangents for, and the reports."""
-        has_images = context.patches is not None
-        parts = {slot: part for slot, part in block.parts.items() if slot >= EMBEDDING or has_images}
+        parts = block.parts
         sharded = weight_shards(self._layout.mesh) > 1
         reports = {}
+        grad_slots = dict(grad_slots)  # Each call puts in the slots that have passed through it.
         for (slot, part), next_part in itertools.zip_longest(parts.items(), list(parts.values())[1:]):
             if context.tiled or (context.tile is not None and not sharded):
                 # Memory counts for more here than early weights, so each layer ends before the next one begins.
@@ -207,20 +211,31 @@ class Stage:
         own_weights = {path: weights[key] for path, key in part.names.items()}
         own_slots = {path: grad_slots[key] for path, key in part.names.items() if key in grad_slots}
         # The embedding's only input is the context, and it saves nothing else of any size.
-        call = _call_saving_on_host if self._offload and len(inputs) > 1 else _gather_and_call
-        return call(part.blueprint, splits, self._recompute, own_weights, own_slots, inputs)
+        if self.offload and len(inputs) > 1:
+            return _call_saving_on_host(part.blueprint, splits, self._recompute, own_weights, own_slots, inputs)
+        # A tensor with two names here would get two slots, of which only one could be passed on.
+        uses = collections.Counter(part.names.values())
+        offered = tuple(x for x in own_slots if uses[key := part.names[x]] == 1 and self._layout.adds_in_kernel(key))
+        output, passed = _gather_and_call(
+            part.blueprint, splits, self._recompute, offered, own_weights, own_slots, inputs
+        )
+        grad_slots |= {part.names[path]: x for path, x in passed.items()}
+        return output
 
 
 # The jit traces equal layers once; XLA still inlines and unrolls them.
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def _gather_and_call(
     blueprint: Blueprint,
     splits: tuple[tuple[str, Split | None, Cut | None], ...],
     recompute: Recompute,
+    offered: tuple[str, ...],
     weights: Tensors,
     grad_slots: Tensors,
     inputs: tuple[Any, ...],
-) -> Any:
+) -> tuple[Any, Tensors]:
+    """The part's output, and the grad slots that were `offered` to the experts' kernel."""
+
     @functools.partial(jax.checkpoint, policy=POLICIES[recompute])
     def run(weights: Tensors, grad_slots: Tensors, inputs: tuple[Any, ...]) -> Any:
         held = {
@@ -234,7 +249,12 @@ def _gather_and_call(
         if cuts:
             hidden, context = inputs  # Only layers have blocks.
             inputs = hidden, TensorSplit.for_layer(context, whole, held, cuts)
-        return blueprint.bind(whole)(*inputs)
+        slots = GradSlots(whole, {path: grad_slots[path] for path in offered})
+        if offered:
+            *hidden, context = inputs
+            mixer = dataclasses.replace(context.expert_mixer, grad_slots=slots)
+            inputs = *hidden, dataclasses.replace(context, expert_mixer=mixer)
+        return blueprint.bind(whole)(*inputs), slots.slots
 
     return run(weights, grad_slots, inputs)
 
@@ -245,7 +265,7 @@ def _call_saving_on_host(
 ) -> Any:
     def run(hidden: Any, shared: Any) -> Any:
         weights, grad_slots, context = shared
-        return _gather_and_call(blueprint, splits, recompute, weights, grad_slots, (hidden, context))
+        return _gather_and_call(blueprint, splits, recompute, (), weights, grad_slots, (hidden, context))[0]
 
     hidden, context = inputs
     return saving_on_host(run, hidden, (weights, grad_slots, context))

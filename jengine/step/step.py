@@ -87,15 +87,18 @@ class Step:
     def planner(self, packing: bool, microbatch_tokens: int | None) -> Planner:
         """What packs Datums into shapes that this step can run."""
         mesh, media = self.layout.mesh, self.model.architecture.vision.media
+        sizes = platform.default_sizes(mesh)
         return Planner(
             batch_shards(mesh),
             packing,
             microbatch_tokens,
-            platform.default_sizes(mesh).microbatch_tokens * self.split.shards,
+            sizes.microbatch_tokens * self.split.shards,
             self.split.slot_counts,
             token_multiple(self.split.shards),
             self.layout.stages,
             None if media is None else media.in_type(self.model.dtype),
+            # Among several devices, a short micro-batch would wait for its weights or for a neighbour.
+            sizes.tail_from if mesh.size == 1 else None,
         )
 
     def __call__(

@@ -10,11 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.ad_checkpoint import checkpoint_name
 
 from jengine.errors import ConfigError, require_positive, suggest
-from jengine.kernels.experts import LowRank
-from jengine.kernels.matmul import EXPENSIVE, Multiply, einsum, linear, product
+from jengine.kernels.low_rank import LowRank, narrowed
+from jengine.kernels.matmul import Multiply, einsum, linear, product
 from jengine.model import Architecture, Blueprint, Part, parameter
 from jengine.model.architecture import TrainedRows
 from jengine.model.linear import LinearOp, Take, attach, op_of, op_path
@@ -92,10 +91,9 @@ class Adapter(nnx.Module):
         self.scale = scale
 
     def multiply(self, inner: Multiply, shared: dict[str, Any], x: jax.Array, weight: jax.Array) -> jax.Array:
-        """The update is not added to the weight, where bfloat16 would round a small one away."""
-        low_rank = (self.scale * product(x, self.a[...]).astype(jnp.float32)).astype(x.dtype)
+        narrow = shared["narrowed"][self] if "narrowed" in shared else narrowed(x, [self.low_rank()])[0]
         # In this order XLA lets the large product do the adding, in both passes.
-        update = product(checkpoint_name(low_rank, EXPENSIVE), self.b[...])
+        update = product(narrow, self.b[...])
         return inner(x, weight) + update
 
     def look_up(self, take: Take, ids: jax.Array) -> jax.Array:
@@ -105,7 +103,7 @@ class Adapter(nnx.Module):
         return linear(x, weight, functools.partial(self.multiply, multiply or product, {}))
 
     def low_rank(self) -> LowRank:
-        """For `Experts`."""
+        """For a kernel that applies the update itself."""
         return LowRank(self.a[...], self.b[...], self.scale)
 
     def merged(self, weight: jax.Array) -> jax.Array:
@@ -116,6 +114,11 @@ class Adapter(nnx.Module):
 def adapter_of(module: nnx.Module, tensor: str) -> Adapter | None:
     """For a module that does not multiply by an `adaptable` tensor through `apply_linear`."""
     return op_of(module, tensor, "adapter")
+
+
+def shared_by(adapters: Sequence[Adapter], x: jax.Array) -> dict[str, Any]:
+    """The `shared` dict of the linears that read `x`, with which their adapters read it once."""
+    return {"narrowed": dict(zip(adapters, narrowed(x, [one.low_rank() for one in adapters]), strict=True))}
 
 
 def with_adapters(

@@ -69,7 +69,15 @@ def test_sharded_fp8_weights_travel_in_fp8_every_product_is_fp8_and_each_cast_ta
     layer = 2048 * (2 * 2048 + 2 * 1024 + 3 * 6144)
     assert moved(program, "all-gather") == {"f8e4m3fn": 2 * layer, "bf16": 151936 * 2048}
     assert program.count('custom_call_target="__cublas$lt$matmul$f8"') == 7 * 3
-    # A maximum's first stage gives a bfloat16 vector. There are four inputs and seven gradients.
+    # Four inputs are cast in each pass, and seven gradients, of which the gate's and the up projection's go together.
+    assert program.matches(MOSAIC_KERNEL)["fp8_cast"] == 2 * 4 + 7 - 1
+    assert not program.lines(r"= \(?(?:f8e|u8)\S*16384\S* (?:fusion|copy|transpose)\(")
+
+
+def test_without_the_hopper_kernels_each_cast_to_fp8_still_finds_its_maximum_in_the_same_pass(tmp_path, monkeypatch):
+    monkeypatch.setenv(hopper.SWITCH, "0")
+    program = compile_for_h100(tmp_path, QWEN3_1_7B | {"num_hidden_layers": 1}, "dense-fp8")
+    # A maximum's first stage gives a bfloat16 vector.
     reductions = program.matches(r"= (.*?) fusion\(.*kind=kInput").elements()
     maxima = [x for x in reductions if re.search(r"bf16\[\d+\]", x)]
     assert all("f8e" in x for x in maxima) and len(re.findall(r"bf16\[\d+\]", "".join(maxima))) == 4 + 7
@@ -91,6 +99,7 @@ def test_the_moe_step_runs_each_grouped_product_once_and_scatters_no_rows(tmp_pa
     program = compile_for_h100(tmp_path, config, "moe", microbatch_tokens=16384)
     calls = program.matches(MOSAIC_KERNEL)
     assert (calls["grouped_matmul"], calls["grouped_outer"], calls["sum_rows"]) == (4, 2, 5)
+    assert not program.lines(r"= f32\[(?:1,)?128,\d+,\d+\]\S* (?:fusion|copy)\(")  # The kernel adds in place.
     scattered = program.matches(r'= \w+\[\d+,2048\]\S* scatter\(.*?op_name="([^"]*)"')
     assert scattered and not any("moe" in name for name in scattered)  # The head's and the embedding's.
 
@@ -117,7 +126,9 @@ def test_without_its_extra_the_hybrid_step_compiles_and_says_what_it_lacks(tmp_p
 def test_the_lora_step_makes_no_gradient_of_its_base(tmp_path):
     program = compile_for_h100(tmp_path, QWEN3_8B | {"num_hidden_layers": 2}, "lora", recompute="none")
     gradients = program.matches(rf"= \(f32\[(\d+,\d+)\].*{PRODUCT}")
-    assert gradients.total() == 2 * 7 * 2 and all("16" in shape.split(",") for shape in gradients)
+    # A layer has seven Bs, and four As once those of one input are joined. The MLP's kernel pads ranks to 64.
+    assert gradients.total() == 2 * (7 + 4) and all({"16", "48", "64"} & {*shape.split(",")} for shape in gradients)
+    assert program.matches(MOSAIC_KERNEL)["mlp_backward"] == 2
 
 
 def test_a_micro_batch_full_of_images_takes_the_fast_paths_and_its_plan_is_within_15_percent(tmp_path):
@@ -230,10 +241,10 @@ def test_among_several_cards_no_block_of_a_kernel_holds_a_multiprocessor_for_lon
     def kernels():
         x, wide, weight = (jnp.zeros(shape, "bfloat16") for shape in ((tokens, width), (tokens, inner), (inner, width)))
         owners, bounds = jnp.zeros(tokens // 128, int), jnp.zeros(2, int)
-        mlp.forward(x, weight, weight, "silu")
-        mlp.backward(x, weight.T, wide, wide, "silu")
+        mlp.forward([(x, weight, weight)], "silu")
+        mlp.backward([(x, weight.T)], wide, wide, "silu")
         grouped.matmul(x, weight[None], owners, bounds, transposed=True)
-        grouped.outer(x, wide, bounds)
+        grouped.outer(x, wide, bounds, None)
 
     common = hopper.load("common")
     with mock.patch.object(common, "launch", wraps=common.launch) as launch:

@@ -38,10 +38,11 @@ KERNELS_OF = {
     "sandwich": {"hopper-wide-attention", "hopper-norm", "hopper-gelu-mlp"},
     "mamba": {"jla-state-space", "hopper-attention", "hopper-norm", "hopper-grouped"},
     "streams": {"hopper-indexed-attention", "jla-delta-rule", "hopper-mlp", "hopper-grouped", "hopper-rows"},
-    **dict.fromkeys(("lora", "qlora"), OF_LAYER - {"hopper-mlp"}),
+    **dict.fromkeys(("lora", "qlora"), OF_LAYER - {"hopper-mlp"} | {"hopper-lora-mlp"}),
     "lora-experts": OF_EXPERTS | {"batched-grouped"},
     "qlora-experts": {"hopper-logsumexp", "hopper-norm", "hopper-grouped", "hopper-rows", "batched-grouped"},
-    **dict.fromkeys(("fp8", "fp8-current"), OF_LAYER - {"hopper-mlp"} | {"fp8-product"}),
+    "fp8": OF_LAYER - {"hopper-mlp"} | {"fp8-product", "hopper-fp8-cast", "hopper-fp8-mlp"},
+    "fp8-current": OF_LAYER - {"hopper-mlp"} | {"fp8-product"},
     **dict.fromkeys(("moe", "tiles", "sampling"), OF_EXPERTS),
 }
 
@@ -98,7 +99,9 @@ def test_a_feature_compiles_on_the_kernels_that_were_checked_at_its_start(name, 
         program = compile_sampling(engine, "prefill", batch_size=16)
         assert compile_sampling(engine, "decode", batch_size=16).count("paged")
     else:
-        program = compile_verb(engine, models.random_datums(engine.model), "forward_backward", outputs=True)
+        datums = models.random_datums(engine.model) * feature.copies
+        assert bool(engine._collator.on_host(datums).short_microbatches) == (name == "short-tail")
+        program = compile_verb(engine, datums, "forward_backward", outputs=True)
     assert bool(program.count("mosaic_gpu")) == any("hopper" in kernel for kernel in checked)
     if "fp8" in feature.model:
         features.check_fp8_calls(engine, program)

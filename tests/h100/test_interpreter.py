@@ -31,6 +31,11 @@ TRIALS = {
         Trial(Use("hopper-rotated-norm", (128,)), 32),
         Trial(Use("hopper-mlp", (320, 256)), 512),
         Trial(Use("hopper-gelu-mlp", (64, 256)), 256),
+        Trial(Use("hopper-lora-mlp", (192, 256)), 512),
+        Trial(Use("hopper-lora-gelu-mlp", (64, 256)), 256),
+        Trial(Use("hopper-fp8-cast", (256,)), 256),
+        Trial(Use("hopper-fp8-mlp", (128, 256)), 128),
+        Trial(Use("hopper-fp8-gelu-mlp", (128, 128)), 128),
         Trial(Use("hopper-grouped", (192, 128)), 512),
         Trial(Use("hopper-rows", (256, 3)), 16),
     )
@@ -63,6 +68,18 @@ def with_own_query_gradients(launch, name, body, out_type, scratch, **settings):
     return call
 
 
+def with_own_sums(launch, name, body, out_type, scratch, **settings):
+    """The grouped product that adds to an accumulator, where it writes its terms and they are added afterwards."""
+    if name != "grouped_outer" or out_type:
+        return with_own_query_gradients(launch, name, body, out_type, scratch, **settings)
+    sums = body.keywords["out"]
+
+    def call(*inputs):
+        sums[...] += launch(name, body.func, jax.ShapeDtypeStruct(sums.shape, sums.dtype), scratch, **settings)(*inputs)
+
+    return call
+
+
 @pytest.fixture
 def plgpu(monkeypatch):
     """Mosaic GPU as the kernels see it, on a card with two multiprocessors."""
@@ -87,7 +104,7 @@ def plgpu(monkeypatch):
     monkeypatch.setattr(plgpu, "RefUnion", lambda *members: members)
     # It has no copy that adds, or that has a predicate.
     monkeypatch.setattr(plgpu, "copy_smem_to_gmem", plain_copy)
-    monkeypatch.setattr(common, "launch", functools.partial(with_own_query_gradients, common.launch))
+    monkeypatch.setattr(common, "launch", functools.partial(with_own_sums, common.launch))
     jax.clear_caches()
     yield plgpu
     gpu_callbacks.reset_gpu_interpret_mode_state()

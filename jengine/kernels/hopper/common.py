@@ -69,11 +69,17 @@ def launch(name: str, body: Any, out_type: Any, scratch: dict[str, Any], *, flop
     return call
 
 
-def launch_small(name: str, body: Any, out_type: Any, blocks: int) -> Any:
+def launch_small(name: str, body: Any, out_type: Any, blocks: int, scratch: Any = ()) -> Any:
     """A kernel of one warpgroup a block, for work that memory bounds."""
     params = plgpu.CompilerParams(approx_math=True, unsafe_no_auto_barriers=True, lowering_semantics=SEMANTICS)
     return plgpu.kernel(
-        body, out_type=out_type, kernel_name=name, grid=(blocks,), grid_names=("block",), compiler_params=params
+        body,
+        out_type=out_type,
+        scratch_types=scratch,
+        kernel_name=name,
+        grid=(blocks,),
+        grid_names=("block",),
+        compiler_params=params,
     )
 
 

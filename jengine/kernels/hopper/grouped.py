@@ -3,6 +3,7 @@
 Where tiles do not divide a width, the last one is moved back to end at the edge. It stores only its new part.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -50,7 +51,7 @@ def matmul(x: jax.Array, weights: jax.Array, owners: jax.Array, bounds: jax.Arra
     return _launch("grouped_matmul", kernel, out_type, buffers, flops, blocks)(x, weights, owners, bounds)
 
 
-def outer(left: jax.Array, right: jax.Array, bounds: jax.Array) -> jax.Array:
+def outer(left: jax.Array, right: jax.Array, bounds: jax.Array, total: jax.Array | None) -> jax.Array:
     """See `grouped.outer`."""
     shape = len(bounds) - 1, left.shape[1], right.shape[1]
     columns = _columns(shape[2])
@@ -68,7 +69,7 @@ def outer(left: jax.Array, right: jax.Array, bounds: jax.Array) -> jax.Array:
                 load(job, first, last - first)
             else:
                 result = product.multiply(buffers, worker, job, last - first, turn_left=True)
-                _store(buffers, worker, job, result, out.at[group], row, column)
+                _store(buffers, worker, job, result, out.at[group], row, column, add=total is not None)
             return last - first
 
         def load(job: Job, first: jax.Array, steps: jax.Array) -> None:
@@ -83,7 +84,11 @@ def outer(left: jax.Array, right: jax.Array, bounds: jax.Array) -> jax.Array:
         _share_out(shape[0] * down * across, blocks, buffers, run)
 
     out_type, buffers = jax.ShapeDtypeStruct(shape, jnp.float32), Buffers.of(columns, jnp.float32, copies=WORKERS + 1)
-    return _launch("grouped_outer", kernel, out_type, buffers, flops, blocks)(left, right, bounds)
+    if total is None:
+        return _launch("grouped_outer", kernel, out_type, buffers, flops, blocks)(left, right, bounds)
+    sums = jax.new_ref(total)
+    _launch("grouped_outer", functools.partial(kernel, out=sums), (), buffers, flops, blocks)(left, right, bounds)
+    return jax.freeze(sums)
 
 
 def _columns(width: int) -> int:
@@ -117,7 +122,15 @@ def _share_out(
 
 
 def _store(
-    buffers: Buffers, worker: jax.Array, job: Job, result: jax.Array, out: Ref, down: jax.Array, across: jax.Array
+    buffers: Buffers,
+    worker: jax.Array,
+    job: Job,
+    result: jax.Array,
+    out: Ref,
+    down: jax.Array,
+    across: jax.Array,
+    *,
+    add: bool = False,
 ) -> None:
     """`down` and `across` number the tile."""
     size, row = buffers.staged.shape[-1], job.row + worker * ROWS
@@ -125,7 +138,7 @@ def _store(
     for number, start in enumerate(range(0, result.shape[1], size)):
         target = out.at[pl.ds(row, ROWS), pl.ds(job.column + start, size)]
         is_new = (row >= down * TILE) & (job.column + start >= across * result.shape[1]) if ragged else None
-        product.store(buffers, worker, number, result[:, start : start + size], target, wanted=is_new)
+        product.store(buffers, worker, number, result[:, start : start + size], target, wanted=is_new, add=add)
 
 
 def _launch(name: str, kernel: Any, out_type: Any, buffers: Buffers, flops: float, blocks: int) -> Any:

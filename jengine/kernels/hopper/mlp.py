@@ -29,47 +29,48 @@ def takes(tokens: int, width: int, inner: int) -> bool:
     return tokens % (_CLUSTER * TILE) == 0 and width % DEPTH == 0 and inner % _COLUMNS == 0
 
 
-def forward(x: jax.Array, gate_weight: jax.Array, up_weight: jax.Array, activation: str) -> list[jax.Array]:
-    """gate, up and activation(gate) * up, from [inner, width] weights."""
-    steps, half = x.shape[1] // DEPTH, _COLUMNS // 2
+def forward(terms: Sequence[Sequence[jax.Array]], activation: str) -> list[jax.Array]:
+    """gate, up and activation(gate) * up. Each term has an input and two [inner, width] weights, and they add up."""
+    steps, half = _count_steps(terms), _COLUMNS // 2
 
-    def load(inputs: Sequence[Ref], buffers: Buffers, job: Job) -> None:
-        @pl.loop(0, steps)
-        def _(step: jax.Array) -> None:
-            (slot, arrived), depth = buffers.ring.claim(job.step + step), pl.ds(step * DEPTH, DEPTH)
-            plgpu.copy_gmem_to_smem(inputs[0].at[pl.ds(job.row, TILE), depth], buffers.left.at[slot], arrived)
-            for index, weight in enumerate(inputs[1:]):
-                source, target = (
-                    weight.at[pl.ds(job.column, half), depth],
-                    buffers.right[0].at[slot, pl.ds(index * half, half)],
-                )
+    def load(inputs: Sequence[Any], buffers: Buffers, job: Job) -> None:
+        def load_step(term: Sequence[Ref], depth: Any, slot: jax.Array, arrived: Ref) -> None:
+            plgpu.copy_gmem_to_smem(term[0].at[pl.ds(job.row, TILE), depth], buffers.left.at[slot], arrived)
+            for index, weight in enumerate(term[1:]):
+                source = weight.at[pl.ds(job.column, half), depth]
+                target = buffers.right[0].at[slot, pl.ds(index * half, half)]
                 plgpu.copy_gmem_to_smem(source, target, arrived, collective_axes="cluster")
+
+        _load_terms(inputs[0], buffers, job, load_step)
 
     def work(outputs: Sequence[Ref], buffers: Buffers, worker: jax.Array, job: Job) -> None:
         result = product.multiply(buffers, worker, job, steps, turn_right=True)
         for part, start in enumerate(range(0, half, DEPTH)):
             gate, up = (result[:, at + start : at + start + DEPTH] for at in (0, half))
-            _store(outputs, buffers, worker, job, part, (gate, up, gate * _share(activation, gate) * up))
+            _store(outputs, buffers, worker, job, part, (gate, up, *gated(activation, gate, up)))
 
-    return _launch("mlp_forward", load, work, (len(x), len(gate_weight)), half, steps, copies=3)(
-        x, gate_weight, up_weight
-    )
+    x, gate_weight, _ = terms[0]
+    return _launch("mlp_forward", load, work, (len(x), len(gate_weight)), half, steps, copies=3)(terms)
 
 
-def backward(dy: jax.Array, down_weight: jax.Array, gate: jax.Array, up: jax.Array, activation: str) -> list[jax.Array]:
-    """The gradients of gate and up, and activation(gate) * up again, from a [width, inner] weight."""
-    steps, parts = dy.shape[1] // DEPTH, _COLUMNS // DEPTH
+def backward(terms: Sequence[Sequence[jax.Array]], gate: jax.Array, up: jax.Array, activation: str) -> list[jax.Array]:
+    """The gradients of gate and up, and activation(gate) * up again.
 
-    def load(inputs: Sequence[Ref], buffers: Buffers, job: Job) -> None:
-        dy, weight, gate, up = inputs
+    Each term has a result's gradient and a [width, inner] weight, and they add up.
+    """
+    steps, parts = _count_steps(terms), _COLUMNS // DEPTH
+
+    def load(inputs: Sequence[Any], buffers: Buffers, job: Job) -> None:
+        terms, gate, up = inputs
         rows = pl.ds(job.row, TILE)
 
-        @pl.loop(0, steps)
-        def _(step: jax.Array) -> None:
-            (slot, arrived), depth = buffers.ring.claim(job.step + step), pl.ds(step * DEPTH, DEPTH)
+        def load_step(term: Sequence[Ref], depth: Any, slot: jax.Array, arrived: Ref) -> None:
+            dy, weight = term
             plgpu.copy_gmem_to_smem(dy.at[rows, depth], buffers.left.at[slot], arrived)
             source = weight.at[depth, pl.ds(job.column, _COLUMNS)]
             plgpu.copy_gmem_to_smem(source, buffers.right[1].at[slot], arrived, collective_axes="cluster")
+
+        _load_terms(terms, buffers, job, load_step)
 
         @pl.loop(0, parts)
         def _(part: jax.Array) -> None:  # The saved gate and up follow the product's tiles through the ring.
@@ -86,13 +87,37 @@ def backward(dy: jax.Array, down_weight: jax.Array, gate: jax.Array, up: jax.Arr
             gate, up = (plgpu.load(tile, layout=plgpu.Layout.WGMMA).astype(jnp.float32) for tile in tiles)
             plgpu.commit_smem()  # One thread releases the slot, so all must have read it.
             buffers.ring.release(job.step + steps + part)
-            d_hidden, share = result[:, part * DEPTH : (part + 1) * DEPTH], _share(activation, gate)
-            activated = gate * share
-            slope = activated if activation == "silu" else activated * (_GELU_LINEAR + 3 * _GELU_CUBIC * gate * gate)
-            results = d_hidden * up * (share + slope * (1 - share)), d_hidden * activated, activated * up
+            results = gradients(activation, result[:, part * DEPTH : (part + 1) * DEPTH], gate, up)
             _store(outputs, buffers, worker, job, part, results)
 
-    return _launch("mlp_backward", load, work, gate.shape, _COLUMNS, steps + parts, copies=2)(dy, down_weight, gate, up)
+    return _launch("mlp_backward", load, work, gate.shape, _COLUMNS, steps + parts, copies=2)(terms, gate, up)
+
+
+def _count_steps(terms: Sequence[Sequence[Any]]) -> int:
+    return sum(left.shape[1] // DEPTH for left, *_ in terms)
+
+
+def _load_terms(terms: Sequence[Sequence[Ref]], buffers: Buffers, job: Job, load_step: Callable[..., None]) -> None:
+    """One term after the other, so that the workers see one long sum."""
+
+    def run(term: Sequence[Ref], first: int, step: jax.Array) -> None:
+        load_step(term, pl.ds(step * DEPTH, DEPTH), *buffers.ring.claim(job.step + first + step))
+
+    for number, term in enumerate(terms):
+        pl.loop(0, _count_steps([term]))(functools.partial(run, term, _count_steps(terms[:number])))
+
+
+def gated(activation: str, gate: jax.Array, up: jax.Array) -> tuple[jax.Array]:
+    """On a kernel's float32 tiles, as `gradients` is."""
+    return (gate * _share(activation, gate) * up,)
+
+
+def gradients(activation: str, d_hidden: jax.Array, gate: jax.Array, up: jax.Array) -> tuple[jax.Array, ...]:
+    """Of gate and up, and then the hidden values themselves."""
+    share = _share(activation, gate)
+    activated = gate * share
+    slope = activated if activation == "silu" else activated * (_GELU_LINEAR + 3 * _GELU_CUBIC * gate * gate)
+    return d_hidden * up * (share + slope * (1 - share)), d_hidden * activated, activated * up
 
 
 def _share(activation: str, gate: jax.Array) -> jax.Array:

@@ -71,11 +71,18 @@ def multiply(
 
 
 def store(
-    buffers: Buffers, worker: jax.Array, number: int, value: jax.Array, target: Ref, *, wanted: Any = None
+    buffers: Buffers,
+    worker: jax.Array,
+    number: int,
+    value: jax.Array,
+    target: Ref,
+    *,
+    wanted: Any = None,
+    add: bool = False,
 ) -> None:
     """Write 128 bytes of each of a worker's rows. Two buffers take turns, so a job makes an even count of these."""
     staged = buffers.staged.at[worker, number % 2]
     plgpu.wait_smem_to_gmem(1, wait_read_only=True)
     staged[...] = value.astype(staged.dtype)
     plgpu.commit_smem()
-    plgpu.copy_smem_to_gmem(staged, target, predicate=wanted)
+    plgpu.copy_smem_to_gmem(staged, target, predicate=wanted, reduction_op="add" if add else None)

@@ -7,15 +7,17 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jengine.fp8.layer import scaled_mlp
 from jengine.kernels.experts import relu_squared
 from jengine.kernels.matmul import add_bias, fan_out
-from jengine.kernels.mlp import GATES, Gate, gated_mlp
+from jengine.kernels.mlp import GATES, Gate, adapted_mlp, gated_mlp
 from jengine.kernels.norm import rms_norm, rms_norm_and_residual
 from jengine.kernels.recompute import keeping_inputs
 from jengine.kernels.rotary import Rotation
 from jengine.model import Context, LayerOutput, apply_linear, parameter
-from jengine.model.linear import is_plain
+from jengine.model.linear import is_plain, op_of
 from jengine.model.tensors import Adaptable, Axis
+from jengine.transforms.lora import adapter_of, shared_by
 
 
 class Weight(nnx.Module):
@@ -50,11 +52,16 @@ class Linear(nnx.Module):
         """Whether its weight is all there is to it, so that a fused kernel can take its place."""
         return self.bias is None and is_plain(self, "weight")
 
+    def lone_op(self, kind: str) -> Any:
+        """Its LinearOp of that kind, if that and its weight are all there is to it."""
+        return op_of(self, "weight", kind) if self.bias is None and is_plain(self, "weight", kind) else None
+
 
 def project(x: jax.Array, linears: Sequence[Linear]) -> list[jax.Array]:
-    """Each linear of one input, which FP8 then casts once."""
-    shared: dict[str, Any] = {}
-    copies = fan_out(x) if len(linears) == 3 else [x] * len(linears)
+    """Each linear of one input, which FP8 then casts once, and adapters read once."""
+    adapters = [adapter for one in linears if (adapter := adapter_of(one, "weight"))]
+    copies = fan_out(x, len(linears) + bool(adapters))
+    shared = shared_by(adapters, copies.pop()) if adapters else {}
     return [one(copy, shared) for one, copy in zip(linears, copies, strict=True)]
 
 
@@ -113,9 +120,13 @@ class GatedMLP(MLP):
 
     def transform(self, x: jax.Array) -> jax.Array:
         gate, up, down = self.gate_proj, self.up_proj, self.down_proj
+        weights = [one.weight[...] for one in (gate, up, down)]
         if gate.plain and up.plain and down.plain:
-            return gated_mlp(x, gate.weight[...], up.weight[...], down.weight[...], self.activation)
-        return down(GATES[self.activation](*project(x, (gate, up))))
+            return gated_mlp(x, weights[0], weights[1], weights[2], self.activation)
+        if all(adapters := [one.lone_op("adapter") for one in (gate, up, down)]):
+            return adapted_mlp(x, weights, [adapter.low_rank() for adapter in adapters], self.activation)
+        in_fp8 = scaled_mlp(x, weights, [one.lone_op("scaling") for one in (gate, up, down)], self.activation)
+        return down(GATES[self.activation](*project(x, (gate, up)))) if in_fp8 is None else in_fp8
 
 
 class UngatedMLP(MLP):

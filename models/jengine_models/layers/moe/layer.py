@@ -11,7 +11,8 @@ from flax import nnx
 
 from jengine.batching.batch import Tokens
 from jengine.batching.statistics import Statistic
-from jengine.kernels.experts import Activation, Experts, LowRank, silu_gated
+from jengine.kernels.experts import Activation, Experts, silu_gated
+from jengine.kernels.low_rank import LowRank
 from jengine.kernels.mlp import sigmoid_gated
 from jengine.model import Architecture, Context, LayerOutput, parameter
 from jengine.model.checkpoint_map import Spelling, whole
