@@ -15,7 +15,9 @@ from importlib import metadata
 from pathlib import Path
 
 from gpu import fine_tune, record, targets, workloads
+from gpu.line import Line
 from gpu.runner import OutOfTimeError, Runner, TaskError
+from gpu.variants import VARIANTS
 from gpu.workloads import SAMPLE
 from jengine.cli.commands import set_up_gpus
 from jengine.cli.doctor import exit_on_signals, machine_text, result_text
@@ -23,30 +25,31 @@ from jengine.doctor.cases import CASES
 from jengine.doctor.run import count_workers, describe_machine, run_cases
 from jengine.errors import suggest
 
-DOCTOR, TRAIN, PROFILE = "doctor", "train", "profile"
+DOCTOR, TRAIN = "doctor", "train"
 # A case and a workload may share a name, so a case is given as doctor:NAME.
-TASKS = [DOCTOR, *(f"{DOCTOR}:{name}" for name in CASES), *targets.TARGETS, PROFILE]
+TASKS = [DOCTOR, *(f"{DOCTOR}:{name}" for name in CASES), *targets.TIMED]
 # For killing what still runs, and writing the record.
 _LEAVING_SECONDS = 3
 # First guesses of how long things take on a card. A task that has been timed goes by its own last time.
-_GUESSES = {"compile": 80, TRAIN: 220, PROFILE: 40, "workload": 40, "peer": 70, SAMPLE: 120, "generate": 230}
+_GUESSES = {"compile": 80, TRAIN: 170, "workload": 20, "peer": 50, SAMPLE: 80, "generate": 230}
 _REHEARSAL_SHARE = 0.25
 # What the autotuner takes of the card while a full-size step compiles.
-_COMPILE_GIB = 8
+_COMPILE_GIB = 5
+_WAITING = 4  # The workloads that get ready while one is timed.
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--seconds", type=float, required=True, help="the time for everything")
-    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="gets the record and a log")
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="gets the record, a log and the traces")
     parser.add_argument("--peer", metavar="COMMAND", help="times a peer; {peer} and {workload} are filled in")
     parser.add_argument("--train", type=Path, metavar="FILE", help="the rows for jengine train")
     parser.add_argument("--eval", type=Path, metavar="FILE", help="its held-out rows")
     parser.add_argument("--tokenizer", type=Path, metavar="DIR", help="its tokenizer, with a chat template")
     parser.add_argument(
-        "--torch-python", default=sys.executable, metavar="PYTHON", help="loads its export, and runs generate"
+        "--torch-python", default=sys.executable, metavar="PYTHON", help="loads its export, and runs two peers"
     )
-    parser.add_argument("--only", nargs="+", metavar="TASK", help="doctor, doctor:CASE, a workload, train or profile")
+    parser.add_argument("--only", nargs="+", metavar="TASK", help="doctor, doctor:CASE, a workload, a variant or train")
     args = parser.parse_args(argv)
     if not args.seconds > 0:
         parser.error(f"--seconds: expected a positive number, got {args.seconds:g}")
@@ -94,7 +97,7 @@ class Run:
 
     def due_workloads(self) -> list[str]:
         if self.args.only:
-            return [name for name in targets.TARGETS if name in self.args.only]
+            return [name for name in targets.TIMED if name in self.args.only]
         due = self._unmeasured()
         if TRAIN in due and not self.args.train:
             self.runner.say("train is left out: it needs --train, --eval and --tokenizer")
@@ -109,45 +112,45 @@ class Run:
             # The sampler sizes its cache by the card's free memory, so it compiles only with the card to itself.
             commands = {name: self._command(name) for name in chosen if name != SAMPLE}
             compiled = workloads.precompile(self.runner, commands, workers)
-            for name in chosen:
-                if self._estimate(name) <= self.runner.left:
-                    self._attempt(name, self._stages(name, compiled.get(name)))
-
-    def profile(self) -> None:
-        name = targets.furthest(self.book.record["workloads"])
-        if self.args.only:
-            wanted = PROFILE in self.args.only
-        else:
-            # It waits for the workloads, which may change which one is furthest.
-            wanted = set(self._unmeasured()) <= {TRAIN} and not self.book.is_current("profiles", name)
-        if wanted and self._estimate(PROFILE) <= self.runner.left:
-            self._attempt(name, workloads.profile(self.runner, name), "profiles")
+            # A peer needs nearly all of the card, and lasts long enough for the next workload to get ready.
+            ahead = 1 if self.args.peer else min(workers, _WAITING)
+            # One that was not compiled ahead would autotune on the card while another is timed.
+            waiting = {name: commands[name] for name in chosen if name in compiled and name != TRAIN}
+            with Line(self.runner, waiting, ahead, self.args.out / "traces") as line:
+                for name in chosen:
+                    if self._estimate(name) <= self.runner.left:
+                        self._time(name, line, compiled.get(name))
+                    else:
+                        line.drop(name)
 
     def left(self) -> list[str]:
         """What this machine could still add to the record."""
         possible = [name for name, case in CASES.items() if case.needs not in self.runner.machine["lacks"]]
-        profiled = self.book.is_current("profiles", targets.furthest(self.book.record["workloads"]))
-        cases = [f"{DOCTOR}:{name}" for name in self.book.due(DOCTOR, possible)]
-        return cases + self._unmeasured() + ([] if profiled else [PROFILE])
+        return [f"{DOCTOR}:{name}" for name in self.book.due(DOCTOR, possible)] + self._unmeasured()
 
     def _unmeasured(self) -> list[str]:
         entries = self.book.record["workloads"]
-        unfinished = [name for name in targets.TARGETS if name in entries and not self._whole(name, entries[name])]
-        return self.book.due("workloads", targets.TARGETS, unfinished)
+        unfinished = [name for name in targets.TIMED if name in entries and not self._whole(name, entries[name])]
+        return sorted(self.book.due("workloads", targets.TIMED, unfinished), key=VARIANTS.__contains__)
 
-    def _stages(self, name: str, compile_seconds: float | None) -> record.Stages:
-        args = self.args
+    def _time(self, name: str, line: Line, compile_seconds: float | None) -> None:
+        start, args = time.monotonic(), self.args
         if name == TRAIN:
             stages = fine_tune.measure(self.runner, self._command(name), args.torch_python)
-        elif name == SAMPLE and args.peer:
-            stages = workloads.measure(self.runner, name, workloads.generate_command(self.runner, args.torch_python))
         else:
-            stages = workloads.measure(self.runner, name, args.peer)
-        return ({**entry, "cold_compile_seconds": compile_seconds} for entry in stages)
+            peer = args.peer and workloads.peer_command(self.runner, name, args.peer, args.torch_python)
+            ended = line.run(name, self._command(name))
+            if '"tokens_per_second"' in ended.output:
+                self._attempt("profiles", name, workloads.profile(self.runner, name, ended), start)
+            stages = workloads.measure(self.runner, name, ended, peer)
+        more = {"cold_compile_seconds": compile_seconds}
+        # Kept here, since the other workload's own entry may be replaced by one from a later source.
+        if beside := targets.rate_beside(name, record.installed_source(), self.book.record["workloads"]):
+            more["beside"] = beside
+        self._attempt("workloads", name, (entry | more for entry in stages), start)
 
-    def _attempt(self, name: str, stages: record.Stages, section: str = "workloads") -> None:
+    def _attempt(self, section: str, name: str, stages: record.Stages, start: float) -> None:
         """Record each stage's figures as they come, so that a later failure or the deadline loses none."""
-        start = time.monotonic()
         try:
             for entry in stages:
                 self.book.write(section, name, entry | {"seconds": round(time.monotonic() - start, 1)})
@@ -166,7 +169,7 @@ class Run:
     def _whole(self, name: str, entry: record.Entry) -> bool:
         if name == TRAIN:
             return "export_loss" in entry
-        return bool(entry["peer"]) or not (self.args.peer and targets.TARGETS[name].peer)
+        return bool(entry["peer"]) or not (self.args.peer and targets.TIMED[name].peer)
 
     def _fitting(self, due: list[str]) -> list[str]:
         left, chosen = self.runner.left - self._estimate("compile"), []
@@ -180,7 +183,7 @@ class Run:
         last = self.book.record["workloads"].get(name, {})
         if "seconds" in last and self._whole(name, last):
             return 1.1 * last["seconds"]
-        peer = name in targets.TARGETS and self.args.peer and targets.TARGETS[name].peer
+        peer = name in targets.TIMED and self.args.peer and targets.TIMED[name].peer
         guess = _GUESSES.get(name, _GUESSES["workload"]) + (_GUESSES.get(peer, _GUESSES["peer"]) if peer else 0)
         return guess * (_REHEARSAL_SHARE if self.runner.rehearsal else 1)
 
@@ -202,7 +205,6 @@ def main(argv: list[str] | None = None) -> int:
         run = Run(args, runner, record.Book(machine, args.out))
         run.doctor()
         run.measure(run.due_workloads())
-        run.profile()
     failed = [task.removeprefix("workloads:") for task in run.book.failed()]
     runner.say(f"\nFailed: {', '.join(failed) or 'nothing'}\nLeft: {', '.join(run.left()) or 'nothing'}")
     runner.say(f"The record is {run.book.path}")

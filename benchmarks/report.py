@@ -46,6 +46,8 @@ def speed_rows(h100: Record) -> list[list[str]]:
         entry, ratio = h100["workloads"].get(name, {}), targets.ratio(name, h100["workloads"])
         beside = PEERS[target.peer] if target.peer else f"jengine's `{target.beside}`" if target.beside else ""
         other = rate(entry["peer"], entry.get("peer_peak_gib")) if entry and target.peer else ""
+        if entry and target.beside and ratio:
+            other = rate(entry["jengine"] / ratio, None)
         own, commit = rate(entry.get("jengine"), entry.get("peak_gib")), status.commit(entry) if entry else ""
         if share := entry.get("bandwidth_share"):
             own += f", {share:.0%} of the bandwidth"

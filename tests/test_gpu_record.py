@@ -7,16 +7,21 @@ import subprocess
 import sys
 import time
 import types
+from unittest import mock
 
 import pytest
 
 import gpu_run
 import quick_compile
 import report
-from gpu import record, status, targets, top_kernels, workloads
+from gpu import line, record, status, targets, top_kernels, workloads
 from gpu.runner import Runner, TaskError, choices_of
+from gpu.variants import VARIANTS
 from jengine.doctor.cases import CASES
 from jengine.doctor.jobs import Ended
+from jengine.kernels.cases import KERNELS
+from jengine.kernels.gate import Use, Verdicts
+from jengine.step import platform
 
 H100 = {"platform": "gpu", "device": "NVIDIA H100 80GB HBM3", "cores": 2, "memory_gib": 70, "exclusive": False}
 OLD = {"commit": "0ld", "source": "old", "date": "2020-01-01T00:00:00+00:00"}
@@ -36,17 +41,27 @@ def home(tmp_path, monkeypatch):
 @pytest.fixture
 def measure(home, monkeypatch):
     """Times the workloads that are due, with stand-ins for jengine and the peer, and gives those that were timed."""
-    monkeypatch.setattr(workloads, "precompile", lambda *_: {})
-    monkeypatch.setattr(workloads, "generate_command", lambda *_: ["echo", '{"tokens_per_second": 100}'])
-    figures = dict.fromkeys(("peak_gib", "compile_seconds", "step_seconds", "padding_share", "jax"))
-    figures["bandwidth_share"] = 0.5
+    monkeypatch.setattr(workloads, "precompile", lambda _, commands, __: dict.fromkeys(commands.keys() - {"moe"}, 1))
+    for own_peer in ("generate_command", "hybrid_command"):
+        monkeypatch.setattr(workloads, own_peer, lambda *_: ["echo", '{"tokens_per_second": 100}'])
+    figures = json.dumps({"tokens_per_second": 300, "bandwidth_share": 0.5})
+    profile = json.dumps({"step_ms": 2, "kernel_ms": 1, "kernels": []})
     timed = home / "timed"
 
-    def measure(*flags, seconds=5000, broken=""):
-        bench = f"import sys; open({str(timed)!r}, 'a').write(sys.argv[2] + ' ')"
-        bench += f"; assert sys.argv[2] != {broken!r}, '/var/x/y.py'"
-        line = json.dumps(figures | {"tokens_per_second": 300})
-        monkeypatch.setattr(workloads, "JENGINE", [sys.executable, "-S", "-c", f"{bench}; print({line!r})"])
+    def measure(*flags, seconds=5000, broken="", unprofiled=""):
+        bench = f"""
+import os, sys, time
+turn = sys.argv[1]
+name = os.path.basename(turn)
+while not os.path.exists(turn):
+    time.sleep(0.01)
+open({str(timed)!r}, 'a').write(name + ' ')
+assert name != {broken!r}, '/var/x/y.py'
+print({figures!r})
+assert name != {unprofiled!r}
+print({profile!r})
+"""
+        monkeypatch.setattr(line, "TIMED", [sys.executable, "-S", "-c", bench])
         timed.write_text("")
         args = gpu_run.parse(["--seconds", "1", "--out", str(home / "out"), *flags])
         runner = Runner(H100, time.monotonic() + seconds, home, home / "log.txt")
@@ -62,10 +77,21 @@ def peer(rate):
 
 
 def test_the_unmeasured_come_before_the_stale_and_nothing_is_timed_twice(measure, home):
-    # 80 s for compiling and 110 for a workload with its peer, and then only one without a peer fits.
-    assert measure(*peer(200), "--only", "chat", seconds=185) == []
-    assert measure(*peer(200), "--only", "chat", "long", seconds=125) == ["long"]
-    assert measure(*peer(200)) == ["chat", "moe", "dense-fp8", "lora", "vlm", "hybrid", "sample", "short", "dense"]
+    # 80 s for compiling and 70 for a workload with its peer, and then only one without a peer fits.
+    assert measure(*peer(200), "--only", "chat", seconds=145) == []
+    assert measure(*peer(200), "--only", "chat", "long", seconds=105) == ["long"]
+    assert measure(*peer(200)) == [
+        "chat",
+        "moe",
+        "dense-fp8",
+        "lora",
+        "vlm",
+        "hybrid",
+        "sample",
+        "short",
+        "dense",
+        *VARIANTS,
+    ]
     assert measure(*peer(200)) == []
     saved = record.read(home / "h100.json")
     assert saved == record.read(home / "out/h100.json")
@@ -77,7 +103,40 @@ def test_the_unmeasured_come_before_the_stale_and_nothing_is_timed_twice(measure
     assert '"of": "transformers lora"' in (home / "log.txt").read_text()
     row = ["`sample`", "300, 50% of the bandwidth", "transformers' `generate`", "100", "3.00"]
     assert row in [cells[:5] for cells in report.speed_rows(saved)]
-    assert targets.furthest(saved["workloads"]) == "vlm"  # 1.5 times its peer, of 2.
+    assert saved["profiles"].keys() == saved["workloads"].keys()
+
+
+def test_a_ratio_to_chat_outlasts_the_next_timing_of_chat(measure, home, monkeypatch):
+    measure("--only", "chat", "short")
+    monkeypatch.setattr(record, "installed_source", lambda: "newer")
+    measure("--only", "chat")
+    assert targets.ratio("short", record.read(home / "h100.json")["workloads"]) == 1
+
+
+def test_a_variant_runs_its_workload_with_its_change_and_is_held_to_it(measure, home):
+    assert measure("--only", "chat", "chat-no-tail") == ["chat", "chat-no-tail"]
+    assert targets.ratio("chat-no-tail", record.read(home / "h100.json")["workloads"]) == 1
+    assert workloads.arguments("moe-32768", rehearsal=False) == ["bench", "moe", "--microbatch-tokens", "32768"]
+
+
+def test_each_variants_change_finds_what_it_replaces(monkeypatch):
+    monkeypatch.setattr(platform, "GPU_SIZES", platform.GPU_SIZES)
+    uses = [Use(name, ()) for name in ("hopper-fp8-cast", "hopper-fp8-mlp", "hopper-lora-mlp", "hopper-mlp")]
+    assert {use.kernel for use in uses} <= KERNELS.keys()
+    try:
+        for variant in VARIANTS.values():
+            variant.change()
+        assert [Verdicts(frozenset(uses), frozenset()).allows(use) for use in uses] == [False, False, False, True]
+        assert platform.GPU_SIZES.tail_from is None
+    finally:
+        mock.patch.stopall()
+
+
+def test_a_profile_that_fails_leaves_the_figures(measure, home):
+    measure(*peer(200), "--only", "chat", unprofiled="chat")
+    saved = record.read(home / "h100.json")
+    assert (saved["workloads"]["chat"]["jengine"], saved["workloads"]["chat"]["peer"]) == (300, 200)
+    assert list(saved["failures"]) == ["profiles:chat"]
 
 
 def test_a_workload_without_its_peer_is_timed_again_once_there_is_one(measure):
@@ -239,6 +298,16 @@ def test_generate_runs_the_rehearsals_rollouts(tmp_path, monkeypatch, capsys):
     figures = json.loads(capsys.readouterr().out)
     assert list(figures["by_batch_size"]) == ["100", "256"]
     assert figures["tokens_per_second"] == max(figures["by_batch_size"].values()) > 0
+
+
+def test_the_peer_of_hybrid_runs_the_rehearsals_steps(tmp_path, monkeypatch, capsys):
+    pytest.importorskip("torch")
+    from gpu import hybrid
+
+    runner = Runner({"platform": "cpu"}, 0, tmp_path, tmp_path / "log.txt")
+    monkeypatch.setattr(sys, "argv", [*workloads.hybrid_command(runner, "python")[2:], "--rows", "9"])
+    hybrid.main()
+    assert json.loads(capsys.readouterr().out)["tokens_per_second"] > 0
 
 
 def test_a_cards_profile_counts_each_kernel_once():

@@ -5,24 +5,41 @@ It makes no state, so several of these fit on one card.
 
 import argparse
 import contextlib
+import gc
 import logging
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 
-from jengine import Batch, Engine
+from gpu import variants
+from jengine import Batch, Datum, Engine
 from jengine.cli import bench
 from jengine.cli.commands import parse, run_config
+from jengine.cli.terminal import LogHandler
 from jengine.recipes.config.parse import merge, parse_assignments
 from jengine.step.loss_call import as_pytree
 
 
-def for_bench(args: argparse.Namespace) -> None:
+def for_bench(args: argparse.Namespace) -> tuple[Engine, list[list[Datum]]]:
+    """Returns the engine, and the Datums of its steps."""
     workload = bench.configured(args.workload, args.microbatch_tokens, args.recompute)
     engine = bench.engine_for(workload, merge(parse_assignments(args.settings)))
-    compile_steps(engine, map(engine.collate, bench.datums_of_steps(workload, engine, args.steps, args.max_length)))
+    steps = list(bench.datums_of_steps(workload, engine, args.steps, args.max_length))
+    compile_steps(engine, (abstract_batch(engine, datums) for datums in steps))
+    return engine, steps
+
+
+def abstract_batch(engine: Engine, datums: Sequence[Datum]) -> Batch:
+    """The shapes alone. JAX takes its whole share of the card with the first array."""
+    on_host = engine._collator.on_host(datums)
+    return jax.tree.map(lambda sharding, part: abstract(part, sharding), engine._collator.shardings, on_host)
+
+
+def abstract(tree: Any, sharding: jax.sharding.Sharding) -> Any:
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), tree)
 
 
 def for_train(args: argparse.Namespace) -> None:
@@ -58,7 +75,16 @@ def distinct(batches: Iterable[Batch]) -> list[Batch]:
     return list({str(jax.tree.map(np.shape, batch)): batch for batch in batches}.values())
 
 
+def set_up() -> None:
+    """As the command `jengine` does."""
+    variants.apply()
+    gc.set_threshold(50_000)
+    logger = logging.getLogger("jengine")
+    logger.addHandler(LogHandler())
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+
+
 if __name__ == "__main__":
-    logging.basicConfig(format="%(message)s")
-    logging.getLogger("jengine").setLevel(logging.INFO)
+    set_up()
     {"bench": for_bench, "train": for_train}[sys.argv[1]](parse(sys.argv[1:]))

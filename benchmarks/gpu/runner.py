@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from gpu import variants
 from jengine.cli.terminal import plain
 from jengine.doctor.jobs import Ended, Job, run_job
 from jengine.doctor.run import Machine
@@ -17,7 +18,7 @@ from jengine.installation import cache_folder
 
 JENGINE = [sys.executable, "-P", "-m", "jengine"]
 # A command that hangs must count as failed, or every later run would wait for it again.
-_JOB_SECONDS = 300
+JOB_SECONDS = 300
 _SLOW_JOBS = {"generate sample": 600}
 
 
@@ -64,10 +65,11 @@ class Runner:
             "JAX_NUM_CPU_DEVICES": "1",
             "JAX_COMPILATION_CACHE_DIR": str(cache),
             "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+            "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[1])])),
         }
-        return Job(
-            name, command, math.inf if self.rehearsal else _SLOW_JOBS.get(name, _JOB_SECONDS), shared | variables
-        )
+        if (task := name.rpartition(" ")[2]) in variants.VARIANTS:
+            shared[variants.VARIABLE] = task
+        return Job(name, command, math.inf if self.rehearsal else _SLOW_JOBS.get(name, JOB_SECONDS), shared | variables)
 
     def run(self, name: str, command: Sequence[str], kill_when: Callable[[], bool] = lambda: False) -> Ended:
         """Raises unless the command succeeds, or is killed as asked."""
@@ -76,14 +78,19 @@ class Runner:
         except OSError as error:
             raise TaskError(f"{name} did not start: {error}") from None
         self.note_output(ended)
-        if ended.how == "deadline":
-            raise OutOfTimeError
-        if ended.how != "killed" and ended.problem:
-            raise TaskError(f"{name}: {ended.problem}")
+        if ended.how != "killed":
+            require_success(ended)
         return ended
 
     def note_output(self, ended: Ended) -> None:
         self.note(f"--- {ended.name}, {ended.seconds:.0f} s\n{ended.output}")
+
+
+def require_success(ended: Ended) -> None:
+    if ended.how == "deadline":
+        raise OutOfTimeError
+    if ended.problem:
+        raise TaskError(f"{ended.name}: {ended.problem}")
 
 
 def figures_of(ended: Ended, key: str) -> dict[str, Any]:

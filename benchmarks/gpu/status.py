@@ -38,6 +38,7 @@ FEATURES = [
     Feature("QLoRA", "yes", "H100, RTX 4090", ("qlora", "qlora-experts")),
     Feature("Offload", "yes, without the saving", "H100, RTX 4090", ("offload",)),
     Feature("MLPs and experts in tiles", "yes", "H100, RTX 4090", ("tiles",), ("long",)),
+    Feature("Short micro-batches at a step's end", "yes", "H100", ("short-tail",), ("chat",)),
     Feature("FP8", "emulated", "H100", ("fp8", "fp8-current", "fp8-product"), ("dense-fp8",)),
     Feature("float32", "yes", "H100", ("float32",)),
     Feature("Sampling, policy losses and routing replay", "yes", "H100, the sampler", ("sampling",), ("sample",)),

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from gpu.variants import VARIANTS
+
 
 class Target(NamedTuple):
     """The rate must be `ratio` times that of the `peer`, or of jengine's own workload `beside`."""
@@ -25,24 +27,22 @@ TARGETS = {
     "short": Target(0.9, beside="chat"),
     "long": Target(),
 }
+# Variants come last, and the manual leaves them out.
+TIMED = TARGETS | {name: Target(beside=variant.workload) for name, variant in VARIANTS.items()}
 
 
 def ratio(name: str, workloads: Mapping[str, Any]) -> float | None:
     """The measured rate over the one that its target refers to. None unless both are of one source."""
-    entry, beside = workloads.get(name), TARGETS[name].beside
+    entry, beside = workloads.get(name), TIMED[name].beside
     if entry is None:
         return None
     if beside is None:
         return entry["peer"] and entry["jengine"] / entry["peer"]
-    other = workloads.get(beside)
-    return entry["jengine"] / other["jengine"] if other and other["source"] == entry["source"] else None
+    other = entry.get("beside") or rate_beside(name, entry["source"], workloads)
+    return other and entry["jengine"] / other
 
 
-def furthest(workloads: Mapping[str, Any]) -> str:
-    """The training workload that is furthest below its target, or `dense` while no ratio is known."""
-    shares = {
-        name: found / target.ratio
-        for name, target in TARGETS.items()
-        if name not in ("train", "sample") and target.ratio and (found := ratio(name, workloads))
-    }
-    return min(shares, key=shares.__getitem__, default="dense")
+def rate_beside(name: str, source: str, workloads: Mapping[str, Any]) -> float | None:
+    """That of the workload that this one is held to, if it was measured with this source."""
+    other = workloads.get(TIMED[name].beside or "")
+    return other["jengine"] if other and other["source"] == source else None

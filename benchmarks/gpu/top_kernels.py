@@ -1,44 +1,31 @@
-"""Profile one step of a `jengine bench` command, whose arguments it takes, and print its dearest kernels as JSON."""
+"""Profile a call, and sum the time of its kernels."""
 
-import argparse
 import collections
-import json
+import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
 
-from jengine.cli import bench
-from jengine.cli.commands import parse
-from jengine.recipes.config.parse import merge, parse_assignments
-
 TOP = 25
 
 
-def main(args: argparse.Namespace) -> None:
-    workload = bench.configured(args.workload, args.microbatch_tokens, args.recompute)
-    engine = bench.engine_for(workload, merge(parse_assignments(args.settings)))
-    [datums], state = bench.datums_of_steps(workload, engine, 1, args.max_length), engine.init()
-
-    def step(state: Any) -> Any:
-        return jax.block_until_ready(engine.optim_step(engine.forward_backward(state, datums, outputs=False)[0])[0])
-
-    for _ in range(bench.WARMUP_STEPS):
-        state = step(state)
+def profile(call: Callable[[], Any], platform: str, keep: Path) -> dict[str, Any]:
+    """The call's time and its dearest kernels. The whole trace goes to the file `keep`."""
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level = 0  # It would slow the host.
     with tempfile.TemporaryDirectory() as folder:
         with jax.profiler.trace(folder, profiler_options=options):
             start = time.perf_counter()
-            step(state)
+            jax.block_until_ready(call())
             seconds = time.perf_counter() - start
         [trace] = Path(folder).rglob("*.xplane.pb")
-        figures = summarize(jax.profiler.ProfileData.from_file(str(trace)), engine.mesh.devices.flat[0].platform)
-    print(json.dumps({"step_ms": round(1000 * seconds, 2)} | figures))
+        shutil.move(trace, keep)
+    return {"step_ms": round(1000 * seconds, 2)} | summarize(jax.profiler.ProfileData.from_file(str(keep)), platform)
 
 
 def summarize(profile: Any, platform: str) -> dict[str, Any]:
@@ -62,7 +49,3 @@ def kernel_events(profile: Any, platform: str) -> Iterator[Any]:
                 yield from (event for event in line.events if "hlo_op" in dict(event.stats))
             elif plane.name.startswith("/device:GPU") and line.name.startswith("Stream"):
                 yield from line.events
-
-
-if __name__ == "__main__":
-    main(parse(sys.argv[1:]))

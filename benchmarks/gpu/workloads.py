@@ -6,12 +6,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from gpu.record import Stages
-from gpu.runner import JENGINE, Runner, TaskError, choices_of, figures_of, script
-from gpu.targets import TARGETS
-from jengine.doctor.jobs import run_jobs
+import numpy as np
 
-SAMPLE = "sample"
+from gpu.record import Stages
+from gpu.runner import Runner, TaskError, choices_of, figures_of, require_success, script
+from gpu.targets import TIMED
+from gpu.variants import VARIANTS
+from jengine.doctor.jobs import Ended, run_jobs
+
+SAMPLE, HYBRID = "sample", "hybrid"
 SHRUNKEN = {
     "num_hidden_layers": 1,
     "hidden_size": 32,
@@ -21,10 +24,11 @@ SHRUNKEN = {
 }
 _SHRUNKEN_CONFIG, _SHRUNKEN_LENGTH = SHRUNKEN | {"vocab_size": 512}, 16
 _SHRUNKEN_TEXT = [f"{key}={value}" for key, value in _SHRUNKEN_CONFIG.items()]
+_SHRUNKEN_HYBRID = _SHRUNKEN_CONFIG | {"linear_num_key_heads": 1, "linear_num_value_heads": 1}
 _SHRUNKEN_TOWER = ["depth=1", "hidden_size=32", "intermediate_size=32", "num_heads=2", "out_hidden_size=32"]
 _SHRUNKEN_MODELS = {
     "moe": [*_SHRUNKEN_TEXT, "num_experts=4", "num_experts_per_tok=2", "moe_intermediate_size=16"],
-    "hybrid": [*_SHRUNKEN_TEXT, "linear_num_key_heads=1", "linear_num_value_heads=1"],
+    HYBRID: [f"{key}={value}" for key, value in _SHRUNKEN_HYBRID.items()],
     "vlm": [
         *(f"text_config.{setting}" for setting in _SHRUNKEN_TEXT),
         *(f"vision_config.{setting}" for setting in (*_SHRUNKEN_TOWER, "deepstack_visual_indexes=[0]")),
@@ -36,6 +40,8 @@ _SHRUNKEN_MODELS = {
 
 def arguments(name: str, rehearsal: bool) -> list[str]:
     """Of `jengine`."""
+    if variant := VARIANTS.get(name):
+        return [*arguments(variant.workload, rehearsal), *(() if rehearsal else variant.flags)]
     if not rehearsal:
         return ["bench", name]
     sizes = ["--steps", "3", "--max-length", str(_SHRUNKEN_LENGTH)]
@@ -49,10 +55,9 @@ def precompile(runner: Runner, commands: Mapping[str, Sequence[str]], workers: i
 
     One that fails here is still timed, and then shows its own error.
     """
-    jobs = [
-        runner.job(name, [*script("precompile"), *words], XLA_PYTHON_CLIENT_PREALLOCATE="false")
-        for name, words in commands.items()
-    ]
+    # This allocator gives the autotuner's buffers back to the card at once.
+    sharing = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
+    jobs = [runner.job(name, [*script("precompile"), *words], **sharing) for name, words in commands.items()]
     seconds = {}
     with contextlib.closing(run_jobs(jobs, workers, runner.deadline)) as results:
         for ended in results:
@@ -82,18 +87,38 @@ def generate_command(runner: Runner, python: str) -> list[str]:
     return [*script("generate", python), work, "--device", "cpu" if runner.rehearsal else "cuda"]
 
 
-def measure(runner: Runner, name: str, peer_command: Sequence[str] | None) -> Stages:
-    """The workload, and straight after it its peer."""
-    ended = runner.run(f"jengine bench {name}", [*JENGINE, *arguments(name, runner.rehearsal)])
-    own = figures_of(ended, "tokens_per_second")
-    entry = {"jengine": own["tokens_per_second"], "peer": None, "choices": choices_of(ended, runner.machine)}
-    share = "bandwidth_share" if name == SAMPLE else "padding_share"
-    entry |= {key: own[key] for key in ("peak_gib", "compile_seconds", "step_seconds", share, "jax")}
+def hybrid_command(runner: Runner, python: str) -> list[str]:
+    """The peer of `hybrid`, whose samples all have one length."""
+    from jengine.cli.workloads import WORKLOADS
+
+    workload, work = WORKLOADS[HYBRID], runner.scratch / "hybrid.json"
+    lengths = workload.lengths(np.random.default_rng(0))
+    config = workload.config | (_SHRUNKEN_HYBRID if runner.rehearsal else {})
+    shape = len(lengths), _SHRUNKEN_LENGTH if runner.rehearsal else int(lengths[0])
+    work.write_text(json.dumps({"config": config, "shape": shape}))
+    return [*script(HYBRID, python), str(work), "--device", "cpu" if runner.rehearsal else "cuda"]
+
+
+def peer_command(runner: Runner, name: str, given: Sequence[str], python: str) -> Sequence[str]:
+    """Two peers' scripts are the project's own. `python` runs them."""
+    own = {SAMPLE: generate_command, HYBRID: hybrid_command}
+    return own[name](runner, python) if name in own else given
+
+
+def measure(runner: Runner, name: str, ended: Ended, of_peer: Sequence[str] | None) -> Stages:
+    """The figures of the workload that has just ended, and straight after it its peer's."""
+    runner.note_output(ended)
+    try:
+        own = figures_of(ended, "tokens_per_second")
+    except TaskError:
+        require_success(ended)  # Only now, because the figures still count if just the profile failed.
+        raise
+    entry = {"jengine": own.pop("tokens_per_second"), "peer": None, "choices": choices_of(ended, runner.machine)} | own
     runner.say(f"timed      {name}: {entry['jengine']:,.0f} tokens/s")
     yield entry
 
-    if peer_command and (peer := TARGETS[name].peer):
-        command = [word.replace("{peer}", peer).replace("{workload}", name) for word in peer_command]
+    if of_peer and (peer := TIMED[name].peer):
+        command = [word.replace("{peer}", peer).replace("{workload}", name) for word in of_peer]
         other = figures_of(runner.run(f"{peer} {name}", command), "tokens_per_second")
         rate = other["tokens_per_second"]
         if not isinstance(rate, int | float) or not rate > 0:
@@ -102,10 +127,8 @@ def measure(runner: Runner, name: str, peer_command: Sequence[str] | None) -> St
         yield entry | {"peer": rate, "peer_peak_gib": other.get("peak_gib")}
 
 
-def profile(runner: Runner, name: str) -> Stages:
-    ended = runner.run(f"the profile of {name}", [*script("top_kernels"), *arguments(name, runner.rehearsal)])
+def profile(runner: Runner, name: str, ended: Ended) -> Stages:
+    require_success(ended._replace(name=f"the profile of {name}"))
     entry = figures_of(ended, "kernels")
     runner.say(f"profiled   {name}: {entry['kernel_ms']:.0f} ms of kernels in a step of {entry['step_ms']:.0f} ms")
-    for kernel in entry["kernels"]:
-        runner.say(f"  {kernel['ms']:9.2f} ms {kernel['calls']:6} x  {kernel['name']:.90}")
     yield entry

@@ -28,7 +28,7 @@ def record_the_other_tasks(out):
     for name, case in CASES.items():
         if name != CASE and not case.needs:
             book.write("doctor", name, {"status": "passed"})
-    for name in targets.TARGETS.keys() - WORKLOADS:
+    for name in targets.TIMED.keys() - WORKLOADS:
         book.write("workloads", name, {"jengine": 1e6, "peer": 1})
     return book.record
 
@@ -75,5 +75,5 @@ def test_the_rehearsal_measures_what_is_left_once(tmp_path):
 
     run(600)
     assert json.loads((tmp_path / "out/cpu.json").read_text()) == found
-    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["cpu.json", "log.txt"]
+    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["cpu.json", "log.txt", "traces"]
     assert (record.RESULTS / "h100.json").read_bytes() == shipped and not (record.RESULTS / "cpu.json").exists()
