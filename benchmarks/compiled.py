@@ -148,7 +148,7 @@ def describe_workload(workload: Workload, mesh: jax.sharding.Mesh, layers: int |
     config = workload.config if layers is None else workload.config | {"num_hidden_layers": layers}
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
-        model = jengine.load_model(folder, pretrained=False, dtype="bfloat16", lora=workload.lora, fp8=workload.fp8)
+        model = jengine.load_model(folder, **workload.settings)
     engine = jengine.Engine(
         model, optax.adamw(1e-5), mesh=mesh, microbatch_tokens=workload.microbatch_tokens, recompute=workload.recompute
     )

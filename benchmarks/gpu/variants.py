@@ -3,6 +3,7 @@
 Once it is timed, keep the winner in the engine and take the variant out.
 """
 
+import dataclasses
 import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -34,7 +35,15 @@ def _adding_afterwards() -> None:
     mock.patch("jengine.parallel.layout.WeightLayout.adds_in_kernel", lambda *_: False).start()
 
 
+def _moe_in_fp8(*, experts: bool) -> None:
+    from jengine.cli.workloads import WORKLOADS
+
+    WORKLOADS["moe"] = dataclasses.replace(WORKLOADS["moe"], fp8="delayed", fp8_experts=experts)
+
+
 VARIANTS = {
+    "moe-fp8-experts": Variant("moe", change=lambda: _moe_in_fp8(experts=True)),
+    "moe-fp8": Variant("moe", change=lambda: _moe_in_fp8(experts=False)),
     "fp8-xla-cast": Variant("dense-fp8", change=lambda: _without_kernels("hopper-fp8-cast", "hopper-fp8-mlp")),
     "chat-no-tail": Variant("chat", change=_without_tail),
     "lora-unfused": Variant("lora", change=lambda: _without_kernels("hopper-lora-mlp")),

@@ -108,10 +108,9 @@ def configured(name: str, microbatch_tokens: int | None, recompute: Recompute | 
 
 
 def engine_for(workload: Workload, overrides: Mapping[str, Any]) -> Engine:
-    settings: dict[str, Any] = {"dtype": "bfloat16", "pretrained": False, "lora": workload.lora, "fp8": workload.fp8}
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "config.json").write_text(json.dumps(workload.config))
-        model = load_model(folder, **{**settings, **overrides})
+        model = load_model(folder, **{**workload.settings, **overrides})
     return Engine(model, optax.adamw(1e-5), microbatch_tokens=workload.microbatch_tokens, recompute=workload.recompute)
 
 

@@ -93,7 +93,7 @@ def _completed_by(checkpoint: Checkpoint, settings: dict[str, Any]) -> dict[str,
         }
         return settings | {"model": model | settings["model"]}
     # The compute type and the kernels belong to the machine.
-    model = {key: x for key, x in run["model"].items() if key not in ("dtype", "fp8", "kernels")}
+    model = {key: x for key, x in run["model"].items() if key not in ("dtype", "fp8", "fp8_experts", "kernels")}
     places = checkpoint.manifest["run"].get("places", {})
     model |= origin | {
         "adapter": places.get("model.adapter", model["adapter"]),

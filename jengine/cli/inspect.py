@@ -77,7 +77,7 @@ def _from_config(args: argparse.Namespace, has_config: bool) -> tuple[Dataset, i
     config = check_settings(merge(settings, {key: value for key, value in flags.items() if value is not None}))
     check_files(config)
     # The data does not depend on these, which may need a GPU.
-    model = open_model(config.model.model_copy(update={"fp8": None, "kernels": "auto"}), pretrained=False)
+    model = open_model(config.model.without_fp8_and_te(), pretrained=False)
     renderer = load_renderer(config, model)
     return open_dataset(
         config, config.data.train, renderer, model.architecture.sizes.vocab_size

@@ -123,7 +123,7 @@ class _Trial:
 
     def in_float32(self, tokens: int, held_on: Mapping[str, int]) -> tuple[Config, Run] | None:
         """The settings with which the model fits the mesh in float32, and its reference."""
-        section = self.config.model.model_copy(update={"dtype": "float32", "fp8": None, "kernels": "auto"})
+        section = self.config.model.without_fp8_and_te().model_copy(update={"dtype": "float32"})
         model = self.group.together(lambda: _comparable(open_model(section, pretrained=section.pretrained), section))
         train = self.config.train
         settings = tokens, train.recompute, train.pipeline_chunks, train.context_strategy

@@ -83,6 +83,13 @@ class Workload:
     recompute: Recompute = "none"
     lora: Lora | None = None
     fp8: str | None = None
+    fp8_experts: bool = False
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """For `load_model`."""
+        own = {"lora": self.lora, "fp8": self.fp8, "fp8_experts": self.fp8_experts}
+        return {"dtype": "bfloat16", "pretrained": False, **own}
 
     def datums(self, lengths: np.ndarray, model: Model, rng: np.random.Generator) -> list[Datum]:
         placeholders = [model.config[key] for key in ("image_token_id", "video_token_id") if key in model.config]

@@ -46,6 +46,8 @@ CASES = {
         Case("fp8-product", "kernels", "fp8"),
         Case("hopper-fp8-cast", "kernels", "hopper"),
         Case("hopper-fp8-mlp", "kernels", "hopper"),
+        Case("fp8-experts", "features"),
+        Case("hopper-fp8-grouped", "kernels", "hopper"),
         Case("vision", "features"),
         Case("sampling", "features"),
         Case("paged-attention", "kernels", "gpu"),

@@ -88,6 +88,7 @@ FEATURES = {
     "qlora": Feature(models.DENSE, {"lora": Lora(), "quantize": "nf4"}),
     "qlora-experts": Feature(models.MXFP4, {"lora": Lora(experts=True), "quantize": "stored"}),
     "fp8": Feature(models.DENSE, {"fp8": "delayed"}, tolerance=0.3),
+    "fp8-experts": Feature(models.MOE, {"fp8": "delayed", "fp8_experts": True}, tolerance=0.3),
     "fp8-current": Feature(models.DENSE, {"fp8": "current"}, tolerance=0.3),
     "te-fp8": Feature(models.DENSE, {"fp8": "delayed", "kernels": "te"}, tolerance=0.3),
     "vision": Feature(models.VISION),
@@ -124,7 +125,8 @@ def check_fp8_calls(engine: Engine, text: str) -> None:
     """XLA may run an FP8 product in bfloat16 without a word. `text` is the compiled step."""
     call = "te_gemm" if engine.model.kernels == "te" else "__cublas$lt$matmul$f8"
     found = text.count(f'custom_call_target="{call}')
-    expected = 3 * 7 * len(engine.model.architecture.layers)
+    linears = 4 if engine.model.architecture.expert_counts else 7  # Experts have a kernel of their own.
+    expected = 3 * linears * len(engine.model.architecture.layers)
     require(found == expected, f"{found} of the layers' {expected} products run in FP8")
 
 

@@ -25,6 +25,7 @@ _SIZES: dict[str, list] = {
     "hopper-fp8-cast": [((2048,), 4096), ((384,), 128)],
     "hopper-fp8-mlp": [((2048, 6144), None)],
     "hopper-fp8-gelu-mlp": [((1152, 6912), None)],
+    "hopper-fp8-grouped": [((768, 2048), None), ((128, 384), 384), ((512, 1024), 32768)],
     "hopper-mlp": [((2048, 6144), None), ((64, 256), 256), ((576, 1536), 768), ((1024, 2816), 4352)],
     "hopper-norm": [((2048,), None), ((1536,), 96), ((5120,), 96)],
     "hopper-rotated-norm": [((width,), tokens) for width in ROTATED_WIDTHS for tokens in (None, 48)],
@@ -69,6 +70,7 @@ TRIALS["hopper-short-blocks"] = [
     Trial(Use("hopper-attention", (64, 8, 128)), 8192, short_blocks=True),
     Trial(Use("hopper-mlp", (2048, 6144)), 8192, short_blocks=True),
     Trial(Use("hopper-grouped", (4096, 2048)), 12288, short_blocks=True),
+    Trial(Use("hopper-fp8-grouped", (4096, 4096)), 12288, short_blocks=True),
 ]
 
 

@@ -18,6 +18,7 @@ from jengine.batching.batch import Tokens
 from jengine.fp8.layer import HISTORY_STEPS, Scaling
 from jengine.fp8.scales import Names, scales_for
 from jengine.kernels.attention import BLOCKWISE_CPU
+from jengine.kernels.experts import Experts
 from jengine.kernels.fp8 import largest
 from jengine.kernels.matmul import linear
 from jengine.model import Architecture, Blueprint, Context, Part, Tensors
@@ -97,12 +98,13 @@ def _run_part(
     """Every device does the same work, but for its own experts."""
 
     def on_device(weights: Tensors, tokens: Tokens, activations: Activations | None) -> Any:
-        mixers = ContextSplit(BLOCKWISE_CPU, 1, "all_to_all"), ExpertSplit.over(mesh)
-        context = Context(tokens, positional(tokens), dtype, *mixers)
-        module = blueprint.bind({path: x.astype(jnp.float32) for path, x in weights.items()})
+        weights = {path: x.astype(jnp.float32) for path, x in weights.items()}
+        observers = {path: _Observer(weights[path]) for path in paths}
+        experts = _ObservedExperts(ExpertSplit.over(mesh), list(observers.values()))
+        context = Context(tokens, positional(tokens), dtype, ContextSplit(BLOCKWISE_CPU, 1, "all_to_all"), experts)
+        module = blueprint.bind(weights)
         if activations is None:
             return run_embedding(module, None, context), []
-        observers = {path: _Observer() for path in paths}
         attach(module, "scaling", {**observers})
         # The layer's number only picks layer inputs and image features, which these tokens lack.
         return run_layer(module, activations, context, 0)[0], [observer.maximum for observer in observers.values()]
@@ -117,6 +119,7 @@ def _run_part(
 class _Observer(Scaling):
     """A Scaling that rounds nothing."""
 
+    weight: jax.Array
     maximum: Any = 1.0
 
     def round(self, x: jax.Array) -> jax.Array:
@@ -125,3 +128,22 @@ class _Observer(Scaling):
     def linear(self, rounded: jax.Array, x: jax.Array, weight: jax.Array) -> jax.Array:
         self.maximum = rounded
         return linear(x, weight)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _ObservedExperts:
+    """An ExpertMixer that gives the observers of the experts' weights their maxima."""
+
+    split: ExpertSplit
+    observers: list[_Observer]
+
+    def apply(self, x: jax.Array, chosen: jax.Array, weights: jax.Array, experts: Experts) -> jax.Array:
+        for observer in self.observers:
+            if observer.weight is experts.gate_up:
+                observer.maximum = largest(x)
+            elif observer.weight is experts.down:
+                observer.maximum = self.split.largest_hidden(x, chosen, weights, experts)
+        return self.split.apply(x, chosen, weights, experts)
+
+    def look_up(self, table: jax.Array, ids: jax.Array) -> jax.Array:
+        return self.split.look_up(table, ids)

@@ -9,19 +9,25 @@ from jengine.errors import ConfigError
 from jengine.fp8.calibrate import first_state
 from jengine.fp8.layer import ScaledLayer
 from jengine.fp8.scales import Names, advance_scales, cast_weight
-from jengine.kernels import fp8
+from jengine.kernels import fp8, fp8_grouped
 from jengine.kernels.fp8 import Recipe
 from jengine.model import Architecture, Blueprint, Part, Role, TensorSpec
 
 logger = logging.getLogger(__name__)
 RECIPES = ("delayed", "current")
 _SPLIT = "fp8=current: each micro-batch and shard has scales of its own, so results depend on how Datums are split"
+_EMULATED_EXPERTS = (
+    "fp8_experts is emulated: it rounds alike, and is slower than without it. "
+    "Its kernel needs a Hopper card, bfloat16, and widths that are multiples of 128"
+)
 
 
-def with_fp8(plain: Architecture, recipe: Recipe, start_token: Any) -> Architecture:
-    """It comes after anything that freezes or adapts tensors."""
+def with_fp8(plain: Architecture, recipe: Recipe, start_token: Any, *, experts: bool = False) -> Architecture:
+    """It comes after anything that freezes or adapts tensors. With `experts`, routed experts are turned too."""
+    if experts and not any(map(_routed, plain.tensors.values())):
+        raise ConfigError("fp8_experts: this model has no routed experts that can run in FP8; leave it out")
     outside = {name for part in (*plain.vision.encoder, plain.embed, plain.head) for name in part.names.values()}
-    eligible = {name for name, spec in plain.tensors.items() if _eligible(spec)} - outside
+    eligible = {name for name, spec in plain.tensors.items() if _eligible(spec, experts)} - outside
     convert = functools.cache(functools.partial(_convert, recipe))
     layers = list(plain.layers)
     scaled = {}
@@ -46,11 +52,17 @@ def with_fp8(plain: Architecture, recipe: Recipe, start_token: Any) -> Architect
         casts={**plain.upkeep.casts, **casts},
         derive=functools.partial(first_state, plain, scaled, start_token),
         warnings=plain.reporting.warnings if recipe.delayed else [*plain.reporting.warnings, _SPLIT],
-        logs=[*plain.reporting.logs, functools.partial(_log_choices, plain, recipe)],
+        logs=[*plain.reporting.logs, functools.partial(_log_choices, plain, recipe, experts)],
     )
 
 
-def _eligible(spec: TensorSpec) -> bool:
+def _routed(spec: TensorSpec) -> bool:
+    return "scaling" in spec.accepts and len(spec.shape) == 3
+
+
+def _eligible(spec: TensorSpec, experts: bool) -> bool:
+    if _routed(spec):
+        return experts
     return "scaling" in spec.accepts and spec.dtype is None and all(side % fp8.MULTIPLE == 0 for side in spec.shape)
 
 
@@ -62,13 +74,13 @@ def _convert(recipe: Recipe, blueprint: Blueprint, paths: tuple[str, ...]) -> Bl
     return grown.with_specs({f"layer.{path}": spec for path, spec in specs.items()})
 
 
-def _log_choices(plain: Architecture, recipe: Recipe, device: Any, *_: Any) -> None:
+def _log_choices(plain: Architecture, recipe: Recipe, experts: bool, device: Any, dtype: Any, *_: Any) -> None:
     def listed(paths: Iterable[str]) -> list[str]:
         return list(dict.fromkeys(path.removesuffix(".weight") for path in paths))
 
     tensors = [item for layer in plain.layers for item in layer.blueprint.tensors if item[1].matrix]
-    narrow = listed(path for path, spec in tensors if _eligible(spec))
-    wide = listed(path for path, spec in tensors if not _eligible(spec) and "_adapter." not in path)
+    narrow = listed(path for path, spec in tensors if _eligible(spec, experts))
+    wide = listed(path for path, spec in tensors if not _eligible(spec, experts) and "_adapter." not in path)
     if plain.tuning.adapters:
         wide.append("the adapters")
     if plain.vision.encoder:
@@ -78,3 +90,5 @@ def _log_choices(plain: Architecture, recipe: Recipe, device: Any, *_: Any) -> N
     logger.info("in FP8, with %s scaling: %s. Not in FP8: %s", scaling, ", ".join(narrow), ", ".join(wide))
     if not fp8.has_hardware(device):
         logger.warning("FP8 is emulated, as %s has no FP8 hardware: it rounds alike, and is slower", device.device_kind)
+    elif experts and not all(fp8_grouped.has_kernel(x.shape[1:], dtype, device) for _, x in tensors if _routed(x)):
+        logger.warning(_EMULATED_EXPERTS)

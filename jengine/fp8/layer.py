@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from jengine.kernels import fp8, fp8_mlp
@@ -48,6 +49,12 @@ def scaled_mlp(
     weights = [weight.astype("float32") for weight in weights]
     # Under LoRA all weights are the base's, and otherwise none.
     return fp8_mlp.gated_mlp(first.recipe, first.already_cast, x, first.real[len(x)], weights, scales, activation)
+
+
+def expert_scales(module: nnx.Module, gate_up: str, down: str) -> jax.Array | None:
+    """`Experts.fp8_scales`, for the module's two `scalable` stacks of these names."""
+    scalings = [op_of(module, tensor, "scaling") for tensor in (gate_up, down)]
+    return jnp.stack([one.scales for one in scalings]) if isinstance(scalings[0], _Fp8) else None
 
 
 class ScaledLayer(nnx.Module):

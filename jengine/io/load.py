@@ -40,6 +40,7 @@ def load_model(
     dtype: Any = None,
     pretrained: bool = True,
     fp8: str | None = None,
+    fp8_experts: bool = False,
     lora: Lora | str | os.PathLike[str] | None = None,
     quantize: str | None = None,
     heads: Mapping[str, Any] | None = None,
@@ -58,6 +59,7 @@ def load_model(
         dtype: The compute type. By default, bfloat16 on a GPU and float32 on a CPU.
         pretrained: False gives random weights, and needs only config.json.
         fp8: "delayed" or "current" runs the layers' linears in FP8, with that scaling.
+        fp8_experts: With `fp8="delayed"` and no `lora`, runs the routed experts in FP8 too.
         lora: Freezes the model and adds an adapter: a new one for a `Lora`, or PEFT's from a folder or the Hub.
         quantize: Holds the frozen linears and experts under `lora` as "nf4" (QLoRA), as "int8", or as they are
             "stored" in a quantised checkpoint.
@@ -77,6 +79,7 @@ def load_model(
     """
     if fp8 is not None:
         require_choice("fp8", fp8, RECIPES)
+    _check_fp8_experts(fp8_experts, fp8, lora)
     if not isinstance(lora, Lora | str | os.PathLike | None):
         raise ConfigError(f"lora: expected a jengine.Lora or an adapter's folder, got {lora!r}")
     if quantize is not None:
@@ -163,7 +166,8 @@ def load_model(
     if fp8 is not None:
         delayed = fp8 == "delayed"
         recipe = transformer_engine.recipe(delayed) if kernels == "te" else Recipe(delayed, product)
-        architecture = with_fp8(architecture, recipe, config.get("text_config", config).get("bos_token_id"))
+        start_token = config.get("text_config", config).get("bos_token_id")
+        architecture = with_fp8(architecture, recipe, start_token, experts=fp8_experts)
     words = files().words if quantize == "stored" and pretrained else None
     if quantize is not None:
         architecture = with_forms(architecture, _forms(architecture, quantize, words, schemes))
@@ -178,6 +182,17 @@ def load_model(
         quantize=quantize,
         words=words,
     )
+
+
+def _check_fp8_experts(wanted: Any, fp8: str | None, lora: Any) -> None:
+    if not isinstance(wanted, bool):
+        raise ConfigError(f"fp8_experts: expected True or False, got {wanted!r}")
+    if wanted and fp8 != "delayed":
+        raise ConfigError('fp8_experts: it needs fp8="delayed", since rows from several devices must share one scale')
+    if wanted and lora is not None:
+        raise ConfigError(
+            "fp8_experts and lora: the frozen experts would be cast again at every use; choose one of them"
+        )
 
 
 def _check_quantize(quantize: Any, lora: Any, fp8: str | None) -> None:

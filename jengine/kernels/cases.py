@@ -17,6 +17,7 @@ from jengine.kernels import (
     delta_rule,
     experts,
     fp8,
+    fp8_grouped,
     fp8_mlp,
     grouped,
     indexer,
@@ -271,6 +272,30 @@ def _batched(noise: Noise, tokens: int, narrow: int, wide: int) -> Results:
     }
 
 
+def _fp8_grouped(noise: Noise, tokens: int, narrow: int, wide: int) -> Results:
+    """The groups of `_batched`, and a matrix's three products with the matrix either way round."""
+    tiling = Tiling(grouped.HOPPER_TILE, on_hopper=False)
+    used = tokens - tiling.rows
+    groups = Groups.ending_at(jnp.array([tiling.rows, tiling.rows, used]), tiling)
+
+    def rounded(x: jax.Array, scale: float, into: jnp.dtype) -> fp8.Scaled:
+        return fp8.Scaled(fp8.cast(x, jnp.float32(scale), into), jnp.float32(scale))
+
+    results: Results = {}
+    for name, inputs, outputs, adds in (("widening", narrow, wide, False), ("narrowing", wide, narrow, True)):
+        x, dy = (noise.activation(tokens, width).at[used:].set(jnp.nan) for width in (inputs, outputs))
+        matmul = functools.partial(fp8_grouped.matmul, groups=groups, dtype=x.dtype)
+        rows, d_rows = rounded(x, 2.0**-5, fp8.E4M3), rounded(dy, 2.0**-12, fp8.E5M2)
+        weights = rounded(noise.weight(3, outputs, inputs), 2.0**-6, fp8.E4M3)
+        total = noise.weight(3, outputs, inputs, std=8) if adds else None
+        results |= {
+            f"the {name} product": matmul(rows, weights, transposed=True)[:used],
+            f"the {name} input's gradient": matmul(d_rows, weights, transposed=False)[:used],
+            f"the {name} weights' gradient": fp8_grouped.outer(d_rows, rows, groups, x.dtype, total),
+        }
+    return results
+
+
 def _rows(noise: Noise, tokens: int, width: int, terms: int) -> Results:
     """The backward pass is the same kernel. Some indices lie past the end, as those of padding do."""
     index = np.random.default_rng(0).integers(9 * tokens // 8, size=(3 * tokens // 4, terms))
@@ -367,6 +392,7 @@ KERNELS = {
     # A value that bfloat16 moves across a boundary of FP8 changes by up to a quarter.
     **{name: Kernel(functools.partial(_fp8_mlp, gate), 2048, 2**-3) for gate, name in fp8_mlp.CHECK_NAMES.items()},
     "hopper-grouped": Kernel(_grouped, 3072),
+    fp8_grouped.CHECK_NAME: Kernel(_fp8_grouped, 3072),
     grouped.BATCHED_CHECK_NAME: Kernel(_batched, 1408),
     "hopper-rows": Kernel(_rows, 1000),
     paged.CHECK_NAME: Kernel(_over_pages, 2500),

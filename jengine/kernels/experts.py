@@ -46,6 +46,7 @@ class Experts:
     activation: Activation = dataclasses.field(default=silu_gated, metadata={"static": True})
     gate_up_update: LowRank | None = None
     down_update: LowRank | None = None
+    fp8_scales: jax.Array | None = None  # [2, 3]: those of each of the `MATRICES`, which then hold scaled FP8 values.
 
     @property
     def widths(self) -> tuple[int, ...]:
@@ -60,7 +61,7 @@ def project(x: jax.Array, experts: Experts, groups: Groups) -> jax.Array:
 
 
 def finish(projected: jax.Array, scales: jax.Array, experts: Experts, groups: Groups) -> jax.Array:
-    return _product(_hidden(experts, groups, projected, scales), experts.down, experts.down_update, groups)
+    return _product(activate(experts, groups, projected, scales), experts.down, experts.down_update, groups)
 
 
 def gradients(
@@ -77,14 +78,18 @@ def gradients(
 
     The gradients of the `MATRICES` are added to those that `totals` has under their names.
     """
-    hidden, pull_back = jax.vjp(functools.partial(_hidden, experts, groups), projected, scales)
+    hidden, pull_back = jax.vjp(functools.partial(activate, experts, groups), projected, scales)
     d_hidden, d_down_update = _product_gradients(hidden, dy, experts.down, experts.down_update, groups)
     d_projected, d_scales = pull_back(d_hidden)
     dx, d_gate_up_update = _product_gradients(x, d_projected, experts.gate_up, experts.gate_up_update, groups)
-    d_bias = None if experts.gate_up_bias is None or "gate_up_bias" in frozen else sums(d_projected, groups)
+    d_bias = bias_gradient(d_projected, experts, groups, frozen)
     d_gate_up: Any = None if "gate_up" in frozen else outer(d_projected, x, groups, totals.get("gate_up"))
     d_down: Any = None if "down" in frozen else outer(dy, hidden, groups, totals.get("down"))
     return dx, d_scales, Experts(d_gate_up, d_down, d_bias, experts.activation, d_gate_up_update, d_down_update)
+
+
+def bias_gradient(d_projected: jax.Array, experts: Experts, groups: Groups, frozen: Container[str]) -> Any:
+    return None if experts.gate_up_bias is None or "gate_up_bias" in frozen else sums(d_projected, groups)
 
 
 def _product(x: jax.Array, weight: jax.Array, update: LowRank | None, groups: Groups) -> jax.Array:
@@ -108,7 +113,8 @@ def _product_gradients(
     return dx + matmul(d_narrow, update.a, groups, transposed=False), d_update
 
 
-def _hidden(experts: Experts, groups: Groups, projected: jax.Array, scales: jax.Array) -> jax.Array:
+def activate(experts: Experts, groups: Groups, projected: jax.Array, scales: jax.Array) -> jax.Array:
+    """The hidden values, with the routing weights in them."""
     biased = projected
     if experts.gate_up_bias is not None:
         by_tile = experts.gate_up_bias[groups.owners(projected)].astype(jnp.float32)

@@ -69,10 +69,14 @@ def product(a: Scaled, b: Scaled, axes: tuple[int, int], dtype: jnp.dtype) -> ja
 
 def emulated_product(a: Scaled, b: Scaled, axes: tuple[int, int], dtype: jnp.dtype) -> jax.Array:
     """The portable twin: the same operands in a wider type."""
+    return _dot(a, b, widen(a.values, b.values, dtype), axes, dtype)
+
+
+def widen(a: jax.Array, b: jax.Array, dtype: jnp.dtype) -> tuple[jax.Array, jax.Array]:
     # Without the barrier XLA may drop a cast that is undone at once, and the rounding with it.
-    left, right = (x.astype(dtype) for x in lax.optimization_barrier((a.values, b.values)))
+    left, right = (x.astype(dtype) for x in lax.optimization_barrier((a, b)))
     # Without this one it would see through the widening, and multiply on FP8 hardware after all.
-    return _dot(a, b, lax.optimization_barrier((left, right)), axes, dtype)
+    return lax.optimization_barrier((left, right))
 
 
 def _dot(

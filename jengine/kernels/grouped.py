@@ -13,7 +13,7 @@ from jax import lax
 from jengine.kernels import batched, gate, hopper
 from jengine.kernels.matmul import einsum
 
-_HOPPER_TILE, _HOPPER_WIDTH_STEP = 128, 64
+HOPPER_TILE, _HOPPER_WIDTH_STEP = 128, 64
 BATCHED_CHECK_NAME = "batched-grouped"
 
 
@@ -30,7 +30,7 @@ class Tiling:
         """Only the Hopper kernel pays nothing for a tile, so the others' tiles grow with the groups."""
         if hopper.serves(dtype, device) and _hopper_takes(widths):
             if gate.allows("hopper-grouped", *widths):
-                return cls(_HOPPER_TILE, True)
+                return cls(HOPPER_TILE, True)
         elif _batches(dtype, device):
             return cls(batched.tile_rows(rows_a_group), False, batched=True)
         return cls(min(1 << (max(rows_a_group // 2, 4).bit_length() - 1), 1024), False)
@@ -107,7 +107,7 @@ def sums(x: jax.Array, groups: Groups) -> jax.Array:
 
 
 def _hopper_takes(widths: tuple[int, ...]) -> bool:
-    return all(x >= _HOPPER_TILE and x % _HOPPER_WIDTH_STEP == 0 for x in widths)
+    return all(x >= HOPPER_TILE and x % _HOPPER_WIDTH_STEP == 0 for x in widths)
 
 
 def _batches(dtype: jnp.dtype, device: Any = None) -> bool:

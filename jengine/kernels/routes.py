@@ -23,6 +23,11 @@ class Routes(NamedTuple):
         own = jnp.where(experts >= 0, jnp.where(picks, place[:, None], 0).sum(axis=2), rows)
         return cls(own, jnp.full(rows, own.size).at[own.ravel()].set(jnp.arange(own.size), mode="drop"))
 
+    @property
+    def routed(self) -> jax.Array:
+        """For each token, whether it has any row."""
+        return (self.rows < len(self.choices)).any(axis=1)
+
     def dispatch(self, x: jax.Array) -> jax.Array:
         """From [tokens, width] to [rows, width], with zeros in the rows that no choice fills."""
         return sum_rows(x, self.choices[:, None] // self.rows.shape[1])

@@ -101,15 +101,20 @@ class PlainExperts:
     """Every expert runs on every token, and those that it did not choose get a weight of 0."""
 
     def apply(self, x: jax.Array, chosen: jax.Array, weights: jax.Array, experts: Experts) -> jax.Array:
+        inner = self.hidden(x, chosen, weights, experts)
+        y = einsum("tei,ewi->tw", inner, experts.down.astype(x.dtype))
+        return y if experts.down_update is None else y + _updates(inner, experts.down_update).sum(1).astype(x.dtype)
+
+    @staticmethod
+    def hidden(x: jax.Array, chosen: jax.Array, weights: jax.Array, experts: Experts) -> jax.Array:
+        """The [tokens, experts, inner] inputs of `down`, with the routing weights in them."""
         shares = (jax.nn.one_hot(chosen, len(experts.down)) * weights[..., None]).sum(axis=1)  # [tokens, experts]
         projected = einsum("tw,eiw->tei", x, experts.gate_up.astype(x.dtype), jnp.float32)
         if experts.gate_up_update is not None:
             projected += _updates(jnp.broadcast_to(x[:, None], (*shares.shape, x.shape[1])), experts.gate_up_update)
         if experts.gate_up_bias is not None:
             projected += experts.gate_up_bias[None]
-        inner = (experts.activation(projected) * shares[..., None]).astype(x.dtype)
-        y = einsum("tei,ewi->tw", inner, experts.down.astype(x.dtype))
-        return y if experts.down_update is None else y + _updates(inner, experts.down_update).sum(1).astype(x.dtype)
+        return (experts.activation(projected) * shares[..., None]).astype(x.dtype)
 
     def look_up(self, table: jax.Array, ids: jax.Array) -> jax.Array:
         return table[ids]

@@ -16,19 +16,24 @@ from jax.sharding import Mesh
 
 from jengine.batching.statistics import Tree
 from jengine.errors import ConfigError
-from jengine.kernels import experts as kernel
+from jengine.kernels import experts as wide_kernel
 from jengine.kernels.experts import MATRICES, Experts
+from jengine.kernels.fp8 import largest
+from jengine.kernels.fp8_experts import Fp8Kernel
 from jengine.kernels.grad_slots import GradSlots
 from jengine.kernels.grouped import Groups, Tiling
 from jengine.kernels.matmul import EXPENSIVE
 from jengine.kernels.routes import Routes, one_hot
 from jengine.model import Architecture, Tensors
+from jengine.model.plain import PlainExperts
 from jengine.parallel import exchange
 from jengine.parallel.mesh import axes_across_nodes, divisors
 
 logger = logging.getLogger(__name__)
 # A shard's buffer for one round, as a multiple of an even load. More saves rounds, and costs memory in every layer.
 CAPACITY_FACTOR = 1.5
+# The fields of Experts whose gradients the kernel itself carries from round to round.
+_RUNNING_TOTALS = (*MATRICES, "fp8_scales")
 
 
 def expert_sizes(architecture: Architecture, devices: int) -> list[int]:
@@ -95,6 +100,11 @@ class ExpertSplit:
         offered.slots |= {name: slots[field] for field, name in names.items()}
         return y
 
+    def largest_hidden(self, x: jax.Array, chosen: jax.Array, weights: jax.Array, experts: Experts) -> jax.Array:
+        """The largest input of `down` on any shard, for a few tokens that all shards have."""
+        own = chosen - lax.axis_index("expert") * len(experts.down)
+        return lax.pmax(largest(PlainExperts.hidden(x, own, weights, experts)), "expert")
+
     def look_up(self, table: jax.Array, ids: jax.Array) -> jax.Array:
         """See `Context.look_up_sharded`. A shard reads its rows for every shard's ids, and the results are added up."""
         if self.shards == 1:
@@ -133,6 +143,10 @@ class _Plan:
         return lax.fori_loop(1, rounds, lambda number, total: run(self.round(counts, number), total), total)
 
 
+def _kernel_for(experts: Experts, dtype: jnp.dtype) -> Any:
+    return wide_kernel if experts.fp8_scales is None else Fp8Kernel(experts.fp8_scales, dtype)
+
+
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _mix(plan: _Plan, *inputs: Any) -> tuple[jax.Array, Tensors]:
     """The last input has grad slots by the name of their field. They pass through, and get those fields' gradients."""
@@ -142,11 +156,15 @@ def _mix(plan: _Plan, *inputs: Any) -> tuple[jax.Array, Tensors]:
 def _forward(
     plan: _Plan, x: jax.Array, weights: jax.Array, experts: Experts, routes: Routes, counts: jax.Array
 ) -> tuple[jax.Array, Any]:
-    experts = jax.tree.map(lambda weight: weight.astype(x.dtype), experts)
-    scales = routes.to_rows(weights)
+    kernel, scales = _kernel_for(experts, x.dtype), routes.to_rows(weights)
+    if experts.fp8_scales is None:
+        experts, rounded = jax.tree.map(lambda weight: weight.astype(x.dtype), experts), None
+    else:
+        experts, rounded = kernel.prepare(experts), routes.dispatch(kernel.input_bytes(x))
 
     def run(now: _Round, rows: jax.Array) -> tuple[jax.Array, Any]:
-        projected = checkpoint_name(kernel.project(now.send(rows), experts, now.groups), EXPENSIVE)
+        arrived = now.send(rows if rounded is None else rounded)
+        projected = checkpoint_name(kernel.project(arrived, experts, now.groups), EXPENSIVE)
         own_scales = checkpoint_name(now.send(scales), EXPENSIVE)
         results = kernel.finish(projected, own_scales, experts, now.groups)
         return now.bring_back(results, rows), (projected, own_scales)
@@ -176,17 +194,22 @@ def _backward(plan: _Plan, saved: Any, cotangents: tuple[jax.Array, Tensors]) ->
     if isinstance(dy, SymbolicZero):
         return *(None,) * 5, dict.fromkeys(d_slots) | totals
     x, weights, experts, routes, counts, kept, frozen = saved
-    d_results = routes.dispatch(dy)
+    kernel = _kernel_for(experts, x.dtype)
+    if experts.fp8_scales is None:
+        rounded, d_results = None, routes.dispatch(dy)
+    else:
+        rounded, d_results = routes.dispatch(kernel.input_bytes(x)), routes.dispatch(kernel.gradient_bytes(dy))
+        totals["fp8_scales"] = kernel.token_maxima(x, dy, routes.routed)
 
     def run(now: _Round, total: tuple[Any, ...], kept: Any = None) -> tuple[Any, ...]:
         rows, scales, matrices, earlier = total
-        arrived = now.send(rows)
+        arrived = now.send(rows if rounded is None else rounded)
         projected, own_scales = kept or (kernel.project(arrived, experts, now.groups), now.send(scales))
         d_arrived = now.send(d_results)
         inputs = arrived, projected, own_scales, d_arrived, experts, now.groups
         dx, d_scales, added = kernel.gradients(*inputs, frozen, matrices)
-        matrices = {name: getattr(added, name) for name in MATRICES}
-        added = dataclasses.replace(added, **dict.fromkeys(MATRICES))  # type: ignore[arg-type]
+        matrices = {name: getattr(added, name) for name in _RUNNING_TOTALS}
+        added = dataclasses.replace(added, **dict.fromkeys(_RUNNING_TOTALS))
         others = added if earlier is None else jax.tree.map(jnp.add, earlier, added)
         return now.bring_back(dx, rows), now.bring_back(d_scales, scales), matrices, others
 

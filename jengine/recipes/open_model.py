@@ -13,7 +13,7 @@ from jengine.recipes.config.model import ModelConfig
 from jengine.recipes.config.schema import Config
 from jengine.transforms.lora import Lora
 
-_SETTINGS = {"dtype", "fp8", "quantize", "kernels", "freeze", "new_tokens", "revision", "tokenizer"}
+_SETTINGS = {"dtype", "fp8", "fp8_experts", "quantize", "kernels", "freeze", "new_tokens", "revision", "tokenizer"}
 _NOT_OVERRIDES = {"pretrained", "name_or_folder", "lora", "heads", *_SETTINGS}
 
 

@@ -42,6 +42,7 @@ KERNELS_OF = {
     "lora-experts": OF_EXPERTS | {"batched-grouped"},
     "qlora-experts": {"hopper-logsumexp", "hopper-norm", "hopper-grouped", "hopper-rows", "batched-grouped"},
     "fp8": OF_LAYER - {"hopper-mlp"} | {"fp8-product", "hopper-fp8-cast", "hopper-fp8-mlp"},
+    "fp8-experts": OF_EXPERTS | {"fp8-product", "hopper-fp8-cast", "hopper-fp8-grouped"},
     "fp8-current": OF_LAYER - {"hopper-mlp"} | {"fp8-product"},
     **dict.fromkeys(("moe", "tiles", "sampling"), OF_EXPERTS),
 }
@@ -81,6 +82,7 @@ def test_the_short_blocks_of_one_card_outnumber_its_multiprocessors():
             jax.eval_shape(case, noise.pools())
     blocks = [(x.args[0], math.prod(x.kwargs["grid"] + x.kwargs.get("cluster", ()))) for x in launch.call_args_list]
     short = {"attention_forward", "mlp_forward", "mlp_backward", "grouped_matmul", "grouped_outer"}
+    short |= {"fp8_grouped_matmul", "fp8_grouped_outer"}
     assert short <= dict(blocks).keys() and all(count >= 2 * 132 for name, count in blocks if name in short)
 
 

@@ -36,6 +36,7 @@ TRIALS = {
         Trial(Use("hopper-fp8-cast", (256,)), 256),
         Trial(Use("hopper-fp8-mlp", (128, 256)), 128),
         Trial(Use("hopper-fp8-gelu-mlp", (128, 128)), 128),
+        Trial(Use("hopper-fp8-grouped", (128, 256)), 640),
         Trial(Use("hopper-grouped", (192, 128)), 512),
         Trial(Use("hopper-rows", (256, 3)), 16),
     )
@@ -70,7 +71,7 @@ def with_own_query_gradients(launch, name, body, out_type, scratch, **settings):
 
 def with_own_sums(launch, name, body, out_type, scratch, **settings):
     """The grouped product that adds to an accumulator, where it writes its terms and they are added afterwards."""
-    if name != "grouped_outer" or out_type:
+    if not name.endswith("grouped_outer") or out_type:
         return with_own_query_gradients(launch, name, body, out_type, scratch, **settings)
     sums = body.keywords["out"]
 

@@ -45,10 +45,10 @@ def matmul(x: jax.Array, weights: jax.Array, owners: jax.Array, bounds: jax.Arra
                 place = (pl.ds(job.column, columns), depth)[:: 1 if transposed else -1]
                 plgpu.copy_gmem_to_smem(weights.at[group, *place], buffers.right[not transposed].at[slot], arrived)
 
-        _share_out(bounds[weights.shape[0]] * across, blocks, buffers, run)
+        share_out(bounds[weights.shape[0]] * across, blocks, buffers, run)
 
     out_type, buffers = jax.ShapeDtypeStruct((len(x), width), x.dtype), Buffers.of(columns, x.dtype, copies=2)
-    return _launch("grouped_matmul", kernel, out_type, buffers, flops, blocks)(x, weights, owners, bounds)
+    return launch("grouped_matmul", kernel, out_type, buffers, flops, blocks)(x, weights, owners, bounds)
 
 
 def outer(left: jax.Array, right: jax.Array, bounds: jax.Array, total: jax.Array | None) -> jax.Array:
@@ -81,13 +81,19 @@ def outer(left: jax.Array, right: jax.Array, bounds: jax.Array, total: jax.Array
                     plgpu.copy_gmem_to_smem(source, buffers.left.at[slot, pl.ds(start, ROWS)], arrived)
                 plgpu.copy_gmem_to_smem(right.at[depth, pl.ds(job.column, columns)], buffers.right[1].at[slot], arrived)
 
-        _share_out(shape[0] * down * across, blocks, buffers, run)
+        share_out(shape[0] * down * across, blocks, buffers, run)
 
-    out_type, buffers = jax.ShapeDtypeStruct(shape, jnp.float32), Buffers.of(columns, jnp.float32, copies=WORKERS + 1)
+    buffers = Buffers.of(columns, jnp.float32, copies=WORKERS + 1)
+    start = functools.partial(launch, "grouped_outer", buffers=buffers, flops=flops, blocks=blocks)
+    return write_or_add(start, kernel, shape, total, left, right, bounds)
+
+
+def write_or_add(start: Any, kernel: Any, shape: tuple[int, ...], total: jax.Array | None, *inputs: Any) -> jax.Array:
+    """Run `start(kernel, out_type)` on the inputs. The kernel's `out` is a new float32 array, or else the `total`."""
     if total is None:
-        return _launch("grouped_outer", kernel, out_type, buffers, flops, blocks)(left, right, bounds)
+        return start(kernel, jax.ShapeDtypeStruct(shape, jnp.float32))(*inputs)
     sums = jax.new_ref(total)
-    _launch("grouped_outer", functools.partial(kernel, out=sums), (), buffers, flops, blocks)(left, right, bounds)
+    start(functools.partial(kernel, out=sums), ())(*inputs)
     return jax.freeze(sums)
 
 
@@ -104,7 +110,7 @@ def _start(number: jax.Array, size: int, total: int) -> jax.Array:
     return jnp.minimum(number * (size // DEPTH), (total - size) // DEPTH) * DEPTH
 
 
-def _share_out(
+def share_out(
     jobs: Any, blocks: int, buffers: Buffers, run: Callable[[jax.Array, jax.Array, jax.Array | None], Any]
 ) -> None:
     """Deal jobs to the blocks. `run(job, ring's step, worker)` gives its steps; the loader is worker None."""
@@ -141,6 +147,6 @@ def _store(
         product.store(buffers, worker, number, result[:, start : start + size], target, wanted=is_new, add=add)
 
 
-def _launch(name: str, kernel: Any, out_type: Any, buffers: Buffers, flops: float, blocks: int) -> Any:
+def launch(name: str, kernel: Any, out_type: Any, buffers: Buffers, flops: float, blocks: int) -> Any:
     grid = {"grid": (blocks,), "grid_names": ("first",)}
     return common.launch(name, kernel, out_type, {"buffers": buffers}, flops=flops, **grid)

@@ -28,12 +28,22 @@ class Buffers(NamedTuple):
         if cluster is not None:
             free = plgpu.ClusterBarrier(collective_axes=(cluster,), num_arrivals=WORKERS, num_barriers=_STAGES)
         right = (common.tiles((_STAGES, *shape), jnp.bfloat16) for shape in ((columns, DEPTH), (DEPTH, columns)))
-        staged = common.tiles((WORKERS, 2, ROWS, 128 // jnp.dtype(result).itemsize), result)
-        return cls(common.tiles((_STAGES, TILE, DEPTH), jnp.bfloat16), plgpu.RefUnion(*right), staged, full, free)
+        left = common.tiles((_STAGES, TILE, DEPTH), jnp.bfloat16)
+        return cls(left, plgpu.RefUnion(*right), _staging(result), full, free)
+
+    @classmethod
+    def of_bytes(cls, columns: int, left: Any, right: Any, result: Any) -> "Buffers":
+        """For operands of these one-byte types. A step is twice as deep, and `right` is only [columns, depth]."""
+        rows, weights = (common.tiles((_STAGES, size, 2 * DEPTH), x) for size, x in ((TILE, left), (columns, right)))
+        return cls(rows, [weights], _staging(result), *common.ring_barriers(_STAGES, copies=2))
 
     @property
     def ring(self) -> Ring:
         return Ring(self.full, self.free)
+
+
+def _staging(result: Any) -> Any:
+    return common.tiles((WORKERS, 2, ROWS, 128 // jnp.dtype(result).itemsize), result)
 
 
 class Job(NamedTuple):

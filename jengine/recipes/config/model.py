@@ -25,6 +25,7 @@ class ModelConfig(Section):
     tokenizer: Name | None = None
     dtype: Literal["float32", "bfloat16"] | None = None
     fp8: Literal["delayed", "current"] | None = None
+    fp8_experts: bool = False
     kernels: Literal["auto", "te"] = "auto"
     pretrained: bool = True
     lora: LoraConfig | None = None
@@ -33,3 +34,6 @@ class ModelConfig(Section):
     freeze: Annotated[list[str], BeforeValidator(as_list)] = Field(default_factory=list)
     new_tokens: Annotated[list[str], BeforeValidator(as_list)] = Field(default_factory=list)
     overrides: dict[str, Any] = Field(default_factory=dict)
+
+    def without_fp8_and_te(self) -> "ModelConfig":
+        return self.model_copy(update={"fp8": None, "fp8_experts": False, "kernels": "auto"})

@@ -50,6 +50,7 @@ def describe_run(config: Config, method: Method, loader: DataLoader, group: Grou
     shared |= {
         "model.dtype": model.dtype.name,
         "model.fp8": config.model.fp8,
+        "model.fp8_experts": config.model.fp8_experts,
         "loss": record["config"]["loss"],
         "rl": record["config"]["rl"],
         "the checksum of": record.get("reward_checksums"),

@@ -11,6 +11,7 @@ from flax import nnx
 
 from jengine.batching.batch import Tokens
 from jengine.batching.statistics import Statistic
+from jengine.fp8.layer import expert_scales
 from jengine.kernels.experts import Activation, Experts, silu_gated
 from jengine.kernels.low_rank import LowRank
 from jengine.kernels.mlp import sigmoid_gated
@@ -37,7 +38,7 @@ class ExpertWeights(nnx.Module):
         self, sizes: DecoderConfig, config: MoEConfig, activation: Activation = silu_gated, rows: Axis = "gate_up"
     ) -> None:
         self.activation = activation
-        stack = functools.partial(parameter, config.experts, std=sizes.std, adaptable=True)
+        stack = functools.partial(parameter, config.experts, std=sizes.std, adaptable=True, scalable=True)
         self.gate_up_proj = stack(2 * config.expert_width, sizes.width, axes=("expert", rows, "embed"))
         self.down_proj = stack(sizes.width, config.expert_width, axes=("expert", "embed", "mlp"))
 
@@ -46,14 +47,20 @@ class ExpertWeights(nnx.Module):
 
 
 def experts_of(module: nnx.Module, gate_up: str, down: str, activation: Activation) -> Experts:
-    """From the module's two tensors of these names, and their adapters."""
+    """From the module's two tensors of these names, with their adapters or FP8 scales."""
 
     def update(tensor: str) -> LowRank | None:
         adapter = adapter_of(module, tensor)
         return None if adapter is None else adapter.low_rank()
 
     weights = getattr(module, gate_up)[...], getattr(module, down)[...]
-    return Experts(*weights, activation=activation, gate_up_update=update(gate_up), down_update=update(down))
+    return Experts(
+        *weights,
+        activation=activation,
+        gate_up_update=update(gate_up),
+        down_update=update(down),
+        fp8_scales=expert_scales(module, gate_up, down),
+    )
 
 
 def route(router: Router, x: jax.Array, context: Context) -> Routing:

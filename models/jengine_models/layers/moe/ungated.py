@@ -18,7 +18,7 @@ from jengine_models.layers.moe.router import Router
 
 class _UngatedExperts(nnx.Module):
     def __init__(self, width: int, config: MoEConfig, std: float) -> None:
-        stack = functools.partial(parameter, config.experts, std=std, adaptable=True)
+        stack = functools.partial(parameter, config.experts, std=std, adaptable=True, scalable=True)
         self.up_proj = stack(config.expert_width, width, axes=("expert", "mlp", "embed"))
         self.down_proj = stack(width, config.expert_width, axes=("expert", "embed", "mlp"))
 
