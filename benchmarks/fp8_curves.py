@@ -24,6 +24,9 @@ CONFIG = {
     "num_key_value_heads": 2,
     "head_dim": 32,
 }
+MOE = CONFIG | {"model_type": "qwen3_moe", "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
+DENSE_RUNS = {"float32": {}, "delayed": {"fp8": "delayed"}, "current": {"fp8": "current"}}
+MOE_RUNS = {"float32": {}, "delayed": {"fp8": "delayed"}, "with experts": {"fp8": "delayed", "fp8_experts": True}}
 LENGTH, BATCH, SMOOTHING = 128, 8, 10
 
 
@@ -33,8 +36,8 @@ def read(path):
     return [jengine.Datum.from_tokens(tokens[at : at + LENGTH + 1]) for at in range(0, len(tokens) - LENGTH, LENGTH)]
 
 
-def train(folder, recipe, datums, held_out, steps, seed):
-    model = jengine.load_model(folder, pretrained=False, dtype="float32", fp8=recipe)
+def train(folder, settings, datums, held_out, steps, seed):
+    model = jengine.load_model(folder, pretrained=False, dtype="float32", **settings)
     rate = optax.warmup_cosine_decay_schedule(0, 1e-3, steps // 10, steps, 1e-4)
     engine = jengine.Engine(model, optax.adamw(rate, b2=0.95), microbatch_tokens=LENGTH * BATCH // 2)
     state, losses = engine.init(seed), []
@@ -65,14 +68,15 @@ def main():
         parser.add_argument(name, type=Path)
     parser.add_argument("--steps", type=int, default=500)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--moe", action="store_true", help="an MoE, whose third run has its experts in FP8 too")
     arguments, curves = parser.parse_args(), {}
     data = read(arguments.train), read(arguments.held_out)[:256]
     with tempfile.TemporaryDirectory() as folder:
-        (Path(folder) / "config.json").write_text(json.dumps(CONFIG))
-        for recipe in (None, "delayed", "current"):
-            losses, held_out = train(folder, recipe, *data, arguments.steps, arguments.seed)
-            curves[recipe or "float32"] = losses
-            print(json.dumps({"fp8": recipe, "last_50_steps": losses[-50:].mean(), "held_out": held_out}), flush=True)
+        (Path(folder) / "config.json").write_text(json.dumps(MOE if arguments.moe else CONFIG))
+        for name, settings in (MOE_RUNS if arguments.moe else DENSE_RUNS).items():
+            losses, held_out = train(folder, settings, *data, arguments.steps, arguments.seed)
+            curves[name] = losses
+            print(json.dumps({"run": name, "last_50_steps": losses[-50:].mean(), "held_out": held_out}), flush=True)
     plot(curves, arguments.plot)
 
 

@@ -173,7 +173,7 @@ def test_patterns_keep_their_dots_and_dollar_braces_are_plain_text(tmp_path):
     [
         (LoraConfig, "Lora", "rank alpha targets experts"),
         (MeshConfig, "make_mesh", "data replica pipeline context expert"),
-        (ModelConfig, "load_model", "dtype pretrained fp8 kernels"),
+        (ModelConfig, "load_model", "dtype pretrained fp8 fp8_experts kernels"),
         (OptimizerConfig, "Engine", "max_grad_norm skip_grad_norm"),
         (TrainConfig, "Engine", "microbatch_tokens packing recompute pipeline_chunks context_strategy"),
     ],

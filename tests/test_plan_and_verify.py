@@ -194,6 +194,29 @@ def test_a_frozen_base_adds_nothing_to_the_traffic_between_replicas(tiny_folder)
     assert traffic(Run(model, {"replica": 2}, 2, 100))["once a step"] == 2 * 2 * 64 * 4
 
 
+@pytest.mark.parametrize(("fp8_experts", "bytes_a_value"), [(False, 5 * 2), (True, 3 * 1 + 2 * 2)])
+def test_rows_go_out_to_experts_in_fp8_as_bytes(tmp_path, fp8_experts, bytes_a_value):
+    """They go out three times and come back twice, and half of them are for the other shard."""
+    folder = write_config(tmp_path, TINY | {"model_type": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 3})
+    model = jengine.load_model(folder, pretrained=False, dtype="bfloat16", fp8="delayed", fp8_experts=fp8_experts)
+    values = 2 * 64 * 3 * 32  # Layers, tokens, experts for each, and the width.
+    assert (
+        traffic(Run(model, {"expert": 2}, 2, 64, 64, recompute="none"))["routed tokens"] == values * bytes_a_value / 2
+    )
+
+
+def test_the_offer_of_lora_turns_the_experts_fp8_off(plan, tmp_path):
+    config = LLAMA3_8B | {"model_type": "mixtral", "num_local_experts": 2, "num_hidden_layers": 4}
+    words = [
+        f"model.name={write_config(tmp_path, config)}",
+        "mesh.data=1",
+        "model.fp8=delayed",
+        "model.fp8_experts=true",
+    ]
+    offers = plan("--json", "--gpu-memory", "12", *words)["changes_that_fit"]
+    assert ["model.lora.rank=16", "model.fp8_experts=false"] in [offer["overrides"][:2] for offer in offers]
+
+
 def test_the_planned_state_is_what_a_device_holds(tiny_folder):
     model = jengine.load_model(tiny_folder, pretrained=False, dtype="bfloat16", num_hidden_layers=7)
     sizes = {"pipeline": 2, "data": 2, "context": 2}

@@ -68,6 +68,7 @@ def test_the_adapter_of_experts_that_are_stored_fused_is_exported(tmp_path):
     [
         ("model.lora.rank=8", "each client chooses this"),
         ("model.adapter=folder", "export it merged"),
+        ("model.fp8_experts=true", "model.fp8_experts: the server's adapters share one frozen base"),
         ("serve.max_lenght=9", "did you mean 'serve.max_length'"),
         ("train.steps=9", "unknown key 'train.steps'; (?!did you mean 'train.steps')"),
         ("serve.sampling_memory=1", "serve.sampling_memory: Input should be less than 1"),

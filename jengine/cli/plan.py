@@ -144,7 +144,9 @@ def _ways_to_train(config: Config, model: Model) -> Iterator[tuple[list[str], Mo
     if model.lora is None:
         if config.optimizer.name == "adamw":
             yield ["optimizer.name=adamw_bf16"], model, _MOMENTS["adamw_bf16"]
-        words, lora = [f"model.lora.rank={LoraConfig().rank}"], {"lora": LoraConfig()}
+        words, lora = [f"model.lora.rank={LoraConfig().rank}"], {"lora": LoraConfig(), "fp8_experts": False}
+        if config.model.fp8_experts:
+            words.append("model.fp8_experts=false")
         with contextlib.suppress(ConfigError):  # Another setting rules it out.
             yield [*words], _model(config.model, **lora), moments
     for form in {None: ("stored", "int8", "nf4"), "nf4": ()}.get(config.model.quantize, ("nf4",)):

@@ -57,7 +57,7 @@ def with_fp8(plain: Architecture, recipe: Recipe, start_token: Any, *, experts: 
 
 
 def _routed(spec: TensorSpec) -> bool:
-    return "scaling" in spec.accepts and len(spec.shape) == 3
+    return "scaling" in spec.accepts and spec.by_expert and len(spec.shape) == 3
 
 
 def _eligible(spec: TensorSpec, experts: bool) -> bool:

@@ -3,6 +3,7 @@
 import collections
 import math
 
+from jengine.kernels.fp8 import E4M3
 from jengine.model import AttentionSpec, Part, RecurrenceSpec, Role
 from jengine.parallel.context import HeadShare
 from jengine.parallel.exchange import wants_padding
@@ -50,10 +51,14 @@ def _weights(run: Run, stage: int) -> float:
 
 def _routed(run: Run, stage: int) -> float:
     """With even loads. Rows go out and back in each pass, and the inputs go out again, twice if recomputed."""
-    layers = sum(any(spec.by_expert for _, spec in part.blueprint.tensors) for part in _layers(run, stage))
-    sizes = run.layout.mesh.shape
+    sizes, exchanges = run.layout.mesh.shape, 0.0
+    for part in _layers(run, stage):
+        if specs := [spec for _, spec in part.blueprint.tensors if spec.by_expert]:
+            # Rows go out to experts in FP8 as bytes, and come back in the compute type.
+            out = 1 / run.model.dtype.itemsize if any(spec.dtype == E4M3 for spec in specs) else 1
+            exchanges += (3 + (run.recompute == "full")) * out + 2
     rows = routed_bytes(run) * (CAPACITY_FACTOR if wants_padding(sizes, run.device_kind) else 1)
-    return run.microbatches * layers * (5 + (run.recompute == "full")) * rows * _others(sizes["expert"])
+    return run.microbatches * exchanges * rows * _others(sizes["expert"])
 
 
 def _between_blocks(run: Run, stage: int) -> float:

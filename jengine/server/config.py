@@ -58,4 +58,6 @@ def server_config(model: str, assignments: Iterable[str] = ()) -> ServerConfig:
         raise ConfigError(f"model.lora.{given[0]}: each client chooses this, in create_lora_training_client")
     if config.model.adapter is not None:
         raise ConfigError("model.adapter: the server's base has no adapter; export it merged, and serve that folder")
+    if config.model.fp8_experts:
+        raise ConfigError("model.fp8_experts: the server's adapters share one frozen base, which cannot use it")
     return config

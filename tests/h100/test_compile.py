@@ -30,8 +30,7 @@ ADDS_IN_PLACE = '"beta":1'
 
 def compile_for_h100(folder, config, workload, *, devices=1, verb="forward_backward", **settings):
     rng, workload = np.random.default_rng(0), WORKLOADS[workload]
-    options = {"dtype": "bfloat16", "lora": workload.lora, "fp8": workload.fp8}
-    model = jengine.load_model(write_config(folder, config), pretrained=False, **options)
+    model = jengine.load_model(write_config(folder, config), **workload.settings)
     engine = jengine.Engine(model, optax.adamw(1e-5), mesh=jengine.make_mesh(devices=cards(devices)), **settings)
     return compile_verb(engine, workload.datums(workload.lengths(rng), model, rng), verb)
 
@@ -102,6 +101,23 @@ def test_the_moe_step_runs_each_grouped_product_once_and_scatters_no_rows(tmp_pa
     assert not program.lines(r"= f32\[(?:1,)?128,\d+,\d+\]\S* (?:fusion|copy)\(")  # The kernel adds in place.
     scattered = program.matches(r'= \w+\[\d+,2048\]\S* scatter\(.*?op_name="([^"]*)"')
     assert scattered and not any("moe" in name for name in scattered)  # The head's and the embedding's.
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_experts_in_fp8_get_their_rows_as_bytes_and_only_bytes_are_transposed(tmp_path, shards):
+    rng, workload = np.random.default_rng(0), WORKLOADS["moe"]
+    folder = write_config(tmp_path, workload.config | {"num_hidden_layers": 1})
+    model = jengine.load_model(folder, **workload.settings | {"fp8": "delayed", "fp8_experts": True})
+    mesh = jengine.make_mesh(expert=shards, devices=cards(shards))
+    engine = jengine.Engine(model, optax.adamw(1e-5), mesh=mesh, microbatch_tokens=16384, recompute="none")
+    program = compile_verb(engine, workload.datums(workload.lengths(rng), model, rng), "forward_backward")
+    calls = program.matches(MOSAIC_KERNEL)
+    # Several shards have a loop for further rounds, whose backward pass projects again.
+    assert (calls["fp8_grouped_matmul"], calls["fp8_grouped_outer"]) == {1: (4, 2), 2: (9, 4)}[shards]
+    assert not calls["grouped_matmul"] and not calls["grouped_outer"]
+    assert not program.lines(r"= (?:bf16|f32)\[(?:768|1536|2048),\d{6}\]")
+    exchanged = program.matches(r"= (\w+)\[\d+,2048\]\S* ragged-all-to-all(?:-done)?\(")
+    assert exchanged == {1: {}, 2: {"u8": 2 * 3, "bf16": 2 * 2}}[shards]
 
 
 @NEEDS_JLA
