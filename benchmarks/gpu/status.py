@@ -40,7 +40,7 @@ FEATURES = [
     Feature("MLPs and experts in tiles", "yes", "H100, RTX 4090", ("tiles",), ("long",)),
     Feature("Short micro-batches at a step's end", "yes", "H100", ("short-tail",), ("chat",)),
     Feature("FP8", "emulated", "H100", ("fp8", "fp8-current", "fp8-product"), ("dense-fp8",)),
-    Feature("Routed experts in FP8", "emulated", "H100", ("fp8-experts", "hopper-fp8-grouped")),
+    Feature("Routed experts in FP8", "emulated", "H100", ("fp8-experts",)),
     Feature("float32", "yes", "H100", ("float32",)),
     Feature("Sampling, policy losses and routing replay", "yes", "H100, the sampler", ("sampling",), ("sample",)),
     Feature("GRPO from `jengine train`", "yes", "no"),
