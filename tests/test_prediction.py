@@ -36,7 +36,7 @@ from support import (
 from test_gemma import assert_fp8_matches_one_datum_at_a_time
 from test_hybrid import WITH_IMAGES, rewrite
 from test_lora import assert_exports_score_alike
-from transformers_reference import load, media
+from transformers_reference import load, media, wholly_in_float64
 from vision_support import TINY_QWEN3_5
 
 COEF = {"mtp_loss_coef": 0.3}
@@ -69,27 +69,30 @@ def by_transformers(folder, datums):
     model.get_decoder().register_forward_pre_hook(lambda _, __, given: seen.update(given), with_kwargs=True)
     model.get_decoder().register_forward_hook(lambda _, __, output: seen.update(hidden=output.last_hidden_state))
     weight_sum, auxiliary = sum(datum.loss_fn_inputs["weights"].sum() for datum in datums), 0.0
-    for datum in datums:
-        ids = torch.tensor(datum.model_inputs["input_ids"]).long()[None]
-        targets, weights = (torch.tensor(datum.loss_fn_inputs[name]) for name in ("target_tokens", "weights"))
-        model.model.rope_deltas = None
-        logits = model(ids, **media(model, datum.model_inputs)).logits[0]
-        loss = weights.double() @ torch.nn.functional.cross_entropy(logits.double(), targets.long(), reduction="none")
-        if len(targets) > 1:
-            embedded, positions = seen.get("inputs_embeds"), seen.get("position_ids")
-            embedded = model.get_input_embeddings()(ids) if embedded is None else embedded
-            positions = torch.arange(len(targets))[None] if positions is None else positions
-            hidden = seen["hidden"][:, :-1]
-            drafted = predictor.forward_layer(0, hidden, positions[..., :-1], None, inputs_embeds=embedded[:, 1:])
-            logits = model.lm_head(drafted)[0].double()
-            ahead = weights[1:].double() @ torch.nn.functional.cross_entropy(
-                logits, targets[1:].long(), reduction="none"
+    with wholly_in_float64(model, predictor):
+        for datum in datums:
+            ids = torch.tensor(datum.model_inputs["input_ids"]).long()[None]
+            targets, weights = (torch.tensor(datum.loss_fn_inputs[name]) for name in ("target_tokens", "weights"))
+            model.model.rope_deltas = None
+            logits = model(ids, **media(model, datum.model_inputs)).logits[0]
+            loss = weights.double() @ torch.nn.functional.cross_entropy(
+                logits.double(), targets.long(), reduction="none"
             )
-            loss, auxiliary = loss + 0.3 * ahead, auxiliary + 0.3 * ahead.item() / weight_sum
-        (loss / weight_sum).backward()
+            if len(targets) > 1:
+                embedded, positions = seen.get("inputs_embeds"), seen.get("position_ids")
+                embedded = model.get_input_embeddings()(ids) if embedded is None else embedded
+                positions = torch.arange(len(targets))[None] if positions is None else positions
+                hidden = seen["hidden"][:, :-1]
+                drafted = predictor.forward_layer(0, hidden, positions[..., :-1], None, inputs_embeds=embedded[:, 1:])
+                logits = model.lm_head(drafted)[0].double()
+                ahead = weights[1:].double() @ torch.nn.functional.cross_entropy(
+                    logits, targets[1:].long(), reduction="none"
+                )
+                loss, auxiliary = loss + 0.3 * ahead, auxiliary + 0.3 * ahead.item() / weight_sum
+            (loss / weight_sum).backward()
     names = {x.tobytes(): name for name, x in stored.items() if name not in REPEATS}
     tensors = (*model.parameters(), *predictor.parameters())
-    return auxiliary, {names[x.detach().numpy().tobytes()]: x.grad.numpy() for x in tensors}
+    return auxiliary, {names[x.detach().float().numpy().tobytes()]: x.grad.numpy() for x in tensors}
 
 
 def assert_agrees(engine, state, folder, datums):

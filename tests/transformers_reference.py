@@ -1,8 +1,10 @@
 """Expected values from transformers on PyTorch, one Datum at a time."""
 
+import contextlib
 import copy
 import functools
 import sys
+from unittest import mock
 
 import torch
 import transformers
@@ -60,6 +62,16 @@ def load(folder):
     if hasattr(module := sys.modules[type(model).__module__], "select_topk_indices"):
         module.select_topk_indices = functools.partial(module.select_topk_indices, deterministic=True)
     return model
+
+
+@contextlib.contextmanager
+def wholly_in_float64(*modules):
+    """Also where transformers casts to float32. On some CPUs, its own rounding moves a hybrid's gradients by 2e-4."""
+    for module in modules:
+        module.double()
+    float_method = mock.patch.object(torch.Tensor, "float", torch.Tensor.double)
+    with float_method, mock.patch.object(torch, "float32", torch.float64):
+        yield
 
 
 def score(folder, datums, *, backward=True, fused=False, balance=0.0, adapter=None, change=lambda model: None):
