@@ -57,7 +57,6 @@ def rounded_experts(x, chosen, weights, gate_up, down, scales, seen, total=1.0, 
     return y
 
 
-@pytest.mark.quick
 @pytest.mark.parametrize("shards", [1, 4])
 def test_the_products_and_maxima_match_pytorch_however_skewed_the_routing(shards):
     rng, tokens, scales = np.random.default_rng(0), 96, 2.0 ** np.float32([[-5, -6, -9], [-2, -4, -11]])
