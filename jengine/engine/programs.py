@@ -288,7 +288,9 @@ class Programs:
         """XLA makes plain zeros once for each shape, and copies them. These it writes as it reads the sums."""
         empty = self._empty_accumulator()
         if self.offload or self.layout.stages > 1:
-            return empty  # Tensors travel then, and XLA has a use for the accumulator's memory until the end.
+            # Tensors then move to other stages or to the host, and XLA holds them in the spent accumulator's memory.
+            # Zeros that were written early would take that room away, and raise the peak.
+            return empty
         # No step is negative.
         gradients = {key: jnp.where(step < 0, x, 0) for key, x in accumulator.gradients.items()}
         return dataclasses.replace(empty, gradients=gradients)

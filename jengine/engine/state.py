@@ -28,7 +28,7 @@ class TrainState:
     """A pytree of arrays. Read it through `engine.weights` and `engine.gradients`."""
 
     step: jax.Array  # Updates applied; a skipped step does not count.
-    params: Tensors  # Float32 masters in the logical view, of all but LoRA's base.
+    params: Tensors  # Float32 masters in the logical view, of every role but BASE.
     opt_state: Any
     compute: Tensors  # The copy of the weights that the step reads.
     accumulator: GradAccumulator

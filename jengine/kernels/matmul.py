@@ -27,6 +27,7 @@ def linear(x: jax.Array, weight: jax.Array, multiply: Multiply | None = None) ->
     """
     weight = weight.astype(jnp.float32)  # One that was quantised arrives in the compute type.
     # Named, so that without recomputation `x` is kept, and not the float32 values that it was cast from.
+    # No policy looks for this name: any step that is not a cast or a move is kept then.
     return checkpoint_name((multiply or product)(checkpoint_name(x, "input"), weight), EXPENSIVE)
 
 

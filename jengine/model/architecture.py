@@ -71,6 +71,7 @@ class Upkeep:
 
     # Optax transformations that follow the optimizer. They see every tensor, and three keywords: the step's
     # `statistics`, the `maxima` of the observed tensors, and the names that are `trainable`.
+    # A link that takes any of these must accept other keywords too.
     links: Mapping[str, optax.GradientTransformation] = dataclasses.field(default_factory=dict)
     # The derived tensors' first values, given the mesh, the compute type and a reader of the other tensors.
     derive: Callable[[Mesh, jnp.dtype, Callable[[str], jax.Array]], Mapping[str, np.ndarray]] = lambda *_: {}

@@ -29,7 +29,7 @@ class Role(enum.Enum):
 
     TRAINED = enum.auto()  # The optimizer.
     FROZEN = enum.auto()  # Nothing, because `freeze` names it. Its master keeps an export from rounding it.
-    BASE = enum.auto()  # Nothing, because it lies under LoRA. It is held only in the compute type, or quantised.
+    BASE = enum.auto()  # Nothing: it lies under LoRA, or is not `trainable`. Held in the compute type, or quantised.
     BUFFER = enum.auto()  # The model's own Optax links, if any.
     DERIVED = enum.auto()  # The model's own Optax links. No model file holds it.
     OBSERVED = enum.auto()  # As DERIVED. The backward pass returns a maximum for it, in place of a gradient.

@@ -237,13 +237,14 @@ class Executor:
         }
 
         def run(operand: tuple[Tensors, Any]) -> tuple[Tensors, Any]:
-            gradients, like = operand
+            gradients, passed_on = operand
             saved = ring if now.ring_index is None else ring.read(now.ring_index)
             weights = self._chunk(self.weights, block, now.chunk)
             of_chunk = self._chunk(gradients, block, now.chunk)
-            d_output = like if index else carry.d_activations
+            # Layers replace the gradient that they got. The embedding's result takes the place of the features.
+            d_output = passed_on if index else carry.d_activations
             of_chunk, d_input = self.stage.backward(weights, of_chunk, saved, d_output, context, d_losses)
-            return self._with_chunk(gradients, of_chunk, now.chunk), jax.tree.map(_in_type_of, d_input, like)
+            return self._with_chunk(gradients, of_chunk, now.chunk), jax.tree.map(_in_type_of, d_input, passed_on)
 
         gradients = {key: carry.gradients[key] for key in block.keys if key in carry.gradients}
         replaced = "d_activations" if index else "features"

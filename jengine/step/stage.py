@@ -247,7 +247,7 @@ def _gather_and_call(
         cuts = {path: cut for path, _, cut in splits if cut is not None}
         whole = blueprint.widened({path: tensor.gather_cut(x, cuts.get(path)) for path, x in held.items()}, *inputs)
         if cuts:
-            hidden, context = inputs  # Only layers have blocks.
+            hidden, context = inputs  # Only layers have cuts.
             inputs = hidden, TensorSplit.for_layer(context, whole, held, cuts)
         slots = GradSlots(whole, {path: grad_slots[path] for path in offered})
         if offered:
