@@ -17,7 +17,6 @@ def pytest_configure(config):
     jax.config.update("jax_platforms", "cpu")  # The `gpu` tests run in processes of their own.
     if config.option.markexpr not in ("slow", "gpu"):  # Real models and GPU programs compile as they do for users.
         quick_compile.install()
-        gc.disable()  # A tiny model's garbage can wait for the end of its test.
 
 
 def pytest_collection_finish():
@@ -29,10 +28,7 @@ def pytest_sessionfinish():
 
 
 def pytest_runtest_protocol(item, nextitem):
-    done = quick_compile.on_a_large_stack(runner.pytest_runtest_protocol, item, nextitem)
-    if not gc.isenabled():
-        quick_compile.collect_once()
-    return done
+    return quick_compile.on_a_large_stack(runner.pytest_runtest_protocol, item, nextitem)
 
 
 def pytest_runtest_setup(item):

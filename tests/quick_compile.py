@@ -30,22 +30,12 @@ def on_a_large_stack(function, *args):
 on_a_large_stack.__code__ = on_a_large_stack.__code__.replace(co_stacksize=70_000)
 
 
-def collect_once():
-    """Collect what the last test left, and keep all later collections away from what survives.
-
-    Tracing leaves millions of objects in JAX's caches, and a collection that walks them all takes seconds.
-    """
-    gc.collect()
-    gc.freeze()
-
-
 def make_room():
     """Drop compiled programs, if the process is running out of maps. JAX's caches go last, as they hold traces too."""
     for drop, limit in ((_kept.clear, _MOST_MAPS), (jax.clear_caches, _MOST_MAPS - 5_000)):
         if not _MAPS.exists() or _MAPS.read_bytes().count(b"\n") <= limit:
             return
         drop()
-        gc.unfreeze()
         gc.collect()
 
 
