@@ -285,13 +285,13 @@ class Programs:
         return (step + ~skipped, params, opt_state, compute, self._cleared(accumulator, step)), result
 
     def _cleared(self, accumulator: GradAccumulator, step: jax.Array) -> GradAccumulator:
-        """XLA makes plain zeros once for each shape, and copies them. These it writes as it reads the sums."""
+        """An empty accumulator. XLA would make plain zeros once for each shape, and then copy them."""
         empty = self._empty_accumulator()
         if self.offload or self.layout.stages > 1:
             # Tensors then move to other stages or to the host, and XLA holds them in the spent accumulator's memory.
             # Zeros that were written early would take that room away, and raise the peak.
             return empty
-        # No step is negative.
+        # Never true, but XLA cannot tell, so it zeroes each sum in the pass that reads it.
         gradients = {key: jnp.where(step < 0, x, 0) for key, x in accumulator.gradients.items()}
         return dataclasses.replace(empty, gradients=gradients)
 

@@ -30,7 +30,7 @@ class TrainState:
     step: jax.Array  # Updates applied; a skipped step does not count.
     params: Tensors  # Float32 masters in the logical view, of every role but BASE.
     opt_state: Any
-    compute: Tensors  # The copy of the weights that the step reads.
+    compute: Tensors  # The copy of the weights that a call reads.
     accumulator: GradAccumulator
     status: AccumulationStatus
     # The auxiliary losses' gradient, while the loss has another divisor than theirs. See `programs.RESERVED_WEIGHTS`.

@@ -18,7 +18,7 @@ from jengine.optim.scheduled import with_scheduled_overrides
 from jengine.optim.skip import keep_if, skip_reason
 from jengine.optim.transforms import clip_by_known_norm, on_trainable, scale_by_name
 
-# Above any norm that float32 can compute. It is a number, so that a step without clipping runs the same program.
+# Above any norm that float32 can compute. It is a number, so that an override of None runs the same program.
 _NO_CLIP = 2.0**100
 
 
@@ -115,6 +115,7 @@ class Chain:
     ) -> Update:
         """`gradients` are sums, which `weight_sum` divides. A skipped step changes nothing.
 
+        With a `denominator`, that takes the place of `weight_sum`.
         A state that is `streamed` from the host is too large to be on the device at once.
         """
         grad_norm = optax.tree.norm(divide(gradients, weight_sum))

@@ -1,7 +1,7 @@
 """The two views of the weights.
 
 The logical view has one tensor for each of the model's names, in its own shape, on every mesh. Optax and checkpoints
-see only that. The compute view is what the step reads: the encoder, embedding and head under their names, and the
+see only that. The compute view is what a call reads: the encoder, embedding and head under their names, and the
 layers as slots, each tensor with a leading axis over the pipeline's stages and, within a stage, its chunks. LoRA's
 base lies in the compute view alone. A tensor that a layer shares with another part has a copy for each use.
 A quantised tensor lies there as its words, whose shape and type its Placement has.

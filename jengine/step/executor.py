@@ -241,7 +241,8 @@ class Executor:
             saved = ring if now.ring_index is None else ring.read(now.ring_index)
             weights = self._chunk(self.weights, block, now.chunk)
             of_chunk = self._chunk(gradients, block, now.chunk)
-            # Layers replace the gradient that they got. The embedding's result takes the place of the features.
+            # Layers turn `d_activations` into their input's gradient.
+            # The embedding turns it into the gradient of the images' features, or into None.
             d_output = passed_on if index else carry.d_activations
             of_chunk, d_input = self.stage.backward(weights, of_chunk, saved, d_output, context, d_losses)
             return self._with_chunk(gradients, of_chunk, now.chunk), jax.tree.map(_in_type_of, d_input, passed_on)
