@@ -115,7 +115,7 @@ class Chain:
     ) -> Update:
         """`gradients` are sums, which `weight_sum` divides. A skipped step changes nothing.
 
-        With a `denominator`, that takes the place of `weight_sum`.
+        Where the calls gave a `denominator`, `weight_sum` holds it.
         A state that is `streamed` from the host is too large to be on the device at once.
         """
         grad_norm = optax.tree.norm(divide(gradients, weight_sum))
